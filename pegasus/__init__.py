@@ -1,0 +1,1 @@
+"""Train abstractive summarizers. docs/api.md lists the public names."""

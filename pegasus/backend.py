@@ -1,0 +1,49 @@
+"""Imports TensorFlow tuned and quiet. Every other module takes `tf` from here."""
+
+import contextlib
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+
+__all__ = ["cpu_kernels", "has_gpu", "tf"]
+
+
+@contextlib.contextmanager
+def _stderr_only_on_failure() -> Iterator[None]:
+    # Start-up messages come from C++ before its log level is read, so only the descriptor helps.
+    sys.stderr.flush()
+    with tempfile.TemporaryFile() as held:
+        stderr = os.dup(2)
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        except BaseException:
+            held.seek(0)
+            os.write(stderr, held.read())
+            raise
+        finally:
+            sys.stderr.flush()
+            os.dup2(stderr, 2)
+            os.close(stderr)
+
+
+# TensorFlow leaves oneDNN off on some CPUs where it is much faster.
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+_quiet = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") != "0"
+
+with _stderr_only_on_failure() if _quiet else contextlib.nullcontext():
+    import tensorflow as tf  # noqa: TID251
+
+    _gpus = tf.config.list_physical_devices("GPU")
+
+
+def has_gpu() -> bool:
+    return bool(_gpus)
+
+
+def cpu_kernels() -> str:
+    """Names the library that does a CPU's arithmetic when XLA is off."""
+    from tensorflow.python.util import _pywrap_util_port  # noqa: TID251
+
+    return "oneDNN" if _pywrap_util_port.IsMklEnabled() else "Eigen"

@@ -1,0 +1,1 @@
+"""Typed params, their overrides and the registered sets."""

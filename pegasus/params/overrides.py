@@ -1,0 +1,78 @@
+"""Reads `name=value,name=value` and applies it to a param set."""
+
+import dataclasses
+import re
+from typing import Any, TypeVar
+
+from pegasus.errors import UserError
+from pegasus.params.schema import ALTERNATIVES, Params, Value, wrong_type
+
+AnyParams = TypeVar("AnyParams", bound=Params)
+
+_CLAUSE = re.compile(
+    r"""
+    \s* (?P<name> [A-Za-z][\w.]* ) \s* = \s*
+    (?: (?P<quote> ["'] ) (?P<quoted> (?: (?!(?P=quote)) . | (?P=quote){2} )* ) (?P=quote) \s*
+      | (?P<plain> (?![\s"']) [^,\[]* )
+    )
+    (?: , \s* | \Z )
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+_BOOLEANS = {"true": True, "True": True, "false": False, "False": False}
+_OUTPUT_LENGTHS = ("max_target_len", "max_decode_len")
+
+
+def parse(overrides: str) -> dict[str, str]:
+    """Splits the clauses. Inside quotes, a doubled quote stands for one."""
+    values: dict[str, str] = {}
+    position = 0
+    while overrides[position:].strip():
+        clause = _CLAUSE.match(overrides, position)
+        if not clause:
+            raise UserError(
+                f"Cannot read the param overrides from {overrides[position:]!r} on. Write "
+                'name=value,name=value and quote a value that holds , or [: name="a,b[12]".'
+            )
+        name, quote = clause["name"], clause["quote"]
+        if name in values:
+            raise UserError(f"The param overrides set {name} twice. Keep one.")
+        values[name] = clause["quoted"].replace(2 * quote, quote) if quote else clause["plain"]
+        position = clause.end()
+    return values
+
+
+def apply(params: AnyParams, overrides: str | None) -> AnyParams:
+    """Changes and returns `params`."""
+    texts = parse(overrides or "")
+    # Summaries are as long as the targets unless max_decode_len says otherwise.
+    output_len = texts.pop("max_output_len", texts.get("max_target_len"))
+    if output_len is not None:
+        texts = dict.fromkeys(_OUTPUT_LENGTHS, output_len) | texts
+    values = {name: _convert(params.field(name), text) for name, text in texts.items()}
+    for name, other in ALTERNATIVES.items():
+        if values.get(name) and values.get(other):
+            raise UserError(f"The param overrides set both {name} and {other}. Keep one.")
+    for name, value in values.items():
+        setattr(params, name, value)
+    return params
+
+
+def spell(value: Value) -> str:
+    """Writes a value so that `apply` reads it back."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, str) and re.search(r"""[,\[\s"']|^$""", value):
+        return '"' + value.replace('"', '""') + '"'
+    return str(value)
+
+
+def _convert(field: dataclasses.Field[Any], text: str) -> Value:
+    kind: type = type(field.default)
+    try:
+        if kind is bool:
+            return _BOOLEANS[text.strip()] if text.strip() in _BOOLEANS else bool(int(text))
+        value: Value = kind(text)
+    except ValueError:
+        raise wrong_type(field, text) from None
+    return value

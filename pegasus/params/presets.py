@@ -1,0 +1,46 @@
+"""Sets by model size, for one's own data, and the demo."""
+
+from pegasus.params import registry
+from pegasus.params.schema import Params
+
+
+def _preset(hidden_size: int, layers: int, learning_rate: float, num_epochs: int) -> Params:
+    return Params(
+        hidden_size=hidden_size,
+        filter_size=4 * hidden_size,
+        num_heads=hidden_size // 64,
+        num_encoder_layers=layers,
+        num_decoder_layers=layers,
+        learning_rate=learning_rate,
+        num_epochs=num_epochs,
+        warmup_ratio=0.05,
+        batch_size=16,
+    )
+
+
+registry.register_built_in("small", _preset(256, layers=3, learning_rate=1e-2, num_epochs=5))
+registry.register_built_in("base", _preset(768, layers=12, learning_rate=5e-3, num_epochs=5))
+# Lower, because a model of this size normally starts from published weights.
+registry.register_built_in("large", _preset(1024, layers=16, learning_rate=1e-3, num_epochs=3))
+registry.register_built_in(
+    "demo",
+    Params(
+        train_pattern="synthetic:train",
+        dev_pattern="synthetic:validation",
+        test_pattern="synthetic:test",
+        max_input_len=64,
+        max_target_len=16,
+        max_decode_len=16,
+        vocab_size=400,
+        hidden_size=64,
+        filter_size=128,
+        num_heads=4,
+        num_encoder_layers=1,
+        num_decoder_layers=1,
+        train_steps=800,
+        batch_size=32,
+        learning_rate=0.02,
+        warmup_ratio=0.05,
+        dropout=0.0,
+    ),
+)

@@ -1,0 +1,90 @@
+"""A SentencePiece model under PEGASUS's numbering."""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any, Self
+
+import sentencepiece
+
+from pegasus import files
+from pegasus.errors import UserError
+
+NEWLINE = "<n>"
+
+
+def newline_text(encoder_type: str) -> str:
+    """Returns what SentencePiece is shown in place of a line feed."""
+    return NEWLINE if encoder_type == "sentencepiece_newline" else " "
+
+
+class Vocabulary:
+    """Ids 0 and 1 are pad and EOS, 2 to 104 are reserved, and piece p >= 2 is id p + 103."""
+
+    pad_id = 0
+    eos_id = 1
+    _OFFSET = 103
+    _FIRST_TEXT_ID = 105
+
+    def __init__(self, model: bytes, encoder_type: str) -> None:
+        self.model = model
+        self.encoder_type = encoder_type
+        self._keeps_newlines = newline_text(encoder_type) == NEWLINE
+        self._processor = sentencepiece.SentencePieceProcessor()
+        self._processor.load_from_serialized_proto(model)
+
+    @classmethod
+    def load(cls, path: files.Path, encoder_type: str) -> Self:
+        fix = "Set vocab_filename to a SentencePiece .model file."
+        with files.reported(f"read the vocabulary {path}", fix):
+            model = path.read_bytes()
+        try:
+            vocabulary = cls(model, encoder_type)
+        except (RuntimeError, ValueError):
+            raise UserError(f"{path} is not a SentencePiece model. {fix}") from None
+        processor = vocabulary._processor
+        # Text must never give pieces 0 and 1, whatever they are called.
+        if not (processor.is_control(cls.pad_id) and processor.is_control(cls.eos_id)):
+            raise UserError(
+                f"{path} has pad_id={processor.pad_id()} and eos_id={processor.eos_id()}, but "
+                "PEGASUS needs 0 and 1. Set vocab_filename to a model trained with "
+                "pad_id=0, eos_id=1, unk_id=2 and bos_id=-1."
+            )
+        return vocabulary
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.model, self.encoder_type)
+
+    @property
+    def num_ids(self) -> int:
+        return len(self._processor) + self._OFFSET
+
+    def pieces(self) -> list[str]:
+        return [self._processor.id_to_piece(piece) for piece in range(len(self._processor))]
+
+    def encode(self, text: str, max_len: int) -> list[int]:
+        """Returns the text's ids and EOS, cut to `max_len`."""
+        if self._keeps_newlines:
+            text = text.replace("\n", NEWLINE)
+        pieces = self._processor.encode(text)[:max_len]
+        return [*(piece + self._OFFSET for piece in pieces), self.eos_id][:max_len]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Returns the text before the first EOS, with a reserved id k written as <k>."""
+        before_eos = itertools.takewhile(lambda id_: id_ != self.eos_id, map(int, ids))
+        parts = []
+        runs = [
+            (is_text, list(run))
+            for is_text, run in itertools.groupby(before_eos, self._FIRST_TEXT_ID.__le__)
+        ]
+        for is_text, run in runs:
+            if is_text:
+                parts.append(self._processor.decode([id_ - self._OFFSET for id_ in run]))
+            else:
+                parts.extend(f"<{id_}>" for id_ in run)
+        # The original leaves a space outside a reserved id at either end.
+        if runs and not runs[0][0]:
+            parts.insert(0, "")
+        if runs and not runs[-1][0]:
+            parts.append("")
+        text = " ".join(parts)
+        return text.replace(NEWLINE, "\n") if self._keeps_newlines else text

@@ -1,0 +1,1 @@
+"""The estimator, its step and its logs."""
