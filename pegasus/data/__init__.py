@@ -1,0 +1,1 @@
+"""From a pattern to packed batches, in host Python."""

@@ -1,0 +1,33 @@
+"""Describes an estimator's input."""
+
+import copy
+import dataclasses
+
+from pegasus.data import patterns
+from pegasus.errors import UserError
+from pegasus.params.schema import Params
+
+_MODES = ("train", "eval", "infer")
+DEFAULT_PARALLELISM = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class InputFn:
+    """Opaque to callers. The estimator opens it, since only it knows the vocabulary."""
+
+    params: Params
+    pattern: str
+    mode: str
+    parallelism: int
+
+
+def get_input_fn(
+    parser_fn: Params, input_pattern: str, mode: str, parallelism: int = DEFAULT_PARALLELISM
+) -> InputFn:
+    """Checks the pattern's grammar and reads nothing yet. `parser_fn` is `params.parser`."""
+    if mode not in _MODES:
+        raise UserError(f'There is no mode "{mode}". Use one of: {", ".join(_MODES)}.')
+    if parallelism < 1:
+        raise UserError(f"--train_infeed_parallelism must be at least 1, not {parallelism}.")
+    patterns.parse(input_pattern)
+    return InputFn(copy.copy(parser_fn), input_pattern, mode, parallelism)
