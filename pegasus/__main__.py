@@ -1,0 +1,29 @@
+"""The `pegasus` command: runs the program in pegasus/bin that its first argument names."""
+
+import runpy
+import sys
+
+from pegasus.errors import suggest
+
+_VERBS = {
+    "train": "Train a summarizer, or resume a run.",
+    "params": "List the param sets, or show one.",
+}
+
+
+def main() -> int:
+    verb = sys.argv.pop(1) if len(sys.argv) > 1 else "--help"
+    if verb in _VERBS:
+        runpy.run_module(f"pegasus.bin.{verb}", run_name="__main__", alter_sys=True)
+    elif verb in ("-h", "--help", "help"):
+        print("Usage: pegasus VERB [--help] [FLAGS]\n")
+        for name, purpose in _VERBS.items():
+            print(f"  {name:8} {purpose}")
+    else:
+        print(f'Error: There is no verb "{verb}". {suggest(verb, _VERBS)}', file=sys.stderr)
+        return 2
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""One thin program for each verb. Only these read flags."""

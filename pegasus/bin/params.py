@@ -1,0 +1,53 @@
+"""Lists the param sets, or shows one with the meaning of each param.
+
+Usage: pegasus params [NAME] [--param_overrides=name=value,...]
+"""
+
+import os
+import sys
+
+if not __package__:  # Run as a file: the checkout need not be installed.
+    sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
+
+from absl import flags
+
+from pegasus.bin import _program
+from pegasus.errors import UserError
+from pegasus.params import overrides, registry
+from pegasus.params.schema import Params
+
+flags.DEFINE_string("param_overrides", None, "Changes to show in the named set.")
+
+
+def main(names: list[str]) -> None:
+    changes = flags.FLAGS.param_overrides
+    if names:
+        params = registry.get_params(names[0])(changes)
+        params.validate()
+        rows = [
+            [f"{name}={overrides.spell(value)}", f"# {params.field(name).metadata['meaning']}"]
+            for name, value in params.values().items()
+        ]
+    elif changes:
+        raise UserError("--param_overrides needs a set to change, as in `pegasus params small`.")
+    else:
+        rows = [["SET", "WIDTH", "LAYERS", "IN/OUT", "LENGTH", "TRAIN_PATTERN"]]
+        rows += [_overview(name, make(None)) for name, make in sorted(registry.all_sets().items())]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _overview(name: str, params: Params) -> list[str]:
+    return [
+        name,
+        str(params.hidden_size),
+        f"{params.num_encoder_layers}+{params.num_decoder_layers}",
+        f"{params.max_input_len}/{params.max_target_len}",
+        f"{params.train_steps} steps" if params.train_steps else f"{params.num_epochs:g} epochs",
+        params.train_pattern or "(your own)",
+    ]
+
+
+if __name__ == "__main__":
+    _program.run(main, max_arguments=1)

@@ -1,0 +1,114 @@
+"""Trains a summarizer, or resumes the run in --model_dir.
+
+Usage: pegasus train --params=NAME --model_dir=DIR [--param_overrides=name=value,...]
+"""
+
+import os
+import sys
+
+if not __package__:  # Run as a file: the checkout need not be installed.
+    sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
+
+from absl import flags
+
+from pegasus.bin import _program
+from pegasus.data import infeed, patterns
+from pegasus.errors import UserError
+from pegasus.params import estimator_utils, registry
+from pegasus.training.options import RunOptions
+
+FLAGS = flags.FLAGS
+
+flags.DEFINE_string("params", None, "A param set; `pegasus params` lists them.", required=True)
+flags.DEFINE_string("param_overrides", None, "Changes to the set, as name=value,name=value.")
+flags.DEFINE_string("model_dir", None, "The run's directory.", required=True)
+flags.DEFINE_string("master", "", "Where to train. Empty or `local` is this machine.")
+flags.DEFINE_bool("use_tpu", False, "Train on a TPU. Not available in this version.")
+flags.DEFINE_integer(
+    "num_shards", RunOptions.num_shards, "A step takes batch_size examples for each shard."
+)
+flags.DEFINE_integer(
+    "iterations_per_loop", RunOptions.iterations_per_loop, "Most steps in one call to the device."
+)
+flags.DEFINE_integer(
+    "train_infeed_parallelism",
+    infeed.DEFAULT_PARALLELISM,
+    "Input worker processes, up to one for each core.",
+)
+flags.DEFINE_string(
+    "train_init_checkpoint", None, "A checkpoint prefix or run directory to take weights from."
+)
+flags.DEFINE_integer(
+    "train_warmup_steps",
+    RunOptions.train_warmup_steps,
+    "Steps of linear warm-up. If not given: the set's warmup_ratio if it has one, else 10000 "
+    "with --train_init_checkpoint and none without.",
+)
+flags.DEFINE_integer(
+    "save_checkpoints_steps", RunOptions.save_checkpoints_steps, "Steps between checkpoints."
+)
+flags.DEFINE_integer(
+    "keep_checkpoint_max", RunOptions.keep_checkpoint_max, "Checkpoints to keep; 0 keeps all."
+)
+flags.DEFINE_integer(
+    "save_summary_steps", RunOptions.save_summary_steps, "Steps between logged figures."
+)
+flags.DEFINE_list(
+    "train_steps_overrides", [], "Steps to reach in turn, saving at each. Replaces train_steps."
+)
+flags.DEFINE_integer(
+    "tfds_train_examples", -1, "Above 0, train on only the first so many TFDS examples."
+)
+flags.DEFINE_bool("xla", None, "Compile the step with XLA. If not given: on a GPU, not on a CPU.")
+
+
+def main(_: list[str]) -> None:
+    params = registry.get_params(FLAGS.params)(FLAGS.param_overrides)
+    if FLAGS.tfds_train_examples > 0:
+        params.train_pattern = _first_examples(params.train_pattern, FLAGS.tfds_train_examples)
+    segment_ends = _segment_ends(FLAGS.train_steps_overrides)
+    if segment_ends:
+        params.train_steps = max(segment_ends)
+    input_fn = infeed.get_input_fn(
+        params.parser, params.train_pattern, "train", parallelism=FLAGS.train_infeed_parallelism
+    )
+    estimator = estimator_utils.create_estimator(
+        FLAGS.master,
+        FLAGS.model_dir,
+        FLAGS.use_tpu,
+        FLAGS.iterations_per_loop,
+        FLAGS.num_shards,
+        params,
+        train_init_checkpoint=FLAGS.train_init_checkpoint,
+        train_warmup_steps=FLAGS.train_warmup_steps,
+        save_checkpoints_steps=FLAGS.save_checkpoints_steps,
+        keep_checkpoint_max=FLAGS.keep_checkpoint_max,
+        save_summary_steps=FLAGS.save_summary_steps,
+        xla=FLAGS.xla,
+    )
+    estimator.train_segments(input_fn, segment_ends)
+
+
+def _first_examples(pattern: str, count: int) -> str:
+    if not isinstance(patterns.parse(pattern), patterns.TfdsPattern):
+        raise UserError(
+            f'--tfds_train_examples needs a TFDS train_pattern, not "{pattern}". Remove the flag.'
+        )
+    return f"{pattern}-take_{count}"
+
+
+def _segment_ends(entries: list[str]) -> list[int]:
+    try:
+        ends = [end for end in map(int, filter(None, entries)) if end > 0]
+    except ValueError:
+        ends = []
+    if entries and not ends:
+        raise UserError(
+            f"--train_steps_overrides={','.join(entries)} must list whole numbers, at least one "
+            "above 0, as in 1000,5000."
+        )
+    return ends
+
+
+if __name__ == "__main__":
+    _program.run(main)

@@ -1,0 +1,1 @@
+"""The run directory, and loading weights from it or from elsewhere."""

@@ -1,0 +1,52 @@
+"""Name-based TensorFlow checkpoints, PREFIX.index and PREFIX.data-*, as TF1 wrote them."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from pegasus import files
+from pegasus.backend import tf
+from pegasus.errors import UserError
+
+STEP = "global_step"
+EXAMPLES_SEEN = "examples_seen"
+
+
+class Bundle:
+    """Reads tensors one at a time, so a large checkpoint is never in memory twice."""
+
+    def __init__(self, prefix: files.Path) -> None:
+        self.prefix = prefix
+        with self._reading():
+            self._reader = tf.train.load_checkpoint(str(prefix))
+            shapes = self._reader.get_variable_to_shape_map()
+        self.shapes: dict[str, tuple[int, ...]] = {k: tuple(v) for k, v in shapes.items()}
+
+    def read(self, name: str) -> np.ndarray:
+        with self._reading():
+            return np.asarray(self._reader.get_tensor(name))
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (tf.errors.OpError, RuntimeError, IndexError, ValueError) as error:
+            raise UserError(
+                f"The checkpoint {self.prefix} is damaged or incomplete ({error}). Copy its .index "
+                "and .data files again, or remove them to fall back on an earlier checkpoint."
+            ) from None
+
+
+def write(prefix: files.Path, tensors: Mapping[str, tf.Tensor]) -> None:
+    """TensorFlow renames the index into place last, so a bundle with an index is whole."""
+    try:
+        with tf.device("CPU"):
+            tf.raw_ops.SaveV2(
+                prefix=str(prefix),
+                tensor_names=list(tensors),
+                shape_and_slices=[""] * len(tensors),
+                tensors=list(tensors.values()),
+            )
+    except tf.errors.OpError as error:
+        raise OSError(error.message.rpartition("}} ")[2].partition(" [Op:")[0]) from error

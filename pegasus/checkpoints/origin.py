@@ -1,0 +1,155 @@
+"""Where a run's vocabulary and weights come from: its own checkpoint, another's, or nowhere."""
+
+import collections
+import dataclasses
+import logging
+import re
+from collections.abc import Iterable, Mapping
+from typing import Self
+
+from pegasus import files
+from pegasus.checkpoints import bundles
+from pegasus.checkpoints.bundles import Bundle
+from pegasus.checkpoints.run_directory import RunDirectory, find_checkpoint
+from pegasus.errors import UserError
+from pegasus.models.interface import WeightSpec
+from pegasus.params.schema import Params
+from pegasus.text.vocabulary import Vocabulary
+
+_log = logging.getLogger(__name__)
+
+_LAYER = re.compile(r"(encoder|decoder)/layer_(\d+)/")
+_OPTIMIZER_SLOT = re.compile(r"/Adafactor(_1)?$")
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    run: RunDirectory
+    bundle: Bundle | None
+    resumes: bool
+
+    @classmethod
+    def find(cls, run: RunDirectory, init_checkpoint: str = "") -> Self:
+        """A checkpoint in the run's own directory comes before the initial one."""
+        run.saved_params()  # Refuses a directory that must not be written to.
+        if own := run.newest_checkpoint():
+            return cls(run, Bundle(own), resumes=True)
+        if init_checkpoint:
+            prefix = find_checkpoint(init_checkpoint, "--train_init_checkpoint")
+            return cls(run, Bundle(prefix), resumes=False)
+        return cls(run, None, resumes=False)
+
+    def counter(self, name: str, default: int = 0) -> int:
+        """Reads a count of work done, which only a resumed run takes over."""
+        if self.bundle and self.resumes and name in self.bundle.shapes:
+            return int(self.bundle.read(name))
+        return default
+
+    def vocabulary(self, params: Params) -> Vocabulary | None:
+        """Returns None only for a fresh run, which is free to train one."""
+        paths = [files.user_path(params.vocab_filename)] if params.vocab_filename else []
+        homes = [self.run]
+        # Beside a checkpoint that is not ours, the file may be another model's.
+        if self.bundle and not self.resumes and (not paths or self._home().saved_params()):
+            homes.append(self._home())
+        paths += [home.vocabulary_file for home in homes if home.vocabulary_file.exists()]
+        if not paths:
+            if self.bundle:
+                raise UserError(
+                    f"{self.bundle.prefix} has no vocab.model beside it. Set vocab_filename to "
+                    "the SentencePiece model that it was trained with."
+                )
+            return None
+        first, *others = (Vocabulary.load(path, params.encoder_type) for path in paths)
+        for path, other in zip(paths[1:], others, strict=True):
+            if other.pieces() != first.pieces():
+                fix = f"Set vocab_filename={path}, or" if params.vocab_filename else "Remove it, or"
+                raise UserError(
+                    f"{paths[0]} is a different vocabulary from {path}. {fix} start a separate run."
+                )
+        return first
+
+    def check(self, params: Params, specs: Mapping[str, WeightSpec]) -> None:
+        """Refuses a checkpoint that these params cannot use, naming the params to change."""
+        if not self.bundle:
+            return
+        shapes = self.bundle.shapes
+        if not specs.keys() & shapes.keys():
+            raise UserError(
+                f"{self.bundle.prefix} holds none of the model's weights (it has "
+                f"{', '.join(sorted(shapes)[:3])}, ...). Use a PEGASUS checkpoint."
+            )
+        changes = {}
+        for name in sorted(specs.keys() & shapes.keys()):
+            if len(shapes[name]) != len(specs[name].axes):
+                raise UserError(
+                    f"{self.bundle.prefix} has {name} in the shape {shapes[name]}, not "
+                    f"{specs[name].shape}. Use a PEGASUS checkpoint."
+                )
+            for axis, size in zip(specs[name].axes, shapes[name], strict=True):
+                if size != axis.size:
+                    changes[axis.param] = (axis.size, size)
+        # No shape gives the number of heads away, so only one of our own runs can be checked.
+        saved = self._home().saved_params() or {}
+        wanted = {"num_heads": saved.get("num_heads", params.num_heads)}
+        if self.resumes:
+            wanted |= _layer_counts(shapes)
+        for name, value in wanted.items():
+            if value != getattr(params, name):
+                changes[name] = (getattr(params, name), value)
+        if changes:
+            fixes = ", ".join(_fix(param, *sizes) for param, sizes in changes.items())
+            elsewhere = " Or choose a new --model_dir." if self.resumes else ""
+            raise UserError(f"{self.bundle.prefix} is another model. Set {fixes}.{elsewhere}")
+
+    def require(self, names: Iterable[str]) -> None:
+        """Refuses to resume from a checkpoint that lacks part of the state."""
+        if self.bundle and self.resumes:
+            missing = sorted({*names, bundles.STEP} - self.bundle.shapes.keys())
+            if missing:
+                raise UserError(
+                    f"{self.bundle.prefix} cannot be resumed, as it lacks {missing[0]}. Pass it "
+                    "as --train_init_checkpoint, with a new --model_dir."
+                )
+
+    def report(self, weights: Iterable[str]) -> None:
+        """Says what is taken from the checkpoint and what is not."""
+        if not self.bundle:
+            return
+        if self.resumes:
+            _log.info("Resuming from %s, with its optimizer state.", self.bundle.prefix)
+            return
+        wanted = set(weights)
+        offered = {name for name in self.bundle.shapes if not _OPTIMIZER_SLOT.search(name)}
+        offered -= {bundles.STEP, bundles.EXAMPLES_SEEN}
+        counts = len(wanted & offered), len(wanted)
+        _log.info("Warm start: loaded %d of %d weights from %s.", *counts, self.bundle.prefix)
+        if wanted - offered:
+            _log.warning("Not in the checkpoint, so left random: %s.", _by_layer(wanted - offered))
+        if offered - wanted:
+            _log.warning("Not in the model, so not loaded: %s.", _by_layer(offered - wanted))
+
+    def _home(self) -> RunDirectory:
+        return RunDirectory(self.bundle.prefix.parent) if self.bundle else self.run
+
+
+def _layer_counts(names: Iterable[str]) -> dict[str, int]:
+    layers = {match.groups() for match in map(_LAYER.match, names) if match}
+    return collections.Counter(f"num_{stack}_layers" for stack, _ in sorted(layers))
+
+
+def _fix(param: str, given: int, wanted: int) -> str:
+    if param == "vocab_filename":
+        return f"vocab_filename to its own vocabulary of {wanted:,} ids (not {given:,})"
+    return f"{param}={wanted} (not {given})"
+
+
+def _by_layer(names: Iterable[str]) -> str:
+    groups = collections.defaultdict(list)
+    for name in sorted(names):
+        layer = _LAYER.match(name)
+        groups[layer[0] if layer else name].append(name)
+    return ", ".join(
+        members[0] if len(members) == 1 else f"{len(members)} weights of {group.rstrip('/')}"
+        for group, members in groups.items()
+    )

@@ -1,0 +1,1 @@
+"""Architectures, as pure functions of their weights."""

@@ -1,0 +1,57 @@
+"""What the trainer needs from an architecture."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from pegasus.backend import tf
+from pegasus.models.dropout import Dropout
+
+Weights = Mapping[str, tf.Tensor]
+Initializer = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
+
+
+class Rows(NamedTuple):
+    """One side of a micro-batch: int32 tensors [rows, width] that hold several examples a row.
+
+    An example's input and target lie in the same row and share a segment number.
+    """
+
+    ids: tf.Tensor
+    segments: tf.Tensor  # From 1, unique in the micro-batch; 0 is padding.
+    positions: tf.Tensor  # From 0 in each example.
+
+
+class Axis(NamedTuple):
+    """One dimension of a weight, and the param that a user changes to resize it."""
+
+    size: int
+    param: str
+
+
+class WeightSpec(NamedTuple):
+    axes: tuple[Axis, ...]
+    initializer: Initializer
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(axis.size for axis in self.axes)
+
+
+class Model(Protocol):
+    """Stateless. Activations are flat, [rows * width, features]."""
+
+    def weight_specs(self) -> dict[str, WeightSpec]:
+        """Describes each weight under its name in a checkpoint."""
+
+    def encode(self, weights: Weights, inputs: Rows, dropout: Dropout) -> tf.Tensor:
+        """Returns the memory that the decoder attends to."""
+
+    def decode(
+        self, weights: Weights, memory: tf.Tensor, inputs: Rows, targets: Rows, dropout: Dropout
+    ) -> tf.Tensor:
+        """Returns, for each target slot, the state that predicts its id from the earlier ones."""
+
+    def logits(self, weights: Weights, states: tf.Tensor) -> tf.Tensor:
+        """Projects decoder states onto the vocabulary."""

@@ -1,0 +1,96 @@
+"""Transformer parts over packed rows.
+
+Shapes in names: R rows, Q query width, K key width, N = rows * width, D features, H heads.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from pegasus.backend import tf
+from pegasus.models.dropout import Dropout
+from pegasus.models.interface import Rows
+
+# Large enough that a forbidden key gets exactly zero weight, small enough not to overflow.
+_FORBIDDEN = -1e9
+
+
+def embed(table_VxD: tf.Tensor, ids_N: tf.Tensor) -> tf.Tensor:
+    """Looks ids up. The gradient is dense, because the table is the output projection too."""
+
+    @tf.custom_gradient
+    def lookup(table: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+        def gradient(upstream: tf.Tensor) -> tf.Tensor:
+            return tf.math.unsorted_segment_sum(upstream, ids_N, table.shape[0])
+
+        return tf.gather(table, ids_N), gradient
+
+    return lookup(table_VxD)
+
+
+def project(x_NxI: tf.Tensor, kernel_IxO: tf.Tensor) -> tf.Tensor:
+    # Not tf.matmul: its oneDNN kernel halves in speed on short inputs and on weight gradients.
+    return tf.einsum("ni,io->no", x_NxI, kernel_IxO)
+
+
+def position_signal(positions: tf.Tensor, depth: int) -> tf.Tensor:
+    """Returns [N, depth]: all the sines, then all the cosines."""
+    half = depth // 2
+    frequencies = np.exp(-np.arange(half) * math.log(10000) / max(half - 1, 1))
+    angles = tf.cast(tf.reshape(positions, [-1, 1]), tf.float32) * frequencies.astype(np.float32)
+    return tf.concat([tf.sin(angles), tf.cos(angles)], axis=1)
+
+
+def layer_norm(x_NxD: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor, epsilon: float) -> tf.Tensor:
+    return _normalize(x_NxD, epsilon) * gamma + beta
+
+
+def _normalize(x_NxD: tf.Tensor, epsilon: float) -> tf.Tensor:
+    # The closed-form gradient makes half as many passes over memory as the automatic one.
+    @tf.custom_gradient
+    def normalize(x: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+        centred = x - _row_mean(x)
+        scale = tf.math.rsqrt(_row_mean(tf.square(centred)) + epsilon)
+        y = centred * scale
+
+        def gradient(dy: tf.Tensor) -> tf.Tensor:
+            return (dy - _row_mean(dy) - y * _row_mean(dy * y)) * scale
+
+        return y, gradient
+
+    return normalize(x_NxD)
+
+
+def _row_mean(x_NxD: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_mean(x_NxD, axis=-1, keepdims=True)
+
+
+def attention_bias(queries: Rows, keys: Rows, causal: bool = False) -> tf.Tensor:
+    """Returns [R, 1, Q, K], which keeps each query within its own example."""
+    allowed = queries.segments[:, :, None] == keys.segments[:, None, :]
+    if causal:
+        allowed &= queries.positions[:, :, None] >= keys.positions[:, None, :]
+    return tf.cast(~allowed, tf.float32)[:, None] * _FORBIDDEN
+
+
+def attend(
+    queries_NxD: tf.Tensor,
+    keys_NxD: tf.Tensor,
+    values_NxD: tf.Tensor,
+    bias_Rx1xQxK: tf.Tensor,
+    num_heads: int,
+    dropout: Dropout,
+    site: str,
+) -> tf.Tensor:
+    """Multi-head attention of projected, already scaled queries. Returns the heads joined."""
+    rows, depth = tf.shape(bias_Rx1xQxK)[0], queries_NxD.shape[-1]
+
+    def heads(x_NxD: tf.Tensor) -> tf.Tensor:
+        x = tf.reshape(x_NxD, [rows, -1, num_heads, depth // num_heads])
+        return tf.transpose(x, [0, 2, 1, 3])
+
+    scores_RxHxQxK = tf.matmul(heads(queries_NxD), heads(keys_NxD), transpose_b=True)
+    weights_RxHxQxK = dropout.attention(tf.nn.softmax(scores_RxHxQxK + bias_Rx1xQxK), site)
+    mixed = tf.matmul(weights_RxHxQxK, heads(values_NxD))
+    return tf.reshape(tf.transpose(mixed, [0, 2, 1, 3]), [-1, depth])

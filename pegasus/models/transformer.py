@@ -1,0 +1,164 @@
+"""The PEGASUS architecture: a pre-norm Transformer with one shared embedding."""
+
+import dataclasses
+import math
+from typing import Self
+
+import numpy as np
+
+from pegasus.backend import tf
+from pegasus.models import layers
+from pegasus.models.dropout import Dropout
+from pegasus.models.interface import Axis, Rows, Weights, WeightSpec
+from pegasus.params.schema import Params
+
+_EMBEDDING = "embeddings/weights"
+_NORM_EPSILON = 1e-12
+_ATTENTIONS = {"encoder": ["self_attention"], "decoder": ["self_attention", "memory_attention"]}
+
+
+@dataclasses.dataclass(frozen=True)
+class Transformer:
+    """Implements `interface.Model`, under the weight names of TF1 PEGASUS checkpoints."""
+
+    num_ids: int
+    hidden_size: int
+    filter_size: int
+    num_heads: int
+    num_encoder_layers: int
+    num_decoder_layers: int
+
+    @classmethod
+    def from_params(cls, params: Params, num_ids: int) -> Self:
+        return cls(
+            num_ids,
+            params.hidden_size,
+            params.filter_size,
+            params.num_heads,
+            params.num_encoder_layers,
+            params.num_decoder_layers,
+        )
+
+    def weight_specs(self) -> dict[str, WeightSpec]:
+        hidden = Axis(self.hidden_size, "hidden_size")
+        inner = Axis(self.filter_size, "filter_size")
+        specs = {_EMBEDDING: WeightSpec((Axis(self.num_ids, "vocab_filename"), hidden), _normal)}
+
+        def add_norm(scope: str) -> None:
+            specs[f"{scope}/LayerNorm/gamma"] = WeightSpec((hidden,), _ones)
+            specs[f"{scope}/LayerNorm/beta"] = WeightSpec((hidden,), _zeros)
+
+        for stack, attentions in _ATTENTIONS.items():
+            for layer in self._layers(stack):
+                for attention in attentions:
+                    add_norm(f"{layer}/{attention}")
+                    for projection in ("q_proj", "k_proj", "v_proj", "output_proj"):
+                        name = f"{layer}/{attention}/{projection}/kernel"
+                        specs[name] = WeightSpec((hidden, hidden), _glorot)
+                add_norm(f"{layer}/ffn")
+                for dense, axes in {"dense": (hidden, inner), "dense_1": (inner, hidden)}.items():
+                    specs[f"{layer}/ffn/{dense}/kernel"] = WeightSpec(axes, _glorot)
+                    specs[f"{layer}/ffn/{dense}/bias"] = WeightSpec(axes[1:], _zeros)
+            add_norm(stack)
+        return specs
+
+    def encode(self, weights: Weights, inputs: Rows, dropout: Dropout) -> tf.Tensor:
+        blocks = _Blocks(weights, self.num_heads, inputs.segments, dropout)
+        bias = layers.attention_bias(inputs, inputs)
+        x_NxD = self._embed(weights, inputs.ids) + self._position_signal(inputs)
+        x_NxD = blocks.drop(x_NxD, "encoder")
+        for layer in self._layers("encoder"):
+            x_NxD += blocks.attention(x_NxD, None, bias, f"{layer}/self_attention")
+            x_NxD += blocks.feed_forward(x_NxD, f"{layer}/ffn")
+        return blocks.norm(x_NxD, "encoder")
+
+    def decode(
+        self, weights: Weights, memory: tf.Tensor, inputs: Rows, targets: Rows, dropout: Dropout
+    ) -> tf.Tensor:
+        blocks = _Blocks(weights, self.num_heads, targets.segments, dropout)
+        self_bias = layers.attention_bias(targets, targets, causal=True)
+        memory_bias = layers.attention_bias(targets, inputs)
+        # Each example starts from a zero vector, not from its neighbour's last id.
+        previous_ids = tf.pad(targets.ids[:, :-1], [[0, 0], [1, 0]])
+        has_previous_Nx1 = tf.reshape(tf.cast(targets.positions > 0, tf.float32), [-1, 1])
+        x_NxD = self._embed(weights, previous_ids) * has_previous_Nx1
+        x_NxD = blocks.drop(x_NxD + self._position_signal(targets), "decoder")
+        for layer in self._layers("decoder"):
+            x_NxD += blocks.attention(x_NxD, None, self_bias, f"{layer}/self_attention")
+            x_NxD += blocks.attention(x_NxD, memory, memory_bias, f"{layer}/memory_attention")
+            x_NxD += blocks.feed_forward(x_NxD, f"{layer}/ffn")
+        return blocks.norm(x_NxD, "decoder")
+
+    def logits(self, weights: Weights, states: tf.Tensor) -> tf.Tensor:
+        return tf.einsum("nd,vd->nv", states, weights[_EMBEDDING])
+
+    def _layers(self, stack: str) -> list[str]:
+        count = self.num_encoder_layers if stack == "encoder" else self.num_decoder_layers
+        return [f"{stack}/layer_{n}" for n in range(count)]
+
+    def _embed(self, weights: Weights, ids: tf.Tensor) -> tf.Tensor:
+        return layers.embed(weights[_EMBEDDING], tf.reshape(ids, [-1])) * self.hidden_size**0.5
+
+    def _position_signal(self, rows: Rows) -> tf.Tensor:
+        return layers.position_signal(rows.positions, self.hidden_size)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Blocks:
+    """The sublayers of one stack. Each returns what is added to the residual stream."""
+
+    weights: Weights
+    num_heads: int
+    segments: tf.Tensor
+    dropout: Dropout
+
+    def drop(self, x_NxD: tf.Tensor, site: str) -> tf.Tensor:
+        return self.dropout.per_example(x_NxD, self.segments, site)
+
+    def norm(self, x_NxD: tf.Tensor, scope: str) -> tf.Tensor:
+        gamma, beta = (self.weights[f"{scope}/LayerNorm/{name}"] for name in ("gamma", "beta"))
+        return layers.layer_norm(x_NxD, gamma, beta, _NORM_EPSILON)
+
+    def attention(
+        self, x_NxD: tf.Tensor, memory: tf.Tensor | None, bias: tf.Tensor, scope: str
+    ) -> tf.Tensor:
+        def project(x: tf.Tensor, name: str) -> tf.Tensor:
+            return layers.project(x, self.weights[f"{scope}/{name}/kernel"])
+
+        x_NxD = self.norm(x_NxD, scope)
+        source = x_NxD if memory is None else memory
+        scale = (x_NxD.shape[-1] // self.num_heads) ** -0.5
+        mixed_NxD = layers.attend(
+            project(x_NxD, "q_proj") * scale,
+            project(source, "k_proj"),
+            project(source, "v_proj"),
+            bias,
+            self.num_heads,
+            self.dropout,
+            f"{scope}/weights",
+        )
+        return self.drop(project(mixed_NxD, "output_proj"), scope)
+
+    def feed_forward(self, x_NxD: tf.Tensor, scope: str) -> tf.Tensor:
+        def dense(x: tf.Tensor, name: str) -> tf.Tensor:
+            kernel, bias = (self.weights[f"{scope}/{name}/{part}"] for part in ("kernel", "bias"))
+            return tf.nn.bias_add(layers.project(x, kernel), bias)
+
+        inner_NxF = tf.nn.relu(dense(self.norm(x_NxD, scope), "dense"))
+        return self.drop(dense(self.drop(inner_NxF, f"{scope}/relu"), "dense_1"), scope)
+
+
+def _normal(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    return rng.standard_normal(shape, np.float32) / math.sqrt(shape[-1])
+
+
+def _glorot(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    return (2 * rng.random(shape, np.float32) - 1) * math.sqrt(6 / sum(shape))
+
+
+def _ones(_: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    return np.ones(shape, np.float32)
+
+
+def _zeros(_: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    return np.zeros(shape, np.float32)

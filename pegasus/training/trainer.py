@@ -1,0 +1,118 @@
+"""The outer loop: decides when to call the device, log and save."""
+
+import contextlib
+import itertools
+import logging
+import math
+from collections.abc import Iterator, Sequence
+
+from pegasus.checkpoints.origin import Origin
+from pegasus.data.blocks import Source
+from pegasus.data.infeed import InputFn
+from pegasus.data.packing import MicroBatch
+from pegasus.data.stream import ExampleReader
+from pegasus.errors import UserError
+from pegasus.models.interface import Model
+from pegasus.params.schema import Params
+from pegasus.text.examples import ExampleEncoder
+from pegasus.text.vocabulary import Vocabulary
+from pegasus.training import feed
+from pegasus.training.device import Device
+from pegasus.training.device_loop import DeviceLoop
+from pegasus.training.metrics import MetricsLog
+from pegasus.training.options import RunOptions
+from pegasus.training.progress import Progress
+from pegasus.training.schedule import Schedule
+from pegasus.training.state import TrainState
+from pegasus.training.step import Step
+
+_log = logging.getLogger(__name__)
+
+
+class Trainer:
+    """Holds a run's state and its traced loop, from one call of `train` to the next."""
+
+    def __init__(
+        self,
+        params: Params,
+        options: RunOptions,
+        model: Model,
+        vocabulary: Vocabulary,
+        origin: Origin,
+    ) -> None:
+        self._params, self._options, self._vocabulary = params, options, vocabulary
+        self._run = origin.run
+        self._batch_size = params.batch_size * options.num_shards
+        self._device = Device.detect(options.xla)
+        specs = model.weight_specs()
+        self._state = TrainState(specs, origin, params.seed, self._batch_size)
+        self._saved_step = self.step if origin.resumes else None
+        origin.report(specs)
+        size = sum(math.prod(spec.shape) for spec in specs.values())
+        _log.info("Building a model of %s parameters for the %s.", f"{size:,}", self._device)
+        step = Step(model, params.label_smoothing, params.dropout, self._batch_size)
+        self._loop = DeviceLoop(step, self._state, self._device, params.seed)
+
+    @property
+    def step(self) -> int:
+        return int(self._state.step)
+
+    def train(
+        self, input_fn: InputFn, source: Source, segment_ends: Sequence[int], schedule: Schedule
+    ) -> None:
+        encoder = ExampleEncoder.from_params(input_fn.params, self._vocabulary)
+        with contextlib.ExitStack() as stack:
+            reader = stack.enter_context(ExampleReader(source, encoder, input_fn.parallelism))
+            steps = self._packed_steps(reader, encoder)
+            feeds = feed.feeds(steps, self.step, segment_ends, self._options.call_end, schedule)
+            feeds = stack.enter_context(contextlib.closing(feed.prefetched(feeds)))
+            first_feed = next(feeds)  # Nothing is written until the data has proved readable.
+            self._run.record(self._params, self._vocabulary)
+            self._save()
+            self._take_steps(itertools.chain([first_feed], feeds), segment_ends)
+
+    def _packed_steps(
+        self, reader: ExampleReader, encoder: ExampleEncoder
+    ) -> Iterator[list[MicroBatch]]:
+        seed = self._params.seed
+        layout = self._device.layout(
+            reader.shuffled(seed, position=0),  # From 0, so that a resume finds the same shape.
+            (encoder.max_input_len, encoder.max_target_len),
+            self._params.batch_size,
+            self._options.num_shards,
+        )
+        examples = reader.shuffled(seed, self._state.examples_seen)
+        size = self._batch_size
+        return (layout.pack(list(itertools.islice(examples, size))) for _ in itertools.count())
+
+    def _take_steps(self, feeds: Iterator[feed.Feed], segment_ends: Sequence[int]) -> None:
+        options, last_step = self._options, segment_ends[-1]
+        with (
+            contextlib.closing(MetricsLog(self._run, self.step, self._batch_size)) as metrics,
+            contextlib.closing(Progress(self.step, last_step)) as progress,
+        ):
+            for one_call in feeds:
+                outcome = self._loop.run(one_call, progress.advance)
+                self._state.examples_seen += outcome.steps * self._batch_size
+                step = self.step
+                if not math.isfinite(outcome.summed_loss):
+                    raise UserError(
+                        f"The loss stopped being finite by step {step}. The last checkpoint is "
+                        f"that of step {self._saved_step}. Lower learning_rate and run again."
+                    )
+                metrics.add(one_call, outcome)
+                progress.advance(step)
+                if outcome.steps and (step % options.save_summary_steps == 0 or step == last_step):
+                    progress.report(step, metrics.write(step))
+                due = step % options.save_checkpoints_steps == 0 or step in segment_ends
+                if due or outcome.interrupted:
+                    self._save()
+                if outcome.interrupted:
+                    raise KeyboardInterrupt
+
+    def _save(self) -> None:
+        step = self.step
+        if step != self._saved_step:
+            prefix = self._run.save(step, self._state.tensors(), self._options.keep_checkpoint_max)
+            self._saved_step = step
+            _log.info("Saved %s.", prefix)
