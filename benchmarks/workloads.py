@@ -1,0 +1,51 @@
+"""The settings that the benchmarks train with."""
+
+import argparse
+import sys
+from collections.abc import Mapping
+
+from pegasus.params import overrides
+from pegasus.params.schema import Value
+
+TRAINING: dict[str, Value] = {
+    "hidden_size": 256,
+    "filter_size": 1024,
+    "num_heads": 4,
+    "num_encoder_layers": 3,
+    "num_decoder_layers": 3,
+    "max_input_len": 512,
+    "max_target_len": 32,
+    "batch_size": 16,
+    "dropout": 0.1,
+    "label_smoothing": 0.1,
+}
+
+QUALITY: dict[str, Value] = TRAINING | {
+    "hidden_size": 128,
+    "filter_size": 512,
+    "num_encoder_layers": 2,
+    "num_decoder_layers": 2,
+    "max_input_len": 128,
+    "max_target_len": 16,
+    "batch_size": 32,
+    "learning_rate": 0.01,
+    "train_steps": 3000,
+}
+
+
+def argument_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--vocab", required=True, help="a SentencePiece model")
+    return parser
+
+
+def train_flags(values: Mapping[str, Value], model_dir: str) -> list[str]:
+    changes = ",".join(f"{name}={overrides.spell(value)}" for name, value in values.items())
+    return [
+        "--params=aeslc_transformer",
+        f"--param_overrides={changes}",
+        f"--model_dir={model_dir}",
+    ]
+
+
+TRAIN = [sys.executable, "-m", "pegasus", "train"]
