@@ -4,8 +4,9 @@ Every example is placed exactly once: when they do not fit, there is one more mi
 """
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol, Self
 
 import numpy as np
@@ -14,13 +15,14 @@ from pegasus.text.examples import Example
 
 Row = list[Example]
 
-# Widths are multiples of these, which bounds the kernels that a CPU generates and keeps.
-_INPUT_GRAIN = 32
-_TARGET_GRAIN = 8
+_LEAST_INPUT_WIDTH = 64
+_LEAST_TARGET_WIDTH = 16
+# The width at which a row's attention costs about as much as its dense layers.
+_ATTENTION_DOUBLES_AT = 1024
 # Rows differ in their share of target tokens, so the target side needs more than the mean.
 _TARGET_SLACK = 1.5
-# What one more micro-batch costs, in rows, for adding its gradients to the rest.
-_MICRO_BATCH_COST = 0.5
+# What adding up one more micro-batch's gradients costs, as a share of the largest micro-batch.
+_MICRO_BATCH_COST = 1 / 8
 
 
 class MicroBatch(NamedTuple):
@@ -52,11 +54,13 @@ class FixedLayout:
         usual_targets = min(
             _TARGET_SLACK * input_width * targets / inputs, len(steps[0]) * max_target_len
         )
-        target_width = max(max_target_len, _round_up(usual_targets, _TARGET_GRAIN))
+        target_width = max(max_target_len, 8 * math.ceil(usual_targets / 8))
         needed = [len(_fill(step, input_width, target_width, len(step))[0]) for step in steps]
 
+        overhead = _MICRO_BATCH_COST * max_rows
+
         def cost(rows: int) -> float:
-            return sum(math.ceil(count / rows) for count in needed) * (rows + _MICRO_BATCH_COST)
+            return sum(math.ceil(count / rows) for count in needed) * (rows + overhead)
 
         return cls(min(range(1, max_rows + 1), key=cost), input_width, target_width)
 
@@ -70,9 +74,11 @@ class FixedLayout:
 
 @dataclasses.dataclass(frozen=True)
 class FittedLayout:
-    """Groups by length and then packs, for kernels that take any shape.
+    """Groups by length and then packs, for one graph that takes any shape.
 
     A micro-batch is about as wide as its longest input, so short examples pay for narrow attention.
+    Row counts are powers of two and widths come from a short ladder, because oneDNN keeps 0.6 MB
+    for each shape of matrix product that it has met.
     """
 
     slots: int  # On each side of a micro-batch, unless one example needs more.
@@ -80,27 +86,29 @@ class FittedLayout:
     def pack(self, examples: Sequence[Example]) -> list[MicroBatch]:
         micro_batches = []
         while examples:
-            rows, examples = self._first_rows(examples)
-            micro_batches.append(to_arrays(rows, *_tight_shape(rows)))
+            rows, examples = min(self._options(examples), key=lambda option: self._cost(option[0]))
+            micro_batches.append(to_arrays(rows, *_shape(rows)))
         return micro_batches
 
-    def _first_rows(self, examples: Sequence[Example]) -> tuple[list[Row], list[Example]]:
+    def _options(self, examples: Sequence[Example]) -> Iterator[tuple[list[Row], list[Example]]]:
+        """Yields ways to fill the next micro-batch, each with the examples that it leaves."""
         longest_input, longest_target = np.max([_lengths(e) for e in examples], axis=0)
-        narrowest = _round_up(longest_input, _INPUT_GRAIN)
-        options = []
-        # A little more width often lets the rows come out full.
-        for width in range(narrowest, narrowest + 4 * _INPUT_GRAIN, _INPUT_GRAIN):
-            target_width = max(width, longest_target)
-            max_rows = max(self.slots // target_width, 1)
-            options.append(_fill(examples, width, target_width, max_rows))
-        return min(options, key=lambda option: self._cost_of_a_token(option[0]))
+        narrowest = _rung(longest_input, _LEAST_INPUT_WIDTH)
+        for width in (narrowest, _rung(narrowest + 1, _LEAST_INPUT_WIDTH)):
+            target_width = max(width, _rung(longest_target, _LEAST_TARGET_WIDTH))
+            most_rows = max(self.slots // target_width, 1)
+            rows, left_over = _fill(examples, width, target_width, most_rows)
+            yield from (
+                (rows[: 2**power], [*itertools.chain(*rows[2**power :]), *left_over])
+                for power in range(len(rows).bit_length())
+            )
 
-    def _cost_of_a_token(self, rows: list[Row]) -> float:
-        count, input_width, target_width = _tight_shape(rows)
+    def _cost(self, rows: list[Row]) -> float:
+        """Estimates the work for each real token."""
+        count, input_width, target_width = _shape(rows)
+        work = count * (input_width + target_width) * (1 + input_width / _ATTENTION_DOUBLES_AT)
         real = sum(sum(_lengths(example)) for row in rows for example in row)
-        # Attention grows with the width, and each micro-batch has a price of its own.
-        cost = count * (input_width + target_width) * (1 + input_width / 1024)
-        return (cost + self.slots / 8) / real
+        return (work + _MICRO_BATCH_COST * self.slots) / real
 
 
 def to_arrays(rows: Sequence[Row], count: int, input_width: int, target_width: int) -> MicroBatch:
@@ -138,14 +146,16 @@ def _fill(
     return [row for row in rows if row], left_over
 
 
-def _tight_shape(rows: Sequence[Row]) -> tuple[int, int, int]:
+def _shape(rows: Sequence[Row]) -> tuple[int, int, int]:
     inputs, targets = (max(sum(len(e[side]) for e in row) for row in rows) for side in (0, 1))
-    return len(rows), _round_up(inputs, _INPUT_GRAIN), _round_up(targets, _TARGET_GRAIN)
+    return len(rows), _rung(inputs, _LEAST_INPUT_WIDTH), _rung(targets, _LEAST_TARGET_WIDTH)
+
+
+def _rung(length: int, least: int) -> int:
+    """Rounds up to a power of two, or to one and a half times one."""
+    power = max(1 << (int(length) - 1).bit_length(), least)
+    return power * 3 // 4 if least < power and length <= power * 3 // 4 else power
 
 
 def _lengths(example: Example) -> tuple[int, int]:
     return len(example.inputs), len(example.targets)
-
-
-def _round_up(value: float, grain: int) -> int:
-    return math.ceil(value / grain) * grain

@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import os
 import tempfile
 import zlib
 from typing import IO, cast
@@ -54,9 +55,9 @@ def _match(glob: str) -> list[files.Path]:
 
 
 def _open_file(path: files.Path, file_format: Format, spool: Spool) -> DataFile:
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise UserError(f"{path} is a pipe, and training reads many times. Save it to a file.")
     with blocks.reading(path), path.open("rb") as stream:
-        if not stream.seekable():
-            raise UserError(f"{path} is a pipe, and training reads many times. Save it to a file.")
         head = stream.read(16)
         # A record's length can begin with the same two bytes.
         if not head.startswith(_GZIP_MAGIC) or tfrecord.is_header(head):

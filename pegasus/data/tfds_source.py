@@ -77,15 +77,16 @@ def _prepare(name: str, builder: Any) -> None:
     import tensorflow_datasets as tfds
 
     if not builder.is_prepared():
-        _log.info('Downloading and preparing TFDS "%s" in %s.', name, builder.data_dir)
+        # Said now as well, because without a network TFDS retries for minutes.
+        elsewhere = "If it is prepared elsewhere, set TFDS_DATA_DIR."
+        _log.info('Downloading TFDS "%s" to %s. %s', name, builder.data_dir, elsewhere)
         try:
             builder.download_and_prepare()
         except Exception as error:  # Each data set's own code decides what is raised.
             manual = builder.MANUAL_DOWNLOAD_INSTRUCTIONS
             fix = " ".join(manual.split()) if manual else f"Try `tfds build {name}`."
             raise UserError(
-                f'TFDS cannot prepare "{name}": {_first_line(error)} {fix} '
-                "If it is prepared elsewhere, set TFDS_DATA_DIR."
+                f'TFDS cannot prepare "{name}": {_first_line(error)} {fix} {elsewhere}'
             ) from error
     if builder.info.file_format not in (None, tfds.core.FileFormat.TFRECORD):
         raise UserError(

@@ -6,8 +6,6 @@ Shapes in names: R rows, Q query width, K key width, N = rows * width, D feature
 import math
 from collections.abc import Callable
 
-import numpy as np
-
 from pegasus.backend import tf
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Rows
@@ -37,8 +35,8 @@ def project(x_NxI: tf.Tensor, kernel_IxO: tf.Tensor) -> tf.Tensor:
 def position_signal(positions: tf.Tensor, depth: int) -> tf.Tensor:
     """Returns [N, depth]: all the sines, then all the cosines."""
     half = depth // 2
-    frequencies = np.exp(-np.arange(half) * math.log(10000) / max(half - 1, 1))
-    angles = tf.cast(tf.reshape(positions, [-1, 1]), tf.float32) * frequencies.astype(np.float32)
+    frequencies = tf.exp(tf.range(half, dtype=tf.float32) * (-math.log(10000) / max(half - 1, 1)))
+    angles = tf.cast(tf.reshape(positions, [-1, 1]), tf.float32) * frequencies
     return tf.concat([tf.sin(angles), tf.cos(angles)], axis=1)
 
 

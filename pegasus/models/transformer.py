@@ -144,8 +144,9 @@ class _Blocks:
             kernel, bias = (self.weights[f"{scope}/{name}/{part}"] for part in ("kernel", "bias"))
             return tf.nn.bias_add(layers.project(x, kernel), bias)
 
-        inner_NxF = tf.nn.relu(dense(self.norm(x_NxD, scope), "dense"))
-        return self.drop(dense(self.drop(inner_NxF, f"{scope}/relu"), "dense_1"), scope)
+        # Dropout commutes with ReLU, and this order keeps one wide tensor less for the gradient.
+        inner_NxF = tf.nn.relu(self.drop(dense(self.norm(x_NxD, scope), "dense"), f"{scope}/relu"))
+        return self.drop(dense(inner_NxF, "dense_1"), scope)
 
 
 def _normal(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:

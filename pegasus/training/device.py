@@ -10,7 +10,7 @@ from pegasus.data import packing
 from pegasus.text.examples import Example
 
 # A CPU is fastest on small micro-batches, two at a time: each fills the other's serial stretches.
-CPU_SLOTS = 1024
+_CPU_SLOTS = 768
 _CPU_MICRO_BATCHES_AT_ONCE = 2
 _SAMPLE_STEPS = 32
 _SAMPLE_EXAMPLES = 4096
@@ -44,7 +44,7 @@ class Device:
     ) -> packing.Layout:
         """Reads from `sample` only if one shape must be chosen for the whole run."""
         # On a GPU, as much as one shard's padded batch, which users have sized to fit.
-        slots = batch_size * max_lengths[0] if self.is_gpu else CPU_SLOTS
+        slots = batch_size * max_lengths[0] if self.is_gpu else _CPU_SLOTS
         if not self.xla:
             return packing.FittedLayout(slots)
         size = batch_size * num_shards

@@ -1,0 +1,23 @@
+import logging
+import os
+
+import hypothesis
+import pytest
+
+# Exact comparisons hold for one CPU, here and in the programs that tests start.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def log(caplog):
+    caplog.set_level(logging.INFO, "pegasus")
+    return caplog

@@ -1,0 +1,153 @@
+"""Training through the calls that the original's users make."""
+
+import json
+
+import numpy as np
+import pytest
+from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
+
+from pegasus.data import infeed
+from pegasus.errors import UserError
+from pegasus.evaluation.trained_model import TrainedModel
+from pegasus.params import registry
+from pegasus.training import feed
+from pegasus.training.device_loop import DeviceLoop
+from pegasus.training.step import Step
+from tests import support
+from tests.support import TINY, input_fn, make_estimator, metrics, reference_params, saved_steps
+
+DEV = f"jsonl:{support.REFERENCE}/dev.jsonl"
+
+
+def spy(monkeypatch, owner, name):
+    calls, original = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args: calls.append(args) or original(*args))
+    return calls
+
+
+def assert_same_checkpoint(first, second):
+    np.testing.assert_equal(support.tensors(first), support.tensors(second))
+
+
+@pytest.fixture(scope="module")
+def twelve_steps(tmp_path_factory):
+    """Three epochs of the 32 dev examples, with dropout, logged at each step."""
+    model_dir = tmp_path_factory.mktemp("run")
+    params = reference_params(**TINY, train_pattern=DEV)
+    support.train(model_dir, params, 12, save_summary_steps=1)
+    return model_dir
+
+
+def test_segments_save_exactly_and_trace_once(tmp_path, monkeypatch, twelve_steps):
+    traces, calls = spy(monkeypatch, Step, "gradients"), spy(monkeypatch, DeviceLoop, "run")
+    params = reference_params(**TINY, train_pattern=DEV)
+    options = {"save_checkpoints_steps": 5, "save_summary_steps": 4, "keep_checkpoint_max": 0}
+    estimator = make_estimator(tmp_path, params, iterations_per_loop=3, **options)
+    estimator.train_segments(input_fn(params), [7, 2, 8])
+    estimator.train(input_fn=input_fn(params, parallelism=2), max_steps=12)
+
+    ends = np.cumsum([len(one_feed.learning_rates) for _, one_feed, _ in calls])
+    assert ends.tolist() == [3, 4, 5, 7, 8, 10, 12]
+    assert saved_steps(tmp_path) == [0, 5, 7, 8, 10, 12]
+    assert len(traces) == 1
+    assert_same_checkpoint(tmp_path / "model.ckpt-12", twelve_steps / "model.ckpt-12")
+    # Each interval is one epoch, and its loss is the mean over tokens, not over steps.
+    tokens = np.concatenate([one_feed.real_tokens for _, one_feed, _ in calls]).reshape(3, 4, 2)
+    losses = np.reshape([line["loss"] for line in metrics(twelve_steps)], (3, 4))
+    lines = metrics(tmp_path)
+    assert [line["step"] for line in lines] == [4, 8, 12]
+    expected = np.average(losses, axis=1, weights=tokens[..., 1])
+    np.testing.assert_allclose([line["loss"] for line in lines], expected, rtol=1e-6)
+
+
+def test_tokens_per_sec_counts_real_tokens(twelve_steps):
+    encoded = json.loads((support.REFERENCE / "decodes.json").read_text())
+    real = np.count_nonzero(encoded["inputs"]) + np.count_nonzero(encoded["targets"])
+    epoch = metrics(twelve_steps)[:4]
+    counted = sum(8 * line["tokens_per_sec"] / line["examples_per_sec"] for line in epoch)
+    assert counted == pytest.approx(real)
+
+
+def test_tensorboard_gets_the_same_figures(twelve_steps):
+    (events,) = twelve_steps.glob("events.out.tfevents.*")
+    last = {}
+    for event in EventFileLoader(str(events)).Load():
+        for value in event.summary.value:
+            last |= {"step": event.step, value.tag: np.frombuffer(value.tensor.tensor_content, "f")}
+    assert set(last) == {"step", "loss", "learning_rate", "examples_per_sec", "tokens_per_sec"}
+    assert {k: np.ravel(v)[0] for k, v in last.items()} == pytest.approx(metrics(twelve_steps)[-1])
+
+
+def test_a_resumed_run_equals_an_unbroken_one(tmp_path, monkeypatch, twelve_steps):
+    monkeypatch.setattr(feed, "_MOST_BYTES", 1)  # Calls cut short for size change nothing either.
+    params = reference_params(**TINY, train_pattern=DEV)
+    support.train(tmp_path, params, 5)
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 6, "loss": 0}\n{"step": 7, "lo')  # As a kill leaves it.
+    params.vocab_filename = ""
+    support.train(tmp_path, params, 12, save_checkpoints_steps=2, keep_checkpoint_max=2)
+    assert_same_checkpoint(tmp_path / "model.ckpt-12", twelve_steps / "model.ckpt-12")
+    assert [line["step"] for line in metrics(tmp_path)] == [5, 12]
+    assert saved_steps(tmp_path) == [10, 12]
+    assert len(list(tmp_path.glob("model.ckpt-*"))) == 4
+
+
+def test_shards_multiply_the_batch(tmp_path, twelve_steps):
+    params = reference_params(**TINY, train_pattern=DEV, batch_size=2)
+    support.train(tmp_path, params, 12, num_shards=4)
+    assert_same_checkpoint(tmp_path / "model.ckpt-12", twelve_steps / "model.ckpt-12")
+
+
+def test_dropout_differs_by_step_and_everything_by_seed(tmp_path, twelve_steps):
+    pattern = support.write_jsonl(tmp_path / "one.jsonl", [("budget due", "budget")])
+    params = reference_params(**TINY, train_pattern=pattern, learning_rate=0.0, seed=1)
+    support.train(tmp_path, params, 5, save_summary_steps=1)
+    assert len({line["loss"] for line in metrics(tmp_path)}) == 5
+    first = (support.tensors(d / "model.ckpt-0") for d in (tmp_path, twelve_steps))
+    assert not np.array_equal(*(saved["embeddings/weights"] for saved in first))
+
+
+def test_a_preset_trains_a_vocabulary_and_warms_up_in_proportion(tmp_path):
+    params = registry.get_params("small")(
+        support.override_string(
+            **TINY, train_pattern=DEV, vocab_filename="", num_epochs=10, warmup_ratio=0.2
+        )
+    )
+    make_estimator(tmp_path, params, save_summary_steps=1).train(input_fn(params))
+    lines = metrics(tmp_path)
+    assert [line["learning_rate"] for line in lines] == [0.0025, 0.005, 0.0075] + [0.01] * 17
+    assert TrainedModel(str(tmp_path)).loss(DEV) < lines[0]["loss"] - 0.5
+
+
+def test_a_finished_run_is_left_alone(twelve_steps, log):
+    before = support.snapshot(twelve_steps)
+    support.train(twelve_steps, reference_params(**TINY), 12)
+    assert "at step 12 already" in log.text
+    assert support.snapshot(twelve_steps) == before
+
+
+def test_a_diverged_run_stops_without_saving_the_damage(tmp_path):
+    with pytest.raises(UserError, match=r"stopped being finite.*Lower learning_rate"):
+        support.train(
+            tmp_path, reference_params(**TINY, learning_rate=1e30), 9, save_checkpoints_steps=1
+        )
+    for step in saved_steps(tmp_path):
+        saved = support.tensors(tmp_path / f"model.ckpt-{step}")
+        assert all(np.isfinite(value).all() for value in saved.values())
+
+
+def test_mistakes_write_nothing(tmp_path):
+    params, model_dir = reference_params(**TINY), tmp_path / "run"
+    with pytest.raises(UserError, match='mode "train"'):
+        make_estimator(model_dir, params).train(infeed.get_input_fn(params.parser, DEV, "eval"))
+    with pytest.raises(UserError, match="no length"):
+        support.train(model_dir, reference_params(train_steps=0), None)
+    with pytest.raises(UserError, match="at least 1"):
+        support.train(model_dir, params, 0)
+    with pytest.raises(UserError, match="Cannot read the vocabulary"):
+        support.train(model_dir, reference_params(vocab_filename="missing.model"), 1)
+    assert not model_dir.exists()
+    model_dir.write_text("mine")
+    with pytest.raises(UserError, match="must be a writable directory"):
+        support.train(model_dir, params, 1)
+    assert model_dir.read_text() == "mine"

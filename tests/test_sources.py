@@ -1,0 +1,175 @@
+import gzip
+import json
+import os
+import pathlib
+import tempfile
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pegasus.backend import tf
+from pegasus.data import patterns, synthetic
+from pegasus.data.sources import open_source
+from pegasus.errors import UserError
+from tests.support import ROOT, all_texts, write_jsonl
+
+ROW = b'{"inputs": "a", "targets": "b"}'
+
+
+def tf_example(**features):
+    example = tf.train.Example()
+    for name, texts in features.items():
+        example.features.feature[name].bytes_list.value.extend(texts)
+    example.features.feature["number"].int64_list.value.append(7)
+    return example.SerializeToString()
+
+
+def write_tfrecord(path, records, compression=""):
+    with tf.io.TFRecordWriter(str(path), compression) as writer:
+        for record in records:
+            writer.write(record)
+    return f"tfrecord:{path}"
+
+
+@settings(max_examples=30)
+@given(st.lists(st.tuples(st.text(), st.text()), min_size=1), st.booleans())
+def test_any_text_round_trips(pairs, compress):
+    with tempfile.TemporaryDirectory() as directory:
+        rows = (json.dumps({"inputs": i, "targets": t}, ensure_ascii=False) for i, t in pairs)
+        data, path = "\n".join(rows).encode(), pathlib.Path(directory, "x")
+        path.write_bytes(gzip.compress(data) if compress else data)
+        assert all_texts(open_source(f"jsonl:{path}")) == pairs
+        records = (tf_example(inputs=[i.encode()], targets=[t.encode()]) for i, t in pairs)
+        pattern = write_tfrecord(path, records, "GZIP" if compress else "")
+        assert all_texts(open_source(pattern)) == pairs
+
+
+def test_globs_read_files_in_order_across_blocks(tmp_path, monkeypatch):
+    pairs = [(str(n), "t") for n in range(700)]
+    for number, (start, end) in enumerate([(0, 128), (128, 128), (128, 429), (429, 700)]):
+        write_jsonl(path := tmp_path / f"part-{number}", pairs[start:end])
+        if number != 1:
+            path.write_bytes(gzip.compress(path.read_bytes()))
+    (tmp_path / "part-9").mkdir()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for glob in ("part-*", f"{tmp_path}/part-[0-3]", "~/part-?"):
+        assert all_texts(open_source(f"jsonl:{glob}")) == pairs
+
+
+def test_a_name_with_brackets_is_taken_as_it_is(tmp_path):
+    assert len(open_source(write_jsonl(tmp_path / "a [1].jsonl", [("a", "b")]))) == 1
+
+
+def test_jsonl_as_editors_save_it(tmp_path):
+    (tmp_path / "x").write_bytes(b"\xef\xbb\xbf" + ROW + b"\r\n \r\n\n\xef\xbb\xbf" + ROW)
+    assert all_texts(open_source(f"jsonl:{tmp_path}/x")) == [("a", "b")] * 2
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (b'{"inputs": "a"', "not JSON at column 15"),
+        (b'["a", "b"]', "not a JSON object"),
+        (b'{"text": "a", "summary": "b"}', r'no field "inputs" \(found: summary, text\)'),
+        (b'{"inputs": "a", "targets": null}', '"targets" is null'),
+        (b'{"inputs": 7, "targets": "b"}', '"inputs" is a number'),
+        (b'{"inputs": "a", "inputs": "c", "targets": "b"}', '"inputs" occurs twice'),
+        (b'{"inputs": "caf\xe9", "targets": "b"}', "not UTF-8"),
+        (ROW.decode().encode("utf-16-le"), "not UTF-8"),
+        (b'{"inputs": "\\ud83d", "targets": "b"}', '"inputs" holds half'),
+        (b"[" * 200_000, "too deeply nested"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_line_is_named(tmp_path, line, message):
+    (tmp_path / "x.jsonl").write_bytes((ROW + b"\n") * 200 + b"\n" + line)
+    with pytest.raises(UserError, match=rf"x\.jsonl, line 202: {message}"):
+        open_source(f"jsonl:{tmp_path}/x.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        (tf_example(inputs=[b"a"]), r'no field "targets" \(found: inputs, number\)'),
+        (tf_example(inputs=[b"a", b"b"], targets=[b"c"]), '"inputs" holds 2 byte strings'),
+        (b"\xff\xff", "not a tf.Example"),
+    ],
+)
+def test_a_bad_record_is_named(tmp_path, record, message):
+    good = tf_example(inputs=[b"a"], targets=[b"b"])
+    with pytest.raises(UserError, match=f"record 2: {message}"):
+        open_source(write_tfrecord(tmp_path / "x", [good, record]))
+
+
+@pytest.mark.parametrize("compression", ["", "GZIP"])
+def test_no_cut_or_changed_byte_goes_unnoticed(tmp_path, compression):
+    path = tmp_path / "x"
+    pattern = write_tfrecord(path, [tf_example(inputs=[b"a"], targets=[b"b"])], compression)
+    whole = path.read_bytes()
+    for at in range(10 if compression else 0, len(whole)):  # gzip's header has no checksum.
+        for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]):
+            path.write_bytes(damaged)
+            with pytest.raises(UserError, match=r"damaged|ends in the middle|no examples"):
+                open_source(pattern)
+
+
+def test_a_record_whose_length_looks_like_gzip(tmp_path):
+    overhead = len(tf_example(inputs=[b"a" * 30_000], targets=[b"b"])) - 30_000
+    text = "a" * (0x8B1F - overhead)
+    pattern = write_tfrecord(tmp_path / "x", [tf_example(inputs=[text.encode()], targets=[b"b"])])
+    assert (tmp_path / "x").read_bytes().startswith(b"\x1f\x8b")
+    assert all_texts(open_source(pattern)) == [(text, "b")]
+
+
+def test_a_file_that_changes_after_indexing(tmp_path):
+    source = open_source(write_jsonl(tmp_path / "x", [("a", "b")] * 3))
+    write_jsonl(tmp_path / "x", [("a", "b")])
+    with pytest.raises(UserError, match="changed while"):
+        all_texts(source)
+
+
+def test_nothing_to_read(tmp_path):
+    (tmp_path / "empty").write_text("\n")
+    os.mkfifo(tmp_path / "pipe")
+    cases = {
+        "missing*": "No file matches",
+        "empty": "no examples",
+        "": "directory",
+        "pipe": "pipe,",
+    }
+    for name, message in cases.items():
+        with pytest.raises(UserError, match=message):
+            open_source(f"jsonl:{tmp_path}/{name}")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "message"),
+    [
+        ("", "Set train_pattern"),
+        ("train.jsonl", "jsonl:train.jsonl"),
+        ("gs://bucket/a.tfrecord", "tfrecord:gs://bucket/a.tfrecord"),
+        ("tfrecords:x", 'Did you mean "tfrecord"'),
+        ("tfds:aeslc,train", "tfds:aeslc-train"),
+        ("tfds:aeslc-dev", "train, validation or test"),
+        ("tfds:aeslc-train-take_0", "N at least 1"),
+        ("tfds:aeslc-train-skip_5", "shard_N or take_N"),
+        ("tfds:aeslc-train-take_5-take_6", "twice"),
+        ("tfds_transformed:aeslc-train", "begin it with tfds:"),
+        ("tfds_transformed:common_crawl-train", "cannot pre-train"),
+    ],
+)
+def test_bad_patterns(pattern, message):
+    with pytest.raises(UserError, match=message):
+        patterns.parse(pattern)
+
+
+def test_the_synthetic_splits_share_no_summary():
+    train, dev, test = ({p.targets for p in synthetic.generate(s)} for s in patterns.SPLITS)
+    assert len(train) + len(dev) + len(test) == len(train | dev | test)
+    assert all_texts(open_source("synthetic:test")) == list(synthetic.generate("test"))
+
+
+def test_the_sample_file():
+    assert len(open_source(f"jsonl:{ROOT}/data/sample.jsonl")) == 8

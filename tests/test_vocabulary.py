@@ -1,0 +1,65 @@
+import io
+
+import pytest
+import sentencepiece
+
+from pegasus import files
+from pegasus.data import synthetic
+from pegasus.errors import UserError
+from pegasus.text.examples import ExampleEncoder
+from pegasus.text.vocabulary import Vocabulary
+from pegasus.text.vocabulary_training import train_vocabulary
+from tests.support import REFERENCE
+
+NEWLINES = "sentencepiece_newline"
+TEXTS = [pair.inputs for pair in synthetic.generate("test")]
+
+
+def test_a_new_vocabulary_round_trips_text_and_is_repeatable():
+    vocabulary = train_vocabulary(TEXTS, 100, NEWLINES)
+    assert vocabulary.pieces()[:4] == ["<pad>", "</s>", "<unk>", "<n>"]
+    assert vocabulary.num_ids == 203
+    text = f"{TEXTS[0]}\n{TEXTS[1]}"
+    assert vocabulary.decode(vocabulary.encode(text, 1000)) == text
+    assert train_vocabulary(TEXTS, 100, NEWLINES).model == vocabulary.model
+
+
+@pytest.mark.parametrize("text", ["one short line", " ".join(TEXTS), "東京北京大阪" * 3000])
+def test_one_document_of_any_length_is_enough(text):
+    vocabulary = train_vocabulary([text], 8000, NEWLINES)
+    assert vocabulary.decode(vocabulary.encode(text[:14], 100)) == text[:14].strip()
+
+
+def test_too_few_pieces_or_no_text():
+    with pytest.raises(UserError, match="vocab_size well above"):
+        train_vocabulary(TEXTS, 16, NEWLINES)
+    with pytest.raises(UserError, match="no text"):
+        train_vocabulary(["", " \n"], 100, NEWLINES)
+
+
+def default_sentencepiece_model():
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(TEXTS), model_writer=model, vocab_size=60, minloglevel=2
+    )
+    return model.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (lambda: b"", "not a SentencePiece model"),
+        (lambda: b"<pad>\t0\n</s>\t0\n", "not a SentencePiece model"),
+        (default_sentencepiece_model, "pad_id=-1 and eos_id=2"),
+    ],
+)
+def test_an_unusable_file_is_refused(tmp_path, content, message):
+    (tmp_path / "v").write_bytes(content())
+    with pytest.raises(UserError, match=message):
+        Vocabulary.load(files.Path(tmp_path / "v"), NEWLINES)
+
+
+def test_the_task_id_comes_before_the_bucket():
+    vocabulary = Vocabulary.load(files.Path(REFERENCE / "vocab.model"), NEWLINES)
+    encoder = ExampleEncoder(vocabulary, 4, 8, length_bucket_size=1, add_task_id=True)
+    assert encoder("budget due Monday", "budget").inputs.tolist() == [50, 22, 353, 276]
