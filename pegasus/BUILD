@@ -1,0 +1,7 @@
+load("//tools:python.bzl", "py_library")
+
+py_library(
+    name = "pegasus",
+    srcs = glob(["**/*.py"]),
+    visibility = ["//visibility:public"],
+)

@@ -1,0 +1,53 @@
+import tarfile
+
+import psutil
+import pytest
+from sentencepiece import sentencepiece_model_pb2
+
+from tests.support import AESLC, PEGASUS, REFERENCE, ROOT, metrics, needs_aeslc, run
+
+pytestmark = pytest.mark.slow
+
+
+def test_the_demo_summarizes_unseen_inputs(tmp_path):
+    trained = run(*PEGASUS, "train", "--params=demo", f"--model_dir={tmp_path}")
+    assert trained.returncode == 0, trained.stderr
+    shown = run(PEGASUS[0], "-m", "tools.show_summaries", tmp_path).stdout
+    right, _, count = shown.splitlines()[-1].split()[:3]
+    assert int(right) >= 0.98 * int(count), shown
+
+
+@needs_aeslc
+def test_real_aeslc_from_tfds_with_a_new_vocabulary(tmp_path):
+    with tarfile.open(AESLC / "tfds.tar.gz") as archive:
+        archive.extractall(tmp_path / "tfds", filter="data")
+    flags = ["--params=small", "--param_overrides=train_pattern=tfds:aeslc-train,train_steps=60"]
+    flags += [f"--model_dir={tmp_path}/run", "--save_summary_steps=20"]
+    result = run(*PEGASUS, "train", *flags, TFDS_DATA_DIR=tmp_path / "tfds")
+    assert result.returncode == 0, result.stderr
+    assert "14,436 examples" in result.stderr
+    assert "7,595,776 parameters" in result.stderr  # So all 8,000 pieces were learnt.
+    first, _, last = metrics(tmp_path / "run")
+    assert last["loss"] < first["loss"] - 0.5
+
+
+@pytest.mark.skipif(psutil.virtual_memory().total < 20e9, reason="needs 20 GB of memory")
+def test_the_full_size_model_takes_steps(tmp_path):
+    vocabulary = sentencepiece_model_pb2.ModelProto.FromString(
+        (REFERENCE / "vocab.model").read_bytes()
+    )
+    for number in range(len(vocabulary.pieces), 96_000):
+        vocabulary.pieces.add(piece=f"unused{number}", score=-100)
+    (tmp_path / "vocab.model").write_bytes(vocabulary.SerializeToString())
+    changes = f"train_pattern=jsonl:{ROOT}/data/sample.jsonl,train_steps=3,dropout=0"
+    flags = ["--params=aeslc_transformer", f"--param_overrides={changes}"]
+    flags += [f"--model_dir={tmp_path}", "--save_summary_steps=1", "--keep_checkpoint_max=1"]
+    try:
+        result = run(*PEGASUS, "train", *flags, timeout=1800)
+    finally:
+        for checkpoint in tmp_path.glob("model.ckpt-*.data*"):
+            checkpoint.unlink()  # 2.3 GB each.
+    assert result.returncode == 0, result.stderr
+    assert "568,503,296 parameters" in result.stderr
+    first, second, third = (line["loss"] for line in metrics(tmp_path))
+    assert first > second > third  # Each step sees the same eight examples.
