@@ -6,11 +6,15 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
-__all__ = ["cpu_kernels", "has_gpu", "tf"]
+__all__ = ["cpu_kernels", "has_gpu", "start_xla", "tf"]
 
 
 @contextlib.contextmanager
-def _stderr_only_on_failure() -> Iterator[None]:
+def _quietly() -> Iterator[None]:
+    """Holds standard error back, and shows it only after a failure."""
+    if os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "0":
+        yield
+        return
     # Start-up messages come from C++ before its log level is read, so only the descriptor helps.
     sys.stderr.flush()
     with tempfile.TemporaryFile() as held:
@@ -30,9 +34,8 @@ def _stderr_only_on_failure() -> Iterator[None]:
 
 # TensorFlow leaves oneDNN off on some CPUs where it is much faster.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
-_quiet = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") != "0"
 
-with _stderr_only_on_failure() if _quiet else contextlib.nullcontext():
+with _quietly():
     import tensorflow as tf  # noqa: TID251
 
     _gpus = tf.config.list_physical_devices("GPU")
@@ -40,6 +43,12 @@ with _stderr_only_on_failure() if _quiet else contextlib.nullcontext():
 
 def has_gpu() -> bool:
     return bool(_gpus)
+
+
+def start_xla() -> None:
+    """Gets the announcements that TensorFlow 2.19 makes at XLA's first use over with."""
+    with _quietly():
+        tf.function(tf.square, jit_compile=True, autograph=False)(tf.constant(1.0))
 
 
 def cpu_kernels() -> str:

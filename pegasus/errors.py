@@ -10,8 +10,14 @@ class UserError(ValueError):
 
 def suggest(wrong: str, names: Iterable[str]) -> str:
     """Returns a sentence that offers the name nearest to `wrong`."""
-    names = sorted(names)
-    # A name cut short, such as "xsum", is a better clue than overall likeness.
-    longer = [name for name in names if wrong and name.startswith(wrong.lower())]
-    (nearest,) = difflib.get_close_matches(wrong.lower(), longer or names, n=1, cutoff=0)
+    wrong, names = wrong.lower(), sorted(names)
+    # Better clues than overall likeness, best first: "xsum", "lr", a slip, "cnn_dm".
+    candidates = (
+        [name for name in names if name.startswith(wrong)]
+        or [name for name in names if "".join(word[:1] for word in name.split("_")) == wrong]
+        or difflib.get_close_matches(wrong, names, cutoff=0.7)
+        or [name for name in names if name.split("_")[0] == wrong.split("_")[0]]
+        or names
+    )
+    (nearest,) = difflib.get_close_matches(wrong, candidates, n=1, cutoff=0)
     return f'Did you mean "{nearest}"?'

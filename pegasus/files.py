@@ -8,12 +8,19 @@ from etils.epath import Path
 
 from pegasus.errors import UserError
 
-__all__ = ["Path", "reported", "user_path", "write_atomically"]
+__all__ = ["Path", "glob", "reported", "user_path", "write_atomically"]
 
 
 def user_path(text: str) -> Path:
     # A shell leaves ~ alone inside --flag=~/x and name=~/x.
     return Path(os.path.expanduser(text))
+
+
+def glob(pattern: Path) -> list[Path]:
+    """Searches from the last fixed directory, whose scheme decides the file system."""
+    wild = (at for at, part in enumerate(pattern.parts) if set(part) & set("*?["))
+    first = next(wild, len(pattern.parts) - 1)
+    return sorted(Path(*pattern.parts[:first]).glob("/".join(pattern.parts[first:])))
 
 
 @contextlib.contextmanager

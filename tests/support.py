@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from pegasus.data import infeed
+from pegasus.data.examples import Example
 from pegasus.params import estimator_utils, overrides, registry
-from pegasus.text.examples import Example
 
 ROOT = pathlib.Path(__file__).parent.parent
 REFERENCE = ROOT / "tests/reference"

@@ -118,6 +118,12 @@ def test_a_mismatch_names_the_param(original_dir, tmp_path, values, message):
     assert_refused(message, original_dir, params)
 
 
+def test_a_wrong_guess_at_the_originals_heads_can_be_put_right(original_dir, log):
+    (original_dir / "run.json").write_text('{"format_version": 1, "params": {"num_heads": 16}}')
+    train(original_dir, reference_params(), 1501)
+    assert "Taking num_heads=4 on trust" in log.text
+
+
 def test_a_resume_drops_no_layer(original_dir):
     assert_refused("num_decoder_layers=2", original_dir, reference_params(num_decoder_layers=1))
 

@@ -1,12 +1,14 @@
 """Training through the calls that the original's users make."""
 
+import itertools
 import json
+import shutil
 
 import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 
-from pegasus.data import infeed
+from pegasus.data import infeed, packing
 from pegasus.errors import UserError
 from pegasus.evaluation.trained_model import TrainedModel
 from pegasus.params import registry
@@ -126,14 +128,28 @@ def test_a_finished_run_is_left_alone(twelve_steps, log):
     assert support.snapshot(twelve_steps) == before
 
 
-def test_a_diverged_run_stops_without_saving_the_damage(tmp_path):
-    with pytest.raises(UserError, match=r"stopped being finite.*Lower learning_rate"):
-        support.train(
-            tmp_path, reference_params(**TINY, learning_rate=1e30), 9, save_checkpoints_steps=1
-        )
-    for step in saved_steps(tmp_path):
-        saved = support.tensors(tmp_path / f"model.ckpt-{step}")
-        assert all(np.isfinite(value).all() for value in saved.values())
+@pytest.mark.parametrize("last_step", [13, 20], ids=["weights", "loss"])
+def test_a_diverged_run_keeps_its_good_checkpoint(tmp_path, twelve_steps, last_step, log):
+    shutil.copytree(twelve_steps, tmp_path, dirs_exist_ok=True)
+    params = reference_params(**TINY, train_pattern=DEV, learning_rate=1e30)
+    with pytest.raises(UserError, match=r"stopped being finite.*go on from step 12"):
+        support.train(tmp_path, params, last_step, keep_checkpoint_max=1)
+    assert saved_steps(tmp_path) == [0, 12]
+    assert "differ from the last start: learning_rate=1e+30 (was 0.01)." in log.text
+
+
+def test_leaving_does_not_wait_for_an_unwanted_feed():
+    def steps():
+        batch = packing.MicroBatch(*np.ones((2, 3, 1, 1), np.int32))
+        for number in itertools.count():
+            built.append(number)
+            yield [batch]
+
+    built, endless = [], 10**6
+    feeds = feed.feeds(steps(), 0, [1, endless], lambda _, end: end, lambda _: 0.1)
+    assert len(next(feeds).learning_rates) == 1
+    feeds.close()
+    assert len(built) < endless / 2
 
 
 def test_mistakes_write_nothing(tmp_path):
@@ -146,6 +162,8 @@ def test_mistakes_write_nothing(tmp_path):
         support.train(model_dir, params, 0)
     with pytest.raises(UserError, match="Cannot read the vocabulary"):
         support.train(model_dir, reference_params(vocab_filename="missing.model"), 1)
+    with pytest.raises(UserError, match="Out of memory"):
+        support.train(model_dir, reference_params(filter_size=10**15), 1)
     assert not model_dir.exists()
     model_dir.write_text("mine")
     with pytest.raises(UserError, match="must be a writable directory"):

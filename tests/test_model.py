@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 from pegasus.backend import tf
 from pegasus.data import packing
+from pegasus.data.examples import Example
 from pegasus.models import layers, transformer
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Rows
 from pegasus.params import registry
-from pegasus.text.examples import Example
 from pegasus.training.schedule import Schedule
 from pegasus.training.step import Step
 from tests.support import reference_model

@@ -3,10 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pegasus.data.examples import Example
 from pegasus.data.packing import FittedLayout, FixedLayout
-from pegasus.text.examples import Example
 
-lengths = st.lists(st.tuples(st.integers(1, 300), st.integers(1, 100)), min_size=1, max_size=30)
+lengths = st.lists(st.tuples(st.integers(1, 300), st.integers(1, 100)), min_size=1, max_size=150)
 
 
 def examples_of(pairs):

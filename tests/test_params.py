@@ -99,7 +99,8 @@ def test_overrides(text, expected):
     ("text", "message"),
     [
         ("hiden_size=4", 'Did you mean "hidden_size"'),
-        ("lr=1", 'no param "lr"'),
+        ("lr=1", 'Did you mean "learning_rate"'),
+        ("max_ouput_len=1", 'Did you mean "max_output_len"'),
         ("parser=x", 'no param "parser"'),
         ("seed=1,seed=2", "seed twice"),
         ("batch_size=4.0", "whole number"),
@@ -159,7 +160,13 @@ def test_a_users_own_set(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("wrong", "right"), [("xsum", "xsum_transformer"), ("smal", "small"), ("Base", "base")]
+    ("wrong", "right"),
+    [
+        ("xsum", "xsum_transformer"),
+        ("cnn_dm", "cnn_dailymail_transformer"),
+        ("smal", "small"),
+        ("Base", "base"),
+    ],
 )
 def test_a_wrong_set_gets_the_nearest(wrong, right):
     with pytest.raises(UserError, match=f'Did you mean "{right}"'):

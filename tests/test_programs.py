@@ -128,7 +128,13 @@ def endless_run(model_dir):
     termios.tcsetwinsize(terminal, (24, 120))
     never = ("iterations_per_loop", "save_summary_steps", "save_checkpoints_steps")
     flags = [*train_flags(model_dir, train_steps=3000), *(f"--{name}=3000" for name in never)]
-    process = psutil.Popen([*PEGASUS, "train", *flags], stderr=terminal, env=support.environment())
+    process = psutil.Popen(
+        [*PEGASUS, "train", *flags],
+        stderr=terminal,
+        env=support.environment(),
+        # A shell's background job hands down an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
     os.close(terminal)
     try:
         shown = b""

@@ -10,12 +10,12 @@ from pegasus.backend import tf
 from pegasus.checkpoints.origin import Origin
 from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.data import packing, sources
+from pegasus.data.examples import ExampleEncoder
 from pegasus.data.stream import ExampleReader
 from pegasus.decoding.greedy import greedy
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Rows
 from pegasus.models.loss import summed_loss
-from pegasus.text.examples import ExampleEncoder
 from pegasus.text.vocabulary import Vocabulary
 from pegasus.training import adafactor
 from pegasus.training.device import Device

@@ -5,8 +5,8 @@ import sentencepiece
 
 from pegasus import files
 from pegasus.data import synthetic
+from pegasus.data.examples import ExampleEncoder
 from pegasus.errors import UserError
-from pegasus.text.examples import ExampleEncoder
 from pegasus.text.vocabulary import Vocabulary
 from pegasus.text.vocabulary_training import train_vocabulary
 from tests.support import REFERENCE

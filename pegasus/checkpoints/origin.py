@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import re
 from collections.abc import Iterable, Mapping
-from typing import Self
+from typing import Any, Self
 
 from pegasus import files
 from pegasus.checkpoints import bundles
@@ -19,6 +19,7 @@ from pegasus.text.vocabulary import Vocabulary
 _log = logging.getLogger(__name__)
 
 _LAYER = re.compile(r"(encoder|decoder)/layer_(\d+)/")
+_FREE_TO_CHANGE = ("train_steps", "num_epochs", "vocab_filename")
 _OPTIMIZER_SLOT = re.compile(r"/Adafactor(_1)?$")
 
 
@@ -50,7 +51,7 @@ class Origin:
         paths = [files.user_path(params.vocab_filename)] if params.vocab_filename else []
         homes = [self.run]
         # Beside a checkpoint that is not ours, the file may be another model's.
-        if self.bundle and not self.resumes and (not paths or self._home().saved_params()):
+        if self.bundle and not self.resumes and (not paths or self._saved_params()):
             homes.append(self._home())
         paths += [home.vocabulary_file for home in homes if home.vocabulary_file.exists()]
         if not paths:
@@ -89,8 +90,7 @@ class Origin:
             for axis, size in zip(specs[name].axes, shapes[name], strict=True):
                 if size != axis.size:
                     changes[axis.param] = (axis.size, size)
-        # No shape gives the number of heads away, so only one of our own runs can be checked.
-        saved = self._home().saved_params() or {}
+        saved = self._saved_params()
         wanted = {"num_heads": saved.get("num_heads", params.num_heads)}
         if self.resumes:
             wanted |= _layer_counts(shapes)
@@ -99,8 +99,11 @@ class Origin:
                 changes[name] = (getattr(params, name), value)
         if changes:
             fixes = ", ".join(_fix(param, *sizes) for param, sizes in changes.items())
+            heads = "" if saved else " Check num_heads too, which it does not record."
             elsewhere = " Or choose a new --model_dir." if self.resumes else ""
-            raise UserError(f"{self.bundle.prefix} is another model. Set {fixes}.{elsewhere}")
+            raise UserError(
+                f"{self.bundle.prefix} is another model. Set {fixes}.{heads}{elsewhere}"
+            )
 
     def require(self, names: Iterable[str]) -> None:
         """Refuses to resume from a checkpoint that lacks part of the state."""
@@ -112,12 +115,22 @@ class Origin:
                     "as --train_init_checkpoint, with a new --model_dir."
                 )
 
-    def report(self, weights: Iterable[str]) -> None:
+    def report(self, params: Params, weights: Iterable[str]) -> None:
         """Says what is taken from the checkpoint and what is not."""
         if not self.bundle:
             return
+        saved = self._saved_params()
+        if not saved:
+            _log.info("Taking num_heads=%d on trust: it was not recorded.", params.num_heads)
         if self.resumes:
             _log.info("Resuming from %s, with its optimizer state.", self.bundle.prefix)
+            changed = [
+                f"{name}={value} (was {saved[name]})"
+                for name, value in params.values().items()
+                if saved.get(name, value) != value and name not in _FREE_TO_CHANGE
+            ]
+            if changed:
+                _log.warning("Params differ from the last start: %s.", ", ".join(changed))
             return
         wanted = set(weights)
         offered = {name for name in self.bundle.shapes if not _OPTIMIZER_SLOT.search(name)}
@@ -128,6 +141,11 @@ class Origin:
             _log.warning("Not in the checkpoint, so left random: %s.", _by_layer(wanted - offered))
         if offered - wanted:
             _log.warning("Not in the model, so not loaded: %s.", _by_layer(offered - wanted))
+
+    def _saved_params(self) -> dict[str, Any]:
+        # A run.json beside one of the original's checkpoints says how it was resumed, not made.
+        ours = self.bundle and bundles.EXAMPLES_SEEN in self.bundle.shapes
+        return (self._home().saved_params() or {}) if ours else {}
 
     def _home(self) -> RunDirectory:
         return RunDirectory(self.bundle.prefix.parent) if self.bundle else self.run

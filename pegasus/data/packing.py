@@ -11,10 +11,12 @@ from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
-from pegasus.text.examples import Example
+from pegasus.data.examples import Example
 
 Row = list[Example]
 
+# Fitting takes quadratic time, and more examples to choose from gain little.
+_EXAMPLES_AT_ONCE = 64
 _LEAST_INPUT_WIDTH = 64
 _LEAST_TARGET_WIDTH = 16
 # The width at which a row's attention costs about as much as its dense layers.
@@ -85,9 +87,11 @@ class FittedLayout:
 
     def pack(self, examples: Sequence[Example]) -> list[MicroBatch]:
         micro_batches = []
-        while examples:
-            rows, examples = min(self._options(examples), key=lambda option: self._cost(option[0]))
-            micro_batches.append(to_arrays(rows, *_shape(rows)))
+        for start in range(0, len(examples), _EXAMPLES_AT_ONCE):
+            rest = examples[start : start + _EXAMPLES_AT_ONCE]
+            while rest:
+                rows, rest = min(self._options(rest), key=lambda option: self._cost(option[0]))
+                micro_batches.append(to_arrays(rows, *_shape(rows)))
         return micro_batches
 
     def _options(self, examples: Sequence[Example]) -> Iterator[tuple[list[Row], list[Example]]]:

@@ -45,7 +45,7 @@ def _match(glob: str) -> list[files.Path]:
         raise UserError(f'"{glob}" uses **. Write one * for each level of directories.')
     with blocks.reading(path):
         # A file whose own name holds brackets needs no escaping.
-        matches = [path] if path.exists() else sorted(files.Path().glob(str(path)))
+        matches = [path] if path.exists() else files.glob(path)
         paths = [match for match in matches if not match.is_dir()]
     if matches and not paths:
         raise UserError(f'"{glob}" is a directory. Name its files, as in {matches[0]}/*.')

@@ -7,8 +7,8 @@ from typing import Self
 
 from pegasus.data import shuffling
 from pegasus.data.blocks import RawBlock, Source
+from pegasus.data.examples import Example, ExampleEncoder
 from pegasus.data.workers import WorkerPool
-from pegasus.text.examples import Example, ExampleEncoder
 
 
 class ExampleReader:

@@ -10,6 +10,7 @@ from pegasus.backend import tf
 from pegasus.checkpoints.origin import Origin
 from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.data import packing, sources
+from pegasus.data.examples import ExampleEncoder
 from pegasus.data.infeed import DEFAULT_PARALLELISM
 from pegasus.data.stream import ExampleReader
 from pegasus.decoding.greedy import greedy
@@ -19,7 +20,6 @@ from pegasus.models.interface import Rows
 from pegasus.models.loss import summed_loss
 from pegasus.models.transformer import Transformer
 from pegasus.params.schema import Params
-from pegasus.text.examples import ExampleEncoder
 from pegasus.text.vocabulary import Vocabulary
 
 _LAYOUT = packing.FittedLayout(slots=2048)

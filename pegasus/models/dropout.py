@@ -12,7 +12,7 @@ class Dropout:
 
     rate: float = 0.0
     key: tf.Tensor | None = None  # int64 [2], different for each micro-batch of each step.
-    max_segment: int = 0
+    max_segment: tf.Tensor | int = 0
 
     def per_example(self, x_NxD: tf.Tensor, segments: tf.Tensor, site: str) -> tf.Tensor:
         """Drops the same features at every position of an example."""
@@ -27,7 +27,7 @@ class Dropout:
             return weights_RxHxQxK
         return weights_RxHxQxK * self._mask(tf.shape(weights_RxHxQxK)[-2:], site)
 
-    def _mask(self, shape: tf.Tensor | list[int], site: str) -> tf.Tensor:
+    def _mask(self, shape: tf.Tensor | list[tf.Tensor | int], site: str) -> tf.Tensor:
         site_key = tf.bitwise.bitwise_xor(
             self.key, tf.constant([zlib.crc32(site.encode()), 0], tf.int64)
         )

@@ -20,6 +20,7 @@ _CLAUSE = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _BOOLEANS = {"true": True, "True": True, "false": False, "False": False}
+_OUTPUT_LEN = "max_output_len"
 _OUTPUT_LENGTHS = ("max_target_len", "max_decode_len")
 
 
@@ -46,10 +47,12 @@ def apply(params: AnyParams, overrides: str | None) -> AnyParams:
     """Changes and returns `params`."""
     texts = parse(overrides or "")
     # Summaries are as long as the targets unless max_decode_len says otherwise.
-    output_len = texts.pop("max_output_len", texts.get("max_target_len"))
+    output_len = texts.pop(_OUTPUT_LEN, texts.get("max_target_len"))
     if output_len is not None:
         texts = dict.fromkeys(_OUTPUT_LENGTHS, output_len) | texts
-    values = {name: _convert(params.field(name), text) for name, text in texts.items()}
+    values = {
+        name: _convert(params.field(name, [_OUTPUT_LEN]), text) for name, text in texts.items()
+    }
     for name, other in ALTERNATIVES.items():
         if values.get(name) and values.get(other):
             raise UserError(f"The param overrides set both {name} and {other}. Keep one.")

@@ -5,6 +5,7 @@ import math
 import numbers
 import operator
 import os
+from collections.abc import Iterable
 from typing import Any, Self
 
 from pegasus.errors import UserError, suggest
@@ -100,10 +101,11 @@ class Params:
         super().__setattr__(name, value)
 
     @classmethod
-    def field(cls, name: str) -> dataclasses.Field[Any]:
+    def field(cls, name: str, aliases: Iterable[str] = ()) -> dataclasses.Field[Any]:
+        """`aliases` are other names that the caller takes, and that an error may offer."""
         fields = cls.__dataclass_fields__
         if name not in fields:
-            raise UserError(f'There is no param "{name}". {suggest(name, fields)}')
+            raise UserError(f'There is no param "{name}". {suggest(name, [*fields, *aliases])}')
         return fields[name]
 
     @property

@@ -1,1 +1,1 @@
-"""Vocabularies, and the ids that stand for an example."""
+"""Vocabularies."""

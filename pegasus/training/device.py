@@ -7,7 +7,7 @@ from typing import Self
 
 from pegasus import backend
 from pegasus.data import packing
-from pegasus.text.examples import Example
+from pegasus.data.examples import Example
 
 # A CPU is fastest on small micro-batches, two at a time: each fills the other's serial stretches.
 _CPU_SLOTS = 768

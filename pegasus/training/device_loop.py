@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pegasus.backend import tf
+from pegasus.backend import start_xla, tf
 from pegasus.models.interface import Rows, Weights
 from pegasus.training.device import Device
 from pegasus.training.feed import Feed
@@ -40,6 +40,7 @@ class DeviceLoop:
         self._gradients: Callable[..., Any] = step.gradients
         self._update: Callable[..., Any] = step.update
         if device.xla:
+            start_xla()
             self._gradients = tf.function(step.gradients, jit_compile=True, autograph=False)
             self._update = tf.function(step.update, jit_compile=True, autograph=False)
         # A concrete function cannot be traced again, whatever it is fed.

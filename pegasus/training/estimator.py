@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import Self
 
 from pegasus import files
+from pegasus.backend import tf
 from pegasus.checkpoints import bundles
 from pegasus.checkpoints.origin import Origin
 from pegasus.checkpoints.run_directory import RunDirectory
@@ -77,13 +78,18 @@ class Estimator:
             input_fn.pattern,
         )
         schedule = self._schedule(planned_steps, ends[-1])
-        # The state in memory is good for as long as it is the one that was saved last.
-        if not (self._trainer and origin.resumes and self._trainer.step == step):
-            self._trainer = None  # Frees the old weights before the new ones are made.
-            vocabulary = vocabulary or self._new_vocabulary(source)
-            model = self._model(vocabulary)
-            self._trainer = Trainer(self._params, self._options, model, vocabulary, origin)
-        self._trainer.train(input_fn, source, ends, schedule)
+        try:
+            # The state in memory is good for as long as it is the one that was saved last.
+            if not (self._trainer and origin.resumes and self._trainer.step == step):
+                self._trainer = None  # Frees the old weights before the new ones are made.
+                vocabulary = vocabulary or self._new_vocabulary(source)
+                model = self._model(vocabulary)
+                self._trainer = Trainer(self._params, self._options, model, vocabulary, origin)
+            self._trainer.train(input_fn, source, ends, schedule)
+        except (MemoryError, tf.errors.ResourceExhaustedError) as error:
+            raise UserError(
+                "Out of memory. Lower max_input_len or the model's size, or on a GPU batch_size."
+            ) from error
 
     def _model(self, vocabulary: Vocabulary) -> Transformer:
         return Transformer.from_params(self._params, vocabulary.num_ids)
@@ -103,7 +109,7 @@ class Estimator:
         if warmup > last_step:
             _log.warning(
                 f"The warm-up of {warmup} steps is longer than the run of {last_step}, so the "
-                f"learning rate reaches only {100 * last_step / warmup:.2g}% of its peak. "
+                f"learning rate reaches only {100 * last_step / warmup:.3g}% of its peak. "
                 "Lower --train_warmup_steps."
             )
         return Schedule(self._params.learning_rate, warmup)

@@ -1,6 +1,7 @@
 """Gathers the steps of one call to the device into a few flat arrays."""
 
 import itertools
+import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -43,28 +44,33 @@ def make_feed(steps: Sequence[Sequence[MicroBatch]], learning_rates: Iterable[fl
 
 def feeds(
     packed_steps: Iterator[list[MicroBatch]],
-    step: int,
+    first_step: int,
     segment_ends: Iterable[int],
     call_end: Callable[[int, int], int],
     schedule: Callable[[int], float],
-) -> Iterator[Feed]:
-    """Yields one feed for each call, from `step` to the last segment's end."""
-    for segment_end in segment_ends:
-        while step < segment_end:
-            steps, size = [], 0
-            for packed in itertools.islice(packed_steps, call_end(step, segment_end) - step):
-                steps.append(packed)
-                size += sum(side.nbytes for batch in packed for side in batch)
-                if size > _MOST_BYTES:
-                    break
-            yield make_feed(steps, map(schedule, range(step, step + len(steps))))
-            step += len(steps)
+) -> Generator[Feed, None, None]:
+    """Yields one feed for each call, and builds the next while the device works on this one."""
+    abandoned = threading.Event()
 
+    def build() -> Iterator[Feed]:
+        step = first_step
+        for segment_end in segment_ends:
+            while step < segment_end:
+                steps, size = [], 0
+                for packed in itertools.islice(packed_steps, call_end(step, segment_end) - step):
+                    steps.append(packed)
+                    size += sum(side.nbytes for batch in packed for side in batch)
+                    if size > _MOST_BYTES or abandoned.is_set():
+                        break
+                yield make_feed(steps, map(schedule, range(step, step + len(steps))))
+                step += len(steps)
 
-def prefetched(source: Iterator[Feed]) -> Generator[Feed, None, None]:
-    """Builds the next feed while the device works on this one."""
+    built = build()
     with ThreadPoolExecutor(1, "pegasus-feed") as thread:
-        upcoming = thread.submit(next, source, None)
-        while (feed := upcoming.result()) is not None:
-            upcoming = thread.submit(next, source, None)
-            yield feed
+        try:
+            upcoming = thread.submit(next, built, None)
+            while (feed := upcoming.result()) is not None:
+                upcoming = thread.submit(next, built, None)
+                yield feed
+        finally:
+            abandoned.set()  # Or leaving would wait for a whole feed that nobody wants.

@@ -40,6 +40,11 @@ class TrainState:
         # The original kept no place in the data, so its runs go on from where ours would be.
         self.examples_seen = origin.counter(bundles.EXAMPLES_SEEN, step * global_batch_size)
 
+    def is_finite(self) -> bool:
+        """Looks at squares, since a weight whose square overflows ruins the next step as well."""
+        weights = (self.variables[name] for name in self.weight_names)
+        return all(np.isfinite(tf.nn.l2_loss(weight)) for weight in weights)
+
     def tensors(self) -> dict[str, tf.Tensor]:
         return {
             bundles.STEP: self.step.value(),

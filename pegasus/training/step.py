@@ -25,7 +25,9 @@ class Step:
         self, weights: Weights, inputs: Rows, targets: Rows, key: tf.Tensor
     ) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
         """Returns one micro-batch's summed loss and its gradients."""
-        dropout = Dropout(self.dropout_rate, key, self.global_batch_size)
+        # A bound on the examples here that comes from shapes alone, as XLA needs.
+        most_examples = tf.minimum(self.global_batch_size, tf.size(targets.ids))
+        dropout = Dropout(self.dropout_rate, key, most_examples)
         with tf.GradientTape() as tape:
             tape.watch(weights)
             loss = summed_loss(self.model, weights, inputs, targets, self.label_smoothing, dropout)

@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 
 from pegasus.checkpoints.origin import Origin
 from pegasus.data.blocks import Source
+from pegasus.data.examples import ExampleEncoder
 from pegasus.data.infeed import InputFn
 from pegasus.data.packing import MicroBatch
 from pegasus.data.stream import ExampleReader
 from pegasus.errors import UserError
 from pegasus.models.interface import Model
 from pegasus.params.schema import Params
-from pegasus.text.examples import ExampleEncoder
 from pegasus.text.vocabulary import Vocabulary
 from pegasus.training import feed
 from pegasus.training.device import Device
@@ -47,7 +47,9 @@ class Trainer:
         specs = model.weight_specs()
         self._state = TrainState(specs, origin, params.seed, self._batch_size)
         self._saved_step = self.step if origin.resumes else None
-        origin.report(specs)
+        origin.report(params, specs)
+        if origin.resumes and options.train_init_checkpoint:
+            _log.warning("The run has its own checkpoint, so --train_init_checkpoint is not read.")
         size = sum(math.prod(spec.shape) for spec in specs.values())
         _log.info("Building a model of %s parameters for the %s.", f"{size:,}", self._device)
         step = Step(model, params.label_smoothing, params.dropout, self._batch_size)
@@ -65,7 +67,7 @@ class Trainer:
             reader = stack.enter_context(ExampleReader(source, encoder, input_fn.parallelism))
             steps = self._packed_steps(reader, encoder)
             feeds = feed.feeds(steps, self.step, segment_ends, self._options.call_end, schedule)
-            feeds = stack.enter_context(contextlib.closing(feed.prefetched(feeds)))
+            stack.callback(feeds.close)
             first_feed = next(feeds)  # Nothing is written until the data has proved readable.
             self._run.record(self._params, self._vocabulary)
             self._save()
@@ -96,10 +98,7 @@ class Trainer:
                 self._state.examples_seen += outcome.steps * self._batch_size
                 step = self.step
                 if not math.isfinite(outcome.summed_loss):
-                    raise UserError(
-                        f"The loss stopped being finite by step {step}. The last checkpoint is "
-                        f"that of step {self._saved_step}. Lower learning_rate and run again."
-                    )
+                    raise self._diverged()
                 metrics.add(one_call, outcome)
                 progress.advance(step)
                 if outcome.steps and (step % options.save_summary_steps == 0 or step == last_step):
@@ -113,6 +112,15 @@ class Trainer:
     def _save(self) -> None:
         step = self.step
         if step != self._saved_step:
+            # A loss is taken before its update, so it says nothing of the last one.
+            if step and not self._state.is_finite():
+                raise self._diverged()
             prefix = self._run.save(step, self._state.tensors(), self._options.keep_checkpoint_max)
             self._saved_step = step
             _log.info("Saved %s.", prefix)
+
+    def _diverged(self) -> UserError:
+        return UserError(
+            f"The loss or the weights stopped being finite by step {self.step}. Lower "
+            f"learning_rate and run again, to go on from step {self._saved_step}."
+        )

@@ -2,7 +2,6 @@ import tarfile
 
 import psutil
 import pytest
-from sentencepiece import sentencepiece_model_pb2
 
 from tests.support import AESLC, PEGASUS, REFERENCE, ROOT, metrics, needs_aeslc, run
 
@@ -33,12 +32,9 @@ def test_real_aeslc_from_tfds_with_a_new_vocabulary(tmp_path):
 
 @pytest.mark.skipif(psutil.virtual_memory().total < 20e9, reason="needs 20 GB of memory")
 def test_the_full_size_model_takes_steps(tmp_path):
-    vocabulary = sentencepiece_model_pb2.ModelProto.FromString(
-        (REFERENCE / "vocab.model").read_bytes()
-    )
-    for number in range(len(vocabulary.pieces), 96_000):
-        vocabulary.pieces.add(piece=f"unused{number}", score=-100)
-    (tmp_path / "vocab.model").write_bytes(vocabulary.SerializeToString())
+    # Appending to a serialized proto extends its list, here of pieces with ten-byte names.
+    unused = b"".join(b"\n\x0c\n\x0a%010d" % number for number in range(351, 96_000))
+    (tmp_path / "vocab.model").write_bytes((REFERENCE / "vocab.model").read_bytes() + unused)
     changes = f"train_pattern=jsonl:{ROOT}/data/sample.jsonl,train_steps=3,dropout=0"
     flags = ["--params=aeslc_transformer", f"--param_overrides={changes}"]
     flags += [f"--model_dir={tmp_path}", "--save_summary_steps=1", "--keep_checkpoint_max=1"]
