@@ -14,5 +14,7 @@ if [ ! -x "$prefix/bin/bazel-real" ]; then
     "bazel=${prefix##*/}" >&2
 fi
 
-# Not the package's `bazel` wrapper, which splits arguments at spaces.
-JAVA_HOME=$prefix/lib/jvm exec "$prefix/bin/bazel-real" "$@"
+# Not the package's `bazel` wrapper, which splits arguments at spaces. Only the helpers that the
+# package ships unpacked can find their libraries; those inside the binary cannot.
+helpers=("$prefix"/share/bazel/install/*)
+JAVA_HOME=$prefix/lib/jvm exec "$prefix/bin/bazel-real" --install_base="${helpers[0]}" "$@"
