@@ -25,7 +25,9 @@ install: .venv/installed
 
 demo: install
 	$(BIN)/pegasus train --params=demo --model_dir=runs/demo
-	@$(BIN)/python -m tools.show_summaries runs/demo
+	$(BIN)/pegasus evaluate --model_dir=runs/demo --evaluate_test
+	$(BIN)/pegasus summarize --model_dir=runs/demo \
+	  --text="After the storm, the museum in Lima will stay shut until Friday."
 
 test: .venv/installed-test
 	$(BIN)/pytest -m "not slow"
@@ -44,5 +46,7 @@ $(error Name the data, as in: make bench DATA=train.jsonl.gz VOCAB=vocab.model)
 endif
 endif
 bench: install .venv-peer/installed
-	$(BIN)/python -m benchmarks.training --data="$(DATA)" --vocab="$(VOCAB)" \
-	  --peer_python=.venv-peer/bin/python
+	for workload in training decoding; do \
+	  $(BIN)/python -m benchmarks.$$workload --data="$(DATA)" --vocab="$(VOCAB)" \
+	    --peer_python=.venv-peer/bin/python || exit; \
+	done

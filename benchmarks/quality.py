@@ -1,6 +1,6 @@
-"""Trains the quality workload on TFDS aeslc and prints its loss on the whole validation split.
+"""Trains the quality workload on TFDS aeslc and scores it on the whole validation split.
 
-Usage: python -m benchmarks.quality --vocab=vocab.model --dev=validation.jsonl --model_dir=DIR
+Usage: python -m benchmarks.quality --vocab=vocab.model --model_dir=DIR
 """
 
 import shlex
@@ -12,8 +12,6 @@ from benchmarks import workloads
 def main() -> None:
     parser = workloads.argument_parser(__doc__)
     parser.add_argument("--model_dir", required=True)
-    # Not TFDS's own split: its subjects end in a line feed that no training subject has.
-    parser.add_argument("--dev", required=True, help="the validation split as JSON lines, stripped")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
         "--train_command",
@@ -27,12 +25,8 @@ def main() -> None:
     subprocess.run(
         [*args.train_command, *workloads.train_flags(values, args.model_dir)], check=True
     )
-
-    # Late, so that TensorFlow is not in memory twice during the run.
-    from pegasus.evaluation.trained_model import TrainedModel
-
-    model = TrainedModel(args.model_dir)
-    print(f"validation loss {model.loss(f'jsonl:{args.dev}'):.4f}")
+    evaluate = [*workloads.PEGASUS, "evaluate", f"--model_dir={args.model_dir}", "--full"]
+    subprocess.run(evaluate, check=True)
 
 
 if __name__ == "__main__":

@@ -20,6 +20,9 @@ TRAINING: dict[str, Value] = {
     "label_smoothing": 0.1,
 }
 
+# Random weights would end anywhere, so every output is forced to the full length.
+DECODING: dict[str, Value] = TRAINING | {"beam_size": 4, "min_decode_len": 32, "max_decode_len": 32}
+
 QUALITY: dict[str, Value] = TRAINING | {
     "hidden_size": 128,
     "filter_size": 512,
@@ -30,6 +33,7 @@ QUALITY: dict[str, Value] = TRAINING | {
     "batch_size": 32,
     "learning_rate": 0.01,
     "train_steps": 3000,
+    "beam_size": 4,
 }
 
 
@@ -48,4 +52,5 @@ def train_flags(values: Mapping[str, Value], model_dir: str) -> list[str]:
     ]
 
 
-TRAIN = [sys.executable, "-m", "pegasus", "train"]
+PEGASUS = [sys.executable, "-m", "pegasus"]
+TRAIN = [*PEGASUS, "train"]

@@ -7,6 +7,9 @@ from pegasus.errors import suggest
 
 _VERBS = {
     "train": "Train a summarizer, or resume a run.",
+    "evaluate": "Score a checkpoint, and write a report.",
+    "continuous_eval": "Score each new checkpoint of a run.",
+    "summarize": "Summarize a text or a file of them.",
     "params": "List the param sets, or show one.",
 }
 
@@ -18,7 +21,7 @@ def main() -> int:
     elif verb in ("-h", "--help", "help"):
         print("Usage: pegasus VERB [--help] [FLAGS]\n")
         for name, purpose in _VERBS.items():
-            print(f"  {name:8} {purpose}")
+            print(f"  {name:16} {purpose}")
     else:
         print(f'Error: There is no verb "{verb}". {suggest(verb, _VERBS)}', file=sys.stderr)
         return 2

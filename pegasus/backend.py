@@ -6,7 +6,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
-__all__ = ["cpu_kernels", "has_gpu", "start_xla", "tf"]
+__all__ = ["cpu_kernels", "has_gpu", "start_xla", "tf", "without_grappler"]
 
 
 @contextlib.contextmanager
@@ -49,6 +49,19 @@ def start_xla() -> None:
     """Gets the announcements that TensorFlow 2.19 makes at XLA's first use over with."""
     with _quietly():
         tf.function(tf.square, jit_compile=True, autograph=False)(tf.constant(1.0))
+
+
+@contextlib.contextmanager
+def without_grappler() -> Iterator[None]:
+    # Its memory pass sums gradients in temporary variables whose names collide between the
+    # iterations of nested loops (AlreadyExistsError). Its other passes only slow the start.
+    option = "disable_meta_optimizer"
+    before = tf.config.optimizer.get_experimental_options().get(option, False)
+    tf.config.optimizer.set_experimental_options({option: True})
+    try:
+        yield
+    finally:
+        tf.config.optimizer.set_experimental_options({option: before})
 
 
 def cpu_kernels() -> str:

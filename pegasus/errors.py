@@ -21,3 +21,11 @@ def suggest(wrong: str, names: Iterable[str]) -> str:
     )
     (nearest,) = difflib.get_close_matches(wrong, candidates, n=1, cutoff=0)
     return f'Did you mean "{nearest}"?'
+
+
+def require_at_least(options: object, **minimums: float) -> None:
+    """Checks the attributes of `options` that hold flags, unless they are None."""
+    for name, minimum in minimums.items():
+        value = getattr(options, name)
+        if value is not None and not value >= minimum:
+            raise UserError(f"--{name} must be at least {minimum}, not {value}.")

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from pegasus.decoding.greedy import greedy
 
 from pegasus import files
 from pegasus.backend import tf
@@ -12,13 +13,12 @@ from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.data import packing, sources
 from pegasus.data.examples import ExampleEncoder
 from pegasus.data.stream import ExampleReader
-from pegasus.decoding.greedy import greedy
+from pegasus.devices.device import Device
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Rows
 from pegasus.models.loss import summed_loss
 from pegasus.text.vocabulary import Vocabulary
 from pegasus.training import adafactor
-from pegasus.training.device import Device
 from pegasus.training.device_loop import DeviceLoop
 from pegasus.training.feed import make_feed
 from pegasus.training.schedule import Schedule

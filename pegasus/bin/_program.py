@@ -1,6 +1,7 @@
 """What every verb shares: flag parsing, logging and exit statuses."""
 
 import logging
+import os
 import signal
 import sys
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from absl import app, flags
 from absl import logging as absl_logging
 from tqdm import tqdm
 
+from pegasus import files
 from pegasus.errors import UserError
 
 BAD_INPUT = 2
@@ -32,9 +34,22 @@ def run(main: Callable[[list[str]], None], max_arguments: int = 0) -> NoReturn:
         except KeyboardInterrupt:
             print("Interrupted.", file=sys.stderr)
             return 128 + signal.SIGINT
+        except BrokenPipeError:  # As after `| head`. The last flush must not meet it again.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 128 + signal.SIGPIPE
         return 0
 
     app.run(guarded, flags_parser=_parse_flags)
+
+
+def say(text: str) -> None:
+    """Writes a line of the result, as UTF-8 whatever the locale and above any progress bar."""
+    with (
+        files.reported("write to standard output", "Check where it goes."),
+        tqdm.external_write_mode(),
+    ):
+        sys.stdout.buffer.write(text.encode() + b"\n")
+        sys.stdout.flush()
 
 
 def _parse_flags(argv: list[str]) -> list[str]:

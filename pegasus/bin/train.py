@@ -11,7 +11,7 @@ if not __package__:  # Run as a file: the checkout need not be installed.
 
 from absl import flags
 
-from pegasus.bin import _program
+from pegasus.bin import _flags, _program
 from pegasus.data import infeed, patterns
 from pegasus.errors import UserError
 from pegasus.params import estimator_utils, registry
@@ -22,14 +22,7 @@ FLAGS = flags.FLAGS
 flags.DEFINE_string("params", None, "A param set; `pegasus params` lists them.", required=True)
 flags.DEFINE_string("param_overrides", None, "Changes to the set, as name=value,name=value.")
 flags.DEFINE_string("model_dir", None, "The run's directory.", required=True)
-flags.DEFINE_string("master", "", "Where to train. Empty or `local` is this machine.")
-flags.DEFINE_bool("use_tpu", False, "Train on a TPU. Not available in this version.")
-flags.DEFINE_integer(
-    "num_shards", RunOptions.num_shards, "A step takes batch_size examples for each shard."
-)
-flags.DEFINE_integer(
-    "iterations_per_loop", RunOptions.iterations_per_loop, "Most steps in one call to the device."
-)
+_flags.define_device_flags()
 flags.DEFINE_integer(
     "train_infeed_parallelism",
     infeed.DEFAULT_PARALLELISM,
@@ -59,7 +52,19 @@ flags.DEFINE_list(
 flags.DEFINE_integer(
     "tfds_train_examples", -1, "Above 0, train on only the first so many TFDS examples."
 )
-flags.DEFINE_bool("xla", None, "Compile the step with XLA. If not given: on a GPU, not on a CPU.")
+flags.DEFINE_integer(
+    "eval_every_steps",
+    None,
+    "Steps between evaluations; 0 for none. If not given: the set's eval_every_ratio of the run.",
+)
+_flags.define_eval_sets_flag()
+flags.DEFINE_string("best_set", None, "The set that decides the best. If not given: the first.")
+flags.DEFINE_string("best_metric", None, "The score that does. If not given: rouge-combined.")
+flags.DEFINE_enum("best_direction", None, ["max", "min"], "If not given: what suits the score.")
+flags.DEFINE_integer(
+    "early_stopping_patience", 0, "Above 0, stop after so many evaluations without a new best."
+)
+flags.DEFINE_string("results", None, "A JSON file for the scores of the last step.")
 
 
 def main(_: list[str]) -> None:
@@ -85,6 +90,13 @@ def main(_: list[str]) -> None:
         keep_checkpoint_max=FLAGS.keep_checkpoint_max,
         save_summary_steps=FLAGS.save_summary_steps,
         xla=FLAGS.xla,
+        eval_every_steps=FLAGS.eval_every_steps,
+        eval_sets=FLAGS.eval_sets,
+        best_set=FLAGS.best_set,
+        best_metric=FLAGS.best_metric,
+        best_direction=FLAGS.best_direction,
+        early_stopping_patience=FLAGS.early_stopping_patience,
+        results=FLAGS.results,
     )
     estimator.train_segments(input_fn, segment_ends)
 

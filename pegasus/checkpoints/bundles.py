@@ -11,6 +11,11 @@ from pegasus.errors import UserError
 
 STEP = "global_step"
 EXAMPLES_SEEN = "examples_seen"
+AVERAGE = "/ExponentialMovingAverage"  # After the name of the weight.
+
+
+class DamagedCheckpoint(UserError):
+    """Or one that was deleted while it was being read."""
 
 
 class Bundle:
@@ -32,7 +37,7 @@ class Bundle:
         try:
             yield
         except (tf.errors.OpError, RuntimeError, IndexError, ValueError) as error:
-            raise UserError(
+            raise DamagedCheckpoint(
                 f"The checkpoint {self.prefix} is damaged or incomplete ({error}). Copy its .index "
                 "and .data files again, or remove them to fall back on an earlier checkpoint."
             ) from None

@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 
 _LAYER = re.compile(r"(encoder|decoder)/layer_(\d+)/")
 _FREE_TO_CHANGE = ("train_steps", "num_epochs", "vocab_filename")
-_OPTIMIZER_SLOT = re.compile(r"/Adafactor(_1)?$")
+_OPTIMIZER_SLOT = re.compile(rf"(/Adafactor(_1)?|{bundles.AVERAGE})$")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +66,8 @@ class Origin:
             if other.pieces() != first.pieces():
                 fix = f"Set vocab_filename={path}, or" if params.vocab_filename else "Remove it, or"
                 raise UserError(
-                    f"{paths[0]} is a different vocabulary from {path}. {fix} start a separate run."
+                    f"{paths[0]} is a different vocabulary from {path}. {fix} choose "
+                    "another --model_dir."
                 )
         return first
 
@@ -100,7 +101,7 @@ class Origin:
         if changes:
             fixes = ", ".join(_fix(param, *sizes) for param, sizes in changes.items())
             heads = "" if saved else " Check num_heads too, which it does not record."
-            elsewhere = " Or choose a new --model_dir." if self.resumes else ""
+            elsewhere = " Or choose another --model_dir." if self.resumes else ""
             raise UserError(
                 f"{self.bundle.prefix} is another model. Set {fixes}.{heads}{elsewhere}"
             )

@@ -3,15 +3,14 @@
 import contextlib
 import dataclasses
 import json
-import os
 import re
-import tempfile
 from collections.abc import Mapping
 from typing import Any
 
 from pegasus import files
 from pegasus.backend import tf
 from pegasus.checkpoints import bundles
+from pegasus.checkpoints.step_log import StepLog
 from pegasus.errors import UserError
 from pegasus.params.schema import Params
 from pegasus.text.vocabulary import Vocabulary
@@ -33,26 +32,39 @@ class RunDirectory:
         return self.path / "vocab.model"
 
     @property
-    def metrics_file(self) -> files.Path:
-        return self.path / "metrics.jsonl"
+    def metrics(self) -> StepLog:
+        return StepLog(self.path / "metrics.jsonl")
+
+    @property
+    def evaluations(self) -> StepLog:
+        return StepLog(self.path / "evaluations.jsonl")
 
     def saved_params(self) -> dict[str, Any] | None:
         """Returns None for a directory that this trainer has not written to."""
-        file = self.path / "run.json"
-        with files.reported(f"read {file}", "Check its permissions."):
-            if not file.exists():
-                return None
-            content = file.read_bytes()
-        try:
-            record = json.loads(content)
-            version, params = int(record["format_version"]), dict(record["params"])
-        except (ValueError, KeyError, TypeError):
+        record = self._record()
+        return record["params"] if record else None
+
+    def last_step(self) -> int:
+        """Returns the step at which the run is to end, or stopped early; 0 if that is unknown."""
+        return int((self._record() or {}).get("last_step", 0))
+
+    def checkpoint(self, step: int) -> files.Path:
+        return self.path / f"model.ckpt-{step}"
+
+    def has_checkpoint(self, step: int) -> bool:
+        return bool(files.Path(f"{self.checkpoint(step)}.index").exists())
+
+    def best(self) -> dict[str, Any] | None:
+        return self._read_json("best.json", step=int)
+
+    def best_checkpoint(self) -> files.Path | None:
+        best = self.best()
+        if best and not self.has_checkpoint(best["step"]):
             raise UserError(
-                f"{file} is damaged, or is another program's. Restore it or move it away."
-            ) from None
-        if version > FORMAT_VERSION:
-            raise UserError(f"{self.path} is in the newer format {version}. Upgrade the trainer.")
-        return params
+                f"The best checkpoint, {self.checkpoint(best['step'])}, has been deleted. Restore "
+                "it, or remove --best."
+            )
+        return self.checkpoint(best["step"]) if best else None
 
     def newest_checkpoint(self) -> files.Path | None:
         """Returns the one that the `checkpoint` file names, or else the one of the highest step."""
@@ -66,38 +78,82 @@ class RunDirectory:
 
     def check_writable(self) -> None:
         """Finds out now, without making anything, what `record` would find after the set-up."""
-        if "://" in str(self.path):
-            return
-        nearest = next(path for path in (self.path, *self.path.parents) if os.path.exists(path))
         with self.writing():
-            tempfile.TemporaryFile(dir=nearest).close()
+            files.check_writable(self.path)
 
-    def record(self, params: Params, vocabulary: Vocabulary) -> None:
+    def record(self, params: Params, vocabulary: Vocabulary, last_step: int) -> None:
         """Makes the directory, with all that is needed to use its checkpoints."""
-        record = {"format_version": FORMAT_VERSION, "params": params.values()}
         with self.writing():
             self.path.mkdir(parents=True, exist_ok=True)
             if not self.vocabulary_file.exists():
                 files.write_atomically(self.vocabulary_file, vocabulary.model)
-            files.write_atomically(self.path / "run.json", json.dumps(record, indent=2).encode())
+        record = {
+            "format_version": FORMAT_VERSION,
+            "last_step": last_step,
+            "params": params.values(),
+        }
+        self._write_json("run.json", record)
+
+    def end_at(self, step: int) -> None:
+        record = self._record()
+        if record and record.get("last_step") != step:
+            self._write_json("run.json", record | {"last_step": step})
+
+    def forget_after(self, step: int) -> None:
+        """Steps after the restored one are about to be taken again."""
+        with self.writing():
+            self.metrics.drop_after(step)
+            self.evaluations.drop_after(step)
+            if (best := self.best()) and best["step"] > step:
+                (self.path / "best.json").unlink()
+
+    def mark_best(self, record: Mapping[str, Any]) -> None:
+        self._write_json("best.json", record)
 
     def save(self, step: int, tensors: Mapping[str, tf.Tensor], keep: int) -> files.Path:
-        """Adds a checkpoint and keeps the last `keep` of those listed, or all if that is 0."""
-        name = f"model.ckpt-{step}"
+        """Adds a checkpoint and keeps the best and the last `keep` of those listed, or all if 0."""
+        name = self.checkpoint(step).name
         listed = [*(other for other in self._listed(_KEPT) if other != name), name]
-        kept = listed[-keep:]
+        spared = {
+            *listed[-keep:],
+            *([self.checkpoint(b["step"]).name] if (b := self.best()) else []),
+        }
+        kept = [other for other in listed if other in spared]
         lines = [f'{_NEWEST}: "{name}"\n', *(f'{_KEPT}: "{other}"\n' for other in kept)]
         with self.writing():
             bundles.write(self.path / name, tensors)
             files.write_atomically(self.path / "checkpoint", "".join(lines).encode())
-            for old in listed[: -len(kept)]:
-                self._delete(old)
+            for old in listed:
+                if old not in spared:
+                    self._delete(old)
         return self.path / name
 
     def writing(self) -> contextlib.AbstractContextManager[None]:
         return files.reported(
             f"write to {self.path}", "--model_dir must be a writable directory with free space."
         )
+
+    def _record(self) -> dict[str, Any] | None:
+        record = self._read_json("run.json", format_version=int, params=dict)
+        if record and (version := record["format_version"]) > FORMAT_VERSION:
+            raise UserError(f"{self.path} is in the newer format {version}. Upgrade the trainer.")
+        return record
+
+    def _read_json(self, name: str, **required: type) -> dict[str, Any] | None:
+        file = self.path / name
+        with files.reported(f"read {file}", "Check its permissions."):
+            if not file.exists():
+                return None
+            content = file.read_bytes()
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            record: dict[str, Any] = json.loads(content)
+            if all(isinstance(record[key], kind) for key, kind in required.items()):
+                return record
+        raise UserError(f"{file} is damaged, or is another program's. Restore it or move it away.")
+
+    def _write_json(self, name: str, record: Mapping[str, Any]) -> None:
+        with self.writing():
+            files.write_atomically(self.path / name, json.dumps(record, indent=2).encode())
 
     def _listed(self, key: str) -> list[str]:
         """Returns the checkpoints that stand under `key` in the `checkpoint` file and exist."""
@@ -117,6 +173,11 @@ class RunDirectory:
         for name in self._names():
             if re.fullmatch(re.escape(checkpoint) + _BUNDLE_SUFFIX, name):
                 (self.path / name).unlink()
+
+
+def step_in_name(prefix: files.Path) -> int | None:
+    number = re.search(r"-([0-9]+)$", prefix.name)
+    return int(number[1]) if number else None
 
 
 def find_checkpoint(location: str, flag: str) -> files.Path:

@@ -139,6 +139,12 @@ class Source:
     def __len__(self) -> int:
         return sum(len(part.examples) for part in self.parts)
 
+    def texts(self) -> Iterator[TextPair]:
+        """Yields each example once, in the order of the files."""
+        for part in self.parts:
+            for block in part.blocks():
+                yield from block.read().texts()
+
     def subset(self, shard: int, take: int | None) -> "Source":
         """Keeps every `shard`-th example and then the first `take`, in the order of the files."""
         parts, seen, kept = [], 0, 0

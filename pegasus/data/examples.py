@@ -40,12 +40,16 @@ class ExampleEncoder:
 
     def __call__(self, input_text: str, target_text: str) -> Example:
         targets = self.vocabulary.encode(target_text, self.max_target_len)
-        inputs = self.vocabulary.encode(input_text, self.max_input_len)
+        inputs, _ = self.encode_input(input_text, len(targets))
+        return Example(inputs, np.array(targets, np.int32))
+
+    def encode_input(self, text: str, target_len: int) -> tuple[np.ndarray, bool]:
+        """Returns the ids, and whether any of the text was cut off."""
+        ids = self.vocabulary.encode(text, self.max_input_len + 2)
         if self.length_bucket_size:
-            bucket = _FIRST_BUCKET_ID + len(targets) // self.length_bucket_size
-            inputs.insert(0, min(bucket, _LAST_BUCKET_ID))
+            bucket = _FIRST_BUCKET_ID + target_len // self.length_bucket_size
+            ids.insert(0, min(bucket, _LAST_BUCKET_ID))
         if self.add_task_id:
-            inputs.insert(0, _FIRST_TASK_ID)  # A run has one data set, which is task 0.
-        return Example(
-            np.array(inputs[: self.max_input_len], np.int32), np.array(targets, np.int32)
-        )
+            ids.insert(0, _FIRST_TASK_ID)  # A run has one data set, which is task 0.
+        # With one id too many, only the EOS is lost.
+        return np.array(ids[: self.max_input_len], np.int32), len(ids) > self.max_input_len + 1

@@ -1,6 +1,7 @@
 """JSON Lines: one object a line, with the strings "inputs" and "targets"."""
 
 import codecs
+import dataclasses
 import json
 from collections.abc import Iterator
 from typing import IO, Any, ClassVar
@@ -11,7 +12,9 @@ _ONE_A_LINE = "Write one JSON object on each line."
 _JSON_TYPES = {type(None): "null", bool: "a boolean", list: "a list", dict: "an object"}
 
 
+@dataclasses.dataclass(frozen=True)
 class JsonLines:
+    fields: tuple[str, ...] = TextPair._fields
     unit: ClassVar[str] = "line"
 
     def split(self, stream: IO[bytes]) -> Iterator[bytes]:
@@ -28,7 +31,7 @@ class JsonLines:
             raise BadRecord(_explain(record, error)) from None
         if not isinstance(row, dict):
             raise BadRecord(f"not a JSON object. {_ONE_A_LINE}")
-        return TextPair(*(_text(row, name) for name in TextPair._fields))
+        return TextPair(*(_text(row, name) for name in self.fields))
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -97,9 +97,9 @@ class FittedLayout:
     def _options(self, examples: Sequence[Example]) -> Iterator[tuple[list[Row], list[Example]]]:
         """Yields ways to fill the next micro-batch, each with the examples that it leaves."""
         longest_input, longest_target = np.max([_lengths(e) for e in examples], axis=0)
-        narrowest = _rung(longest_input, _LEAST_INPUT_WIDTH)
-        for width in (narrowest, _rung(narrowest + 1, _LEAST_INPUT_WIDTH)):
-            target_width = max(width, _rung(longest_target, _LEAST_TARGET_WIDTH))
+        narrowest = rung(longest_input, _LEAST_INPUT_WIDTH)
+        for width in (narrowest, rung(narrowest + 1, _LEAST_INPUT_WIDTH)):
+            target_width = max(width, rung(longest_target, _LEAST_TARGET_WIDTH))
             most_rows = max(self.slots // target_width, 1)
             rows, left_over = _fill(examples, width, target_width, most_rows)
             yield from (
@@ -152,10 +152,10 @@ def _fill(
 
 def _shape(rows: Sequence[Row]) -> tuple[int, int, int]:
     inputs, targets = (max(sum(len(e[side]) for e in row) for row in rows) for side in (0, 1))
-    return len(rows), _rung(inputs, _LEAST_INPUT_WIDTH), _rung(targets, _LEAST_TARGET_WIDTH)
+    return len(rows), rung(inputs, _LEAST_INPUT_WIDTH), rung(targets, _LEAST_TARGET_WIDTH)
 
 
-def _rung(length: int, least: int) -> int:
+def rung(length: int, least: int) -> int:
     """Rounds up to a power of two, or to one and a half times one."""
     power = max(1 << (int(length) - 1).bit_length(), least)
     return power * 3 // 4 if least < power and length <= power * 3 // 4 else power

@@ -5,7 +5,12 @@ import re
 
 from pegasus.errors import UserError, suggest
 
-FILE_KINDS = ("jsonl", "tfrecord")
+# Each kind of file, and how the name of one ends. TFRecord shards carry their numbers last.
+FILE_KINDS = {
+    "jsonl": r"\.(jsonl|ndjson)",
+    "tfrecord": r"\.tfrecords?(-[^/]*|\*)?",
+    "text": r"\.txt",
+}
 SPLITS = ("train", "validation", "test")
 
 
@@ -60,14 +65,17 @@ def parse(pattern: str) -> Pattern:
             "--param_overrides=train_pattern=jsonl:train.jsonl."
         )
     kind, colon, rest = pattern.partition(":")
+    kinds = [*FILE_KINDS, "synthetic", "tfds", "tfds_transformed"]
     if not colon or rest.startswith("//"):
+        for kind, ending in FILE_KINDS.items():
+            if re.search(ending + r"(\.gz)?$", pattern, re.IGNORECASE):
+                return FilePattern(kind, pattern)
         example = f"{'tfrecord' if 'tfrecord' in pattern else 'jsonl'}:{pattern}"
         raise UserError(f'The pattern "{pattern}" has no kind. Put one in front, as in {example}.')
     if kind in FILE_KINDS:
         return FilePattern(kind, rest)
     if kind == "synthetic":
         return SyntheticPattern(_split(pattern, rest))
-    kinds = [*FILE_KINDS, "synthetic", "tfds", "tfds_transformed"]
     if kind in kinds or kind in TRANSFORMS:
         return _parse_tfds(pattern, kind, rest)
     raise UserError(

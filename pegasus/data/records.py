@@ -6,7 +6,7 @@ from typing import IO, ClassVar, NamedTuple, Protocol
 
 class TextPair(NamedTuple):
     inputs: str
-    targets: str
+    targets: str = ""
 
 
 class BadRecord(Exception):
@@ -26,5 +26,5 @@ class Format(Protocol):
 def missing_field(name: str, found: Iterable[str]) -> BadRecord:
     return BadRecord(
         f'no field "{name}" (found: {", ".join(sorted(found)) or "none"}). '
-        'Name the two fields "inputs" and "targets".'
+        f'Name the field that holds the {name} "{name}".'
     )

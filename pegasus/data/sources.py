@@ -3,36 +3,71 @@
 import gzip
 import io
 import json
-import os
 import tempfile
 import zlib
+from collections.abc import Iterable
 from typing import IO, cast
 
 from pegasus import files
 from pegasus.data import blocks, patterns, synthetic, tfds_source, tfrecord
 from pegasus.data.blocks import DataFile, Part, Source
 from pegasus.data.jsonl import JsonLines
-from pegasus.data.records import Format
+from pegasus.data.lines import TextLines
+from pegasus.data.records import Format, TextPair
 from pegasus.data.spool import Spool
 from pegasus.errors import UserError
 
-_FORMATS: dict[str, Format] = {"jsonl": JsonLines(), "tfrecord": tfrecord.TfRecords()}
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
 def open_source(pattern: str) -> Source:
-    match patterns.parse(pattern):
-        case patterns.TfdsPattern() as parsed:
-            source = tfds_source.open_source(parsed)
-        case patterns.SyntheticPattern(split):
-            lines = "\n".join(json.dumps(pair._asdict()) for pair in synthetic.generate(split))
-            source = _whole([_spooled(pattern, io.BytesIO(lines.encode()), JsonLines(), Spool())])
-        case patterns.FilePattern(kind, glob):
-            spool = Spool()
-            source = _whole([_open_file(path, _FORMATS[kind], spool) for path in _match(glob)])
+    """Opens examples that have targets, of which there must be some."""
+    source = _open(pattern, labelled=True)
     if not source:
         raise UserError(f'The pattern "{pattern}" has no examples. Name data that has some.')
     return source
+
+
+def open_inputs(pattern: str) -> Source:
+    """Opens texts to be read once, so they may come from a pipe, and need no targets."""
+    return _open(pattern, labelled=False)
+
+
+def output_apart_from(
+    location: str | None, flag: str, read: Iterable[str | None]
+) -> files.Output | None:
+    """Returns the output that a flag names, if any. It may not be a file of the `read` patterns."""
+    if not location:
+        return None
+    parsed = [patterns.parse(pattern) for pattern in read if pattern]
+    inputs = [
+        path for p in parsed if isinstance(p, patterns.FilePattern) for path in _match(p.glob)
+    ]
+    return files.Output(location, flag, inputs)
+
+
+def _open(pattern: str, labelled: bool) -> Source:
+    match patterns.parse(pattern):
+        case patterns.TfdsPattern() as parsed:
+            return tfds_source.open_source(parsed)
+        case patterns.SyntheticPattern(split):
+            lines = "\n".join(json.dumps(pair._asdict()) for pair in synthetic.generate(split))
+            return _whole([_spooled(pattern, io.BytesIO(lines.encode()), JsonLines(), Spool())])
+        case patterns.FilePattern(kind, glob):
+            file_format, spool = _format(kind, labelled), Spool()
+            return _whole([_open_file(path, file_format, spool, labelled) for path in _match(glob)])
+
+
+def _format(kind: str, labelled: bool) -> Format:
+    fields = TextPair._fields if labelled else TextPair._fields[:1]
+    if kind != "text":
+        return JsonLines(fields) if kind == "jsonl" else tfrecord.TfRecords(fields)
+    if labelled:
+        raise UserError(
+            "Plain text has no targets to train on or score against. Write JSON lines with "
+            '"inputs" and "targets".'
+        )
+    return TextLines()
 
 
 def _whole(data_files: list[DataFile]) -> Source:
@@ -45,7 +80,7 @@ def _match(glob: str) -> list[files.Path]:
         raise UserError(f'"{glob}" uses **. Write one * for each level of directories.')
     with blocks.reading(path):
         # A file whose own name holds brackets needs no escaping.
-        matches = [path] if path.exists() else files.glob(path)
+        matches = [path] if path.exists() else files.matches(path)
         paths = [match for match in matches if not match.is_dir()]
     if matches and not paths:
         raise UserError(f'"{glob}" is a directory. Name its files, as in {matches[0]}/*.')
@@ -54,16 +89,21 @@ def _match(glob: str) -> list[files.Path]:
     return paths
 
 
-def _open_file(path: files.Path, file_format: Format, spool: Spool) -> DataFile:
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise UserError(f"{path} is a pipe, and training reads many times. Save it to a file.")
-    with blocks.reading(path), path.open("rb") as stream:
+def _open_file(path: files.Path, file_format: Format, spool: Spool, read_again: bool) -> DataFile:
+    is_pipe = files.is_stream(path)
+    if is_pipe and read_again:
+        raise UserError(f"{path} is a pipe, and examples are read many times. Save it to a file.")
+    with blocks.reading(path), path.open("rb") as opened:
+        held = Spool()
+        stream = held.add(opened) if is_pipe else opened
         head = stream.read(16)
-        # A record's length can begin with the same two bytes.
-        if not head.startswith(_GZIP_MAGIC) or tfrecord.is_header(head):
-            return DataFile.at(path, file_format)
         stream.seek(0)
-        return _spooled(str(path), cast(IO[bytes], gzip.open(stream)), file_format, spool)
+        # A record's length can begin with the same two bytes.
+        if head.startswith(_GZIP_MAGIC) and not tfrecord.is_header(head):
+            return _spooled(str(path), cast(IO[bytes], gzip.open(stream)), file_format, spool)
+        if is_pipe:
+            return _spooled(str(path), stream, file_format, spool)
+        return DataFile.at(path, file_format)
 
 
 def _spooled(name: str, stream: IO[bytes], file_format: Format, spool: Spool) -> DataFile:

@@ -13,6 +13,8 @@ _log = logging.getLogger(__name__)
 
 # TFDS shuffles as it writes, so a few shards mix well, and the rest need no index yet.
 _FILES_AT_ONCE = 8
+# Their builders leave a line feed after the held-out targets and none after the training ones.
+_STRAY_LINE_FEEDS = ("aeslc",)
 
 
 def open_source(pattern: TfdsPattern) -> Source:
@@ -26,9 +28,10 @@ def open_source(pattern: TfdsPattern) -> Source:
             f'TFDS "{pattern.dataset}" has no split "{split_name}". '
             f"Use one of: {', '.join(splits)}."
         )
+    records = TfRecords(fields, pattern.required, builder.name in _STRAY_LINE_FEEDS)
     parts = []
     for shard in splits[pattern.split].file_instructions:
-        file = DataFile.at(files.Path(shard.filename), TfRecords(fields, pattern.required))
+        file = DataFile.at(files.Path(shard.filename), records)
         if pattern.required:  # Only a scan can tell how many examples pass.
             parts.append(Part(file, range(file.index.examples)))
         else:

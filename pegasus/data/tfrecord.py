@@ -20,6 +20,7 @@ _REWRITE = "Copy or write the file again."
 class TfRecords:
     fields: tuple[str, ...] = TextPair._fields
     required: tuple[str, str] | None = None  # A feature and the value that examples have.
+    strip_targets: bool = False
     unit: ClassVar[str] = "record"
 
     def split(self, stream: IO[bytes]) -> Iterator[bytes]:
@@ -45,7 +46,8 @@ class TfRecords:
         }
         if self.required and _text(features, self.required[0]) != self.required[1]:
             return None
-        return TextPair(*(_text(features, name) for name in self.fields))
+        pair = TextPair(*(_text(features, name) for name in self.fields))
+        return pair._replace(targets=pair.targets.strip()) if self.strip_targets else pair
 
 
 def is_header(data: bytes) -> bool:

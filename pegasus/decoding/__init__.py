@@ -1,1 +1,1 @@
-"""From a model and its inputs to output ids."""
+"""From a model and its inputs to summaries."""

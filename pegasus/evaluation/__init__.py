@@ -1,1 +1,1 @@
-"""Using and scoring a finished run."""
+"""Choosing a checkpoint, scoring it, and the files that hold the scores."""

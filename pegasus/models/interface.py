@@ -1,4 +1,4 @@
-"""What the trainer needs from an architecture."""
+"""What training and decoding need from an architecture."""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
@@ -21,6 +21,13 @@ class Rows(NamedTuple):
     ids: tf.Tensor
     segments: tf.Tensor  # From 1, unique in the micro-batch; 0 is padding.
     positions: tf.Tensor  # From 0 in each example.
+
+
+class Cache(NamedTuple):
+    """Keys and values for the decoder to attend to, which the M beams of an input share."""
+
+    projections: list[tf.Tensor]  # Each layer's keys, then its values: [inputs, heads, slots, d].
+    visible: tf.Tensor  # bool [inputs, M or 1, slots]
 
 
 class Axis(NamedTuple):
@@ -53,5 +60,25 @@ class Model(Protocol):
     ) -> tf.Tensor:
         """Returns, for each target slot, the state that predicts its id from the earlier ones."""
 
+    def project_memory(self, weights: Weights, memory: tf.Tensor, inputs: Rows) -> list[tf.Tensor]:
+        """Returns the `Cache.projections` of the memory of inputs that lie one to a row."""
+
+    def decode_next(
+        self,
+        weights: Weights,
+        memory: Cache,
+        past: Cache,
+        previous_ids_BxM: tf.Tensor,
+        position: tf.Tensor,
+    ) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        """Does what `decode` does for one position of each beam.
+
+        Returns the states, and the past's projections with beam m's in slot position * M + m.
+        """
+
     def logits(self, weights: Weights, states: tf.Tensor) -> tf.Tensor:
         """Projects decoder states onto the vocabulary."""
+
+
+def weight_signature(model: Model) -> dict[str, tf.TensorSpec]:
+    return {name: tf.TensorSpec(spec.shape) for name, spec in model.weight_specs().items()}

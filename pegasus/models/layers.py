@@ -69,26 +69,41 @@ def attention_bias(queries: Rows, keys: Rows, causal: bool = False) -> tf.Tensor
     allowed = queries.segments[:, :, None] == keys.segments[:, None, :]
     if causal:
         allowed &= queries.positions[:, :, None] >= keys.positions[:, None, :]
-    return tf.cast(~allowed, tf.float32)[:, None] * _FORBIDDEN
+    return bias_from(allowed)
+
+
+def bias_from(allowed_RxQxK: tf.Tensor) -> tf.Tensor:
+    return tf.cast(~allowed_RxQxK, tf.float32)[:, None] * _FORBIDDEN
+
+
+def split_heads(x_NxD: tf.Tensor, rows: tf.Tensor, num_heads: int) -> tf.Tensor:
+    """Returns [R, H, width, D / H]."""
+    x = tf.reshape(x_NxD, [rows, -1, num_heads, x_NxD.shape[-1] // num_heads])
+    return tf.transpose(x, [0, 2, 1, 3])
 
 
 def attend(
-    queries_NxD: tf.Tensor,
-    keys_NxD: tf.Tensor,
-    values_NxD: tf.Tensor,
+    queries: tf.Tensor,
+    keys: tf.Tensor,
+    values: tf.Tensor,
     bias_Rx1xQxK: tf.Tensor,
-    num_heads: int,
     dropout: Dropout,
     site: str,
 ) -> tf.Tensor:
-    """Multi-head attention of projected, already scaled queries. Returns the heads joined."""
-    rows, depth = tf.shape(bias_Rx1xQxK)[0], queries_NxD.shape[-1]
-
-    def heads(x_NxD: tf.Tensor) -> tf.Tensor:
-        x = tf.reshape(x_NxD, [rows, -1, num_heads, depth // num_heads])
-        return tf.transpose(x, [0, 2, 1, 3])
-
-    scores_RxHxQxK = tf.matmul(heads(queries_NxD), heads(keys_NxD), transpose_b=True)
+    """Takes split heads, the queries already scaled. Returns the heads joined, as [N, D]."""
+    scores_RxHxQxK = tf.matmul(queries, keys, transpose_b=True)
     weights_RxHxQxK = dropout.attention(tf.nn.softmax(scores_RxHxQxK + bias_Rx1xQxK), site)
-    mixed = tf.matmul(weights_RxHxQxK, heads(values_NxD))
-    return tf.reshape(tf.transpose(mixed, [0, 2, 1, 3]), [-1, depth])
+    mixed = tf.transpose(tf.matmul(weights_RxHxQxK, values), [0, 2, 1, 3])
+    return tf.reshape(mixed, [-1, queries.shape[1] * queries.shape[3]])
+
+
+def write_slots(cache_RxHxKxd: tf.Tensor, new_RxHxQxd: tf.Tensor, group: tf.Tensor) -> tf.Tensor:
+    """Fills the Q slots from group * Q on, in place if nothing else holds the cache."""
+    rows, heads, width, depth = tf.unstack(tf.shape(new_RxHxQxd))
+    groups = tf.range(rows * heads) * (tf.shape(cache_RxHxKxd)[2] // width) + group
+    written = tf.tensor_scatter_nd_update(
+        tf.reshape(cache_RxHxKxd, [-1, width * depth]),
+        groups[:, None],
+        tf.reshape(new_RxHxQxd, [-1, width * depth]),
+    )
+    return tf.reshape(written, tf.shape(cache_RxHxKxd))

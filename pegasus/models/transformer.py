@@ -9,7 +9,7 @@ import numpy as np
 from pegasus.backend import tf
 from pegasus.models import layers
 from pegasus.models.dropout import Dropout
-from pegasus.models.interface import Axis, Rows, Weights, WeightSpec
+from pegasus.models.interface import Axis, Cache, Rows, Weights, WeightSpec
 from pegasus.params.schema import Params
 
 _EMBEDDING = "embeddings/weights"
@@ -89,6 +89,42 @@ class Transformer:
             x_NxD += blocks.feed_forward(x_NxD, f"{layer}/ffn")
         return blocks.norm(x_NxD, "decoder")
 
+    def project_memory(self, weights: Weights, memory: tf.Tensor, inputs: Rows) -> list[tf.Tensor]:
+        blocks = _Blocks(weights, self.num_heads, inputs.segments, Dropout())
+        return [
+            projection
+            for layer in self._layers("decoder")
+            for projection in blocks.keys_and_values(memory, f"{layer}/memory_attention")
+        ]
+
+    def decode_next(
+        self,
+        weights: Weights,
+        memory: Cache,
+        past: Cache,
+        previous_ids_BxM: tf.Tensor,
+        position: tf.Tensor,
+    ) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        # An input's beams are one row of queries, so they share its keys without a copy.
+        blocks = _Blocks(weights, self.num_heads, tf.ones_like(previous_ids_BxM), Dropout())
+        past_bias, memory_bias = layers.bias_from(past.visible), layers.bias_from(memory.visible)
+        x_NxD = self._embed(weights, previous_ids_BxM) * tf.cast(position > 0, tf.float32)
+        x_NxD += layers.position_signal(position, self.hidden_size)
+        written: list[tf.Tensor] = []
+        for number, layer in enumerate(self._layers("decoder")):
+            own, scope = slice(2 * number, 2 * number + 2), f"{layer}/self_attention"
+            normed_NxD = blocks.norm(x_NxD, scope)
+            pairs = zip(
+                past.projections[own], blocks.keys_and_values(normed_NxD, scope), strict=True
+            )
+            written += [layers.write_slots(old, new, position) for old, new in pairs]
+            x_NxD += blocks.attend(normed_NxD, written[own], past_bias, scope)
+            scope = f"{layer}/memory_attention"
+            normed_NxD = blocks.norm(x_NxD, scope)
+            x_NxD += blocks.attend(normed_NxD, memory.projections[own], memory_bias, scope)
+            x_NxD += blocks.feed_forward(x_NxD, f"{layer}/ffn")
+        return blocks.norm(x_NxD, "decoder"), written
+
     def logits(self, weights: Weights, states: tf.Tensor) -> tf.Tensor:
         return tf.einsum("nd,vd->nv", states, weights[_EMBEDDING])
 
@@ -122,22 +158,21 @@ class _Blocks:
     def attention(
         self, x_NxD: tf.Tensor, memory: tf.Tensor | None, bias: tf.Tensor, scope: str
     ) -> tf.Tensor:
-        def project(x: tf.Tensor, name: str) -> tf.Tensor:
-            return layers.project(x, self.weights[f"{scope}/{name}/kernel"])
-
         x_NxD = self.norm(x_NxD, scope)
         source = x_NxD if memory is None else memory
-        scale = (x_NxD.shape[-1] // self.num_heads) ** -0.5
-        mixed_NxD = layers.attend(
-            project(x_NxD, "q_proj") * scale,
-            project(source, "k_proj"),
-            project(source, "v_proj"),
-            bias,
-            self.num_heads,
-            self.dropout,
-            f"{scope}/weights",
-        )
-        return self.drop(project(mixed_NxD, "output_proj"), scope)
+        return self.attend(x_NxD, self.keys_and_values(source, scope), bias, scope)
+
+    def keys_and_values(self, source_NxD: tf.Tensor, scope: str) -> list[tf.Tensor]:
+        return [self._heads(self._project(source_NxD, scope, name)) for name in ("k", "v")]
+
+    def attend(
+        self, normed_NxD: tf.Tensor, keys_and_values: list[tf.Tensor], bias: tf.Tensor, scope: str
+    ) -> tf.Tensor:
+        scale = (normed_NxD.shape[-1] // self.num_heads) ** -0.5
+        queries = self._heads(self._project(normed_NxD, scope, "q") * scale)
+        keys, values = keys_and_values
+        mixed_NxD = layers.attend(queries, keys, values, bias, self.dropout, f"{scope}/weights")
+        return self.drop(self._project(mixed_NxD, scope, "output"), scope)
 
     def feed_forward(self, x_NxD: tf.Tensor, scope: str) -> tf.Tensor:
         def dense(x: tf.Tensor, name: str) -> tf.Tensor:
@@ -147,6 +182,12 @@ class _Blocks:
         # Dropout commutes with ReLU, and this order keeps one wide tensor less for the gradient.
         inner_NxF = tf.nn.relu(self.drop(dense(self.norm(x_NxD, scope), "dense"), f"{scope}/relu"))
         return self.drop(dense(inner_NxF, "dense_1"), scope)
+
+    def _project(self, x_NxD: tf.Tensor, scope: str, name: str) -> tf.Tensor:
+        return layers.project(x_NxD, self.weights[f"{scope}/{name}_proj/kernel"])
+
+    def _heads(self, x_NxD: tf.Tensor) -> tf.Tensor:
+        return layers.split_heads(x_NxD, tf.shape(self.segments)[0], self.num_heads)
 
 
 def _normal(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:

@@ -1,11 +1,12 @@
 """Where programs written for the original PEGASUS get their estimator."""
 
 import os
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from pegasus.errors import UserError
+from pegasus.devices.options import DeviceOptions
 from pegasus.params.schema import Params
-from pegasus.training.options import RunOptions
+from pegasus.training.options import RunOptions, ValidationOptions
 
 if TYPE_CHECKING:
     from pegasus.training.estimator import Estimator
@@ -25,23 +26,33 @@ def create_estimator(
     keep_checkpoint_max: int | None = RunOptions.keep_checkpoint_max,
     save_summary_steps: int = RunOptions.save_summary_steps,
     xla: bool | None = None,
+    eval_every_steps: int | None = None,
+    eval_sets: Sequence[str] = (),
+    best_set: str | None = None,
+    best_metric: str | None = None,
+    best_direction: str | None = None,
+    early_stopping_patience: int = 0,
+    results: str | os.PathLike[str] | None = None,
 ) -> "Estimator":
     """Each argument means what the train flag of its name does. Nothing is written yet."""
-    if use_tpu:
-        raise UserError("This version cannot train on a TPU. Remove --use_tpu to use this machine.")
-    if master not in (None, "", "local"):
-        raise UserError(f"This version cannot train on --master={master}. Remove --master.")
     params.validate()
     options = RunOptions(
         model_dir=os.fspath(model_dir),
-        iterations_per_loop=iterations_per_loop,
-        num_shards=num_shards,
+        device=DeviceOptions(master or "", use_tpu, num_shards, iterations_per_loop, xla),
+        validation=ValidationOptions(
+            eval_every_steps=eval_every_steps,
+            eval_sets=[eval_sets] if isinstance(eval_sets, str) else list(eval_sets),
+            best_set=best_set or "",
+            best_metric=best_metric or "",
+            best_direction=best_direction or "",
+            early_stopping_patience=early_stopping_patience,
+            results=os.fspath(results or ""),
+        ),
         train_init_checkpoint=os.fspath(train_init_checkpoint or ""),
         train_warmup_steps=train_warmup_steps,
         save_checkpoints_steps=save_checkpoints_steps,
         keep_checkpoint_max=keep_checkpoint_max or 0,
         save_summary_steps=save_summary_steps,
-        xla=xla,
     )
     # TensorFlow takes seconds to import, so the mistakes above are reported without it.
     from pegasus.training.estimator import Estimator

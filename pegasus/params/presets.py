@@ -14,6 +14,7 @@ def _preset(hidden_size: int, layers: int, learning_rate: float, num_epochs: int
         learning_rate=learning_rate,
         num_epochs=num_epochs,
         warmup_ratio=0.05,
+        eval_every_ratio=0.1,
         batch_size=16,
     )
 

@@ -80,10 +80,18 @@ class Params:
     optimizer_name: str = param("adafactor", "The optimizer.", choices=("adafactor",))
     dropout: float = param(0.1, "Dropout rate.", at_least=0, below=1)
     label_smoothing: float = param(0.1, "Mass spread over all ids.", at_least=0, below=1)
-    seed: int = param(0, "Decides first weights, order and dropout.", at_least=0, below=2**31)
+    weight_averaging_decay: float = param(
+        0.0, "Above 0, a moving average of the weights is kept and evaluated.", at_least=0, below=1
+    )
+    seed: int = param(0, "Decides first weights, order, dropout, samples.", at_least=0, below=2**31)
     use_bfloat16: bool = param(False, "For TPUs. Other devices compute in float32.")
 
     max_decode_len: int = param(64, "Most ids in a summary.", at_least=1)
+    min_decode_len: int = param(0, "Fewest ids in a summary, before its EOS.", at_least=0)
+    no_repeat_ngram_size: int = param(0, "Above 0, no run of so many ids repeats.", at_least=0)
+    bucket_decode_len: int = param(
+        0, "With length buckets, the length to ask for. 0: half of max_target_len.", at_least=0
+    )
     beam_size: int = param(1, "Beams; 1 is greedy.", at_least=1)
     beam_start: int = param(5, "Offset in the beam's length penalty.", at_least=0)
     beam_alpha: float = param(0.8, "Exponent of the beam's length penalty.")
@@ -92,7 +100,19 @@ class Params:
     temperature: float = param(0.0, "Sampling temperature; 0 does not sample.", at_least=0)
     top_k: int = param(0, "Above 0, sample from this many ids.", at_least=0)
     top_p: float = param(0.0, "Above 0, sample from this much mass.", at_least=0, at_most=1)
+
     eval_max_predictions: int = param(1000, "Above 0, most examples to score.", at_least=-1)
+    eval_every_ratio: float = param(
+        0.0,
+        "Share of the run between evaluations, unless --eval_every_steps.",
+        at_least=0,
+        at_most=1,
+    )
+    rouge_tokenizer: str = param(
+        "auto",
+        "How ROUGE finds words: ascii, unicode, or auto by each reference's script.",
+        choices=("auto", "ascii", "unicode"),
+    )
 
     def __setattr__(self, name: str, value: Any) -> None:
         value = _checked(self.field(name), value)
@@ -125,6 +145,11 @@ class Params:
             )
         if self.top_k and self.top_p:
             raise UserError("top_k and top_p cannot both be on. Set one of them to 0.")
+        if self.min_decode_len > self.max_decode_len:
+            raise UserError(
+                f"min_decode_len={self.min_decode_len} is above "
+                f"max_decode_len={self.max_decode_len}. Change one of them."
+            )
 
 
 def wrong_type(field: dataclasses.Field[Any], value: object) -> UserError:

@@ -1,15 +1,14 @@
 """The inner loop: one traced function that takes any number of steps on the device."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pegasus.backend import start_xla, tf
+from pegasus.backend import start_xla, tf, without_grappler
+from pegasus.devices.device import Device
 from pegasus.models.interface import Rows, Weights
-from pegasus.training.device import Device
 from pegasus.training.feed import Feed
 from pegasus.training.state import TrainState
 from pegasus.training.step import Step
@@ -52,7 +51,7 @@ class DeviceLoop:
         interrupted = False
         tensors = Feed(*map(tf.constant, feed))
         # From another thread, because Python sees no signal while TensorFlow has this one.
-        with _without_grappler(), ThreadPoolExecutor(1, "pegasus-device") as thread:
+        with without_grappler(), ThreadPoolExecutor(1, "pegasus-device") as thread:
             call = thread.submit(lambda: [np.asarray(x) for x in self._traced(tensors)])
             try:
                 while wait([call], _POLL_SECONDS).not_done:
@@ -104,19 +103,6 @@ class DeviceLoop:
             parallel_iterations=self._micro_batches_at_once,
         )
         return loss, gradients
-
-
-@contextlib.contextmanager
-def _without_grappler() -> Iterator[None]:
-    # Its memory pass sums gradients in temporary variables whose names collide between the
-    # iterations of nested loops (AlreadyExistsError). Its other passes only slow the start.
-    option = "disable_meta_optimizer"
-    before = tf.config.optimizer.get_experimental_options().get(option, False)
-    tf.config.optimizer.set_experimental_options({option: True})
-    try:
-        yield
-    finally:
-        tf.config.optimizer.set_experimental_options({option: before})
 
 
 def _micro_batch(feed: Feed, index: tf.Tensor) -> list[Rows]:

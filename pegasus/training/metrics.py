@@ -1,10 +1,10 @@
 """Figures for each interval of steps, written to metrics.jsonl and for TensorBoard."""
 
+import contextlib
 import dataclasses
-import json
 import time
+from collections.abc import Iterator
 
-from pegasus import files
 from pegasus.backend import tf
 from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.training.device_loop import Outcome
@@ -22,11 +22,9 @@ class _Interval:
 
 
 class MetricsLog:
-    def __init__(self, run: RunDirectory, step: int, global_batch_size: int) -> None:
+    def __init__(self, run: RunDirectory, global_batch_size: int) -> None:
         self._run = run
         self._global_batch_size = global_batch_size
-        with run.writing():
-            _drop_lines_after(run.metrics_file, step)
         self._tensorboard = tf.summary.create_file_writer(str(run.path))
         self._write_scalar = tf.summary.scalar  # Loads TensorBoard now, outside any interval.
         self._interval = _Interval()
@@ -40,6 +38,17 @@ class MetricsLog:
         interval.summed_loss += outcome.summed_loss
         interval.summed_learning_rate += sum(feed.learning_rates[: outcome.steps].tolist())
 
+    @property
+    def has_steps(self) -> bool:
+        return self._interval.steps > 0
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Keeps other work out of the speeds."""
+        began = time.perf_counter()
+        yield
+        self._interval.began += time.perf_counter() - began
+
     def write(self, step: int) -> dict[str, float]:
         """Ends the interval and returns its figures."""
         interval, self._interval = self._interval, _Interval()
@@ -50,8 +59,8 @@ class MetricsLog:
             "examples_per_sec": interval.steps * self._global_batch_size / seconds,
             "tokens_per_sec": (interval.input_tokens + interval.target_tokens) / seconds,
         }
-        with self._run.writing(), self._run.metrics_file.open("a") as file:
-            file.write(json.dumps({"step": step, **figures}) + "\n")
+        with self._run.writing():
+            self._run.metrics.append(step, figures)
         with self._tensorboard.as_default(step):
             for name, value in figures.items():
                 self._write_scalar(name, value)
@@ -60,19 +69,3 @@ class MetricsLog:
 
     def close(self) -> None:
         self._tensorboard.close()
-
-
-def _drop_lines_after(path: files.Path, step: int) -> None:
-    """Steps after the restored one are about to be taken, and logged, again."""
-    if not path.exists():
-        return
-
-    def stays(line: bytes) -> bool:
-        try:
-            return bool(json.loads(line)["step"] <= step)
-        except (ValueError, KeyError, TypeError):
-            # Not ours to remove, unless it is a last line that a kill cut short.
-            return line.endswith(b"\n")
-
-    lines = filter(stays, path.read_bytes().splitlines(keepends=True))
-    files.write_atomically(path, b"".join(line.rstrip(b"\r\n") + b"\n" for line in lines))

@@ -1,43 +1,82 @@
 """How a run is carried out, as opposed to what it trains."""
 
 import dataclasses
+from collections.abc import Sequence
 
-from pegasus.errors import UserError
+from pegasus.devices.options import DeviceOptions
+from pegasus.errors import UserError, require_at_least, suggest
+from pegasus.evaluation import names, sets
 
-_MINIMUMS = {
-    "iterations_per_loop": 1,
-    "num_shards": 1,
-    "train_warmup_steps": 0,
-    "save_checkpoints_steps": 1,
-    "keep_checkpoint_max": 0,
-    "save_summary_steps": 1,
-}
+
+@dataclasses.dataclass(frozen=True)
+class ValidationOptions:
+    """Each field is the train flag of the same name."""
+
+    eval_every_steps: int | None = None
+    eval_sets: Sequence[str] = ()
+    best_set: str = ""
+    best_metric: str = ""
+    best_direction: str = ""
+    early_stopping_patience: int = 0
+    results: str = ""
+
+    def __post_init__(self) -> None:
+        require_at_least(self, eval_every_steps=0, early_stopping_patience=0)
+        set_name, metric, direction = self.criterion
+        if set_name not in sets.parse(self.entries):
+            raise UserError(f"--best_set={set_name} is not evaluated. Add it to --eval_sets.")
+        if metric not in names.ALL:
+            raise UserError(f'--best_metric: there is no "{metric}". {suggest(metric, names.ALL)}')
+        if direction not in ("max", "min"):
+            raise UserError(
+                f"Set --best_direction to max or min, whichever is better for {metric}."
+            )
+
+    @property
+    def entries(self) -> Sequence[str]:
+        return self.eval_sets or ["dev"]
+
+    @property
+    def criterion(self) -> tuple[str, str, str]:
+        """The set, metric and direction that make a checkpoint the best."""
+        metric = self.best_metric or names.COMBINED_ROUGE
+        usual = "max" if metric in names.HIGHER_IS_BETTER else ""
+        usual = "min" if metric in names.LOWER_IS_BETTER else usual
+        first_set = next(iter(sets.parse(self.entries)))
+        return self.best_set or first_set, metric, self.best_direction or usual
+
+    def flags_that_need_periodic(self) -> list[str]:
+        needy = ["best_set", "best_metric", "best_direction", "early_stopping_patience"]
+        needy += [] if self.results else ["eval_sets"]
+        return [f"--{name}" for name in needy if getattr(self, name)]
 
 
 @dataclasses.dataclass(frozen=True)
 class RunOptions:
-    """Each field is the train flag of the same name."""
+    """Each plain field is the train flag of the same name."""
 
     model_dir: str
-    iterations_per_loop: int = 1000
-    num_shards: int = 1
+    device: DeviceOptions = dataclasses.field(default_factory=DeviceOptions)
+    validation: ValidationOptions = dataclasses.field(default_factory=ValidationOptions)
     train_init_checkpoint: str = ""
     train_warmup_steps: int | None = None
     save_checkpoints_steps: int = 1000
     keep_checkpoint_max: int = 5
     save_summary_steps: int = 100
-    xla: bool | None = None
 
     def __post_init__(self) -> None:
         if not self.model_dir:
             raise UserError("--model_dir is empty. Name the directory for the run.")
-        for name, minimum in _MINIMUMS.items():
-            value = getattr(self, name)
-            if value is not None and value < minimum:
-                raise UserError(f"--{name} must be at least {minimum}, not {value}.")
+        require_at_least(
+            self,
+            train_warmup_steps=0,
+            save_checkpoints_steps=1,
+            keep_checkpoint_max=0,
+            save_summary_steps=1,
+        )
 
-    def call_end(self, step: int, segment_end: int) -> int:
+    def call_end(self, step: int, segment_end: int, eval_every_steps: int = 0) -> int:
         """Returns the step at which a call to the device that begins at `step` must stop."""
-        intervals = (self.save_checkpoints_steps, self.save_summary_steps)
-        next_multiples = (step - step % interval + interval for interval in intervals)
-        return min(segment_end, step + self.iterations_per_loop, *next_multiples)
+        intervals = (self.save_checkpoints_steps, self.save_summary_steps, eval_every_steps)
+        next_multiples = (step - step % interval + interval for interval in intervals if interval)
+        return min(segment_end, step + self.device.iterations_per_loop, *next_multiples)

@@ -14,7 +14,12 @@ from pegasus.training import adafactor
 
 class TrainState:
     def __init__(
-        self, specs: Mapping[str, WeightSpec], origin: Origin, seed: int, global_batch_size: int
+        self,
+        specs: Mapping[str, WeightSpec],
+        origin: Origin,
+        seed: int,
+        global_batch_size: int,
+        averaged: bool = False,
     ) -> None:
         slots = {
             slot: shape
@@ -35,10 +40,18 @@ class TrainState:
 
         self.weight_names = list(specs)
         self.variables = {name: tf.Variable(first_value(name)) for name in [*specs, *slots]}
+        self._suffix = bundles.AVERAGE if averaged else ""
+        for name in specs if averaged else ():
+            saved = bundle and origin.resumes and name + bundles.AVERAGE in bundle.shapes
+            start = first_value(name + bundles.AVERAGE) if saved else self.variables[name].numpy()
+            self.variables[name + bundles.AVERAGE] = tf.Variable(start)
         step = origin.counter(bundles.STEP)
         self.step = tf.Variable(step, dtype=tf.int64)
         # The original kept no place in the data, so its runs go on from where ours would be.
         self.examples_seen = origin.counter(bundles.EXAMPLES_SEEN, step * global_batch_size)
+
+    def weights_to_evaluate(self) -> dict[str, tf.Tensor]:
+        return {name: self.variables[name + self._suffix].value() for name in self.weight_names}
 
     def is_finite(self) -> bool:
         """Looks at squares, since a weight whose square overflows ruins the next step as well."""

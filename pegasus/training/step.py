@@ -11,7 +11,7 @@ from pegasus.backend import tf
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Model, Rows, Weights
 from pegasus.models.loss import summed_loss
-from pegasus.training import adafactor
+from pegasus.training import adafactor, averaging
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Step:
     label_smoothing: float
     dropout_rate: float
     global_batch_size: int
+    averaging_decay: float = 0.0
 
     def gradients(
         self, weights: Weights, inputs: Rows, targets: Rows, key: tf.Tensor
@@ -33,8 +34,8 @@ class Step:
             loss = summed_loss(self.model, weights, inputs, targets, self.label_smoothing, dropout)
         return loss, tape.gradient(loss, dict(weights))
 
-    @staticmethod
     def update(
+        self,
         state: Mapping[str, tf.Tensor],
         summed_gradients: Mapping[str, tf.Tensor],
         target_tokens: tf.Tensor,
@@ -44,4 +45,9 @@ class Step:
         """Returns the weights and optimizer state that follow a whole step's gradients."""
         share = 1 / tf.cast(target_tokens, tf.float32)
         gradients = {name: summed * share for name, summed in summed_gradients.items()}
-        return adafactor.update(state, gradients, step, learning_rate)
+        new_state = adafactor.update(state, gradients, step, learning_rate)
+        if self.averaging_decay:
+            new_state |= averaging.update(
+                {**state, **new_state}, gradients, step, self.averaging_decay
+            )
+        return new_state

@@ -1,0 +1,24 @@
+"""Our side of `benchmarks/decoding.py`, from text to text. Prints its examples a second."""
+
+import argparse
+import itertools
+
+import pegasus
+from benchmarks import timing
+from pegasus.data import sources
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model_dir", required=True)
+    parser.add_argument("--data", required=True)
+    parser.add_argument("--inputs", type=int, required=True)
+    args = parser.parse_args()
+
+    pairs = itertools.islice(sources.open_inputs(f"jsonl:{args.data}").texts(), args.inputs)
+    texts, summarizer = [pair.inputs for pair in pairs], pegasus.load(args.model_dir)
+    print(len(texts) / timing.seconds_when_warm(lambda: summarizer.summarize(texts)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,78 @@
+"""The flags that several verbs share, so that each has one name and one meaning."""
+
+from typing import TYPE_CHECKING, Any
+
+from absl import flags
+
+from pegasus.devices.options import DeviceOptions
+from pegasus.errors import UserError
+from pegasus.params import overrides, registry
+
+if TYPE_CHECKING:
+    from pegasus.evaluation.choice import ModelChoice
+
+FLAGS = flags.FLAGS
+
+flags.disclaim_key_flags()  # So that --help lists them as the caller's own.
+
+
+def define_device_flags() -> None:
+    flags.DEFINE_string("master", "", "Where to compute. Empty or `local` is this machine.")
+    flags.DEFINE_bool("use_tpu", False, "Use a TPU. Not available in this version.")
+    flags.DEFINE_integer(
+        "num_shards", DeviceOptions.num_shards, "A step takes batch_size examples for each shard."
+    )
+    flags.DEFINE_integer(
+        "iterations_per_loop",
+        DeviceOptions.iterations_per_loop,
+        "Most steps, of training or of decoding, in one call to the device.",
+    )
+    flags.DEFINE_bool("xla", None, "Compile with XLA. If not given: on a GPU, not on a CPU.")
+
+
+def device_options() -> DeviceOptions:
+    return DeviceOptions(
+        FLAGS.master, FLAGS.use_tpu, FLAGS.num_shards, FLAGS.iterations_per_loop, FLAGS.xla
+    )
+
+
+def define_model_flags(model_dir: str) -> None:
+    flags.DEFINE_string("model_dir", None, model_dir, required=True)
+    flags.DEFINE_string("params", None, "A param set. If not given: the params of the run.")
+    flags.DEFINE_string("param_overrides", None, "Changes to them, as name=value,name=value.")
+    flags.DEFINE_bool(
+        "averaged", None, "Use the averaged weights. If not given: if the checkpoint has them."
+    )
+
+
+def define_checkpoint_flags() -> None:
+    define_model_flags("A run's directory, for its newest checkpoint, or a checkpoint's prefix.")
+    flags.DEFINE_bool("best", False, "Take the run's best checkpoint instead of its newest.")
+
+
+def model_choice(**others: Any) -> "ModelChoice":
+    """Imports TensorFlow, once the mistakes that can be found without it have been."""
+    if not FLAGS.model_dir:
+        raise UserError("--model_dir is empty. Name the directory of the run.")
+    if FLAGS.params:
+        registry.get_params(FLAGS.params)(FLAGS.param_overrides).validate()
+    overrides.parse(FLAGS.param_overrides or "")
+    from pegasus.evaluation.choice import ModelChoice
+
+    return ModelChoice(
+        FLAGS.model_dir, FLAGS.params, FLAGS.param_overrides, averaged=FLAGS.averaged, **others
+    )
+
+
+def define_eval_sets_flag() -> None:
+    flags.DEFINE_list(
+        "eval_sets", [], "Sets to score: train, dev, test or NAME=PATTERN. If not given: dev."
+    )
+
+
+def define_score_file_flags() -> None:
+    define_eval_sets_flag()
+    flags.DEFINE_string("eval_dir", None, "Where scores go. If not given: beside the checkpoint.")
+    flags.DEFINE_bool(
+        "enable_logging", True, "Write the inputs, references and summaries, and the report."
+    )

@@ -1,0 +1,44 @@
+"""Scores each new checkpoint of a run, and at its end all of the test and dev sets.
+
+Usage: pegasus continuous_eval --model_dir=DIR
+"""
+
+import os
+import sys
+
+if not __package__:  # Run as a file: the checkout need not be installed.
+    sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
+
+import contextlib
+
+from absl import flags
+
+from pegasus.bin import _flags, _program
+from pegasus.errors import require_at_least
+from pegasus.evaluation import sets
+
+FLAGS = flags.FLAGS
+
+_flags.define_model_flags("The run's directory. It need not exist yet.")
+_flags.define_device_flags()
+_flags.define_score_file_flags()
+flags.DEFINE_float("min_interval_secs", 60, "Least time from one evaluation's start to the next.")
+flags.DEFINE_float("timeout_secs", 0, "Above 0, give up after so long without a new checkpoint.")
+
+
+def main(_: list[str]) -> None:
+    options = _flags.device_options()
+    require_at_least(FLAGS, min_interval_secs=0, timeout_secs=0)
+    entries = FLAGS.eval_sets or ["dev"]
+    sets.parse(entries)
+    choice = _flags.model_choice(eval_dir=FLAGS.eval_dir)
+    from pegasus.evaluation import console
+    from pegasus.evaluation.continuous import Follower
+
+    with contextlib.closing(Follower(choice, options, entries, FLAGS.enable_logging)) as follower:
+        for evaluation in follower.follow(FLAGS.min_interval_secs, FLAGS.timeout_secs):
+            _program.say(console.table(evaluation))
+
+
+if __name__ == "__main__":
+    _program.run(main)

@@ -1,0 +1,90 @@
+"""Scores a checkpoint's summaries against references, and writes a report.
+
+Usage: pegasus evaluate --model_dir=DIR [--full] [--eval_sets=dev,NAME=PATTERN] [--results=FILE]
+"""
+
+import os
+import sys
+
+if not __package__:  # Run as a file: the checkout need not be installed.
+    sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
+
+import contextlib
+import logging
+import re
+
+from absl import flags
+
+from pegasus.bin import _flags, _program
+from pegasus.data import sources
+from pegasus.errors import UserError
+from pegasus.evaluation import sets
+
+FLAGS = flags.FLAGS
+_log = logging.getLogger("pegasus.evaluate")
+
+_flags.define_checkpoint_flags()
+_flags.define_device_flags()
+_flags.define_score_file_flags()
+flags.DEFINE_bool("evaluate_test", False, "Score the test set instead of dev.")
+flags.DEFINE_bool("full", False, "Score every example, not just the first eval_max_predictions.")
+flags.DEFINE_bool("wait", False, "Wait until there is a checkpoint.")
+flags.DEFINE_string("eval_tag", "", "Goes into the names of the files.")
+flags.DEFINE_string(
+    "text_metrics_pattern", None, "Files whose scores --best chooses by, in place of the run's."
+)
+flags.DEFINE_string("results", None, "A JSON file for the scores of all the sets.")
+flags.DEFINE_string("report", None, "The HTML report. If not given: among the other files.")
+
+
+def main(_: list[str]) -> None:
+    options = _flags.device_options()
+    entries = _entries()
+    choice = _flags.model_choice(
+        best=FLAGS.best, text_metrics_pattern=FLAGS.text_metrics_pattern, eval_dir=FLAGS.eval_dir
+    )
+    from pegasus.evaluation import console
+    from pegasus.evaluation.job import Job
+    from pegasus.evaluation.score_files import ScoreFiles, results_json
+
+    if FLAGS.wait:
+        choice.wait()
+    prefix = choice.find()
+    score_files = ScoreFiles(choice.output_directory(prefix))
+    score_files.check_writable()
+    # Before the sets, which can be slow to open while a trainer deletes old checkpoints.
+    trained = choice.open(prefix)
+    cap = 0 if FLAGS.full else trained.params.eval_max_predictions
+    datasets = [dataset.capped(cap) for dataset in sets.open_all(entries, trained.params)]
+    read = [dataset.pattern for dataset in datasets]
+    results = sources.output_apart_from(FLAGS.results, "--results", read)
+    report = sources.output_apart_from(FLAGS.report, "--report", read)
+
+    evaluations = []
+    with contextlib.closing(Job(trained, options, score_files, FLAGS.enable_logging)) as job:
+        for dataset in datasets:
+            evaluations.append(job.evaluate(trained, dataset, _tag(dataset.name)))
+            _program.say(console.table(evaluations[-1]))
+        job.write_report(trained, evaluations, _tag("+".join(sets.parse(entries))[:100]), report)
+    if results:
+        results.write(results_json({e.dataset.name: e.results() for e in evaluations}))
+    if any(len(dataset.source) < dataset.available for dataset in datasets):
+        _log.info("eval_max_predictions=%d left examples out. Pass --full to score them all.", cap)
+
+
+def _entries() -> list[str]:
+    if FLAGS.evaluate_test and FLAGS.eval_sets:
+        raise UserError("--evaluate_test and --eval_sets both name sets. List test in --eval_sets.")
+    if re.search(r"[/\0]", FLAGS.eval_tag):
+        raise UserError("--eval_tag goes into file names. Remove its slash.")
+    entries: list[str] = FLAGS.eval_sets or ["test" if FLAGS.evaluate_test else "dev"]
+    sets.parse(entries)
+    return entries
+
+
+def _tag(set_name: str) -> str:
+    return f"{FLAGS.eval_tag}{'.best' * FLAGS.best}.{set_name}{'.full' * FLAGS.full}"
+
+
+if __name__ == "__main__":
+    _program.run(main)

@@ -1,0 +1,129 @@
+"""Summarizes --text, the documents in --input, or else all of standard input as one document.
+
+Usage: pegasus summarize --model_dir=DIR [--text=TEXT | --input=PATTERN] [--output=FILE.jsonl]
+"""
+
+import os
+import sys
+
+if not __package__:  # Run as a file: the checkout need not be installed.
+    sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
+
+import contextlib
+import json
+import logging
+from collections.abc import Callable, Iterable, Iterator
+
+from absl import flags
+
+from pegasus import files
+from pegasus.bin import _flags, _program
+from pegasus.data import lines, sources
+from pegasus.data.records import BadRecord
+from pegasus.errors import UserError
+from pegasus.progress import Progress
+from pegasus.text import display
+
+FLAGS = flags.FLAGS
+_log = logging.getLogger("pegasus.summarize")
+
+_flags.define_checkpoint_flags()
+_flags.define_device_flags()
+flags.DEFINE_string("text", None, "One document.")
+flags.DEFINE_string("input", None, "A file or pattern of documents. It needs no targets.")
+flags.DEFINE_bool("interactive", False, "Answer each line of standard input as it arrives.")
+flags.DEFINE_string(
+    "output", None, 'A file for one {"summary": ...} line an input. If not given: plain text.'
+)
+
+
+def main(_: list[str]) -> None:
+    options = _flags.device_options()
+    _check_flags()
+    output = sources.output_apart_from(FLAGS.output, "--output", [FLAGS.input])
+    choice = _flags.model_choice(best=FLAGS.best)
+    prefix = choice.find()
+    batches, count = _documents()
+    trained = choice.open(prefix)
+    from pegasus.decoding.predictor import Predictor, describe_limits
+
+    predictor = Predictor(trained, options)
+    _log.info("Summarizing with %s.", trained)
+    done = truncated = capped = 0
+    with _writer(output) as write, Progress("input", count, fleeting=True) as progress:
+        for texts in batches:
+            on_progress = progress.add if FLAGS.input else lambda count: None
+            for prediction in predictor.predict(trained.weights, texts, on_progress):
+                write(prediction.text)
+                done += 1
+                truncated += prediction.input_truncated
+                capped += prediction.hit_length_cap
+    _log.info(describe_limits(trained.params, done, truncated, capped))
+
+
+def _check_flags() -> None:
+    given = [f"--{name}" for name in ("text", "input") if FLAGS[name].value is not None]
+    given += ["--interactive"] * FLAGS.interactive
+    if len(given) > 1:
+        raise UserError(f"{given[0]} and {given[1]} both name the input. Keep one.")
+    if not given and sys.stdin.isatty():
+        raise UserError(
+            "Nothing to summarize. Pass --text, --input or --interactive, or pipe it in."
+        )
+    if FLAGS.interactive and FLAGS.output:
+        raise UserError("--interactive answers on standard output. Remove --output.")
+    if FLAGS.input == "":
+        raise UserError("--input is empty. Name a file or a pattern.")
+
+
+def _documents() -> tuple[Iterable[Iterable[str]], int]:
+    """Returns groups of documents, each to be answered before the next is read, and their count."""
+    if FLAGS.input:
+        source = sources.open_inputs(FLAGS.input)
+        return [(pair.inputs for pair in source.texts())], len(source)
+    if FLAGS.interactive:
+        return ([text] for text in _typed_lines()), 0
+    if FLAGS.text is not None:
+        return [[_text(os.fsencode(FLAGS.text), "--text")]], 1
+    return [[_text(sys.stdin.buffer.read(), "Standard input")]], 1
+
+
+def _typed_lines() -> Iterator[str]:
+    if not sys.stdin.isatty():
+        yield from (_text(line, "Standard input") for line in sys.stdin.buffer)
+        return
+    # Besides editing, this lifts the terminal's limit of 4,096 characters a line.
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401
+    _log.info("Enter one document a line. Ctrl-D ends.")
+    with contextlib.suppress(EOFError):
+        while True:
+            yield _text(os.fsencode(input("> " * sys.stdout.isatty())), "That line")
+    print(file=sys.stderr)
+
+
+def _text(data: bytes, origin: str) -> str:
+    try:
+        return lines.plain_text(data)
+    except BadRecord as error:
+        raise UserError(f"{origin} is {error}") from None
+
+
+@contextlib.contextmanager
+def _writer(output: files.Output | None) -> Iterator[Callable[[str], None]]:
+    if not output:
+        # Of several summaries each takes one line, so that they can be told apart.
+        shown = display.one_line if FLAGS.input or FLAGS.interactive else display.printable
+        yield lambda summary: _program.say(shown(summary))
+        return
+    with output.open() as file:
+
+        def write(summary: str) -> None:
+            file.write(json.dumps({"summary": summary}).encode() + b"\n")
+            file.flush()
+
+        yield write
+
+
+if __name__ == "__main__":
+    _program.run(main)

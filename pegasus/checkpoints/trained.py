@@ -1,0 +1,107 @@
+"""Opens a checkpoint for use rather than for training."""
+
+import dataclasses
+import logging
+from typing import Any, Self
+
+import numpy as np
+
+from pegasus import files
+from pegasus.backend import tf
+from pegasus.checkpoints import bundles
+from pegasus.checkpoints.bundles import Bundle, DamagedCheckpoint
+from pegasus.checkpoints.origin import Origin
+from pegasus.checkpoints.run_directory import RunDirectory, step_in_name
+from pegasus.errors import UserError
+from pegasus.models.interface import Model, Weights
+from pegasus.models.transformer import Transformer
+from pegasus.params import overrides, registry
+from pegasus.params.pretrain_params import PretrainParams
+from pegasus.params.schema import Params
+from pegasus.text.vocabulary import Vocabulary
+
+_log = logging.getLogger(__name__)
+
+# They change no shape, but a model does badly on inputs unlike those that it was trained on.
+_INPUT_FORM = ("encoder_type", "length_bucket_size", "add_task_id")
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainedModel:
+    params: Params
+    vocabulary: Vocabulary
+    model: Model
+    weights: Weights
+    averaged: bool
+    prefix: files.Path
+    step: int
+
+    @classmethod
+    def open(cls, prefix: files.Path, params: Params, averaged: bool | None = None) -> Self:
+        """Reads every weight now, so the checkpoint may be deleted afterwards.
+
+        Takes the averaged weights if there are any, unless `averaged` says which.
+        """
+        params.validate()
+        bundle = Bundle(prefix)
+        origin = Origin(RunDirectory(prefix.parent), bundle, resumes=True)
+        vocabulary = origin.vocabulary(params)
+        assert vocabulary  # There is always one, or an error, where there is a checkpoint.
+        model = Transformer.from_params(params, vocabulary.num_ids)
+        specs = model.weight_specs()
+        origin.check(params, specs)
+        _warn_of_other_inputs(params, origin.run.saved_params() or {})
+        has_average = all(name + bundles.AVERAGE in bundle.shapes for name in specs)
+        if averaged and not has_average:
+            raise UserError(
+                f"{prefix} has no averaged weights. Remove --averaged, or train with "
+                "weight_averaging_decay above 0."
+            )
+        suffix = bundles.AVERAGE if has_average and averaged is not False else ""
+        weights = {name: _weight(bundle, name + suffix) for name in specs}
+        step = step_in_name(prefix)
+        if step is None:
+            step = origin.counter(bundles.STEP)
+        return cls(params, vocabulary, model, weights, bool(suffix), prefix, step)
+
+    def __str__(self) -> str:
+        return f"{self.prefix}{' (averaged weights)' if self.averaged else ''}"
+
+
+def params_for(run: RunDirectory, param_set: str | None, changes: str | None) -> Params:
+    """Returns the named set, or else the run's own params, with the overrides on top."""
+    if param_set:
+        return registry.get_params(param_set)(changes)
+    saved = run.saved_params()
+    if saved is None:
+        raise UserError(
+            f"{run.path} has no run.json to take params from. Pass the --params and "
+            "--param_overrides that it was trained with."
+        )
+    params = Params() if saved.keys() <= Params().values().keys() else PretrainParams()
+    try:
+        for name, value in saved.items():
+            setattr(params, name, value)
+    except UserError as error:
+        raise UserError(f"{run.path / 'run.json'}: {error}") from None
+    if run.vocabulary_file.exists():
+        params.vocab_filename = ""  # The file that it was copied from may be long gone.
+    return overrides.apply(params, changes)
+
+
+def _weight(bundle: Bundle, name: str) -> tf.Tensor:
+    if name not in bundle.shapes:
+        raise UserError(f"{bundle.prefix} lacks the weight {name}. Use a whole PEGASUS checkpoint.")
+    value = bundle.read(name).astype(np.float32, copy=False)
+    if not np.isfinite(value).all():
+        raise DamagedCheckpoint(
+            f"The checkpoint {bundle.prefix} is damaged: {name} is not finite. Use an earlier one."
+        )
+    return tf.constant(value)
+
+
+def _warn_of_other_inputs(params: Params, saved: dict[str, Any]) -> None:
+    for name in _INPUT_FORM:
+        value = getattr(params, name)
+        if saved.get(name, value) != value:
+            _log.warning("The run was trained with %s=%s, not %s.", name, saved[name], value)

@@ -1,0 +1,1 @@
+"""Where the arithmetic is done, for training and decoding alike."""

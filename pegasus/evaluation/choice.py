@@ -1,0 +1,92 @@
+"""Which checkpoint a user means, and with which params."""
+
+import dataclasses
+import logging
+import re
+import time
+
+from pegasus import files
+from pegasus.checkpoints.run_directory import RunDirectory, find_checkpoint
+from pegasus.checkpoints.trained import TrainedModel, params_for
+from pegasus.errors import UserError
+from pegasus.evaluation import names, text_metrics
+from pegasus.params.schema import Params
+
+_log = logging.getLogger(__name__)
+
+POLL_SECONDS = 10
+# What continuous_eval writes, and then what evaluate does.
+_DEV_SCORES = ("text_metrics-*-eval_decode_dev.txt", "text_metrics-*-.dev.txt")
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelChoice:
+    """Each field is the flag of the same name."""
+
+    model_dir: str
+    params: str | None = None
+    param_overrides: str | None = None
+    best: bool = False
+    averaged: bool | None = None
+    text_metrics_pattern: str | None = None
+    eval_dir: str | None = None
+
+    def find(self) -> files.Path:
+        newest = find_checkpoint(self.model_dir, "--model_dir")
+        if not self.best:
+            return newest
+        run = RunDirectory(files.user_path(self.model_dir))
+        if not run.path.is_dir():
+            raise UserError(f"--best chooses within a directory. Set --model_dir={newest.parent}.")
+        kept = None if self.text_metrics_pattern else run.best_checkpoint()
+        return kept or self._best_by_text_metrics(run)
+
+    def wait(self) -> None:
+        """Returns once there is a checkpoint."""
+        said = False
+        while True:
+            try:
+                find_checkpoint(self.model_dir, "--model_dir")
+                return
+            except UserError:
+                if not said:
+                    _log.info("Waiting for a checkpoint at %s.", self.model_dir)
+                said = True
+                time.sleep(POLL_SECONDS)
+
+    def params_at(self, prefix: files.Path) -> Params:
+        return params_for(RunDirectory(prefix.parent), self.params, self.param_overrides)
+
+    def open(self, prefix: files.Path) -> TrainedModel:
+        return TrainedModel.open(prefix, self.params_at(prefix), self.averaged)
+
+    def output_directory(self, prefix: files.Path) -> files.Path:
+        return files.user_path(self.eval_dir) if self.eval_dir else prefix.parent
+
+    def _best_by_text_metrics(self, run: RunDirectory) -> files.Path:
+        directory = files.user_path(self.eval_dir) if self.eval_dir else run.path
+        patterns = [self.text_metrics_pattern] if self.text_metrics_pattern else _DEV_SCORES
+        found: list[files.Path] = next(
+            filter(None, (files.glob(directory, p) for p in patterns)), []
+        )
+        scores = {
+            int(step[1]): names.combined_rouge(text_metrics.read(file))
+            for file in found
+            if (step := re.search(r"-(\d+)-", file.name))
+        }
+        if not scores:
+            raise UserError(
+                f"--best needs scores, and {directory} has none ({patterns[0]}). Train with "
+                "--eval_every_steps, run evaluate or continuous_eval, or remove --best."
+            )
+        ranked = sorted(scores, key=lambda step: (-scores[step], step))
+        left = [step for step in ranked if run.has_checkpoint(step)]
+        if not left:
+            raise UserError(
+                f"Every checkpoint of {run.path} that was scored has been deleted. Remove --best."
+            )
+        if left[0] != ranked[0]:
+            _log.warning(
+                "Step %d scored best but was deleted, so step %d it is.", ranked[0], left[0]
+            )
+        return run.checkpoint(left[0])

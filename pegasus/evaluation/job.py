@@ -1,0 +1,77 @@
+"""Evaluates checkpoints on named sets, and files every result."""
+
+import logging
+from collections.abc import Mapping, Sequence
+
+from pegasus import files
+from pegasus.checkpoints.run_directory import RunDirectory
+from pegasus.checkpoints.trained import TrainedModel
+from pegasus.decoding.predictor import describe_limits
+from pegasus.devices.options import DeviceOptions
+from pegasus.evaluation import console, curves, report
+from pegasus.evaluation.evaluator import Evaluation, Evaluator
+from pegasus.evaluation.score_files import ScoreFiles
+from pegasus.evaluation.sets import EvalSet
+from pegasus.evaluation.tensorboard import Boards
+
+_log = logging.getLogger(__name__)
+
+
+class Job:
+    """Serves every checkpoint that has the params of the first."""
+
+    def __init__(
+        self, first: TrainedModel, options: DeviceOptions, score_files: ScoreFiles, dumps: bool
+    ) -> None:
+        self._evaluator = Evaluator(first, options)
+        self._files, self._dumps = score_files, dumps
+        self._boards = Boards(score_files.directory)
+
+    def evaluate(self, trained: TrainedModel, dataset: EvalSet, tag: str) -> Evaluation:
+        _log.info(
+            f"Evaluating %s on {len(dataset.source):,} examples of %s.", trained, dataset.pattern
+        )
+        with self._files.dumps(trained.step, tag, self._dumps) as dump:
+            evaluation = self._evaluator.evaluate(trained, dataset, dump)
+            self._boards.write(
+                tag,
+                trained.step,
+                evaluation.scores,
+                evaluation.gallery.samples() if self._dumps else (),
+            )
+        self._files.write_scores(evaluation, tag)
+        if self._dumps:
+            _log.info(console.samples(evaluation))
+        truncated, capped = (
+            evaluation.counts[name] for name in ("inputs_truncated", "outputs_capped")
+        )
+        _log.info(describe_limits(trained.params, len(dataset.source), truncated, capped))
+        return evaluation
+
+    def measure(self, trained: TrainedModel, dataset: EvalSet) -> Mapping[str, float]:
+        """Takes only the figures that need no decoding."""
+        return self._evaluator.likelihood.measure(trained.weights, dataset.source.texts())
+
+    def plot(self, name: str, step: int, figures: Mapping[str, float]) -> None:
+        with self._files.writing():
+            self._boards.write(name, step, figures)
+
+    def write_report(
+        self,
+        trained: TrainedModel,
+        evaluations: Sequence[Evaluation],
+        tag: str,
+        output: files.Output | None = None,
+    ) -> None:
+        """Without an `output`, only if dumps are wanted, since it holds the texts too."""
+        if not (output or self._dumps):
+            return
+        output = output or files.Output(
+            str(self._files.path("report", trained.step, tag, "html")), "--report"
+        )
+        charts = curves.of_run(RunDirectory(trained.prefix.parent), self._files, evaluations)
+        output.write(report.render(str(trained), evaluations, charts))
+        _log.info("The report is %s.", output.path)
+
+    def close(self) -> None:
+        self._boards.close()

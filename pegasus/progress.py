@@ -1,0 +1,61 @@
+"""Shows the progress of long work: a bar on a terminal, plain lines anywhere else."""
+
+import logging
+import time
+from typing import Self
+
+from tqdm import tqdm
+
+_log = logging.getLogger(__name__)
+
+# Slow work says that it is alive even when no figures are due.
+_LONGEST_SILENCE_SECONDS = 60
+
+
+class Progress:
+    def __init__(self, unit: str, last: int, first: int = 0, *, fleeting: bool = False) -> None:
+        """A `fleeting` bar appears only if the work takes a while, and is then wiped."""
+        self._unit, self._first, self._done, self._last = unit, first, first, last
+        self._began = self._spoke = time.monotonic()
+        self._bar = tqdm(
+            initial=first,
+            total=last,
+            unit=unit,
+            dynamic_ncols=True,
+            smoothing=0.05,
+            leave=not fleeting,
+            delay=2 if fleeting else 0,
+            disable=None,  # Which tqdm reads as: unless on a terminal.
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.close()
+
+    def add(self, count: int) -> None:
+        self.reach(self._done + count)
+
+    def reach(self, done: int) -> None:
+        self._done = done
+        if not self._bar.disable:
+            if done > self._bar.n:
+                self._bar.update(done - self._bar.n)
+        elif time.monotonic() - self._spoke > _LONGEST_SILENCE_SECONDS:
+            self._say()
+
+    def report(self, brief: list[str], full: list[str]) -> None:
+        """Shows the `brief` figures beside the bar, or the `full` ones in a line."""
+        if self._bar.disable:
+            self._say(*full)
+        else:
+            self._bar.set_postfix_str(", ".join(brief))
+
+    def _say(self, *figures: str) -> None:
+        self._spoke = time.monotonic()
+        parts = [f"{self._unit} {self._done}/{self._last}", *figures]
+        if self._first < self._done < self._last:
+            pace = (self._spoke - self._began) / (self._done - self._first)
+            parts.append(f"ETA {tqdm.format_interval(pace * (self._last - self._done))}")
+        _log.info("  ".join(parts))

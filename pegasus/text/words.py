@@ -1,0 +1,33 @@
+"""Finds words and sentences in any script."""
+
+import unicodedata
+
+import regex
+
+# Scripts that put no spaces between words. Each of their characters counts as one.
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
+_CHARACTER = regex.compile(_UNSPACED + r"\p{M}*")
+_WORD = regex.compile(r"[\p{L}\p{N}][\p{L}\p{N}\p{M}]*")
+_NON_LATIN_LETTER = regex.compile(r"(?![\p{Latin}\p{Common}])\p{L}")
+_SENTENCE_END = regex.compile(r"(?<=[.!?])\s+|(?<=[。\uff01\uff1f।؟])\s*|\n")
+
+
+def spaced(text: str) -> str:
+    """Puts spaces around each character of a script that has none."""
+    return _CHARACTER.sub(r" \g<0> ", text)
+
+
+def words(text: str) -> list[str]:
+    """Returns runs of letters and digits, without case."""
+    return _WORD.findall(spaced(unicodedata.normalize("NFKC", text).casefold()))
+
+
+def non_latin_share(text: str) -> float:
+    """Of the words that are not numbers."""
+    lettered = [word for word in words(text) if not word.isnumeric()]
+    return sum(bool(_NON_LATIN_LETTER.search(word)) for word in lettered) / max(len(lettered), 1)
+
+
+def sentences(text: str) -> list[str]:
+    """A line's end is a sentence's too. Pieces without a word are left out."""
+    return [piece for piece in _SENTENCE_END.split(text) if _WORD.search(piece)]

@@ -1,0 +1,153 @@
+"""Evaluation during training, and what follows from it: the best checkpoint, and when to stop."""
+
+import logging
+from typing import Any
+
+from pegasus.checkpoints.run_directory import RunDirectory
+from pegasus.checkpoints.trained import TrainedModel
+from pegasus.data import sources
+from pegasus.errors import UserError
+from pegasus.evaluation import console, evaluator, sets
+from pegasus.evaluation.score_files import results_json
+from pegasus.evaluation.tensorboard import Boards
+from pegasus.params.schema import Params
+from pegasus.training.options import RunOptions
+
+_log = logging.getLogger(__name__)
+
+# A share of a very short run would spend it evaluating.
+_LEAST_DEFAULT_INTERVAL = 50
+
+
+class Validation:
+    """Knows the past only from the run's evaluations.jsonl, so a restart loses nothing."""
+
+    def __init__(self, run: RunDirectory, params: Params, options: RunOptions) -> None:
+        """Opens the sets, so that a mistake in one shows before the first step."""
+        self._run, self._params, self._options = run, params, options
+        self._flags = flags = options.validation
+        self._periodic = _is_periodic(params, options)
+        wanted = flags.entries if self._periodic or flags.results else []
+        self._sets = [s.capped(params.eval_max_predictions) for s in sets.open_all(wanted, params)]
+        read = [params.train_pattern, *(dataset.pattern for dataset in self._sets)]
+        self._output = sources.output_apart_from(flags.results, "--results", read)
+        averaged = params.weight_averaging_decay > 0
+        self._settings = {s.name: evaluator.settings(params, s, averaged) for s in self._sets}
+        self._evaluator: evaluator.Evaluator | None = None
+        self._boards = Boards(run.path)
+        self._history: dict[int, dict[str, Any]] = {}
+        self._last_step = self.every_steps = 0
+
+    def begin(self, step: int, last_step: int, planned_steps: int) -> None:
+        """Recalls the evaluations up to `step`. Writes nothing."""
+        self._last_step = last_step
+        if self._periodic:
+            share = round(self._params.eval_every_ratio * planned_steps)
+            self.every_steps = self._flags.eval_every_steps or max(share, _LEAST_DEFAULT_INTERVAL)
+        self._history = {
+            line["step"]: {
+                name: results
+                for name, results in line.get("results", {}).items()
+                if results.get("settings") == self._settings.get(name)
+            }
+            for line in self._run.evaluations.read()
+            if line["step"] <= step
+        }
+
+    def is_due(self, step: int) -> bool:
+        on_the_beat = self.every_steps and step % self.every_steps == 0
+        done = self._history.get(step, {}).keys() >= self._settings.keys()
+        return bool(step and (on_the_beat or step >= self._last_step) and not done)
+
+    def evaluate(self, trained: TrainedModel) -> None:
+        """Takes weights that have been saved, so that any of them can become the best."""
+        self._evaluator = self._evaluator or evaluator.Evaluator(trained, self._options.device)
+        evaluations = [self._evaluator.evaluate(trained, dataset) for dataset in self._sets]
+        results = {e.dataset.name: e.results() for e in evaluations}
+        with self._run.writing():
+            for e in evaluations:
+                _log.info("Scored %s\n%s", console.headline(e), console.samples(e))
+                self._boards.write(f"eval_{e.dataset.name}", e.step, e.scores, e.gallery.samples())
+            self._run.evaluations.drop_after(trained.step - 1)
+            self._run.evaluations.append(trained.step, {"results": results})
+        self._history[trained.step] = results
+        self.keep_best()
+
+    def keep_best(self) -> None:
+        """Protects the best checkpoint that there still is from rotation."""
+        merits = self._merits()
+        left = [step for step in merits if self._run.has_checkpoint(step)]
+        if not left:
+            return
+        step = max(left, key=merits.__getitem__)
+        set_name, metric, direction = self._flags.criterion
+        value = self._history[step][set_name][metric]
+        best = {
+            "step": step,
+            "set": set_name,
+            "metric": metric,
+            "direction": direction,
+            "value": value,
+        }
+        before = self._run.best()
+        if best == before:
+            return
+        if before and before["step"] != step and not self._was_compared(before):
+            _log.warning(
+                "Step %d was the best under other settings, which cannot be compared with these. "
+                "Copy its checkpoint if you want it kept.",
+                before["step"],
+            )
+        self._run.mark_best(best)
+        _log.info("Best so far: step %d, with %s %.4f on %s.", step, metric, value, set_name)
+
+    @property
+    def out_of_patience(self) -> bool:
+        merits = self._merits()
+        best = max(merits, key=merits.__getitem__, default=0)
+        return 0 < self._flags.early_stopping_patience <= sum(step > best for step in merits)
+
+    def finish(self, step: int) -> None:
+        """Takes the step at which the run ended."""
+        if self.out_of_patience and step < self._last_step:
+            self._run.end_at(step)
+            _log.info(
+                "Stopped early at step %d: %s has not improved in %d evaluations. To go on, raise "
+                "--early_stopping_patience.",
+                step,
+                self._flags.criterion[1],
+                self._flags.early_stopping_patience,
+            )
+        if self._output:
+            self._output.write(results_json(self._history[step]))
+
+    def close(self) -> None:
+        self._boards.close()
+
+    def _was_compared(self, best: dict[str, Any]) -> bool:
+        criterion = tuple(best.get(key) for key in ("set", "metric", "direction"))
+        return criterion == self._flags.criterion and best["step"] in self._merits()
+
+    def _merits(self) -> dict[int, float]:
+        """Higher is better. In order of steps, so that `max` takes the earlier of two equals."""
+        set_name, metric, direction = self._flags.criterion
+        return {
+            step: results[set_name][metric] * (1 if direction == "max" else -1)
+            for step, results in sorted(self._history.items())
+            if self._periodic and set_name in results
+        }
+
+
+def _is_periodic(params: Params, options: RunOptions) -> bool:
+    flags = options.validation
+    needy = flags.flags_that_need_periodic()
+    if flags.eval_every_steps is not None:
+        periodic = flags.eval_every_steps > 0
+    elif params.eval_every_ratio and not (params.dev_pattern or flags.eval_sets or needy):
+        _log.info("There is no dev_pattern, so the run will not be evaluated.")
+        periodic = False
+    else:
+        periodic = params.eval_every_ratio > 0
+    if needy and not periodic:
+        raise UserError(f"{needy[0]} needs evaluations during training. Set --eval_every_steps.")
+    return periodic
