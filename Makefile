@@ -30,7 +30,7 @@ demo: install
 	  --text="After the storm, the museum in Lima will stay shut until Friday."
 
 test: .venv/installed-test
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -m "not slow" --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 test-slow: .venv/installed-test
 	$(BIN)/pytest -m slow

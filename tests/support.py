@@ -3,6 +3,8 @@
 import json
 import os
 import pathlib
+import re
+import shutil
 import subprocess
 import sys
 
@@ -16,6 +18,7 @@ from pegasus.params import estimator_utils, overrides, registry
 ROOT = pathlib.Path(__file__).parent.parent
 REFERENCE = ROOT / "tests/reference"
 CHECKPOINT = REFERENCE / "model.ckpt-1500"
+DEV = f"jsonl:{REFERENCE}/dev.jsonl"
 AESLC = ROOT.parent / "shared/data/aeslc"
 needs_aeslc = pytest.mark.skipif(not AESLC.is_dir(), reason=f"the AESLC corpus is not at {AESLC}")
 
@@ -75,19 +78,87 @@ def environment(**extra):
     return inherited | {"PYTHONPATH": str(ROOT)} | {k: str(v) for k, v in extra.items()}
 
 
-def run(*command, cwd=None, timeout=600, **variables):
+def run(*command, cwd=None, timeout=600, stdin="", **variables):
     return subprocess.run(
         list(map(str, command)),
         cwd=cwd,
         env=environment(**variables),
+        input=stdin,
         capture_output=True,
         text=True,
         timeout=timeout,
     )
 
 
+def json_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
 def metrics(model_dir):
-    return [json.loads(line) for line in (model_dir / "metrics.jsonl").read_text().splitlines()]
+    return json_lines(model_dir / "metrics.jsonl")
+
+
+def evaluations(model_dir):
+    return json_lines(model_dir / "evaluations.jsonl")
+
+
+def reference_json(name):
+    return json.loads((REFERENCE / name).read_text())
+
+
+def board(directory):
+    """Returns TensorBoard's view of a directory, as {tag: {step: value}}."""
+    from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
+    from tensorboard.util.tensor_util import make_ndarray
+
+    tags = {}
+    for file in sorted(directory.glob("events.out.tfevents.*")):
+        for event in EventFileLoader(str(file)).Load():
+            for value in event.summary.value:
+                tags.setdefault(value.tag, {})[event.step] = make_ndarray(value.tensor).item()
+    return tags
+
+
+def copy_checkpoint(directory, step=1500):
+    directory.mkdir(exist_ok=True)
+    for path in sorted(REFERENCE.glob("model.ckpt-1500.*")):  # The index comes last.
+        partial = shutil.copyfile(path, directory / "partial")
+        partial.rename(directory / path.name.replace("1500", str(step)))
+
+
+def reference_run(directory, steps=(1500,), last_step=1500, **values):
+    """Makes a run of ours around the reference checkpoint."""
+    from pegasus import files
+    from pegasus.checkpoints.run_directory import RunDirectory
+    from pegasus.text.vocabulary import Vocabulary
+
+    params = reference_params(**{"dev_pattern": DEV, "test_pattern": DEV} | values)
+    vocabulary = Vocabulary.load(files.Path(params.vocab_filename), params.encoder_type)
+    params.vocab_filename = "/moved/since/vocab.model"
+    RunDirectory(files.Path(directory)).record(params, vocabulary, last_step)
+    for step in steps:
+        copy_checkpoint(directory, step)
+    return directory
+
+
+def assert_error(result, message):
+    assert result.returncode == 2, result.stderr
+    assert "Traceback" not in result.stderr
+    assert re.search(f"(?m)^Error: .*{message}", result.stderr), result.stderr
+
+
+def make_decoder(model, batch_size, xla=False, most_steps=1000, **values):
+    from pegasus.decoding.decoder import Decoder
+    from pegasus.decoding.search import Search, Settings
+    from pegasus.devices.device import Device
+
+    search = Search(model, Settings.from_params(reference_params(**values)), eos_id=1)
+    return Decoder(search, Device(is_gpu=False, xla=xla), batch_size, 128, most_steps)
+
+
+def up_to_eos(ids):
+    ids = list(map(int, ids))
+    return ids[: ids.index(1) + 1] if 1 in ids else ids
 
 
 def saved_steps(model_dir):
@@ -102,7 +173,7 @@ def tensors(prefix):
 
 
 def snapshot(directory):
-    return {path.name: path.read_bytes() for path in directory.iterdir()}
+    return {path: path.read_bytes() for path in directory.rglob("*") if path.is_file()}
 
 
 def write_jsonl(path, pairs):
@@ -111,7 +182,7 @@ def write_jsonl(path, pairs):
 
 
 def all_texts(source):
-    return [pair for part in source.parts for b in part.blocks() for pair in b.read().texts()]
+    return list(source.texts())
 
 
 def unpadded(inputs, targets):

@@ -1,10 +1,12 @@
+import json
 import re
+import shlex
 import shutil
 import sys
 
 import pytest
 
-from tests.support import PEGASUS, ROOT, run, saved_steps
+from tests.support import PEGASUS, ROOT, json_lines, run, saved_steps
 
 
 @pytest.fixture
@@ -26,19 +28,37 @@ def test_the_api_example(checkout):
     assert saved_steps(checkout / "runs/notices") == [0, 5, 10]
 
 
-def test_the_data_example(checkout):
-    result = run(*PEGASUS, *first_example("data.md", "sh").split()[1:], cwd=checkout)
+def test_the_examples_of_data_summarizing_and_evaluation(checkout):
+    shutil.copy(ROOT / "README.md", checkout)
+    pages = ("data.md", "summarizing.md", "evaluation.md")
+    script = f'pegasus() {{ {shlex.join(PEGASUS)} "$@"; }}\n'
+    script += "".join(first_example(page, "sh") for page in pages)
+    result = run("bash", "-ec", script, cwd=checkout)
     assert result.returncode == 0, result.stderr
     assert saved_steps(checkout / "runs/sample") == [0, 3]
+    assert len(json_lines(checkout / "summaries.jsonl")) == 8
+    assert list(json.loads((checkout / "scores.json").read_text())) == ["train", "mine"]
 
 
 def test_the_flag_file(checkout):
     flags = ["--flagfile=params/aeslc_small.flags", "--model_dir=run", "--use_tpu"]
     # That refusal comes after the flags, params and pattern have been accepted.
-    assert "cannot train on a TPU" in run(*PEGASUS, "train", *flags, cwd=checkout).stderr
+    assert "cannot use a TPU" in run(*PEGASUS, "train", *flags, cwd=checkout).stderr
 
 
-def test_every_flag_is_documented():
-    flags = re.findall(r"(?m)^  --(?:\[no\])?(\w+):", run(*PEGASUS, "train", "--help").stdout)
-    documented = re.findall(r"(?m)^\| `--(\w+)`", (ROOT / "docs/training.md").read_text())
-    assert sorted(flags) == sorted(documented)
+def test_every_flag_is_documented_and_no_other():
+    pages = {
+        "train": ["training"],
+        "summarize": ["summarizing"],
+        "evaluate": ["summarizing", "evaluation"],
+        "continuous_eval": ["summarizing", "evaluation"],
+    }
+    all_flags, all_documented = set(), set()
+    for verb, own in pages.items():
+        flags = set(re.findall(r"(?m)^  --(?:\[no\])?(\w+):", run(*PEGASUS, verb, "--help").stdout))
+        text = "".join((ROOT / f"docs/{page}.md").read_text() for page in [*own, "accelerators"])
+        documented = set(re.findall(r"(?m)^\| `--(\w+)`", text))
+        assert flags <= documented, verb
+        all_flags |= flags
+        all_documented |= documented
+    assert all_flags == all_documented

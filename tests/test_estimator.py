@@ -6,19 +6,23 @@ import shutil
 
 import numpy as np
 import pytest
-from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 
 from pegasus.data import infeed, packing
 from pegasus.errors import UserError
-from pegasus.evaluation.trained_model import TrainedModel
 from pegasus.params import registry
 from pegasus.training import feed
 from pegasus.training.device_loop import DeviceLoop
 from pegasus.training.step import Step
 from tests import support
-from tests.support import TINY, input_fn, make_estimator, metrics, reference_params, saved_steps
-
-DEV = f"jsonl:{support.REFERENCE}/dev.jsonl"
+from tests.support import (
+    DEV,
+    TINY,
+    input_fn,
+    make_estimator,
+    metrics,
+    reference_params,
+    saved_steps,
+)
 
 
 def spy(monkeypatch, owner, name):
@@ -71,13 +75,8 @@ def test_tokens_per_sec_counts_real_tokens(twelve_steps):
 
 
 def test_tensorboard_gets_the_same_figures(twelve_steps):
-    (events,) = twelve_steps.glob("events.out.tfevents.*")
-    last = {}
-    for event in EventFileLoader(str(events)).Load():
-        for value in event.summary.value:
-            last |= {"step": event.step, value.tag: np.frombuffer(value.tensor.tensor_content, "f")}
-    assert set(last) == {"step", "loss", "learning_rate", "examples_per_sec", "tokens_per_sec"}
-    assert {k: np.ravel(v)[0] for k, v in last.items()} == pytest.approx(metrics(twelve_steps)[-1])
+    last = {tag: values[12] for tag, values in support.board(twelve_steps).items()}
+    assert {"step": 12, **last} == pytest.approx(metrics(twelve_steps)[-1])
 
 
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path, monkeypatch, twelve_steps):
@@ -112,13 +111,19 @@ def test_dropout_differs_by_step_and_everything_by_seed(tmp_path, twelve_steps):
 def test_a_preset_trains_a_vocabulary_and_warms_up_in_proportion(tmp_path):
     params = registry.get_params("small")(
         support.override_string(
-            **TINY, train_pattern=DEV, vocab_filename="", num_epochs=10, warmup_ratio=0.2
+            **TINY,
+            train_pattern=DEV,
+            dev_pattern=DEV,
+            vocab_filename="",
+            num_epochs=10,
+            warmup_ratio=0.2,
         )
     )
     make_estimator(tmp_path, params, save_summary_steps=1).train(input_fn(params))
     lines = metrics(tmp_path)
     assert [line["learning_rate"] for line in lines] == [0.0025, 0.005, 0.0075] + [0.01] * 17
-    assert TrainedModel(str(tmp_path)).loss(DEV) < lines[0]["loss"] - 0.5
+    (evaluation,) = support.evaluations(tmp_path)  # A preset evaluates without being asked.
+    assert evaluation["results"]["dev"]["loss"] < lines[0]["loss"] - 0.5
 
 
 def test_a_finished_run_is_left_alone(twelve_steps, log):

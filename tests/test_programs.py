@@ -39,7 +39,7 @@ def no_tensorflow(tmp_path):
     return f"{tmp_path}{os.pathsep}{ROOT}"
 
 
-@pytest.mark.parametrize("verb", ["train", "params"])
+@pytest.mark.parametrize("verb", ["train", "evaluate", "continuous_eval", "summarize", "params"])
 def test_every_way_to_start_is_one_program(verb, no_tensorflow, tmp_path):
     paths = {"verb": no_tensorflow, "module": no_tensorflow, "file": tmp_path}
     results = [
@@ -72,13 +72,18 @@ def test_params_lists_and_shows(no_tensorflow):
         ("--params=pegasus_large", "cannot pre-train"),
         ("--params=small", "Set train_pattern"),
         ("--param_overrides=drop_out=0", 'Did you mean "dropout"'),
-        ("--use_tpu", "cannot train on a TPU"),
+        ("--use_tpu", "cannot use a TPU"),
         ("--master=grpc://127.0.0.1:8470", "Remove --master"),
         ("--num_shards=0", "--num_shards must be at least 1"),
         ("--train_infeed_parallelism=0", "at least 1"),
         ("--train_steps_overrides=10,x", "whole numbers"),
         ("--train_steps_overrides=0", "at least one above 0"),
         ("--tfds_train_examples=5", "needs a TFDS train_pattern"),
+        ("--eval_every_steps=-1", "at least 0"),
+        ("--eval_sets=news", "NAME=PATTERN"),
+        ("--best_set=test", "Add it to --eval_sets"),
+        ("--best_metric=rouge2", 'Did you mean "rouge2-'),
+        ("--best_metric=word-P", "Set --best_direction"),
         ("batch_size=4", 'Unexpected argument "batch_size=4"'),
     ],
 )

@@ -4,7 +4,6 @@ import json
 
 import numpy as np
 import pytest
-from pegasus.decoding.greedy import greedy
 
 from pegasus import files
 from pegasus.backend import tf
@@ -24,7 +23,16 @@ from pegasus.training.feed import make_feed
 from pegasus.training.schedule import Schedule
 from pegasus.training.state import TrainState
 from pegasus.training.step import Step
-from tests.support import CHECKPOINT, REFERENCE, padded_rows, reference_model, tensors, unpadded
+from tests.support import (
+    CHECKPOINT,
+    REFERENCE,
+    make_decoder,
+    padded_rows,
+    reference_model,
+    tensors,
+    unpadded,
+    up_to_eos,
+)
 
 TOKENS = json.loads((REFERENCE / "tokens.json").read_text())
 DECODES = json.loads((REFERENCE / "decodes.json").read_text())
@@ -115,9 +123,23 @@ def test_loss(smoothing, name):
     assert mean == pytest.approx(float(FORWARD[f"loss_smoothing_{name}"]), rel=1e-5)
 
 
-def test_greedy_summaries():
-    ids = greedy(*reference_model(), padded_rows(np.array(DECODES["inputs"])), 16, eos_id=1)
-    assert list(map(vocabulary().decode, ids)) == DECODES["runs"]["greedy"]["text"]
+@pytest.mark.parametrize("name", DECODES["runs"])
+@pytest.mark.parametrize("batch_size", [1, 5, 32])
+def test_decodes(name, batch_size):
+    assert_decodes(name, batch_size, xla=False)
+
+
+@pytest.mark.parametrize("name", ["greedy", "beam4_min5_max10"])
+def test_decodes_with_xla(name):
+    assert_decodes(name, 20, xla=True)
+
+
+def assert_decodes(name, batch_size, xla):
+    run, (model, weights) = DECODES["runs"][name], reference_model()
+    inputs = [row[row > 0] for row in np.array(DECODES["inputs"], np.int32)]
+    ids = make_decoder(model, batch_size, xla=xla, **run["params"]).decode(weights, inputs)
+    assert ids.tolist() == [pad(up_to_eos(row), len(row)) for row in run["ids"]]
+    assert list(map(vocabulary().decode, ids)) == run["text"]
 
 
 @pytest.mark.parametrize("path", ["padded", "tuned", "tuned_xla"])

@@ -22,7 +22,7 @@ def tf_example(**features):
     for name, texts in features.items():
         example.features.feature[name].bytes_list.value.extend(texts)
     example.features.feature["number"].int64_list.value.append(7)
-    return example.SerializeToString()
+    return example.SerializeToString(deterministic=True)
 
 
 def write_tfrecord(path, records, compression=""):

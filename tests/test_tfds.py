@@ -31,6 +31,8 @@ def prepare(data_dir, base, sizes, config=None):
             }
             if "density_bin" in example:
                 example["density_bin"] = "abstractive" if n % 3 == 0 else "mixed"
+            if "subject_line" in example and split != "train":
+                example["subject_line"] += "\n"  # As the real builder leaves it.
             yield n, example
 
     with pytest.MonkeyPatch.context() as patch:
@@ -123,3 +125,9 @@ def test_tfds_train_examples_with_a_transformed_set(builders, tmp_path):
     result = run(*PEGASUS, "train", *flags, "--tfds_train_examples=20")
     assert result.returncode == 0, result.stderr
     assert result.stderr.startswith("Training from step 0 to 5 on 20 examples")
+
+
+@pytest.mark.usefixtures("builders")
+def test_aeslc_references_lose_their_stray_line_feed():
+    targets = [pair.targets for pair in open_source("tfds:aeslc-validation").texts()]
+    assert sorted(targets) == [f"subject_line validation {n}" for n in range(9)]

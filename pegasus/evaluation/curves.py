@@ -32,19 +32,20 @@ class Chart:
 
 
 def of_run(run: RunDirectory, score_files: ScoreFiles, now: Sequence[Evaluation]) -> list[Chart]:
-    """Draws on the evaluations during training and on those filed since."""
-    past = [
-        *(line.get("results") for line in run.evaluations.read()),
-        *score_files.earlier_results(),
-    ]
-    results = [*past, {evaluation.dataset.name: evaluation.results() for evaluation in now}]
+    """Joins scores of earlier steps into a line only with those taken under the same settings."""
+    past = [line.get("results") for line in run.evaluations.read()]
+    past += score_files.earlier_results()
     training = run.metrics.read()
+    lines: dict[str, list[Any]] = {}
+    for evaluation in now:
+        name = evaluation.dataset.name
+        lines[name] = []
+        for results in [*_of_set(past, name), evaluation.results()]:
+            changes = _differences(results.get("settings"), evaluation.settings)
+            lines.setdefault(", ".join([name, *changes]), []).append(results)
 
     def by_set(score: str, scale: float = 1) -> dict[str, Series]:
-        return {
-            name: _series((r.get(name) for r in results if isinstance(r, dict)), score, scale)
-            for name in (evaluation.dataset.name for evaluation in now)
-        }
+        return {name: _series(records, score, scale) for name, records in lines.items()}
 
     charts = {
         "Loss": by_set("loss") | {"training, with dropout": _series(training, "loss")},
@@ -58,8 +59,18 @@ def of_run(run: RunDirectory, score_files: ScoreFiles, now: Sequence[Evaluation]
     ]
 
 
-def _series(records: Iterable[Any], key: str, scale: float = 1) -> Series:
-    pairs = ((r.get("step"), r.get(key)) for r in records if isinstance(r, dict))
+def _of_set(results: Iterable[Any], name: str) -> list[dict[str, Any]]:
+    return [r[name] for r in results if isinstance(r, dict) and isinstance(r.get(name), dict)]
+
+
+def _differences(theirs: Any, ours: Any, name: str = "settings") -> list[str]:
+    if isinstance(theirs, dict) and isinstance(ours, dict):
+        return [found for key in ours for found in _differences(theirs.get(key), ours[key], key)]
+    return [] if theirs == ours else [f"{name} {theirs}"]
+
+
+def _series(records: Iterable[Mapping[str, Any]], key: str, scale: float = 1) -> Series:
+    pairs = ((r.get("step"), r.get(key)) for r in records)
     return {
         step: scale * value
         for step, value in pairs

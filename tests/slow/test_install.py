@@ -23,6 +23,7 @@ def test_pip_gives_a_command_that_trains_anywhere(tmp_path):
         succeed(programs / "pip", "install", source, cwd=clone)
         flags = ["--params=demo", f"--train_steps_overrides={steps}", "--model_dir=run"]
         succeed(programs / "pegasus", "train", *flags, cwd=tmp_path)
+        succeed(programs / "pegasus", "evaluate", "--model_dir=run", cwd=tmp_path)
         succeed(programs / "pip", "uninstall", "--yes", "pegasus-trainer")
     shutil.rmtree(programs.parent)
     assert saved_steps(tmp_path / "run") == [0, 1, 2]

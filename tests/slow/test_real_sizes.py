@@ -1,3 +1,4 @@
+import json
 import tarfile
 
 import psutil
@@ -11,9 +12,9 @@ pytestmark = pytest.mark.slow
 def test_the_demo_summarizes_unseen_inputs(tmp_path):
     trained = run(*PEGASUS, "train", "--params=demo", f"--model_dir={tmp_path}")
     assert trained.returncode == 0, trained.stderr
-    shown = run(PEGASUS[0], "-m", "tools.show_summaries", tmp_path).stdout
-    right, _, count = shown.splitlines()[-1].split()[:3]
-    assert int(right) >= 0.98 * int(count), shown
+    flags = [f"--model_dir={tmp_path}", "--evaluate_test", f"--results={tmp_path}/scores.json"]
+    assert run(*PEGASUS, "evaluate", *flags).returncode == 0
+    assert json.loads((tmp_path / "scores.json").read_text())["test"]["rouge2-F"] >= 0.99
 
 
 @needs_aeslc
