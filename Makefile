@@ -1,26 +1,34 @@
-# Each target installs what it needs into .venv.
+# Each target installs what it needs into $(VENV). PEGASUS_TPU=1 or 0 overrides the look for a TPU.
 PYTHON ?= python3
-BIN := .venv/bin
-INSTALL := -m pip install --quiet --disable-pip-version-check
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := -m pip --quiet --disable-pip-version-check
+REQUIREMENTS := $(shell PEGASUS_TPU=$(PEGASUS_TPU) $(PYTHON) pegasus/devices/tpu_chips.py)
+INSTALLED := $(VENV)/has-$(REQUIREMENTS)
+PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
-.PHONY: install demo test test-slow lint bench
+.PHONY: install demo test test-slow test-tpu lint bench
 
-install: .venv/installed
+install: $(INSTALLED)
 
-.venv/installed: requirements.txt pyproject.toml
+# The two builds of TensorFlow own the same files, so one must go before the other comes.
+$(INSTALLED): $(REQUIREMENTS) pyproject.toml
 	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 14) or \
 	  sys.exit("Python 3.11-3.13 is needed. Name one, as in: make PYTHON=python3.12")'
-	$(PYTHON) -m venv .venv
-	$(BIN)/python $(INSTALL) -r requirements.txt -e .
+	$(PYTHON) -m venv $(VENV)
+	@test -e $@ || { $(BIN)/python $(PIP) -qq uninstall --yes tensorflow tensorflow-tpu && \
+	  rm -f $(VENV)/has-*; }
+	$(BIN)/python $(PIP) install -r $(REQUIREMENTS)
+	$(BIN)/python $(PIP) install --no-deps -e .
 	@touch $@
 
-.venv/installed-%: tools/requirements-%.txt .venv/installed
-	$(BIN)/python $(INSTALL) -r $<
+$(VENV)/installed-%: tools/requirements-%.txt $(INSTALLED)
+	$(BIN)/python $(PIP) install -r $<
 	@touch $@
 
 .venv-peer/installed: benchmarks/requirements.txt
 	$(PYTHON) -m venv .venv-peer
-	.venv-peer/bin/python $(INSTALL) -r $<
+	.venv-peer/bin/python $(PIP) install -r $<
 	@touch $@
 
 demo: install
@@ -29,16 +37,24 @@ demo: install
 	$(BIN)/pegasus summarize --model_dir=runs/demo \
 	  --text="After the storm, the museum in Lima will stay shut until Friday."
 
-test: .venv/installed-test
-	$(BIN)/pytest -m "not slow" --numprocesses=auto --maxprocesses=4 --dist=loadfile
+test: $(VENV)/installed-test
+	$(PYTEST) -m "not slow and not tpu_compiler"
 
-test-slow: .venv/installed-test
+test-slow: $(VENV)/installed-test
 	$(BIN)/pytest -m slow
 
-lint: .venv/installed-lint
+# The core tests on TensorFlow's TPU build, and the real TPU compiler. Neither needs a TPU.
+test-tpu:
+	$(MAKE) VENV=.venv-tpu PEGASUS_TPU=1 .venv-tpu/installed-test
+	.venv-tpu/bin/pegasus preflight --setup
+	.venv-tpu/bin/pytest --numprocesses=2 --dist=loadfile \
+	  $(patsubst %,tests/test_%.py,preflight tpu reference model search estimator distribution gcs)
+
+lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	"$$(tools/conda-tool.sh shellcheck 0.11.0)/bin/shellcheck" .ci/run ops/*.sh tools/*.sh
 
 ifneq ($(filter bench,$(MAKECMDGOALS)),)
 ifeq ($(and $(DATA),$(VOCAB)),)

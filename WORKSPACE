@@ -4,8 +4,6 @@ load("//tools:environment.bzl", "python_environment")
 
 python_environment(
     name = "python_environment",
-    requirements = [
-        "//:requirements.txt",
-        "//tools:requirements-test.txt",
-    ],
+    chooser = "//pegasus:devices/tpu_chips.py",
+    test_requirements = "//tools:requirements-test.txt",
 )

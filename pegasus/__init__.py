@@ -16,11 +16,15 @@ def load(
     averaged: bool | None = None,
     params: str | None = None,
     param_overrides: str | None = None,
+    device: str = "auto",
 ) -> "Summarizer":
     """Opens a run or a checkpoint. Each argument means what the summarize flag of its name does."""
     # Late, because input workers and `--help` import this package and need no TensorFlow.
     from pegasus.decoding.summarizer import Summarizer
+    from pegasus.devices.options import DeviceOptions
+    from pegasus.devices.selection import open_device
     from pegasus.evaluation.choice import ModelChoice
 
     choice = ModelChoice(os.fspath(model_dir), params, param_overrides, best, averaged)
-    return Summarizer(choice.open(choice.find()))
+    opened = open_device(DeviceOptions(device=device))
+    return Summarizer(choice.open(choice.find()), opened)

@@ -1,16 +1,17 @@
 """Imports TensorFlow tuned and quiet. Every other module takes `tf` from here."""
 
 import contextlib
+import functools
 import os
 import sys
 import tempfile
 from collections.abc import Iterator
 
-__all__ = ["cpu_kernels", "has_gpu", "start_xla", "tf", "without_grappler"]
+__all__ = ["cpu_kernels", "quietly", "start_xla", "tf", "without_grappler"]
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """Holds standard error back, and shows it only after a failure."""
     if os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "0":
         yield
@@ -34,21 +35,26 @@ def _quietly() -> Iterator[None]:
 
 # TensorFlow leaves oneDNN off on some CPUs where it is much faster.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+# Once loaded, libtpu takes the chips and asks the metadata host. --use_tpu has set this to 1.
+os.environ.setdefault("TPU_LOAD_LIBRARY", "0")
+# Shuffling reads small pieces of many files, and each would otherwise fetch 64 MB from gs://.
+os.environ.setdefault("GCS_READ_CACHE_BLOCK_SIZE_MB", "1")
 
-with _quietly():
+with quietly():
     import tensorflow as tf  # noqa: TID251
 
-    _gpus = tf.config.list_physical_devices("GPU")
+    tf.config.list_physical_devices()  # The first look for GPUs is noisy too.
 
 
-def has_gpu() -> bool:
-    return bool(_gpus)
-
-
-def start_xla() -> None:
-    """Gets the announcements that TensorFlow 2.19 makes at XLA's first use over with."""
-    with _quietly():
-        tf.function(tf.square, jit_compile=True, autograph=False)(tf.constant(1.0))
+@functools.cache
+def start_xla() -> bool:
+    """Returns whether this build has XLA off a TPU, and gets its announcements over with."""
+    with quietly():
+        try:
+            tf.function(tf.square, jit_compile=True, autograph=False)(tf.constant(1.0))
+        except tf.errors.NotFoundError:
+            return False
+    return True
 
 
 @contextlib.contextmanager

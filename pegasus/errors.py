@@ -1,4 +1,4 @@
-"""The error for mistakes that a user can put right."""
+"""The errors that a user can act on."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,10 @@ from collections.abc import Iterable
 
 class UserError(ValueError):
     """Names a cause and its fix. The programs print it without a traceback."""
+
+
+class LostContact(RuntimeError):
+    """Another host has gone. The programs print it without a traceback, and exit as failed."""
 
 
 def suggest(wrong: str, names: Iterable[str]) -> str:

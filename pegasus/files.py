@@ -1,8 +1,10 @@
 """Paths, and files that are replaced whole or not at all."""
 
 import contextlib
+import fnmatch
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from typing import IO
@@ -11,21 +13,34 @@ from etils.epath import Path as Path
 
 from pegasus.errors import UserError
 
+_DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
+
 
 def user_path(text: str) -> Path:
-    # A shell leaves ~ alone inside --flag=~/x and name=~/x.
-    return Path(os.path.expanduser(text))
+    if "://" not in text:
+        return Path(os.path.expanduser(text))  # A shell leaves ~ alone in --flag=~/x and name=~/x.
+    if not text.startswith("gs://"):
+        raise UserError(f"Cannot use {text}. Name a local path or one that begins with gs://.")
+    import pegasus.backend  # noqa: F401  Before epath imports TensorFlow, untuned and noisily.
+
+    path = Path(text)
+    with reported(f"reach {text}", "Check the bucket's name and your Google credentials."):
+        path.exists()
+    return path
 
 
-def glob(directory: Path, pattern: str) -> list[Path]:
-    return sorted(directory.glob(pattern))
+def named(directory: Path, pattern: str) -> list[Path]:
+    """Lists a directory's files by a glob for their names. Its own name may hold anything."""
+    with reported(f"list {directory}", "Check its permissions."):
+        found = list(directory.iterdir()) if directory.is_dir() else []
+    return sorted(path for path in found if fnmatch.fnmatchcase(path.name, pattern))
 
 
 def matches(pattern: Path) -> list[Path]:
     """Searches from the last fixed directory, whose scheme decides the file system."""
     wild = (at for at, part in enumerate(pattern.parts) if set(part) & set("*?["))
     first = next(wild, len(pattern.parts) - 1)
-    return glob(Path(*pattern.parts[:first]), "/".join(pattern.parts[first:]))
+    return sorted(Path(*pattern.parts[:first]).glob("/".join(pattern.parts[first:])))
 
 
 @contextlib.contextmanager
@@ -37,6 +52,13 @@ def reported(action: str, fix: str) -> Iterator[None]:
         raise  # The reader has had enough, which is no mistake.
     except OSError as error:
         raise UserError(f"Cannot {action}: {error.strerror or error}. {fix}") from error
+    except Exception as error:
+        # TensorFlow, which also serves gs://, has errors of its own. It may not be imported yet.
+        errors = getattr(sys.modules.get("tensorflow"), "errors", None)
+        if not (errors and isinstance(error, errors.OpError)):
+            raise
+        cause = str(error).rpartition("}} ")[2].partition(" [Op:")[0]
+        raise UserError(f"Cannot {action}: {' '.join(cause.split())}. {fix}") from error
 
 
 def is_stream(path: Path) -> bool:
@@ -75,14 +97,18 @@ def write_atomically(path: Path, data: bytes) -> None:
 class Output:
     """A file that a flag names. It is checked before the work and replaced only after it."""
 
-    def __init__(self, location: str, flag: str, inputs: Iterable[Path] = ()) -> None:
+    def __init__(self, location: str, flag: str, precious: Iterable[Path] = ()) -> None:
+        if not location:
+            raise UserError(f"{flag} is empty. Name a file, or remove the flag.")
         self.path, self._flag = user_path(location), flag
-        if is_stream(self.path):
+        # /dev/stdout may lead to a file that the shell has opened, and perhaps for appending.
+        self.is_stream = is_stream(self.path) or location.startswith(_DESCRIPTORS)
+        if self.is_stream:
             return
         if self.path.is_dir() or location.endswith("/"):
             raise UserError(f"{flag}={location} is a directory. Name a file in it.")
-        if any(os.path.realpath(other) == os.path.realpath(self.path) for other in inputs):
-            raise UserError(f"{flag}={location} would replace the input. Name another file.")
+        if any(os.path.realpath(other) == os.path.realpath(self.path) for other in precious):
+            raise UserError(f"{flag}={location} would replace a file that is in use. Name another.")
         with self._reported():
             check_writable(self.path.parent)
             if os.path.exists(self.path):
@@ -91,8 +117,9 @@ class Output:
     @contextlib.contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         with self._reported():
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            with self.path.open("ab") if is_stream(self.path) else replacing(self.path) as file:
+            if not self.is_stream:
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+            with self.path.open("ab") if self.is_stream else replacing(self.path) as file:
                 yield file
 
     def write(self, text: str) -> None:

@@ -5,6 +5,7 @@ py_library(
     srcs = [
         "__init__.py",
         "conftest.py",
+        "mock_gcs.py",
         "support.py",
     ],
     data = glob(["reference/*"]) + ["//:test_inputs"],

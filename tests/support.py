@@ -1,12 +1,17 @@
 """Paths, settings and small helpers that several test files use."""
 
+import contextlib
+import importlib.metadata
 import json
 import os
 import pathlib
+import random
 import re
 import shutil
+import socket
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -21,6 +26,9 @@ CHECKPOINT = REFERENCE / "model.ckpt-1500"
 DEV = f"jsonl:{REFERENCE}/dev.jsonl"
 AESLC = ROOT.parent / "shared/data/aeslc"
 needs_aeslc = pytest.mark.skipif(not AESLC.is_dir(), reason=f"the AESLC corpus is not at {AESLC}")
+IS_TPU_BUILD = any(importlib.metadata.distributions(name="tensorflow-tpu"))
+needs_xla = pytest.mark.skipif(IS_TPU_BUILD, reason="TensorFlow's TPU build has no XLA for a CPU")
+with_and_without_xla = pytest.mark.parametrize("xla", [False, pytest.param(True, marks=needs_xla)])
 
 # The model of the reference checkpoint.
 REFERENCE_VALUES = {
@@ -74,7 +82,7 @@ def train_flags(model_dir, **values):
 
 def environment(**extra):
     """As a user's shell has it, without what importing the package has set in this process."""
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith("TF_")}
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("TF_", "TPU_", "GCS_"))}
     return inherited | {"PYTHONPATH": str(ROOT)} | {k: str(v) for k, v in extra.items()}
 
 
@@ -147,13 +155,56 @@ def assert_error(result, message):
     assert re.search(f"(?m)^Error: .*{message}", result.stderr), result.stderr
 
 
-def make_decoder(model, batch_size, xla=False, most_steps=1000, **values):
-    from pegasus.decoding.decoder import Decoder
-    from pegasus.decoding.search import Search, Settings
-    from pegasus.devices.device import Device
+def cpu(xla=False, **options):
+    from pegasus.devices.options import DeviceOptions
+    from pegasus.devices.selection import open_device
 
-    search = Search(model, Settings.from_params(reference_params(**values)), eos_id=1)
-    return Decoder(search, Device(is_gpu=False, xla=xla), batch_size, 128, most_steps)
+    return open_device(DeviceOptions(xla=xla, **options))
+
+
+def decode(model, weights, inputs, batch_size, xla=False, most_steps=1000, **values):
+    from pegasus.decoding import decoder
+    from pegasus.decoding.search import Search, Settings
+    from pegasus.devices.device import Spread
+
+    params, device = (
+        reference_params(batch_size=batch_size, **values),
+        cpu(xla, iterations_per_loop=most_steps),
+    )
+    traced = decoder.for_device(Search(model, Settings.from_params(params), 1), device, params)
+    return np.array(decoder.decode_all(traced, Spread(device, weights), inputs, batch_size))
+
+
+@contextlib.contextmanager
+def started(*arguments, **variables):
+    options = {"stderr": subprocess.PIPE, "text": True, "env": environment(**variables)}
+    with subprocess.Popen([*PEGASUS, *arguments], stdout=subprocess.DEVNULL, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def read_until(process, text):
+    assert any(text in line for line in process.stderr), text
+
+
+def free_ports(count):
+    """Neighbouring ones, below the range from which connections take theirs."""
+    while True:
+        first = random.SystemRandom().randrange(20_000, 30_000)
+        with contextlib.suppress(OSError):
+            for port in range(first, first + count):
+                socket.create_server(("127.0.0.1", port)).close()
+            return list(range(first, first + count))
+
+
+def wait_for_port(port, process):
+    while process.poll() is None:
+        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+            return
+        time.sleep(0.1)
+    raise AssertionError("the server ended")
 
 
 def up_to_eos(ids):

@@ -43,12 +43,13 @@ def test_the_examples_of_data_summarizing_and_evaluation(checkout):
 def test_the_flag_file(checkout):
     flags = ["--flagfile=params/aeslc_small.flags", "--model_dir=run", "--use_tpu"]
     # That refusal comes after the flags, params and pattern have been accepted.
-    assert "cannot use a TPU" in run(*PEGASUS, "train", *flags, cwd=checkout).stderr
+    assert "has no TPU" in run(*PEGASUS, "train", *flags, cwd=checkout).stderr
 
 
 def test_every_flag_is_documented_and_no_other():
     pages = {
         "train": ["training"],
+        "preflight": ["memory"],
         "summarize": ["summarizing"],
         "evaluate": ["summarizing", "evaluation"],
         "continuous_eval": ["summarizing", "evaluation"],

@@ -10,7 +10,7 @@ import pytest
 from pegasus.data import infeed, packing
 from pegasus.errors import UserError
 from pegasus.params import registry
-from pegasus.training import feed
+from pegasus.training import feed, loss_scale
 from pegasus.training.device_loop import DeviceLoop
 from pegasus.training.step import Step
 from tests import support
@@ -52,13 +52,13 @@ def test_segments_save_exactly_and_trace_once(tmp_path, monkeypatch, twelve_step
     estimator.train_segments(input_fn(params), [7, 2, 8])
     estimator.train(input_fn=input_fn(params, parallelism=2), max_steps=12)
 
-    ends = np.cumsum([len(one_feed.learning_rates) for _, one_feed, _ in calls])
+    ends = np.cumsum([len(one_feed.learning_rates) for _, one_feed, *_ in calls])
     assert ends.tolist() == [3, 4, 5, 7, 8, 10, 12]
     assert saved_steps(tmp_path) == [0, 5, 7, 8, 10, 12]
     assert len(traces) == 1
     assert_same_checkpoint(tmp_path / "model.ckpt-12", twelve_steps / "model.ckpt-12")
     # Each interval is one epoch, and its loss is the mean over tokens, not over steps.
-    tokens = np.concatenate([one_feed.real_tokens for _, one_feed, _ in calls]).reshape(3, 4, 2)
+    tokens = np.concatenate([one_feed.real_tokens for _, one_feed, *_ in calls]).reshape(3, 4, 2)
     losses = np.reshape([line["loss"] for line in metrics(twelve_steps)], (3, 4))
     lines = metrics(tmp_path)
     assert [line["step"] for line in lines] == [4, 8, 12]
@@ -133,7 +133,7 @@ def test_a_finished_run_is_left_alone(twelve_steps, log):
     assert support.snapshot(twelve_steps) == before
 
 
-@pytest.mark.parametrize("last_step", [13, 20], ids=["weights", "loss"])
+@pytest.mark.parametrize("last_step", [13, 200], ids=["weights", "loss"])
 def test_a_diverged_run_keeps_its_good_checkpoint(tmp_path, twelve_steps, last_step, log):
     shutil.copytree(twelve_steps, tmp_path, dirs_exist_ok=True)
     params = reference_params(**TINY, train_pattern=DEV, learning_rate=1e30)
@@ -143,15 +143,35 @@ def test_a_diverged_run_keeps_its_good_checkpoint(tmp_path, twelve_steps, last_s
     assert "differ from the last start: learning_rate=1e+30 (was 0.01)." in log.text
 
 
+def test_float16_skips_the_steps_that_overflow(tmp_path, monkeypatch, log):
+    monkeypatch.setitem(loss_scale.FIRST_VALUES, loss_scale.SCALE, 2.0**15)
+    params = reference_params(**TINY, use_float16=True)
+    support.train(
+        tmp_path, params, 12, save_summary_steps=1, save_checkpoints_steps=1, keep_checkpoint_max=0
+    )
+    lines = metrics(tmp_path)
+    skipped = sum(line["skipped_steps"] for line in lines)
+    assert (lines[0]["skipped_steps"], "loss" in lines[0], lines[-1]["skipped_steps"]) == (
+        1,
+        False,
+        0,
+    )
+    first, second, last = (support.tensors(tmp_path / f"model.ckpt-{n}") for n in (0, 1, 12))
+    np.testing.assert_array_equal(first["embeddings/weights"], second["embeddings/weights"])
+    assert last[loss_scale.SCALE] == 2 ** (15 - skipped)
+    assert all(np.isfinite(value).all() for value in last.values())
+    assert "Skipped 1 of the last steps" in log.text
+
+
 def test_leaving_does_not_wait_for_an_unwanted_feed():
     def steps():
         batch = packing.MicroBatch(*np.ones((2, 3, 1, 1), np.int32))
         for number in itertools.count():
             built.append(number)
-            yield [batch]
+            yield [[batch]]
 
     built, endless = [], 10**6
-    feeds = feed.feeds(steps(), 0, [1, endless], lambda _, end: end, lambda _: 0.1)
+    feeds = feed.feeds(steps(), 0, [1, endless], lambda _, end: end, lambda _: 0.1, range(1))
     assert len(next(feeds).learning_rates) == 1
     feeds.close()
     assert len(built) < endless / 2
@@ -167,7 +187,7 @@ def test_mistakes_write_nothing(tmp_path):
         support.train(model_dir, params, 0)
     with pytest.raises(UserError, match="Cannot read the vocabulary"):
         support.train(model_dir, reference_params(vocab_filename="missing.model"), 1)
-    with pytest.raises(UserError, match="Out of memory"):
+    with pytest.raises(UserError, match=r"Out of memory.*micro_batch_size.*bfloat16.*remat"):
         support.train(model_dir, reference_params(filter_size=10**15), 1)
     assert not model_dir.exists()
     model_dir.write_text("mine")

@@ -2,8 +2,8 @@
 
 import contextlib
 import json
+import os
 import re
-import subprocess
 
 import numpy as np
 import pytest
@@ -12,13 +12,21 @@ from pegasus import files
 from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.checkpoints.trained import TrainedModel
 from pegasus.data import infeed
-from pegasus.devices.options import DeviceOptions
 from pegasus.errors import UserError
 from pegasus.evaluation import names, text_metrics
 from pegasus.evaluation.choice import ModelChoice
 from pegasus.evaluation.continuous import Follower
 from tests import support
-from tests.support import CHECKPOINT, PEGASUS, REFERENCE, assert_error, reference_run, run
+from tests.support import (
+    CHECKPOINT,
+    PEGASUS,
+    REFERENCE,
+    assert_error,
+    read_until,
+    reference_run,
+    run,
+    started,
+)
 
 ROWS = support.json_lines(REFERENCE / "dev.jsonl")
 
@@ -86,7 +94,7 @@ def test_scores_are_the_originals_where_it_did_not_cut_the_reference(evaluated, 
         assert ours[name] == pytest.approx(theirs["dev_mean"][name], abs=1e-7), name
 
 
-@pytest.mark.parametrize("xla", [False, True])
+@support.with_and_without_xla
 def test_the_likelihood_is_that_of_the_originals_logits(tmp_path, xla):
     forward, params = np.load(REFERENCE / "forward.npz"), support.reference_params(batch_size=3)
     pattern = support.write_jsonl(tmp_path / "eight", [row.values() for row in ROWS[:8]])
@@ -136,6 +144,9 @@ def test_named_sets_caps_and_tags(tmp_path):
         ("--model_dir=run/model.ckpt-7", "damaged or incomplete"),
         ("--eval_sets=../x=empty.jsonl", "a name of letters"),
         ("--eval_sets=dev,dev", "twice"),
+        ("--results=run/best.json", "in use"),
+        ("--report=results", "in use"),
+        ("--text_metrics_pattern=*", "Add --best"),
         ("--eval_tag=a/b", "Remove its slash"),
     ],
 )
@@ -173,20 +184,6 @@ def test_best_by_the_files_of_an_original_run(tmp_path, log):
         best(text_metrics_pattern="*-9-*")
     with pytest.raises(UserError, match="within a directory"):
         ModelChoice(str(tmp_path / "model.ckpt-1"), best=True).find()
-
-
-@contextlib.contextmanager
-def started(*arguments):
-    options = {"stderr": subprocess.PIPE, "text": True, "env": support.environment()}
-    with subprocess.Popen([*PEGASUS, *arguments], stdout=subprocess.DEVNULL, **options) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
-def read_until(process, text):
-    assert any(text in line for line in process.stderr), text
 
 
 def test_evaluate_can_wait(tmp_path):
@@ -233,7 +230,7 @@ def test_continuous_eval_follows_a_run_to_its_end(tmp_path):
 
 
 def follow(model_dir, timeout_secs=0):
-    follower = Follower(ModelChoice(str(model_dir)), DeviceOptions(), ["dev"], dumps=False)
+    follower = Follower(ModelChoice(str(model_dir)), support.cpu(), ["dev"], dumps=False)
     with contextlib.closing(follower):
         return [(e.step, e.dataset.name) for e in follower.follow(0, timeout_secs)]
 
@@ -252,6 +249,16 @@ def test_a_checkpoint_that_goes_as_it_is_opened_is_passed_over(tmp_path, monkeyp
     assert follow(tmp_path) == [(20, "dev"), (20, "dev")]
     assert "model.ckpt-10 was deleted before it could be read" in log.text
     assert not list(tmp_path.glob("*-10-*"))
+
+
+def test_a_restart_scores_only_what_has_changed(tmp_path):
+    reference_run(tmp_path, test_pattern="", train_pattern="jsonl:gone", eval_max_predictions=2)
+    assert len(follow(tmp_path)) == 2
+    assert follow(tmp_path) == []
+    reference_run(tmp_path, steps=[], test_pattern="", eval_max_predictions=3)
+    assert len(follow(tmp_path)) == 1
+    os.utime(tmp_path / "model.ckpt-1500.index", (2**33, 2**33))  # As if trained again.
+    assert len(follow(tmp_path)) == 2
 
 
 def test_following_gives_up(tmp_path):

@@ -1,3 +1,4 @@
+import collections
 import math
 
 import numpy as np
@@ -9,14 +10,15 @@ from pegasus.backend import tf
 from pegasus.data import packing
 from pegasus.data.examples import Example
 from pegasus.models import layers, transformer
-from pegasus.models.dropout import Dropout
+from pegasus.models.dropout import Dropout, key_for
 from pegasus.models.interface import Rows
 from pegasus.params import registry
+from pegasus.training import loss_scale
 from pegasus.training.schedule import Schedule
 from pegasus.training.step import Step
-from tests.support import reference_model
+from tests.support import padded_rows, reference_model, reference_params, with_and_without_xla
 
-KEY = tf.constant([1, 2], tf.int64)
+KEY = tf.constant([1, 2])
 ids = st.lists(st.integers(1, 453), min_size=1, max_size=40).map(np.array)
 
 
@@ -25,13 +27,69 @@ def test_the_full_size_model_has_the_released_size():
     assert sum(math.prod(spec.shape) for spec in model.weight_specs().values()) == 568_503_296
 
 
-def loss_and_gradients(batches):
+def loss_and_gradients(batches, pieces=1, **values):
     model, weights = reference_model()
-    step, total = Step(model, 0.1, 0.0, 8), 0
+    step, total = Step(model, reference_params(**{"dropout": 0.0} | values), 8), 0
     for batch in batches:
-        loss, gradients = step.gradients(weights, *(Rows(*map(tf.constant, s)) for s in batch), KEY)
+        sides = (Rows(*map(tf.constant, side)) for side in batch)
+        loss, gradients = step.gradients(weights, *sides, KEY, pieces)
         total += np.concatenate([[loss], *(np.ravel(g) for g in gradients.values())])
     return total[0], total[1:]
+
+
+@pytest.mark.parametrize("change", [{"remat": True}, {"pieces": 3}, {"pieces": 25}], ids=str)
+def test_saving_memory_changes_nothing_even_with_dropout(change):
+    rng = np.random.default_rng(0)
+    examples = [
+        Example(rng.integers(1, 454, 9 * n), rng.integers(1, 454, 2 * n)) for n in range(1, 5)
+    ]
+    batches = packing.FixedLayout(2, 60, 16).pack(examples)
+    (loss, gradient), (expected_loss, expected) = (
+        loss_and_gradients(batches, dropout=0.3, **v) for v in (change, {})
+    )
+    assert loss == pytest.approx(expected_loss, rel=1e-6)
+    assert np.linalg.norm(gradient - expected) < 1e-5 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float16"])
+def test_only_matrix_products_lose_precision(name):
+    model, weights = reference_model()
+    step, rows = (
+        Step(model, reference_params(**{f"use_{name}": True}), 8),
+        padded_rows(np.ones([2, 4])),
+    )
+    traced = tf.function(lambda: step.gradients(weights, rows, rows, KEY), autograph=False)
+    types = collections.defaultdict(set)
+    for op in traced.get_concrete_function().graph.get_operations():
+        types[op.type] |= {output.dtype.name for output in op.outputs}
+    assert types["Einsum"] == types["BatchMatMulV2"] == {name}
+    assert types["Softmax"] == types["LogSoftmax"] == types["Rsqrt"] == {"float32"}
+    assert "OneHot" not in types
+
+
+def test_the_loss_scale_backs_off_and_recovers():
+    def after(scale, calm, finite):
+        state = dict(zip(loss_scale.FIRST_VALUES, map(tf.constant, (scale, calm)), strict=True))
+        return tuple(map(float, loss_scale.update(state, tf.constant(finite)).values()))
+
+    assert [after(8.0, 5.0, True), after(8.0, 999.0, True), after(8.0, 5.0, False)] == [
+        (8, 6),
+        (16, 0),
+        (4, 0),
+    ]
+
+
+@with_and_without_xla
+def test_every_seed_step_and_micro_batch_has_its_own_masks(xla):
+    def mask(seed, step, number):
+        def draw(step, number):
+            return Dropout(0.5, key_for(seed, step, number)).attention(tf.ones([1, 1, 8, 8]), "a")
+
+        traced = tf.function(draw, jit_compile=xla, autograph=False)
+        return traced(tf.constant(step), tf.constant(number)).numpy().tobytes()
+
+    keys = [(0, 0, 0), (1, 0, 0), (2**30, 0, 0), (0, 1, 0), (0, 256, 0), (0, 2**24, 0), (0, 0, 1)]
+    assert len({mask(*key) for key in keys}) == len(keys)
 
 
 @settings(max_examples=8)

@@ -30,17 +30,25 @@ def unpack(batch):
         yield sides
 
 
-@given(lengths, st.sampled_from(["fitted", "fixed"]), st.integers(1, 8))
-def test_every_example_is_placed_whole_exactly_once(pairs, kind, size):
+@given(lengths, st.sampled_from(["fitted", "fixed"]), st.integers(1, 8), st.integers(1, 5))
+def test_every_example_is_placed_whole_exactly_once(pairs, kind, size, replicas):
     examples = examples_of(pairs)
     layout = FittedLayout(200 * size)
     if kind == "fixed":
         # Chosen on other data, so the step may well overflow.
-        layout = FixedLayout.for_steps([examples_of([(300, 1)])], (300, 100), size)
-    batches = layout.pack(examples)
+        layout = FixedLayout.for_steps([examples_of([(300, 1)])], (300, 100), size, replicas)
+    batches = [batch for share in layout.deal(examples, replicas) for batch in share]
+    assert all(batch.targets[0].size <= layout.most_target_slots(100) for batch in batches)
     found = [example for batch in batches for example in unpack(batch)]
     assert sorted(found) == sorted([e.inputs.tolist(), e.targets.tolist()] for e in examples)
     assert all(((ids == 0) == (seg == 0)).all() for b in batches for ids, seg, _ in b)
+
+
+@given(lengths, st.integers(1, 8), st.integers(1, 5))
+def test_a_fixed_shape_is_no_larger_than_the_one_that_preflight_compiles(pairs, rows, replicas):
+    layout = FixedLayout.for_steps([examples_of(pairs)], (300, 100), rows, replicas)
+    assert layout.rows <= rows
+    assert layout.rows * layout.target_width <= rows * 100
 
 
 def mail_like_steps(batch_size):

@@ -39,7 +39,9 @@ def no_tensorflow(tmp_path):
     return f"{tmp_path}{os.pathsep}{ROOT}"
 
 
-@pytest.mark.parametrize("verb", ["train", "evaluate", "continuous_eval", "summarize", "params"])
+@pytest.mark.parametrize(
+    "verb", ["train", "evaluate", "continuous_eval", "summarize", "preflight", "params"]
+)
 def test_every_way_to_start_is_one_program(verb, no_tensorflow, tmp_path):
     paths = {"verb": no_tensorflow, "module": no_tensorflow, "file": tmp_path}
     results = [
@@ -72,8 +74,11 @@ def test_params_lists_and_shows(no_tensorflow):
         ("--params=pegasus_large", "cannot pre-train"),
         ("--params=small", "Set train_pattern"),
         ("--param_overrides=drop_out=0", 'Did you mean "dropout"'),
-        ("--use_tpu", "cannot use a TPU"),
-        ("--master=grpc://127.0.0.1:8470", "Remove --master"),
+        ("--use_tpu", "this machine has no TPU"),
+        ("--master=grpc://127.0.0.1:8470", "Add --use_tpu"),
+        ("--tpu_zone=here", "Set --master=NAME"),
+        ("--cpu_replicas=0", "at least 1"),
+        ("--param_overrides=use_float16=1,use_bfloat16=1", "cannot both"),
         ("--num_shards=0", "--num_shards must be at least 1"),
         ("--train_infeed_parallelism=0", "at least 1"),
         ("--train_steps_overrides=10,x", "whole numbers"),
@@ -106,20 +111,22 @@ def test_bad_data_gets_one_line_and_writes_nothing(tmp_path):
     flags = train_flags("run", train_pattern="jsonl:x.jsonl")
     result = run(*PEGASUS, "train", *flags, cwd=tmp_path)
     assert result.returncode == 2
-    (line,) = result.stderr.splitlines()
+    _, line = result.stderr.splitlines()
     assert line.startswith('Error: x.jsonl, line 2: no field "targets"')
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize(("flags", "kernels"), [([], "oneDNN"), (["--xla"], "XLA")])
+@pytest.mark.parametrize(
+    ("flags", "kernels"), [([], "oneDNN"), pytest.param(["--xla"], "XLA", marks=support.needs_xla)]
+)
 def test_a_staged_run_logs_plain_lines_and_no_noise(tmp_path, flags, kernels):
     flags = [*flags, "--train_steps_overrides=0,3,7", "--save_summary_steps=2"]
     flags += ["--train_warmup_steps=10", *train_flags("run")]
     result = run(*WAYS_TO_START["file"]("train"), *flags, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
-    assert f"CPU with {kernels}" in result.stderr
+    assert f"Using CPU:0, with {kernels}" in result.stderr
     words = " ".join(line.split()[0] for line in result.stderr.splitlines())
-    assert words == "Training Warning: Building Saved step Saved step step step Saved"
+    assert words == "Using Training Warning: Building Saved step Saved step step step Saved"
     assert "warm-up of 10 steps is longer than the run of 7" in result.stderr
     assert saved_steps(tmp_path / "run") == [0, 3, 7]
     rates = {line["step"]: line["learning_rate"] for line in metrics(tmp_path / "run")}

@@ -12,7 +12,6 @@ from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.data import packing, sources
 from pegasus.data.examples import ExampleEncoder
 from pegasus.data.stream import ExampleReader
-from pegasus.devices.device import Device
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Rows
 from pegasus.models.loss import summed_loss
@@ -26,9 +25,12 @@ from pegasus.training.step import Step
 from tests.support import (
     CHECKPOINT,
     REFERENCE,
-    make_decoder,
+    cpu,
+    decode,
+    needs_xla,
     padded_rows,
     reference_model,
+    reference_params,
     tensors,
     unpadded,
     up_to_eos,
@@ -130,6 +132,7 @@ def test_decodes(name, batch_size):
 
 
 @pytest.mark.parametrize("name", ["greedy", "beam4_min5_max10"])
+@needs_xla
 def test_decodes_with_xla(name):
     assert_decodes(name, 20, xla=True)
 
@@ -137,28 +140,31 @@ def test_decodes_with_xla(name):
 def assert_decodes(name, batch_size, xla):
     run, (model, weights) = DECODES["runs"][name], reference_model()
     inputs = [row[row > 0] for row in np.array(DECODES["inputs"], np.int32)]
-    ids = make_decoder(model, batch_size, xla=xla, **run["params"]).decode(weights, inputs)
+    ids = decode(model, weights, inputs, batch_size, xla=xla, **run["params"])
     assert ids.tolist() == [pad(up_to_eos(row), len(row)) for row in run["ids"]]
     assert list(map(vocabulary().decode, ids)) == run["text"]
 
 
-@pytest.mark.parametrize("path", ["padded", "tuned", "tuned_xla"])
+@pytest.mark.parametrize("path", ["padded", "tuned", pytest.param("tuned_xla", marks=needs_xla)])
 def test_twenty_steps(path, tmp_path):
     model, start = reference_model()[0], tensors(CHECKPOINT)
     origin = Origin.find(RunDirectory(files.Path(tmp_path)), str(CHECKPOINT))
-    state = TrainState(model.weight_specs(), origin, seed=0, global_batch_size=8)
-    device = Device(is_gpu=False, xla=path == "tuned_xla")
-    loop = DeviceLoop(Step(model, 0.1, 0.0, 8), state, device, seed=0)
+    params, device = reference_params(dropout=0.0), cpu(xla=path == "tuned_xla")
+    one_step = Step(model, params, global_batch_size=8)
+    state = TrainState(one_step, origin, device.strategy)
     batches = list(map(unpadded, STEPS["inputs"], STEPS["targets"]))
-    layout = device.layout((e for batch in batches * 2 for e in batch), (48, 16), 8, 1)
+    layout = device.layout(params, (e for batch in batches * 2 for e in batch))
+    loop = DeviceLoop(one_step, state, device, layout)
     rates = list(map(Schedule(0.01, warmup_steps=5), range(20)))
     np.testing.assert_allclose(rates, STEPS["learning_rate"], rtol=1e-6)
 
     def take_step(step):
         examples = batches[step]
         padded = [packing.to_arrays([[example] for example in examples], 8, 48, 16)]
-        feed = make_feed([padded if path == "padded" else layout.pack(examples)], [rates[step]])
-        return loop.run(feed, lambda _: None).summed_loss / feed.real_tokens[0, 1]
+        feed = make_feed(
+            [[padded if path == "padded" else layout.pack(examples)]], [rates[step]], range(1)
+        )
+        return loop.run(feed, lambda _: None).summed_losses[0] / feed.real_tokens[0, 1]
 
     def assert_weights(moment, compare_change):
         names = [key.removeprefix(moment) for key in STEPS if key.startswith(moment)]
@@ -171,7 +177,7 @@ def test_twenty_steps(path, tmp_path):
     losses = [take_step(0)]
     assert_weights("after_first/", compare_change=True)
     losses += map(take_step, range(1, 19))
-    before_last = [(v, v.numpy()) for v in (state.step, *state.variables.values())]
+    before_last = [(v, v.numpy()) for v in state.variables.values()]
     losses.append(take_step(19))
     np.testing.assert_allclose(losses, STEPS["loss"], rtol=1e-3)
     assert_weights("final/", compare_change=False)
@@ -181,6 +187,7 @@ def test_twenty_steps(path, tmp_path):
     # that step again with the tie broken the same way.
     for variable, value in before_last:
         variable.assign(value)
+    state.step = 19
     bias, nudge = state.variables["decoder/layer_1/ffn/dense/bias"], tf.one_hot(121, 128, 5e-6)
     bias.assign_sub(nudge)
     take_step(19)

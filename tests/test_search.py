@@ -10,7 +10,8 @@ from pegasus.backend import tf
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Axis, WeightSpec
 from pegasus.models.transformer import Transformer
-from tests.support import make_decoder, padded_rows, reference_params, up_to_eos
+from tests import support
+from tests.support import padded_rows, reference_params, up_to_eos
 
 IDS, LONGEST, INPUTS = 9, 12, 40
 
@@ -97,9 +98,13 @@ def random_settings(seed):
 
 
 def decode(table, batch_size, model=None, inputs=range(INPUTS), **values):
-    decoder = make_decoder(model or Table(), batch_size, **values)
-    rows = [np.array([n] * (1 + n), np.int32) for n in inputs]
-    return list(map(up_to_eos, decoder.decode({"table": tf.constant(table, tf.float32)}, rows)))
+    rows, weights = (
+        [np.array([n] * (1 + n), np.int32) for n in inputs],
+        {"table": tf.constant(table, tf.float32)},
+    )
+    return list(
+        map(up_to_eos, support.decode(model or Table(), weights, rows, batch_size, **values))
+    )
 
 
 def random_table(seed):
@@ -151,11 +156,13 @@ def test_samples_follow_the_filtered_distribution(values, weights):
 
 
 @pytest.mark.parametrize("beam_size", [1, 3])
-def test_a_sample_depends_on_its_seed_and_not_its_neighbours(beam_size):
+@support.with_and_without_xla
+def test_a_sample_depends_on_its_seed_and_not_its_neighbours(beam_size, xla):
     table, values = (
         random_table(1),
         {"temperature": 1.0, "max_decode_len": 9, "beam_size": beam_size},
     )
+    values["xla"] = xla
     together = decode(table, 16, seed=7, **values)
     assert decode(table, 3, inputs=[30, 4, 17, 9], seed=7, **values) == [
         together[n] for n in (30, 4, 17, 9)
@@ -163,6 +170,7 @@ def test_a_sample_depends_on_its_seed_and_not_its_neighbours(beam_size):
     assert decode(table, 16, seed=8, **values) != together
 
 
+@support.needs_xla
 def test_every_rule_compiles_with_xla():
     values = {"beam_size": 2, "min_decode_len": 3, "no_repeat_ngram_size": 2, "top_p": 0.9}
     values |= {"max_decode_len": LONGEST, "temperature": 1e-6, "inputs": range(20)}
@@ -178,7 +186,7 @@ def test_the_cache_gives_what_decoding_from_the_start_does():
     }
     source = rng.integers(2, 30, [1, 37], np.int32)
     values = {"beam_size": 3, "min_decode_len": 20, "max_decode_len": 20, "no_repeat_ngram_size": 2}
-    (cached,) = make_decoder(model, 1, **values).decode(weights, source)
+    (cached,) = support.decode(model, weights, source, 1, **values)
 
     inputs = padded_rows(np.repeat(source, 3, axis=0))
     memory = model.encode(weights, inputs, Dropout())

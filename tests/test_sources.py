@@ -148,8 +148,8 @@ def test_nothing_to_read(tmp_path):
     ("pattern", "message"),
     [
         ("", "Set train_pattern"),
-        ("train.jsonl", "jsonl:train.jsonl"),
-        ("gs://bucket/a.tfrecord", "tfrecord:gs://bucket/a.tfrecord"),
+        ("train.data", "jsonl:train.data"),
+        ("gs://bucket/tfrecords/a", "tfrecord:gs://bucket/tfrecords/a"),
         ("tfrecords:x", 'Did you mean "tfrecord"'),
         ("tfds:aeslc,train", "tfds:aeslc-train"),
         ("tfds:aeslc-dev", "train, validation or test"),

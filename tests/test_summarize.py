@@ -15,7 +15,7 @@ from pegasus import files
 from pegasus.backend import tf
 from pegasus.checkpoints import bundles
 from pegasus.data import infeed, sources
-from pegasus.decoding.decoder import Decoder
+from pegasus.decoding import decoder
 from pegasus.errors import UserError
 from tests import support
 from tests.support import CHECKPOINT, DEV, PEGASUS, REFERENCE, assert_error, json_lines, run
@@ -92,7 +92,7 @@ def test_interactive_answers_each_line_before_the_next(model_dir, terminal):
 def test_a_reader_that_leaves_causes_no_traceback(model_dir):
     command = [*PEGASUS, "summarize", f"--model_dir={model_dir}", f"--input={DEV}"]
     result = run("bash", "-c", '"$@" | true; exit ${PIPESTATUS[0]}', "-", *command)
-    assert (result.returncode, len(result.stderr.splitlines())) == (141, 1)
+    assert (result.returncode, len(result.stderr.splitlines())) == (141, 2)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,8 @@ def test_a_reader_that_leaves_causes_no_traceback(model_dir):
     [
         (["--text=a", "--input=in.txt"], "both name the input"),
         (["--interactive", "--output=x"], "Remove --output"),
-        (["--input=in.txt", "--output=./in.txt"], "would replace the input"),
+        (["--input=in.txt", "--output=./in.txt"], "in use"),
+        (["--text=a", "--output="], "is empty"),
         (["--text=a", "--output=."], "is a directory"),
         (["--text=a", "--output=in.txt/x"], "Cannot write in.txt/x"),
         (["--input=*.jsonl", "--output=out"], "No file matches"),
@@ -114,6 +115,14 @@ def test_a_mistake_leaves_every_file_as_it_was(model_dir, tmp_path, flags, messa
     before = support.snapshot(tmp_path)
     assert_error(summarize(model_dir, *flags, cwd=tmp_path), message)
     assert support.snapshot(tmp_path) == before
+
+
+def test_a_file_that_the_shell_has_opened_is_not_replaced(model_dir, tmp_path):
+    (tmp_path / "all").write_text("earlier\n")
+    command = [*PEGASUS, "summarize", f"--model_dir={model_dir}"]
+    assert_error(run("bash", "-c", '"$@" --output=all <all', "-", *command, cwd=tmp_path), "in use")
+    run("bash", "-c", '"$@" --text= --output=/dev/stdout >>all', "-", *command, cwd=tmp_path)
+    assert (tmp_path / "all").read_text() == 'earlier\n{"summary": ""}\n'
 
 
 def test_a_disk_that_fills_midway_leaves_the_old_output(model_dir, tmp_path):
@@ -178,8 +187,8 @@ def test_the_estimator_predicts(model_dir):
 
 @pytest.mark.parametrize(("asked", "bucket"), [(0, 22), (13, 23)])
 def test_the_length_bucket_is_asked_for(model_dir, monkeypatch, log, asked, bucket):
-    seen, decode = [], Decoder.decode
-    monkeypatch.setattr(Decoder, "decode", lambda *args: seen.extend(args[2]) or decode(*args))
+    seen, decode = [], decoder.decode_all
+    monkeypatch.setattr(decoder, "decode_all", lambda *args: seen.extend(args[2]) or decode(*args))
     changes = f"length_bucket_size=4,bucket_decode_len={asked},top_k=5,beam_min=2"
     pegasus.load(model_dir, param_overrides=changes).summarize(TEXTS[:3])
     assert [ids[0] for ids in seen] == [bucket] * 3

@@ -63,7 +63,7 @@ def builders(tmp_path_factory):
 def read_by_tfds(builder, split):
     in_file_order = tfds.ReadConfig(interleave_cycle_length=1)
     dataset = builder.as_dataset(split=split, as_supervised=True, read_config=in_file_order)
-    return [(a.decode(), b.decode()) for a, b in dataset.as_numpy_iterator()]
+    return [(a.decode(), b.decode().removesuffix("\n")) for a, b in dataset.as_numpy_iterator()]
 
 
 @pytest.mark.parametrize(

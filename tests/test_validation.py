@@ -60,7 +60,7 @@ def test_the_command_scores_prints_and_keeps_the_best(first_run):
     assert {name: scores["examples"] for name, scores in final.items()} == {"dev": 12, "other": 12}
     assert "Scored dev at step 6, first 12 of 32 examples: loss" in log
     assert log.count("Reference: budget approved") == 3
-    board = support.board(model_dir / "eval_dev")
+    board = support.board(model_dir / "validation_dev")
     assert board["loss"][7] == pytest.approx(final["dev"]["loss"])
     assert b"\n    budget approved\n" in board["samples/0"][3]
     assert pegasus.load(model_dir, best=True)._trained.step == 3
@@ -126,6 +126,27 @@ def test_another_criterion_chooses_again(model_dir, log):
     train(model_dir, 7, eval_every_steps=3, best_metric="loss")
     assert best_step(model_dir) == 7
     assert "Step 3 was the best under other settings" in log.text
+    train(model_dir, 8, keep_checkpoint_max=1)
+    assert saved_steps(model_dir) == [3, 7, 8]
+
+
+def test_a_change_that_moves_no_score_keeps_the_best(model_dir):
+    train(model_dir, 9, {"seed": 1}, **PERVERSE)
+    assert best_step(model_dir) == 3
+
+
+def test_scoring_a_finished_run_on_test_changes_nothing_else(model_dir):
+    before = evaluations(model_dir)
+    values = {"eval_every_ratio": 0.1, "test_pattern": DEV}
+    train(model_dir, 7, values, eval_sets=["test"], results=model_dir / "test.json")
+    assert (evaluations(model_dir)[:-1], best_step(model_dir)) == (before, 3)
+    assert list(json.loads((model_dir / "test.json").read_text())) == ["test"]
+
+
+def test_patience_can_be_added_between_evaluations(model_dir):
+    train(model_dir, 8)
+    train(model_dir, 100, **PERVERSE, early_stopping_patience=1, results=model_dir / "r")
+    assert json.loads((model_dir / "r").read_text())["dev"]["step"] == 8
 
 
 def test_scores_under_other_settings_are_not_compared(model_dir):

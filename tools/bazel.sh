@@ -1,18 +1,9 @@
 #!/usr/bin/env bash
-# Runs the Bazel of .bazelversion, after installing it from conda-forge into .bazel-env.
+# Runs the Bazel of .bazelversion, after installing it from conda-forge into .tools.
 set -euo pipefail
 
 root=$(cd "$(dirname "$0")/.." && pwd)
-prefix=$root/.bazel-env/$(cat "$root/.bazelversion")
-
-if [ ! -x "$prefix/bin/bazel-real" ]; then
-  conda=$(type -P micromamba || type -P mamba || type -P conda) || {
-    echo "Installing Bazel needs micromamba, mamba or conda. Install one, or Bazel itself." >&2
-    exit 1
-  }
-  "$conda" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge \
-    "bazel=${prefix##*/}" >&2
-fi
+prefix=$("$root/tools/conda-tool.sh" bazel "$(cat "$root/.bazelversion")")
 
 # Not the package's `bazel` wrapper, which splits arguments at spaces. Only the helpers that the
 # package ships unpacked can find their libraries; those inside the binary cannot.

@@ -1,14 +1,17 @@
 """The flags that several verbs share, so that each has one name and one meaning."""
 
+import dataclasses
 from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
-from pegasus.devices.options import DeviceOptions
+from pegasus.devices import tpu_runtime
+from pegasus.devices.options import DEVICES, DeviceOptions
 from pegasus.errors import UserError
 from pegasus.params import overrides, registry
 
 if TYPE_CHECKING:
+    from pegasus.devices.device import Device
     from pegasus.evaluation.choice import ModelChoice
 
 FLAGS = flags.FLAGS
@@ -17,23 +20,51 @@ flags.disclaim_key_flags()  # So that --help lists them as the caller's own.
 
 
 def define_device_flags() -> None:
-    flags.DEFINE_string("master", "", "Where to compute. Empty or `local` is this machine.")
-    flags.DEFINE_bool("use_tpu", False, "Use a TPU. Not available in this version.")
+    flags.DEFINE_string(
+        "master", "", "The TPU: empty or `local` on a TPU VM, grpc://HOST:PORT, or its name."
+    )
+    flags.DEFINE_bool("use_tpu", False, "Use a TPU.")
+    flags.DEFINE_string("tpu_zone", "", "The zone of a named TPU. If not given: this VM's.")
+    flags.DEFINE_string("gcp_project", "", "The project of a named TPU. If not given: this VM's.")
+    flags.DEFINE_float(
+        "connect_timeout_secs",
+        DeviceOptions.connect_timeout_secs,
+        "How long to wait for a named TPU to be healthy, or for the other hosts to start.",
+    )
+    flags.DEFINE_enum(
+        "device", DeviceOptions.device, DEVICES, "`auto` takes GPUs if there are any."
+    )
     flags.DEFINE_integer(
-        "num_shards", DeviceOptions.num_shards, "A step takes batch_size examples for each shard."
+        "cpu_replicas", DeviceOptions.cpu_replicas, "Split the CPU, to rehearse a distributed run."
+    )
+    flags.DEFINE_integer(
+        "num_shards",
+        DeviceOptions.num_shards,
+        "Shards of batch_size examples in a step, and most GPUs to use.",
     )
     flags.DEFINE_integer(
         "iterations_per_loop",
         DeviceOptions.iterations_per_loop,
         "Most steps, of training or of decoding, in one call to the device.",
     )
-    flags.DEFINE_bool("xla", None, "Compile with XLA. If not given: on a GPU, not on a CPU.")
+    flags.DEFINE_bool("xla", None, "Compile with XLA. If not given: everywhere but on a CPU.")
+
+
+def device_values() -> dict[str, Any]:
+    return {field.name: FLAGS[field.name].value for field in dataclasses.fields(DeviceOptions)}
 
 
 def device_options() -> DeviceOptions:
-    return DeviceOptions(
-        FLAGS.master, FLAGS.use_tpu, FLAGS.num_shards, FLAGS.iterations_per_loop, FLAGS.xla
-    )
+    """Comes before anything that imports TensorFlow."""
+    options = DeviceOptions(**device_values())
+    tpu_runtime.prepare(options)
+    return options
+
+
+def open_device(options: DeviceOptions) -> "Device":
+    from pegasus.devices import selection
+
+    return selection.open_device(options)
 
 
 def define_model_flags(model_dir: str) -> None:

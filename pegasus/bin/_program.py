@@ -12,15 +12,23 @@ from absl import logging as absl_logging
 from tqdm import tqdm
 
 from pegasus import files
-from pegasus.errors import UserError
+from pegasus.errors import LostContact, UserError
 
+FAILURE = 1
 BAD_INPUT = 2
 
 
 def run(main: Callable[[list[str]], None], max_arguments: int = 0) -> NoReturn:
     """Calls `main` with the arguments that are not flags."""
 
+    received: list[int] = []
+
+    def stop_as_for_ctrl_c(number: int, _: object) -> NoReturn:
+        received.append(number)
+        raise KeyboardInterrupt
+
     def guarded(argv: list[str]) -> int:
+        signal.signal(signal.SIGTERM, stop_as_for_ctrl_c)
         _set_up_logging()
         try:
             if extra := argv[1 + max_arguments :]:
@@ -31,9 +39,12 @@ def run(main: Callable[[list[str]], None], max_arguments: int = 0) -> NoReturn:
             main(argv[1:])
         except UserError as error:
             _fail(str(error))
+        except LostContact as error:
+            print(f"Error: {error}", file=sys.stderr, flush=True)
+            os._exit(FAILURE)  # TensorFlow's own shutdown would wait for the host that has gone.
         except KeyboardInterrupt:
             print("Interrupted.", file=sys.stderr)
-            return 128 + signal.SIGINT
+            return 128 + (received[0] if received else signal.SIGINT)
         except BrokenPipeError:  # As after `| head`. The last flush must not meet it again.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 128 + signal.SIGPIPE

@@ -35,7 +35,8 @@ def main(_: list[str]) -> None:
     from pegasus.evaluation import console
     from pegasus.evaluation.continuous import Follower
 
-    with contextlib.closing(Follower(choice, options, entries, FLAGS.enable_logging)) as follower:
+    device = _flags.open_device(options)
+    with contextlib.closing(Follower(choice, device, entries, FLAGS.enable_logging)) as follower:
         for evaluation in follower.follow(FLAGS.min_interval_secs, FLAGS.timeout_secs):
             _program.say(console.table(evaluation))
 

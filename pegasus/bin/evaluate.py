@@ -15,6 +15,7 @@ import re
 
 from absl import flags
 
+from pegasus import files
 from pegasus.bin import _flags, _program
 from pegasus.data import sources
 from pegasus.errors import UserError
@@ -43,31 +44,35 @@ def main(_: list[str]) -> None:
     choice = _flags.model_choice(
         best=FLAGS.best, text_metrics_pattern=FLAGS.text_metrics_pattern, eval_dir=FLAGS.eval_dir
     )
+    from pegasus.checkpoints.run_directory import RunDirectory
     from pegasus.evaluation import console
     from pegasus.evaluation.job import Job
     from pegasus.evaluation.score_files import ScoreFiles, results_json
 
+    device = _flags.open_device(options)
     if FLAGS.wait:
         choice.wait()
     prefix = choice.find()
-    score_files = ScoreFiles(choice.output_directory(prefix))
+    score_files = ScoreFiles(choice.output_directory(prefix.parent))
     score_files.check_writable()
     # Before the sets, which can be slow to open while a trainer deletes old checkpoints.
     trained = choice.open(prefix)
     cap = 0 if FLAGS.full else trained.params.eval_max_predictions
     datasets = [dataset.capped(cap) for dataset in sets.open_all(entries, trained.params)]
-    read = [dataset.pattern for dataset in datasets]
-    results = sources.output_apart_from(FLAGS.results, "--results", read)
-    report = sources.output_apart_from(FLAGS.report, "--report", read)
+    precious = sources.files_of(*(dataset.pattern for dataset in datasets))
+    precious += RunDirectory(prefix.parent).own_files()
+    results = None if FLAGS.results is None else files.Output(FLAGS.results, "--results", precious)
+    precious += [results.path] if results else []
+    report = None if FLAGS.report is None else files.Output(FLAGS.report, "--report", precious)
 
     evaluations = []
-    with contextlib.closing(Job(trained, options, score_files, FLAGS.enable_logging)) as job:
+    with contextlib.closing(Job(trained, device, score_files, FLAGS.enable_logging)) as job:
         for dataset in datasets:
             evaluations.append(job.evaluate(trained, dataset, _tag(dataset.name)))
             _program.say(console.table(evaluations[-1]))
+        if results:
+            results.write(results_json({e.dataset.name: e.results() for e in evaluations}))
         job.write_report(trained, evaluations, _tag("+".join(sets.parse(entries))[:100]), report)
-    if results:
-        results.write(results_json({e.dataset.name: e.results() for e in evaluations}))
     if any(len(dataset.source) < dataset.available for dataset in datasets):
         _log.info("eval_max_predictions=%d left examples out. Pass --full to score them all.", cap)
 
@@ -75,6 +80,8 @@ def main(_: list[str]) -> None:
 def _entries() -> list[str]:
     if FLAGS.evaluate_test and FLAGS.eval_sets:
         raise UserError("--evaluate_test and --eval_sets both name sets. List test in --eval_sets.")
+    if FLAGS.text_metrics_pattern and not FLAGS.best:
+        raise UserError("--text_metrics_pattern is for --best to choose by. Add --best.")
     if re.search(r"[/\0]", FLAGS.eval_tag):
         raise UserError("--eval_tag goes into file names. Remove its slash.")
     entries: list[str] = FLAGS.eval_sets or ["test" if FLAGS.evaluate_test else "dev"]
@@ -83,7 +90,8 @@ def _entries() -> list[str]:
 
 
 def _tag(set_name: str) -> str:
-    return f"{FLAGS.eval_tag}{'.best' * FLAGS.best}.{set_name}{'.full' * FLAGS.full}"
+    weights = ".best" * FLAGS.best + ".live" * (FLAGS.averaged is False)
+    return f"{FLAGS.eval_tag}{weights}.{set_name}{'.full' * FLAGS.full}"
 
 
 if __name__ == "__main__":

@@ -40,25 +40,25 @@ flags.DEFINE_string(
 def main(_: list[str]) -> None:
     options = _flags.device_options()
     _check_flags()
-    output = sources.output_apart_from(FLAGS.output, "--output", [FLAGS.input])
     choice = _flags.model_choice(best=FLAGS.best)
-    prefix = choice.find()
-    batches, count = _documents()
-    trained = choice.open(prefix)
-    from pegasus.decoding.predictor import Predictor, describe_limits
+    from pegasus.checkpoints.run_directory import RunDirectory
+    from pegasus.decoding.predictor import Predictor, Tally
 
-    predictor = Predictor(trained, options)
+    device = _flags.open_device(options)
+    # Before the input, which can be slow to come while a trainer deletes old checkpoints.
+    trained = choice.open(choice.find())
+    precious = [files.Path("/dev/stdin"), *sources.files_of(FLAGS.input)]
+    precious += RunDirectory(trained.prefix.parent).own_files()
+    output = None if FLAGS.output is None else files.Output(FLAGS.output, "--output", precious)
+    batches, count = _documents()
+    predictor, tally = Predictor(trained, device), Tally()
     _log.info("Summarizing with %s.", trained)
-    done = truncated = capped = 0
     with _writer(output) as write, Progress("input", count, fleeting=True) as progress:
+        on_progress = progress.add if FLAGS.input else lambda count: None
         for texts in batches:
-            on_progress = progress.add if FLAGS.input else lambda count: None
-            for prediction in predictor.predict(trained.weights, texts, on_progress):
+            for prediction in predictor.predict(trained.weights, texts, tally, on_progress):
                 write(prediction.text)
-                done += 1
-                truncated += prediction.input_truncated
-                capped += prediction.hit_length_cap
-    _log.info(describe_limits(trained.params, done, truncated, capped))
+    _log.info(tally.describe(trained.params))
 
 
 def _check_flags() -> None:
@@ -120,7 +120,8 @@ def _writer(output: files.Output | None) -> Iterator[Callable[[str], None]]:
 
         def write(summary: str) -> None:
             file.write(json.dumps({"summary": summary}).encode() + b"\n")
-            file.flush()
+            if "://" not in FLAGS.output:  # There, each flush would upload the whole file.
+                file.flush()
 
         yield write
 

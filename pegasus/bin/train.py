@@ -78,18 +78,14 @@ def main(_: list[str]) -> None:
         params.parser, params.train_pattern, "train", parallelism=FLAGS.train_infeed_parallelism
     )
     estimator = estimator_utils.create_estimator(
-        FLAGS.master,
-        FLAGS.model_dir,
-        FLAGS.use_tpu,
-        FLAGS.iterations_per_loop,
-        FLAGS.num_shards,
-        params,
+        model_dir=FLAGS.model_dir,
+        params=params,
+        **_flags.device_values(),
         train_init_checkpoint=FLAGS.train_init_checkpoint,
         train_warmup_steps=FLAGS.train_warmup_steps,
         save_checkpoints_steps=FLAGS.save_checkpoints_steps,
         keep_checkpoint_max=FLAGS.keep_checkpoint_max,
         save_summary_steps=FLAGS.save_summary_steps,
-        xla=FLAGS.xla,
         eval_every_steps=FLAGS.eval_every_steps,
         eval_sets=FLAGS.eval_sets,
         best_set=FLAGS.best_set,

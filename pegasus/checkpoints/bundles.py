@@ -45,13 +45,10 @@ class Bundle:
 
 def write(prefix: files.Path, tensors: Mapping[str, tf.Tensor]) -> None:
     """TensorFlow renames the index into place last, so a bundle with an index is whole."""
-    try:
-        with tf.device("CPU"):
-            tf.raw_ops.SaveV2(
-                prefix=str(prefix),
-                tensor_names=list(tensors),
-                shape_and_slices=[""] * len(tensors),
-                tensors=list(tensors.values()),
-            )
-    except tf.errors.OpError as error:
-        raise OSError(error.message.rpartition("}} ")[2].partition(" [Op:")[0]) from error
+    with tf.device("CPU"):
+        tf.raw_ops.SaveV2(
+            prefix=str(prefix),
+            tensor_names=list(tensors),
+            shape_and_slices=[""] * len(tensors),
+            tensors=list(tensors.values()),
+        )

@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 
 _LAYER = re.compile(r"(encoder|decoder)/layer_(\d+)/")
 _FREE_TO_CHANGE = ("train_steps", "num_epochs", "vocab_filename")
-_OPTIMIZER_SLOT = re.compile(rf"(/Adafactor(_1)?|{bundles.AVERAGE})$")
+_OPTIMIZER_SLOT = re.compile(rf"(/Adafactor(_1)?|{bundles.AVERAGE})$|^loss_scale/")
 
 
 @dataclasses.dataclass(frozen=True)

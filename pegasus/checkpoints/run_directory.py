@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import re
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from pegasus.params.schema import Params
 from pegasus.text.vocabulary import Vocabulary
 
 FORMAT_VERSION = 1
+_PAUSES_TO_SHOW = (0, 1, 2, 4, 8)
 _BUNDLE_SUFFIX = r"\.(index|meta|data-\d+-of-\d+)"
 # TensorFlow's CheckpointState, as text. Only the last part of each path is used, because the
 # original recorded absolute ones and directories get moved.
@@ -53,6 +55,14 @@ class RunDirectory:
 
     def has_checkpoint(self, step: int) -> bool:
         return bool(files.Path(f"{self.checkpoint(step)}.index").exists())
+
+    def shows_checkpoint(self, step: int) -> bool:
+        """Allows for a network file system that is slow to show what another host wrote."""
+        for pause in _PAUSES_TO_SHOW:
+            time.sleep(pause)
+            if self.path.is_dir() and f"{self.checkpoint(step).name}.index" in self._names():
+                return True
+        return False
 
     def best(self) -> dict[str, Any] | None:
         return self._read_json("best.json", step=int)
@@ -119,14 +129,27 @@ class RunDirectory:
             *([self.checkpoint(b["step"]).name] if (b := self.best()) else []),
         }
         kept = [other for other in listed if other in spared]
-        lines = [f'{_NEWEST}: "{name}"\n', *(f'{_KEPT}: "{other}"\n' for other in kept)]
         with self.writing():
             bundles.write(self.path / name, tensors)
-            files.write_atomically(self.path / "checkpoint", "".join(lines).encode())
+            self._list(name, kept)
             for old in listed:
                 if old not in spared:
                     self._delete(old)
         return self.path / name
+
+    def release(self, step: int) -> None:
+        """Takes a checkpoint off the list, so that rotation never deletes it."""
+        if newest := self.newest_checkpoint():
+            with self.writing():
+                self._list(
+                    newest.name, [n for n in self._listed(_KEPT) if n != self.checkpoint(step).name]
+                )
+
+    def own_files(self) -> list[files.Path]:
+        """Those that no other output may replace."""
+        records = [self.path / name for name in ("run.json", "best.json", "checkpoint")]
+        logs = [self.metrics.path, self.evaluations.path]
+        return [*records, *logs, self.vocabulary_file, *files.named(self.path, "model.ckpt*")]
 
     def writing(self) -> contextlib.AbstractContextManager[None]:
         return files.reported(
@@ -154,6 +177,10 @@ class RunDirectory:
     def _write_json(self, name: str, record: Mapping[str, Any]) -> None:
         with self.writing():
             files.write_atomically(self.path / name, json.dumps(record, indent=2).encode())
+
+    def _list(self, newest: str, kept: list[str]) -> None:
+        lines = [f'{_NEWEST}: "{newest}"\n', *(f'{_KEPT}: "{other}"\n' for other in kept)]
+        files.write_atomically(self.path / "checkpoint", "".join(lines).encode())
 
     def _listed(self, key: str) -> list[str]:
         """Returns the checkpoints that stand under `key` in the `checkpoint` file and exist."""

@@ -4,10 +4,11 @@ Every example is placed exactly once: when they do not fit, there is one more mi
 """
 
 import dataclasses
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol, Self
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -34,8 +35,14 @@ class MicroBatch(NamedTuple):
     targets: np.ndarray
 
 
-class Layout(Protocol):
+class Layout(Hashable, Protocol):
     def pack(self, examples: Sequence[Example]) -> list[MicroBatch]: ...
+
+    def deal(self, examples: Sequence[Example], replicas: int) -> list[list[MicroBatch]]:
+        """Returns each replica's micro-batches."""
+
+    def most_target_slots(self, max_target_len: int) -> int:
+        """Of any one micro-batch."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,23 +55,49 @@ class FixedLayout:
 
     @classmethod
     def for_steps(
-        cls, steps: Sequence[Sequence[Example]], max_lengths: tuple[int, int], max_rows: int
-    ) -> Self:
-        """Chooses the shape that wastes least on a sample of steps."""
+        cls,
+        steps: Sequence[Sequence[Example]],
+        max_lengths: tuple[int, int],
+        max_rows: int,
+        replicas: int = 1,
+    ) -> "FixedLayout":
+        """Chooses the shape that wastes least on a sample of steps.
+
+        On neither side has it more slots than `max_rows` padded examples, so it fits where they do.
+        """
         input_width, max_target_len = max_lengths
         inputs, targets = np.sum([_lengths(e) for step in steps for e in step], axis=0)
         usual_targets = min(
-            _TARGET_SLACK * input_width * targets / inputs, len(steps[0]) * max_target_len
+            _TARGET_SLACK * input_width * targets / inputs,
+            len(steps[0]) * max_target_len,
+            input_width,
         )
-        target_width = max(max_target_len, 8 * math.ceil(usual_targets / 8))
-        needed = [len(_fill(step, input_width, target_width, len(step))[0]) for step in steps]
 
-        overhead = _MICRO_BATCH_COST * max_rows
+        def with_rows(rows: int) -> FixedLayout:
+            width = min(
+                8 * math.ceil(usual_targets / 8), max_rows * max_target_len // rows // 8 * 8
+            )
+            return cls(rows, input_width, max(width, max_target_len))
 
-        def cost(rows: int) -> float:
-            return sum(math.ceil(count / rows) for count in needed) * (rows + overhead)
+        @functools.cache
+        def rows_needed(target_width: int) -> list[int]:
+            return [len(_fill(step, input_width, target_width, len(step))[0]) for step in steps]
 
-        return cls(min(range(1, max_rows + 1), key=cost), input_width, target_width)
+        def cost(layout: FixedLayout) -> float:
+            # A step lasts as long as its busiest replica.
+            needed = rows_needed(layout.target_width)
+            rounds = sum(math.ceil(count / (layout.rows * replicas)) for count in needed)
+            overhead = _MICRO_BATCH_COST * max_rows * sum(max_lengths)
+            return rounds * (layout.rows * (input_width + layout.target_width) + overhead)
+
+        return min(map(with_rows, range(1, max_rows + 1)), key=cost)
+
+    def deal(self, examples: Sequence[Example], replicas: int) -> list[list[MicroBatch]]:
+        micro_batches = self.pack(examples)
+        return [micro_batches[replica::replicas] for replica in range(replicas)]
+
+    def most_target_slots(self, max_target_len: int) -> int:
+        return self.rows * self.target_width
 
     def pack(self, examples: Sequence[Example]) -> list[MicroBatch]:
         rows, _ = _fill(examples, self.input_width, self.target_width, len(examples))
@@ -93,6 +126,14 @@ class FittedLayout:
                 rows, rest = min(self._options(rest), key=lambda option: self._cost(option[0]))
                 micro_batches.append(to_arrays(rows, *_shape(rows)))
         return micro_batches
+
+    def deal(self, examples: Sequence[Example], replicas: int) -> list[list[MicroBatch]]:
+        # Dealt in order of length, so that each replica gets about the same work.
+        ordered = sorted(examples, key=_lengths, reverse=True) if replicas > 1 else examples
+        return [self.pack(ordered[replica::replicas]) for replica in range(replicas)]
+
+    def most_target_slots(self, max_target_len: int) -> int:
+        return max(self.slots, rung(max_target_len, _LEAST_TARGET_WIDTH))
 
     def _options(self, examples: Sequence[Example]) -> Iterator[tuple[list[Row], list[Example]]]:
         """Yields ways to fill the next micro-batch, each with the examples that it leaves."""

@@ -5,7 +5,6 @@ import io
 import json
 import tempfile
 import zlib
-from collections.abc import Iterable
 from typing import IO, cast
 
 from pegasus import files
@@ -33,17 +32,10 @@ def open_inputs(pattern: str) -> Source:
     return _open(pattern, labelled=False)
 
 
-def output_apart_from(
-    location: str | None, flag: str, read: Iterable[str | None]
-) -> files.Output | None:
-    """Returns the output that a flag names, if any. It may not be a file of the `read` patterns."""
-    if not location:
-        return None
-    parsed = [patterns.parse(pattern) for pattern in read if pattern]
-    inputs = [
-        path for p in parsed if isinstance(p, patterns.FilePattern) for path in _match(p.glob)
-    ]
-    return files.Output(location, flag, inputs)
+def files_of(*named: str | None) -> list[files.Path]:
+    """Returns the files that the patterns name directly."""
+    parsed = [patterns.parse(pattern) for pattern in named if pattern]
+    return [path for p in parsed if isinstance(p, patterns.FilePattern) for path in _match(p.glob)]
 
 
 def _open(pattern: str, labelled: bool) -> Source:
@@ -85,7 +77,8 @@ def _match(glob: str) -> list[files.Path]:
     if matches and not paths:
         raise UserError(f'"{glob}" is a directory. Name its files, as in {matches[0]}/*.')
     if not paths:
-        raise UserError(f'No file matches "{glob}" (looked for {path.resolve()}). Check the path.')
+        where = "" if "://" in glob else f" (looked for {path.resolve()})"
+        raise UserError(f'No file matches "{glob}"{where}. Check the path.')
     return paths
 
 

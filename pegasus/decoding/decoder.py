@@ -1,83 +1,77 @@
-"""Runs the search on a device: groups inputs by length, and drops them as they finish."""
+"""Two ways to run the search on a batch of inputs, which come longest first."""
 
 import functools
 import itertools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
 from pegasus.backend import tf
 from pegasus.data.packing import rung
 from pegasus.decoding.search import Search, State
-from pegasus.devices.device import Device
-from pegasus.models.dropout import Dropout
-from pegasus.models.interface import Cache, Rows, Weights, weight_signature
+from pegasus.devices.device import Device, Spread
+from pegasus.models.interface import Cache, Weights, weight_signature
+from pegasus.params.schema import Params
 
 _LEAST_WIDTH = 32
 _LEAST_ROOM = 8
+_IDS, _LENGTHS = tf.TensorSpec([None, None], tf.int32), tf.TensorSpec([None], tf.int32)
+_KEYS = tf.TensorSpec([None], tf.int32)
 
 
-class Decoder:
-    """Traces once, whatever weights and inputs it is given.
+class Decoder(Protocol):
+    """Traced once, whatever weights and inputs it is given."""
 
-    XLA compiles for each shape, so there a batch keeps its size and only its width varies.
-    """
+    def __call__(self, weights: Weights, inputs: list[np.ndarray]) -> np.ndarray:
+        """Returns [inputs, max_decode_len], zero after the EOS."""
 
-    def __init__(
-        self, search: Search, device: Device, batch_size: int, slots: int, most_steps: int
-    ) -> None:
-        """`slots` input tokens are encoded at a time, and a call chooses up to `most_steps` ids."""
-        self._search, self._device = search, device
-        self._batch_size, self._slots, self._most_steps = batch_size, slots, most_steps
+
+def for_device(search: Search, device: Device, params: Params) -> Decoder:
+    return (_Static if device.xla else _Staged)(search, device, params)
+
+
+class _Static:
+    """For XLA, which compiles for each shape: a program for each width, and on a TPU just one."""
+
+    def __init__(self, search: Search, device: Device, params: Params) -> None:
+        self._search, self._rows = search, params.examples_at_once
+        self._width = params.max_input_len if device.kind == "TPU" else None
         weights = weight_signature(search.model)
-        lengths = tf.TensorSpec([None], tf.int32)
-        ids = tf.TensorSpec([None, None], tf.int32)
-        self._encode = device.compile(self._projections, weights, ids, lengths)
-        projections = [
-            tf.TensorSpec([None, heads, None, depth])
-            for _, heads, _, depth in (output.shape for output in self._encode.structured_outputs)
-        ]
+        self._whole = device.compile(search.whole, weights, _IDS, _LENGTHS, _KEYS)
+
+    def __call__(self, weights: Weights, inputs: list[np.ndarray]) -> np.ndarray:
+        filled = inputs + inputs[-1:] * (self._rows - len(inputs))
+        ids = self._whole(weights, *_padded(filled, self._width), _keys(self._search, filled))
+        return np.asarray(ids)[: len(inputs)]
+
+
+class _Staged:
+    """Does no work on padding: the cache grows in stages, and settled inputs leave between them."""
+
+    def __init__(self, search: Search, device: Device, params: Params) -> None:
+        self._search, self._slots = search, device.slots(params)
+        self._most_steps = device.options.iterations_per_loop
+        weights = weight_signature(search.model)
+        self._remember = device.compile(search.remember, weights, _IDS, _LENGTHS)
+        shapes = (output.shape for output in self._remember.structured_outputs.projections)
+        projections = [tf.TensorSpec([None, heads, None, depth]) for _, heads, _, depth in shapes]
         memory = Cache(projections, tf.TensorSpec([None, 1, None], tf.bool))
-        self._start = device.compile(search.start, memory, tf.TensorSpec([None], tf.int64))
+        self._start = device.compile(search.start, memory, _KEYS)
         state = tf.nest.map_structure(tf.TensorSpec.from_tensor, self._start.structured_outputs)
         position = tf.TensorSpec([], tf.int32)
         self._advance = device.compile(
             self._in_room, weights, state._replace(past=projections), *[position] * 3
         )
 
-    def decode(
-        self,
-        weights: Weights,
-        inputs: Sequence[np.ndarray],
-        on_progress: Callable[[int], object] = lambda count: None,
-    ) -> np.ndarray:
-        """Returns [inputs, max_decode_len], zero after the EOS. Reports each batch's size."""
-        outputs = np.zeros((len(inputs), self._search.settings.max_decode_len), np.int32)
-        # Longest first, so that too little memory shows at once.
-        order = sorted(range(len(inputs)), key=lambda number: -len(inputs[number]))
-        batches = [
-            order[at : at + self._batch_size] for at in range(0, len(order), self._batch_size)
-        ]
-        work = functools.partial(self._decode_batch, dict(weights))
-        decoded = self._device.map(work, ([inputs[number] for number in b] for b in batches))
-        for numbers, ids in zip(batches, decoded, strict=True):
-            outputs[numbers] = ids[: len(numbers)]
-            on_progress(len(numbers))
-        return outputs
-
-    def _decode_batch(self, weights: Weights, inputs: list[np.ndarray]) -> np.ndarray:
+    def __call__(self, weights: Weights, inputs: list[np.ndarray]) -> np.ndarray:
         search, length = self._search, self._search.settings.max_decode_len
-        if self._device.xla:
-            inputs = inputs + inputs[-1:] * (self._batch_size - len(inputs))
-        # From the content and not the place, so that a sample is the same in any company.
-        keys = [search.settings.seed << 32 | zlib.crc32(ids.tobytes()) for ids in inputs]
-        state = self._start(self._memory(weights, inputs), tf.constant(keys, tf.int64))
+        state = self._start(self._memory(weights, inputs), _keys(search, inputs))
         outputs = np.zeros((len(inputs), length), np.int32)
         rows, position = np.arange(len(inputs)), 0
         while True:
-            room = length if self._device.xla else min(rung(position + 1, _LEAST_ROOM), length)
+            room = min(rung(position + 1, _LEAST_ROOM), length)
             end = min(room, position + self._most_steps)
             state = self._advance(weights, state, *map(tf.constant, (room, position, end)))
             outputs[rows], position, settled = search.result(state), end, state.settled_B.numpy()
@@ -85,39 +79,33 @@ class Decoder:
                 return outputs
             # A power of two, to keep the shapes few.
             needed = 1 << (int(np.count_nonzero(~settled)) - 1).bit_length()
-            if needed < len(rows) and not self._device.xla:
+            if needed < len(rows):
                 kept = np.argsort(settled, kind="stable")[:needed]
                 state = tf.nest.map_structure(functools.partial(tf.gather, indices=kept), state)
                 rows = rows[kept]
 
     def _memory(self, weights: Weights, inputs: list[np.ndarray]) -> Cache:
-        parts = [self._encode(weights, *_padded(group)) for group in self._groups(inputs)]
-        width = parts[0][0].shape[2]
+        parts = [self._remember(weights, *_padded(group)) for group in self._groups(inputs)]
+        width = parts[0].visible.shape[2]
 
         def widened(part: tf.Tensor) -> tf.Tensor:
-            return tf.pad(part, [[0, 0], [0, 0], [0, width - part.shape[2]], [0, 0]])
+            padding = [[0, 0]] * part.shape.rank
+            padding[2] = [0, width - part.shape[2]]
+            return tf.pad(part, padding)
 
-        projections = [tf.concat(list(map(widened, same)), 0) for same in zip(*parts, strict=True)]
-        visible = np.arange(width) < np.array([len(ids) for ids in inputs])[:, None, None]
-        return Cache(projections, tf.constant(visible))
+        joined: Cache = tf.nest.map_structure(
+            lambda *same: tf.concat([*map(widened, same)], 0), *parts
+        )
+        return joined
 
     def _groups(self, inputs: list[np.ndarray]) -> Iterator[list[np.ndarray]]:
-        """Splits a batch, longest first, into what the encoder takes at a time."""
-        if self._device.xla:
-            yield inputs
-            return
+        """Splits a batch into what the encoder takes at a time."""
         for width, alike in itertools.groupby(inputs, lambda ids: rung(len(ids), _LEAST_WIDTH)):
             rest = list(alike)
             while rest:
-                count = 1 << max(min(self._slots // width, len(rest)), 1).bit_length() - 1
+                count = 1 << (max(min(self._slots // width, len(rest)), 1).bit_length() - 1)
                 yield rest[:count]
                 rest = rest[count:]
-
-    def _projections(self, weights: Weights, ids: tf.Tensor, lengths: tf.Tensor) -> Any:
-        positions = tf.broadcast_to(tf.range(tf.shape(ids)[1]), tf.shape(ids))
-        inputs = Rows(ids, tf.cast(positions < lengths[:, None], tf.int32), positions)
-        model = self._search.model
-        return model.project_memory(weights, model.encode(weights, inputs, Dropout()), inputs)
 
     def _in_room(
         self, weights: Weights, state: State, room: tf.Tensor, first: tf.Tensor, end: tf.Tensor
@@ -125,7 +113,32 @@ class Decoder:
         return self._search.advance(weights, self._search.with_room(state, room), first, end)
 
 
-def _padded(inputs: list[np.ndarray]) -> tuple[tf.Tensor, tf.Tensor]:
-    width = rung(len(inputs[0]), _LEAST_WIDTH)
+def _padded(inputs: list[np.ndarray], width: int | None = None) -> tuple[tf.Tensor, tf.Tensor]:
+    width = width or rung(len(inputs[0]), _LEAST_WIDTH)
     ids = [np.pad(row, (0, width - len(row))) for row in inputs]
     return tf.constant(np.array(ids), tf.int32), tf.constant(list(map(len, inputs)))
+
+
+def _keys(search: Search, inputs: list[np.ndarray]) -> tf.Tensor:
+    """From the content and not the place, so that a sample is the same in any company."""
+    keys = [zlib.crc32(ids.tobytes(), search.settings.seed) for ids in inputs]
+    return tf.constant(np.array(keys, np.uint32).view(np.int32))
+
+
+def decode_all(
+    decoder: Decoder,
+    spread: Spread,
+    inputs: Sequence[np.ndarray],
+    batch_size: int,
+    on_progress: Callable[[int], object] = lambda count: None,
+) -> list[np.ndarray]:
+    """Returns each input's ids, after decoding those of like length together."""
+    # Longest first, so that too little memory shows at once.
+    order = sorted(range(len(inputs)), key=lambda number: -len(inputs[number]))
+    batches = [order[at : at + batch_size] for at in range(0, len(order), batch_size)]
+    outputs: dict[int, np.ndarray] = {}
+    decoded = spread.map(decoder, ([inputs[number] for number in batch] for batch in batches))
+    for numbers, ids in zip(batches, decoded, strict=True):
+        outputs.update(zip(numbers, ids, strict=True))
+        on_progress(len(numbers))
+    return [outputs[number] for number in range(len(inputs))]

@@ -42,7 +42,7 @@ def gumbel_noise(keys_B: tf.Tensor, position: tf.Tensor, beams: int, num_ids: in
     """Returns [N, V]. Each input draws from its own key, so its neighbours do not matter."""
 
     def draw(key: tf.Tensor) -> tf.Tensor:
-        seed = tf.stack([key, tf.cast(position, tf.int64)])
+        seed = tf.stack([key, position])
         return tf.random.stateless_uniform([beams, num_ids], seed, minval=1e-20)
 
     uniform = tf.map_fn(draw, keys_B, fn_output_signature=tf.float32)

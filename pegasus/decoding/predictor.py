@@ -1,5 +1,6 @@
 """From texts to their summaries, in order and in bounded memory."""
 
+import dataclasses
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator
@@ -7,10 +8,9 @@ from typing import NamedTuple
 
 from pegasus.checkpoints.trained import TrainedModel
 from pegasus.data.examples import ExampleEncoder
-from pegasus.decoding.decoder import Decoder
+from pegasus.decoding import decoder
 from pegasus.decoding.search import Search, Settings
-from pegasus.devices.device import Device, memory_explained
-from pegasus.devices.options import DeviceOptions
+from pegasus.devices.device import Device, Spread
 from pegasus.models.interface import Weights
 from pegasus.params.schema import Params
 
@@ -18,6 +18,7 @@ _log = logging.getLogger(__name__)
 
 # Sorting so many by length leaves little padding, and still lets the results flow.
 _BATCHES_AT_ONCE = 32
+_MEMORY_FIX = "Lower micro_batch_size, beam_size, max_input_len or max_decode_len."
 
 
 class Prediction(NamedTuple):
@@ -29,7 +30,7 @@ class Prediction(NamedTuple):
 class Predictor:
     """Serves any weights of the model that it was made for."""
 
-    def __init__(self, trained: TrainedModel, options: DeviceOptions) -> None:
+    def __init__(self, trained: TrainedModel, device: Device) -> None:
         params = trained.params
         _warn_of_idle_params(params)
         self._vocabulary = trained.vocabulary
@@ -38,20 +39,15 @@ class Predictor:
         self._asked_length = params.bucket_decode_len or params.max_target_len // 2
         if params.length_bucket_size and not params.bucket_decode_len:
             _log.info("Asking for %d ids. bucket_decode_len changes that.", self._asked_length)
-        self._batch_size = params.batch_size * options.num_shards
-        device = Device.detect(options.xla)
-        self._decoder = Decoder(
-            Search(trained.model, Settings.from_params(params), trained.vocabulary.eos_id),
-            device,
-            params.batch_size,
-            device.slots(params.batch_size, params.max_input_len),
-            options.iterations_per_loop,
-        )
+        self._device, self._batch_size = device, params.examples_at_once
+        search = Search(trained.model, Settings.from_params(params), trained.vocabulary.eos_id)
+        self._decoder = decoder.for_device(search, device, params)
 
     def predict(
         self,
         weights: Weights,
         texts: Iterable[str],
+        tally: "Tally",
         on_progress: Callable[[int], object] = lambda count: None,
     ) -> Iterator[Prediction]:
         """A blank text gets an empty summary, since the model could only make one up."""
@@ -59,25 +55,44 @@ class Predictor:
             self._encoder.encode_input(text, self._asked_length) if text.strip() else None
             for text in texts
         )
-        while window := list(itertools.islice(encoded, _BATCHES_AT_ONCE * self._batch_size)):
+        spread = Spread(self._device, weights)
+        at_once = _BATCHES_AT_ONCE * self._batch_size * len(self._device.names)
+        while window := list(itertools.islice(encoded, at_once)):
             inputs = [entry[0] for entry in window if entry]
-            with memory_explained("Lower batch_size, beam_size, max_input_len or max_decode_len."):
-                outputs = iter(self._decoder.decode(weights, inputs, on_progress))
+            with self._device.failures_explained(_MEMORY_FIX):
+                outputs = iter(
+                    decoder.decode_all(self._decoder, spread, inputs, self._batch_size, on_progress)
+                )
             on_progress(len(window) - len(inputs))
             for entry in window:
+                prediction = Prediction("", False, False)
                 if entry:
                     ids = next(outputs)
                     capped = self._vocabulary.eos_id not in ids
-                    yield Prediction(self._vocabulary.decode(ids), entry[1], capped)
-                else:
-                    yield Prediction("", False, False)
+                    prediction = Prediction(self._vocabulary.decode(ids), entry[1], capped)
+                tally.add(prediction)
+                yield prediction
 
 
-def describe_limits(params: Params, count: int, truncated: int, capped: int) -> str:
-    return (
-        f"{truncated:,} of {count:,} inputs were truncated (max_input_len={params.max_input_len}), "
-        f"and {capped:,} summaries hit the length cap (max_decode_len={params.max_decode_len})."
-    )
+@dataclasses.dataclass
+class Tally:
+    """How often the length limits were met."""
+
+    inputs: int = 0
+    truncated: int = 0
+    capped: int = 0
+
+    def add(self, prediction: Prediction) -> None:
+        self.inputs += 1
+        self.truncated += prediction.input_truncated
+        self.capped += prediction.hit_length_cap
+
+    def describe(self, params: Params) -> str:
+        return (
+            f"{self.truncated:,} of {self.inputs:,} inputs were truncated "
+            f"(max_input_len={params.max_input_len}), and {self.capped:,} summaries hit the length "
+            f"cap (max_decode_len={params.max_decode_len})."
+        )
 
 
 def _warn_of_idle_params(params: Params) -> None:

@@ -11,7 +11,8 @@ import numpy as np
 from pegasus.backend import tf
 from pegasus.decoding import filters
 from pegasus.decoding.filters import IMPOSSIBLE
-from pegasus.models.interface import Cache, Model, Weights
+from pegasus.models.dropout import Dropout
+from pegasus.models.interface import Cache, Model, Rows, Weights
 from pegasus.params.schema import Params
 
 _OUT_OF_RANGE_PENALTY = 1000
@@ -43,7 +44,7 @@ class State(NamedTuple):
     """The first axis of every tensor is the input, so finished inputs can be left out."""
 
     memory: Cache
-    keys_B: tf.Tensor  # int64, for sampling.
+    keys_B: tf.Tensor  # int32, for sampling.
     # The past is never reordered. A beam notes whose slot it descends from at each position.
     past: list[tf.Tensor]
     ancestors_BxMxL: tf.Tensor
@@ -60,6 +61,23 @@ class Search:
     model: Model
     settings: Settings
     eos_id: int
+
+    def whole(
+        self, weights: Weights, ids_BxI: tf.Tensor, lengths_B: tf.Tensor, keys_B: tf.Tensor
+    ) -> tf.Tensor:
+        """Goes from padded inputs to the `result`, in shapes that depend on the inputs' alone."""
+        length = self.settings.max_decode_len
+        state = self.with_room(
+            self.start(self.remember(weights, ids_BxI, lengths_B), keys_B), length
+        )
+        return self.result(self.advance(weights, state, tf.constant(0), tf.constant(length)))
+
+    def remember(self, weights: Weights, ids_BxI: tf.Tensor, lengths_B: tf.Tensor) -> Cache:
+        positions = tf.broadcast_to(tf.range(tf.shape(ids_BxI)[1]), tf.shape(ids_BxI))
+        real_BxI = positions < lengths_B[:, None]
+        inputs = Rows(ids_BxI, tf.cast(real_BxI, tf.int32), positions)
+        memory = self.model.encode(weights, inputs, Dropout())
+        return Cache(self.model.project_memory(weights, memory, inputs), real_BxI[:, None])
 
     def start(self, memory: Cache, keys_B: tf.Tensor) -> State:
         """The past starts with no room; `with_room` makes it."""

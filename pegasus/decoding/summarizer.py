@@ -5,17 +5,17 @@ from collections.abc import Iterable
 from typing import overload
 
 from pegasus.checkpoints.trained import TrainedModel
-from pegasus.decoding.predictor import Predictor, describe_limits
-from pegasus.devices.options import DeviceOptions
+from pegasus.decoding.predictor import Predictor, Tally
+from pegasus.devices.device import Device
 from pegasus.errors import UserError
 
 _log = logging.getLogger(__name__)
 
 
 class Summarizer:
-    def __init__(self, trained: TrainedModel) -> None:
+    def __init__(self, trained: TrainedModel, device: Device) -> None:
         self._trained = trained
-        self._predictor = Predictor(trained, DeviceOptions())
+        self._predictor = Predictor(trained, device)
 
     @overload
     def summarize(self, texts: str) -> str: ...  # type: ignore[overload-overlap]
@@ -26,11 +26,10 @@ class Summarizer:
         if isinstance(texts, str):
             return self.summarize([texts])[0]
         checked = (_checked(number, text) for number, text in enumerate(texts))
-        predictions = list(self._predictor.predict(self._trained.weights, checked))
-        truncated = sum(prediction.input_truncated for prediction in predictions)
-        capped = sum(prediction.hit_length_cap for prediction in predictions)
-        _log.info(describe_limits(self._trained.params, len(predictions), truncated, capped))
-        return [prediction.text for prediction in predictions]
+        tally = Tally()
+        summaries = [p.text for p in self._predictor.predict(self._trained.weights, checked, tally)]
+        _log.info(tally.describe(self._trained.params))
+        return summaries
 
 
 def _checked(number: int, text: object) -> str:

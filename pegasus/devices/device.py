@@ -1,87 +1,144 @@
-"""How each kind of device is best used. docs/benchmarks.md has the measurements."""
+"""The devices of a run, and how each kind is best used. docs/benchmarks.md has the measurements."""
 
+import collections
 import contextlib
 import dataclasses
+import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Self, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from pegasus import backend
+from pegasus.backend import tf
 from pegasus.data import packing
 from pegasus.data.examples import Example
+from pegasus.devices.hosts import Hosts, losses_reported
+from pegasus.devices.options import DeviceOptions
 from pegasus.errors import UserError
+from pegasus.params.schema import Params
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 # A CPU is fastest on small micro-batches, two at a time: each fills the other's serial stretches.
 _CPU_SLOTS = 768
-_CPU_MICRO_BATCHES_AT_ONCE = 2
+_CPU_TASKS_AT_ONCE = 2
 _SAMPLE_STEPS = 32
 _SAMPLE_EXAMPLES = 4096
 
 
 @dataclasses.dataclass(frozen=True)
 class Device:
-    is_gpu: bool
+    """Made by `selection.open_device`."""
+
+    kind: str  # CPU, GPU or TPU.
     xla: bool
-
-    @classmethod
-    def detect(cls, xla: bool | None) -> Self:
-        is_gpu = backend.has_gpu()
-        return cls(is_gpu, is_gpu if xla is None else xla)
-
-    def __str__(self) -> str:
-        if self.is_gpu:
-            return f"GPU with{'' if self.xla else 'out'} XLA"
-        return f"CPU with {'XLA' if self.xla else backend.cpu_kernels()}"
+    options: DeviceOptions
+    strategy: tf.distribute.Strategy
+    hosts: Hosts = dataclasses.field(default_factory=Hosts)
 
     @property
-    def micro_batches_at_once(self) -> int:
-        return 1 if self.is_gpu else _CPU_MICRO_BATCHES_AT_ONCE
+    def names(self) -> list[str]:
+        """Of the devices that this process drives, one for each of its replicas."""
+        return list(self.strategy.extended.worker_devices)
+
+    @property
+    def replicas(self) -> int:
+        """On all hosts together."""
+        return int(self.strategy.num_replicas_in_sync)
+
+    @property
+    def own_replicas(self) -> range:
+        count = len(self.names)
+        return range(self.hosts.index * count, (self.hosts.index + 1) * count)
+
+    @property
+    def host_cpu(self) -> str:
+        """The CPU beside the first device, which on a pod is not this machine's."""
+        spec = tf.DeviceSpec.from_string(self.names[0])
+        return str(spec.replace(device_type="CPU", device_index=0).to_string())
+
+    @property
+    def kernels(self) -> str:
+        if self.xla:
+            return "XLA"
+        return backend.cpu_kernels() if self.kind == "CPU" else "TensorFlow's own kernels"
+
+    @property
+    def tasks_at_once(self) -> int:
+        return _CPU_TASKS_AT_ONCE if self.kind == "CPU" else 1
+
+    def global_batch_size(self, params: Params) -> int:
+        return params.batch_size * self.options.num_shards
+
+    def slots(self, params: Params) -> int:
+        """Returns how many input tokens a device works on at a time."""
+        if self.kind == "CPU" and not params.micro_batch_size:
+            return _CPU_SLOTS
+        return params.examples_at_once * params.max_input_len
+
+    def layout(
+        self, params: Params, sample: Iterator[Example], replicas: int = 1
+    ) -> packing.Layout:
+        """Reads from `sample` only if one shape must be chosen for the whole run."""
+        if not self.xla:
+            return packing.FittedLayout(self.slots(params))
+        size = self.global_batch_size(params)
+        count = min(max(_SAMPLE_EXAMPLES // size, 1), _SAMPLE_STEPS)
+        steps = [list(itertools.islice(sample, size)) for _ in range(count)]
+        lengths = params.max_input_len, params.max_target_len
+        most_rows = max(self.slots(params) // params.max_input_len, 1)
+        return packing.FixedLayout.for_steps(steps, lengths, most_rows, replicas)
 
     def compile(self, function: Callable[..., Any], *specs: Any) -> Any:
         """Traces `function` for good: a concrete function is never traced again."""
-        if self.xla:
-            backend.start_xla()
-        traced = backend.tf.function(function, jit_compile=self.xla, autograph=False)
+        traced = tf.function(function, jit_compile=self.xla, autograph=False)
+        if self.options.is_remote:  # A worker refuses to be handed a compiled function directly.
+            compiled = traced
+            traced = tf.function(lambda *arguments: compiled(*arguments), autograph=False)
         return traced.get_concrete_function(*specs)
 
-    def map(self, work: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:
-        """Does as many tasks at a time as keep the device busy, and yields results in order."""
+    @contextlib.contextmanager
+    def failures_explained(self, memory_fix: str) -> Iterator[None]:
+        has_peers = len(self.hosts) > 1 or self.options.is_remote
+        try:
+            with losses_reported() if has_peers else contextlib.nullcontext():
+                yield
+        except (MemoryError, tf.errors.ResourceExhaustedError) as error:
+            raise UserError(f"Out of memory. {memory_fix}") from error
+
+
+class Spread:
+    """Deals independent tasks out to a process's devices, each with its copy of the weights."""
+
+    def __init__(self, device: Device, weights: Mapping[str, tf.Tensor]) -> None:
+        self._names = device.names * device.tasks_at_once
+        self._weights_on = functools.cache(
+            lambda _: {k: tf.identity(w) for k, w in weights.items()}
+        )
+
+    def map(
+        self, work: Callable[[dict[str, tf.Tensor], Task], Result], tasks: Iterable[Task]
+    ) -> Iterator[Result]:
+        """Yields results in order."""
+
+        def run(name: str, task: Task) -> Result:
+            with tf.device(name):
+                return work(self._weights_on(name), task)
+
+        # A thread for each place, so that a device never holds more tasks than it should.
+        lanes = [(name, ThreadPoolExecutor(1, "pegasus-device")) for name in self._names]
         with backend.without_grappler():
-            threads = ThreadPoolExecutor(self.micro_batches_at_once, "pegasus-device")
             try:
-                yield from threads.map(work, tasks)
+                pending: collections.deque[Future[Result]] = collections.deque(
+                    lane.submit(run, name, task)
+                    for (name, lane), task in zip(itertools.cycle(lanes), tasks)
+                )
+                while pending:
+                    yield pending.popleft().result()
             finally:
-                threads.shutdown(cancel_futures=True)
-
-    def slots(self, batch_size: int, max_input_len: int) -> int:
-        """Returns how many input tokens to work on at a time."""
-        # On a GPU, as much as one shard's padded batch, which users have sized to fit.
-        return batch_size * max_input_len if self.is_gpu else _CPU_SLOTS
-
-    def layout(
-        self,
-        sample: Iterator[Example],
-        max_lengths: tuple[int, int],
-        batch_size: int,
-        num_shards: int,
-    ) -> packing.Layout:
-        """Reads from `sample` only if one shape must be chosen for the whole run."""
-        slots = self.slots(batch_size, max_lengths[0])
-        if not self.xla:
-            return packing.FittedLayout(slots)
-        size = batch_size * num_shards
-        count = min(max(_SAMPLE_EXAMPLES // size, 1), _SAMPLE_STEPS)
-        steps = [list(itertools.islice(sample, size)) for _ in range(count)]
-        return packing.FixedLayout.for_steps(steps, max_lengths, max(slots // max_lengths[0], 1))
-
-
-@contextlib.contextmanager
-def memory_explained(fix: str) -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, backend.tf.errors.ResourceExhaustedError) as error:
-        raise UserError(f"Out of memory. {fix}") from error
+                for _, lane in lanes:
+                    lane.shutdown(wait=False, cancel_futures=True)
+                for _, lane in lanes:
+                    lane.shutdown()

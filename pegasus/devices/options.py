@@ -4,6 +4,8 @@ import dataclasses
 
 from pegasus.errors import UserError, require_at_least
 
+DEVICES = ("auto", "cpu", "gpu")
+
 
 @dataclasses.dataclass(frozen=True)
 class DeviceOptions:
@@ -14,10 +16,39 @@ class DeviceOptions:
     num_shards: int = 1
     iterations_per_loop: int = 1000
     xla: bool | None = None
+    device: str = "auto"
+    cpu_replicas: int = 1
+    tpu_zone: str = ""
+    gcp_project: str = ""
+    connect_timeout_secs: float = 600
 
     def __post_init__(self) -> None:
-        if self.use_tpu:
-            raise UserError("This version cannot use a TPU. Remove --use_tpu to use this machine.")
-        if self.master not in ("", "local"):
-            raise UserError(f"This version cannot use --master={self.master}. Remove --master.")
-        require_at_least(self, num_shards=1, iterations_per_loop=1)
+        require_at_least(
+            self, num_shards=1, iterations_per_loop=1, cpu_replicas=1, connect_timeout_secs=1
+        )
+        if self.device not in DEVICES:
+            raise UserError(f"--device must be one of {', '.join(DEVICES)}, not {self.device!r}.")
+        clashes = {
+            f"--use_tpu and --device={self.device}": self.use_tpu and self.device != "auto",
+            "--use_tpu and --cpu_replicas": self.use_tpu and self.cpu_replicas > 1,
+            "--use_tpu and --noxla": self.use_tpu and self.xla is False,
+            "--device=gpu and --cpu_replicas": self.device == "gpu" and self.cpu_replicas > 1,
+        }
+        for flags, clash in clashes.items():
+            if clash:
+                raise UserError(f"{flags} exclude each other. Remove one.")
+        if self.is_remote and not self.use_tpu:
+            raise UserError(
+                f"--master={self.master} names a TPU. Add --use_tpu, or remove --master. "
+                "Several CPU or GPU hosts find each other through TF_CONFIG."
+            )
+        if (self.tpu_zone or self.gcp_project) and not self.names_a_tpu:
+            raise UserError("--tpu_zone and --gcp_project find a TPU by name. Set --master=NAME.")
+
+    @property
+    def is_remote(self) -> bool:
+        return self.master not in ("", "local")
+
+    @property
+    def names_a_tpu(self) -> bool:
+        return self.is_remote and not self.master.startswith("grpc://")

@@ -6,7 +6,7 @@ import re
 import time
 
 from pegasus import files
-from pegasus.checkpoints.run_directory import RunDirectory, find_checkpoint
+from pegasus.checkpoints.run_directory import RunDirectory, find_checkpoint, step_in_name
 from pegasus.checkpoints.trained import TrainedModel, params_for
 from pegasus.errors import UserError
 from pegasus.evaluation import names, text_metrics
@@ -16,7 +16,11 @@ _log = logging.getLogger(__name__)
 
 POLL_SECONDS = 10
 # What continuous_eval writes, and then what evaluate does.
-_DEV_SCORES = ("text_metrics-*-eval_decode_dev.txt", "text_metrics-*-.dev.txt")
+_DEV_SCORES = (
+    "text_metrics-*-eval_decode_dev.txt",
+    "text_metrics-*-.dev.full.txt",
+    "text_metrics-*-.dev.txt",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,18 +43,23 @@ class ModelChoice:
         if not run.path.is_dir():
             raise UserError(f"--best chooses within a directory. Set --model_dir={newest.parent}.")
         kept = None if self.text_metrics_pattern else run.best_checkpoint()
+        scored = max((line["step"] for line in run.evaluations.read()), default=0)
+        if kept and 0 < scored < (step_in_name(newest) or 0):
+            _log.warning(
+                "This is the best up to step %d. Later steps have not been scored.", scored
+            )
         return kept or self._best_by_text_metrics(run)
 
     def wait(self) -> None:
-        """Returns once there is a checkpoint."""
+        """Returns once there is the checkpoint, which with `best` means one with scores."""
         said = False
         while True:
             try:
-                find_checkpoint(self.model_dir, "--model_dir")
+                self.find()
                 return
-            except UserError:
+            except UserError as error:
                 if not said:
-                    _log.info("Waiting for a checkpoint at %s.", self.model_dir)
+                    _log.info("Waiting for a checkpoint. %s", error)
                 said = True
                 time.sleep(POLL_SECONDS)
 
@@ -60,14 +69,14 @@ class ModelChoice:
     def open(self, prefix: files.Path) -> TrainedModel:
         return TrainedModel.open(prefix, self.params_at(prefix), self.averaged)
 
-    def output_directory(self, prefix: files.Path) -> files.Path:
-        return files.user_path(self.eval_dir) if self.eval_dir else prefix.parent
+    def output_directory(self, model_dir: files.Path) -> files.Path:
+        return files.user_path(self.eval_dir) if self.eval_dir else model_dir
 
     def _best_by_text_metrics(self, run: RunDirectory) -> files.Path:
-        directory = files.user_path(self.eval_dir) if self.eval_dir else run.path
+        directory = self.output_directory(run.path)
         patterns = [self.text_metrics_pattern] if self.text_metrics_pattern else _DEV_SCORES
         found: list[files.Path] = next(
-            filter(None, (files.glob(directory, p) for p in patterns)), []
+            filter(None, (files.named(directory, p) for p in patterns)), []
         )
         scores = {
             int(step[1]): names.combined_rouge(text_metrics.read(file))

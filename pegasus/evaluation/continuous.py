@@ -8,7 +8,7 @@ from pegasus import files
 from pegasus.checkpoints.bundles import DamagedCheckpoint
 from pegasus.checkpoints.run_directory import RunDirectory, step_in_name
 from pegasus.checkpoints.trained import TrainedModel
-from pegasus.devices.options import DeviceOptions
+from pegasus.devices.device import Device
 from pegasus.errors import UserError
 from pegasus.evaluation import names, sets
 from pegasus.evaluation.choice import ModelChoice
@@ -24,13 +24,13 @@ _POLL_SECONDS = 1
 
 class Follower:
     def __init__(
-        self, choice: ModelChoice, options: DeviceOptions, eval_sets: list[str], dumps: bool
+        self, choice: ModelChoice, device: Device, eval_sets: list[str], dumps: bool
     ) -> None:
-        self._choice, self._options, self._entries, self._dumps = choice, options, eval_sets, dumps
+        self._choice, self._device, self._entries, self._dumps = choice, device, eval_sets, dumps
         self._run = RunDirectory(files.user_path(choice.model_dir))
         if files.Path(f"{self._run.path}.index").exists() or self._run.path.is_file():
             raise UserError(f"{choice.model_dir} is no directory. Set --model_dir to the run's.")
-        self._files = ScoreFiles(choice.output_directory(self._run.checkpoint(0)))
+        self._files = ScoreFiles(choice.output_directory(self._run.path))
         self._files.check_writable()
         self._params: Params | None = None
         self._job: Job | None = None
@@ -49,7 +49,11 @@ class Follower:
             is_last = prefix is not None and self._is_last(prefix)
             if prefix and (prefix != seen or is_last) and (trained := self._open(prefix, is_last)):
                 yield from self._evaluate(trained, is_last)
-                if is_last:
+                # Asked again, in case a trainer has since been started that takes the run further.
+                if is_last and self._is_last(prefix):
+                    _log.info(
+                        "The run ends at step %d. Start again if it is taken further.", trained.step
+                    )
                     return
                 del trained
                 seen, idle_since = prefix, time.monotonic()
@@ -85,31 +89,46 @@ class Follower:
 
     def _evaluate(self, trained: TrainedModel, is_last: bool) -> Iterator[Evaluation]:
         job, step, cap = self._job_for(trained), trained.step, trained.params.eval_max_predictions
-        watched = list(sets.parse(self._entries))
-        unscored = [n for n in watched if not self._files.has_scores(step, f"eval_decode_{n}")]
-        if unscored and "train" in self._sets and "train" not in watched:
+        watched = [self._sets[name] for name in sets.parse(self._entries)]
+        unscored = [
+            dataset.capped(cap)
+            for dataset in watched
+            if not self._files.has_scores(
+                trained, dataset.capped(cap), f"eval_decode_{dataset.name}"
+            )
+        ]
+        if unscored and "train" in self._sets and self._sets["train"] not in watched:
             job.plot("eval_train", step, job.measure(trained, self._sets["train"].capped(cap)))
-        for name in unscored:
-            evaluation = job.evaluate(trained, self._sets[name].capped(cap), f"eval_decode_{name}")
-            job.plot(f"eval_{name}", step, {n: evaluation.scores[n] for n in names.LIKELIHOOD})
+        for dataset in unscored:
+            evaluation = job.evaluate(trained, dataset, f"eval_decode_{dataset.name}")
+            job.plot(
+                f"eval_{dataset.name}", step, {n: evaluation.scores[n] for n in names.LIKELIHOOD}
+            )
             yield evaluation
-        if is_last:
-            final = []
-            for name, dataset in self._sets.items():
-                if name == "test" or name in watched:
-                    final.append(job.evaluate(trained, dataset, f"eval_decode_final_{name}"))
-                    yield final[-1]
-            job.write_report(trained, final, "eval_decode_final")
+        final = {
+            f"eval_decode_final_{s.name}": s
+            for s in self._sets.values()
+            if s.name == "test" or s in watched
+        }
+        if is_last and not all(self._files.has_scores(trained, s, tag) for tag, s in final.items()):
+            evaluations = []
+            for tag, dataset in final.items():
+                evaluations.append(job.evaluate(trained, dataset, tag))
+                yield evaluations[-1]
+            job.write_report(trained, evaluations, "eval_decode_final")
 
     def _job_for(self, trained: TrainedModel) -> Job:
         """A trainer that is started again may have other params."""
         if not self._job or trained.params != self._params:
             self.close()
             self._params = params = trained.params
-            named = sets.parse(self._entries)
-            own = [
-                n for n in ("train", "test") if n not in named and getattr(params, f"{n}_pattern")
-            ]
-            self._sets = {s.name: s for s in sets.open_all([*own, *self._entries], params)}
-            self._job = Job(trained, self._options, self._files, self._dumps)
+            opened = sets.open_all(self._entries, params)
+            for name in ("train", "test"):
+                if name not in sets.parse(self._entries) and getattr(params, f"{name}_pattern"):
+                    try:
+                        opened = sets.open_all([name], params) + opened
+                    except UserError as error:
+                        _log.warning("Leaving the %s set out: %s", name, error)
+            self._sets = {dataset.name: dataset for dataset in opened}
+            self._job = Job(trained, self._device, self._files, self._dumps)
         return self._job

@@ -9,8 +9,8 @@ from typing import Any
 
 from pegasus.checkpoints.trained import TrainedModel
 from pegasus.decoding import search
-from pegasus.decoding.predictor import Predictor
-from pegasus.devices.options import DeviceOptions
+from pegasus.decoding.predictor import Predictor, Tally
+from pegasus.devices.device import Device
 from pegasus.evaluation import names, score_table, text_scores
 from pegasus.evaluation.cases import Case, Gallery
 from pegasus.evaluation.likelihood import Likelihood
@@ -29,14 +29,14 @@ _OTHER_SETTINGS = (
     "bucket_decode_len",
     "label_smoothing",
 )
-_COUNTS = ("inputs_truncated", "outputs_capped", "scored_as_unicode")
 
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
     dataset: EvalSet
     step: int
-    counts: dict[str, int]
+    tally: Tally
+    scored_as_unicode: int
     scores: dict[str, float]  # Of `names.ALL`.
     settings: dict[str, Any]
     table: ScoreTable
@@ -53,7 +53,9 @@ class Evaluation:
             "examples": len(self.dataset.source),
             "step": self.step,
             **self.scores,
-            **self.counts,
+            "inputs_truncated": self.tally.truncated,
+            "outputs_capped": self.tally.capped,
+            "scored_as_unicode": self.scored_as_unicode,
             **stored,
         }
 
@@ -61,10 +63,10 @@ class Evaluation:
 class Evaluator:
     """Traces once, and serves every checkpoint with the params and vocabulary of the first."""
 
-    def __init__(self, first: TrainedModel, options: DeviceOptions) -> None:
-        self._predictor = Predictor(first, options)
+    def __init__(self, first: TrainedModel, device: Device) -> None:
+        self._predictor = Predictor(first, device)
         self._scorer = text_scores.TextScorer(first.params.rouge_tokenizer)
-        self.likelihood = Likelihood(first, options)
+        self.likelihood = Likelihood(first, device)
 
     def evaluate(
         self,
@@ -73,20 +75,18 @@ class Evaluator:
         on_case: Callable[[Case], None] = lambda case: None,
     ) -> Evaluation:
         source, table = dataset.source, ScoreTable()
-        gallery, counts, half_scored = Gallery(len(source)), dict.fromkeys(_COUNTS, 0), 0
+        gallery, tally, as_unicode, half_scored = Gallery(len(source)), Tally(), 0, 0
         pairs, ahead = itertools.tee(source.texts())
         with Progress("example", len(source), fleeting=True) as progress:
             inputs = (pair.inputs for pair in ahead)
-            predictions = self._predictor.predict(trained.weights, inputs, progress.add)
+            predictions = self._predictor.predict(trained.weights, inputs, tally, progress.add)
             for number, (pair, prediction) in enumerate(zip(pairs, predictions, strict=True)):
                 case = Case(number, *pair, prediction, self._scorer.score(*pair, prediction.text))
                 table.add(case.scores)
                 gallery.add(case)
                 on_case(case)
                 unicode = self._scorer.uses_unicode(pair.targets)
-                counts["inputs_truncated"] += prediction.input_truncated
-                counts["outputs_capped"] += prediction.hit_length_cap
-                counts["scored_as_unicode"] += unicode
+                as_unicode += unicode
                 half_scored += not unicode and words.non_latin_share(pair.targets) > 0
             likelihood = self.likelihood.measure(trained.weights, source.texts())
         if half_scored:
@@ -97,11 +97,11 @@ class Evaluator:
         means = table.means()
         scores = likelihood | {names.COMBINED_ROUGE: names.combined_rouge(means)} | means
         used = settings(trained.params, dataset, trained.averaged)
-        return Evaluation(dataset, trained.step, counts, scores, used, table, gallery)
+        return Evaluation(dataset, trained.step, tally, as_unicode, scores, used, table, gallery)
 
 
 def settings(params: Params, dataset: EvalSet, averaged: bool) -> dict[str, Any]:
-    """Returns what two scores must share to be compared."""
+    """Returns what is stored with the scores."""
     decoding = dataclasses.asdict(search.Settings.from_params(params))
     return {
         "data": {"pattern": dataset.pattern, "first": len(dataset.source), "of": dataset.available},
@@ -110,3 +110,23 @@ def settings(params: Params, dataset: EvalSet, averaged: bool) -> dict[str, Any]
         **text_scores.settings(params.rouge_tokenizer),
         "bootstrap": {"resamples": score_table.RESAMPLES, "seed": params.seed},
     }
+
+
+def comparable(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    """Tells whether two `settings` give the same means."""
+
+    def telling(stored: dict[str, Any]) -> list[object]:
+        data, params = stored["data"], stored["params"]
+        pattern = data["pattern"].replace(":./", ":").removeprefix("./")
+        decoding = params if params["temperature"] else params | {"seed": 0}
+        return [
+            pattern,
+            data["first"],
+            decoding,
+            *(stored[k] for k in ("weights", "rouge", "bleu")),
+        ]
+
+    try:
+        return telling(first) == telling(second)
+    except (KeyError, TypeError):
+        return False

@@ -4,15 +4,15 @@ import logging
 from collections.abc import Mapping, Sequence
 
 from pegasus import files
+from pegasus.checkpoints.boards import Boards
 from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.checkpoints.trained import TrainedModel
-from pegasus.decoding.predictor import describe_limits
-from pegasus.devices.options import DeviceOptions
+from pegasus.devices.device import Device
 from pegasus.evaluation import console, curves, report
 from pegasus.evaluation.evaluator import Evaluation, Evaluator
 from pegasus.evaluation.score_files import ScoreFiles
 from pegasus.evaluation.sets import EvalSet
-from pegasus.evaluation.tensorboard import Boards
+from pegasus.evaluation.tensorboard import tagged
 
 _log = logging.getLogger(__name__)
 
@@ -21,9 +21,9 @@ class Job:
     """Serves every checkpoint that has the params of the first."""
 
     def __init__(
-        self, first: TrainedModel, options: DeviceOptions, score_files: ScoreFiles, dumps: bool
+        self, first: TrainedModel, device: Device, score_files: ScoreFiles, dumps: bool
     ) -> None:
-        self._evaluator = Evaluator(first, options)
+        self._evaluator = Evaluator(first, device)
         self._files, self._dumps = score_files, dumps
         self._boards = Boards(score_files.directory)
 
@@ -33,19 +33,12 @@ class Job:
         )
         with self._files.dumps(trained.step, tag, self._dumps) as dump:
             evaluation = self._evaluator.evaluate(trained, dataset, dump)
-            self._boards.write(
-                tag,
-                trained.step,
-                evaluation.scores,
-                evaluation.gallery.samples() if self._dumps else (),
-            )
+            samples = evaluation.gallery.samples() if self._dumps else ()
+            self._boards.write(tag, trained.step, tagged(evaluation.scores, samples))
         self._files.write_scores(evaluation, tag)
         if self._dumps:
             _log.info(console.samples(evaluation))
-        truncated, capped = (
-            evaluation.counts[name] for name in ("inputs_truncated", "outputs_capped")
-        )
-        _log.info(describe_limits(trained.params, len(dataset.source), truncated, capped))
+        _log.info(evaluation.tally.describe(trained.params))
         return evaluation
 
     def measure(self, trained: TrainedModel, dataset: EvalSet) -> Mapping[str, float]:
@@ -54,7 +47,7 @@ class Job:
 
     def plot(self, name: str, step: int, figures: Mapping[str, float]) -> None:
         with self._files.writing():
-            self._boards.write(name, step, figures)
+            self._boards.write(name, step, tagged(figures))
 
     def write_report(
         self,

@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from pegasus import files
-from pegasus.evaluation import text_metrics
+from pegasus.checkpoints.trained import TrainedModel
+from pegasus.evaluation import evaluator, text_metrics
 from pegasus.evaluation.cases import Case
 from pegasus.evaluation.evaluator import Evaluation
+from pegasus.evaluation.sets import EvalSet
 
 _LIKE_A_SEPARATOR = re.compile(r"(?<![^\n\r])(?=-----:\d)")
 
@@ -63,12 +65,23 @@ class ScoreFiles:
             )
             files.write_atomically(self.path("text_metrics", evaluation.step, tag), lines.encode())
 
-    def has_scores(self, step: int, tag: str) -> bool:
-        return bool(self.path("text_metrics", step, tag).exists())
+    def has_scores(self, trained: TrainedModel, dataset: EvalSet, tag: str) -> bool:
+        """Not those of other settings, nor of an earlier checkpoint of the same name."""
+        wanted = evaluator.settings(trained.params, dataset, trained.averaged)
+        lines, results = (
+            self.path("text_metrics", trained.step, tag),
+            self.path("results", trained.step, tag, "json"),
+        )
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            if lines.stat().mtime >= files.Path(f"{trained.prefix}.index").stat().mtime:
+                with results.open("rb") as file:
+                    stored = json.load(file)[dataset.name]["settings"]
+                return evaluator.comparable(stored, wanted)
+        return False
 
     def earlier_results(self) -> Iterable[dict[str, Any]]:
         """Yields the results filed here. They only feed curves, so a bad file is passed over."""
-        for path in files.glob(self.directory, "results-*.json"):
+        for path in files.named(self.directory, "results-*.json"):
             with contextlib.suppress(OSError, ValueError):
                 yield json.loads(path.read_bytes())
 

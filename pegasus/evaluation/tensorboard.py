@@ -3,8 +3,6 @@
 import textwrap
 from collections.abc import Mapping, Sequence
 
-from pegasus import files
-from pegasus.backend import tf
 from pegasus.evaluation.cases import Case, clipped
 
 _TAGS = {
@@ -14,32 +12,10 @@ _TAGS = {
 }
 
 
-class Boards:
-    """Keeps a writer for each subdirectory, since TensorBoard follows only its newest file."""
-
-    def __init__(self, directory: files.Path) -> None:
-        self._directory = directory
-        self._writers: dict[str, tf.summary.SummaryWriter] = {}
-
-    def write(
-        self, name: str, step: int, scores: Mapping[str, float], samples: Sequence[Case] = ()
-    ) -> None:
-        try:
-            if name not in self._writers:
-                self._writers[name] = tf.summary.create_file_writer(str(self._directory / name))
-            with self._writers[name].as_default(step):
-                for score, value in scores.items():
-                    tag = _TAGS.get(score, f"text_eval/{score.removesuffix('-token')}")
-                    tf.summary.scalar(tag, value)
-                for case in samples:
-                    tf.summary.text(f"samples/{case.number}", _markdown(case))
-            self._writers[name].flush()
-        except tf.errors.OpError as error:
-            raise OSError(error.message) from error
-
-    def close(self) -> None:
-        while self._writers:
-            self._writers.popitem()[1].close()
+def tagged(scores: Mapping[str, float], samples: Sequence[Case] = ()) -> dict[str, float | str]:
+    tags = (_TAGS.get(name, f"text_eval/{name.removesuffix('-token')}") for name in scores)
+    texts = {f"samples/{case.number}": _markdown(case) for case in samples}
+    return {**dict(zip(tags, scores.values(), strict=True)), **texts}
 
 
 def _markdown(case: Case) -> str:

@@ -1,7 +1,7 @@
 """What training and decoding need from an architecture."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -49,6 +49,15 @@ class WeightSpec(NamedTuple):
 class Model(Protocol):
     """Stateless. Activations are flat, [rows * width, features]."""
 
+    @property
+    def num_ids(self) -> int: ...
+
+    def for_training(self, dtype: tf.DType, remat: bool) -> Self:
+        """Returns the model with matrix products in `dtype`, and its layers perhaps recomputed.
+
+        Weights, states and logits stay float32.
+        """
+
     def weight_specs(self) -> dict[str, WeightSpec]:
         """Describes each weight under its name in a checkpoint."""
 
@@ -78,6 +87,9 @@ class Model(Protocol):
 
     def logits(self, weights: Weights, states: tf.Tensor) -> tf.Tensor:
         """Projects decoder states onto the vocabulary."""
+
+    def logits_weights(self) -> list[str]:
+        """Names the weights that `logits` reads."""
 
 
 def weight_signature(model: Model) -> dict[str, tf.TensorSpec]:

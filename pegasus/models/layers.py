@@ -29,7 +29,7 @@ def embed(table_VxD: tf.Tensor, ids_N: tf.Tensor) -> tf.Tensor:
 
 def project(x_NxI: tf.Tensor, kernel_IxO: tf.Tensor) -> tf.Tensor:
     # Not tf.matmul: its oneDNN kernel halves in speed on short inputs and on weight gradients.
-    return tf.einsum("ni,io->no", x_NxI, kernel_IxO)
+    return tf.einsum("ni,io->no", x_NxI, tf.cast(kernel_IxO, x_NxI.dtype))
 
 
 def position_signal(positions: tf.Tensor, depth: int) -> tf.Tensor:
@@ -91,8 +91,9 @@ def attend(
     site: str,
 ) -> tf.Tensor:
     """Takes split heads, the queries already scaled. Returns the heads joined, as [N, D]."""
-    scores_RxHxQxK = tf.matmul(queries, keys, transpose_b=True)
-    weights_RxHxQxK = dropout.attention(tf.nn.softmax(scores_RxHxQxK + bias_Rx1xQxK), site)
+    scores_RxHxQxK = tf.cast(tf.matmul(queries, keys, transpose_b=True), tf.float32)
+    weights_RxHxQxK = tf.cast(tf.nn.softmax(scores_RxHxQxK + bias_Rx1xQxK), values.dtype)
+    weights_RxHxQxK = dropout.attention(weights_RxHxQxK, site)
     mixed = tf.transpose(tf.matmul(weights_RxHxQxK, values), [0, 2, 1, 3])
     return tf.reshape(mixed, [-1, queries.shape[1] * queries.shape[3]])
 

@@ -2,12 +2,13 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Self
 
 import numpy as np
 
 from pegasus.backend import tf
-from pegasus.models import layers
+from pegasus.models import layers, remat
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Axis, Cache, Rows, Weights, WeightSpec
 from pegasus.params.schema import Params
@@ -27,6 +28,8 @@ class Transformer:
     num_heads: int
     num_encoder_layers: int
     num_decoder_layers: int
+    dtype: tf.DType = tf.float32
+    remat: bool = False
 
     @classmethod
     def from_params(cls, params: Params, num_ids: int) -> Self:
@@ -38,6 +41,9 @@ class Transformer:
             params.num_encoder_layers,
             params.num_decoder_layers,
         )
+
+    def for_training(self, dtype: tf.DType, remat: bool) -> Self:
+        return dataclasses.replace(self, dtype=dtype, remat=remat)
 
     def weight_specs(self) -> dict[str, WeightSpec]:
         hidden = Axis(self.hidden_size, "hidden_size")
@@ -63,19 +69,23 @@ class Transformer:
         return specs
 
     def encode(self, weights: Weights, inputs: Rows, dropout: Dropout) -> tf.Tensor:
-        blocks = _Blocks(weights, self.num_heads, inputs.segments, dropout)
+        blocks = self._blocks(weights, inputs.segments, dropout)
         bias = layers.attention_bias(inputs, inputs)
         x_NxD = self._embed(weights, inputs.ids) + self._position_signal(inputs)
         x_NxD = blocks.drop(x_NxD, "encoder")
-        for layer in self._layers("encoder"):
+
+        def one_layer(blocks: _Blocks, layer: str, x_NxD: tf.Tensor) -> tf.Tensor:
             x_NxD += blocks.attention(x_NxD, None, bias, f"{layer}/self_attention")
-            x_NxD += blocks.feed_forward(x_NxD, f"{layer}/ffn")
+            return x_NxD + blocks.feed_forward(x_NxD, f"{layer}/ffn")
+
+        for layer in self._layers("encoder"):
+            x_NxD = self._apply(one_layer, blocks, layer, x_NxD)
         return blocks.norm(x_NxD, "encoder")
 
     def decode(
         self, weights: Weights, memory: tf.Tensor, inputs: Rows, targets: Rows, dropout: Dropout
     ) -> tf.Tensor:
-        blocks = _Blocks(weights, self.num_heads, targets.segments, dropout)
+        blocks = self._blocks(weights, targets.segments, dropout)
         self_bias = layers.attention_bias(targets, targets, causal=True)
         memory_bias = layers.attention_bias(targets, inputs)
         # Each example starts from a zero vector, not from its neighbour's last id.
@@ -83,14 +93,20 @@ class Transformer:
         has_previous_Nx1 = tf.reshape(tf.cast(targets.positions > 0, tf.float32), [-1, 1])
         x_NxD = self._embed(weights, previous_ids) * has_previous_Nx1
         x_NxD = blocks.drop(x_NxD + self._position_signal(targets), "decoder")
-        for layer in self._layers("decoder"):
+
+        def one_layer(
+            blocks: _Blocks, layer: str, x_NxD: tf.Tensor, memory: tf.Tensor
+        ) -> tf.Tensor:
             x_NxD += blocks.attention(x_NxD, None, self_bias, f"{layer}/self_attention")
             x_NxD += blocks.attention(x_NxD, memory, memory_bias, f"{layer}/memory_attention")
-            x_NxD += blocks.feed_forward(x_NxD, f"{layer}/ffn")
+            return x_NxD + blocks.feed_forward(x_NxD, f"{layer}/ffn")
+
+        for layer in self._layers("decoder"):
+            x_NxD = self._apply(one_layer, blocks, layer, x_NxD, memory)
         return blocks.norm(x_NxD, "decoder")
 
     def project_memory(self, weights: Weights, memory: tf.Tensor, inputs: Rows) -> list[tf.Tensor]:
-        blocks = _Blocks(weights, self.num_heads, inputs.segments, Dropout())
+        blocks = self._blocks(weights, inputs.segments, Dropout())
         return [
             projection
             for layer in self._layers("decoder")
@@ -106,7 +122,7 @@ class Transformer:
         position: tf.Tensor,
     ) -> tuple[tf.Tensor, list[tf.Tensor]]:
         # An input's beams are one row of queries, so they share its keys without a copy.
-        blocks = _Blocks(weights, self.num_heads, tf.ones_like(previous_ids_BxM), Dropout())
+        blocks = self._blocks(weights, tf.ones_like(previous_ids_BxM), Dropout())
         past_bias, memory_bias = layers.bias_from(past.visible), layers.bias_from(memory.visible)
         x_NxD = self._embed(weights, previous_ids_BxM) * tf.cast(position > 0, tf.float32)
         x_NxD += layers.position_signal(position, self.hidden_size)
@@ -126,7 +142,26 @@ class Transformer:
         return blocks.norm(x_NxD, "decoder"), written
 
     def logits(self, weights: Weights, states: tf.Tensor) -> tf.Tensor:
-        return tf.einsum("nd,vd->nv", states, weights[_EMBEDDING])
+        factors = (tf.cast(x, self.dtype) for x in (states, weights[_EMBEDDING]))
+        return tf.cast(tf.einsum("nd,vd->nv", *factors), tf.float32)
+
+    def logits_weights(self) -> list[str]:
+        return [_EMBEDDING]
+
+    def _blocks(self, weights: Weights, segments: tf.Tensor, dropout: Dropout) -> "_Blocks":
+        return _Blocks(weights, self.num_heads, self.dtype, segments, dropout)
+
+    def _apply(
+        self, one_layer: Callable[..., tf.Tensor], blocks: "_Blocks", layer: str, *inputs: tf.Tensor
+    ) -> tf.Tensor:
+        if not self.remat:
+            return one_layer(blocks, layer, *inputs)
+
+        def with_weights(weights: Weights, *inputs: tf.Tensor) -> tf.Tensor:
+            return one_layer(dataclasses.replace(blocks, weights=weights), layer, *inputs)
+
+        own = {name: w for name, w in blocks.weights.items() if name.startswith(f"{layer}/")}
+        return remat.recomputed(with_weights, own, *inputs)
 
     def _layers(self, stack: str) -> list[str]:
         count = self.num_encoder_layers if stack == "encoder" else self.num_decoder_layers
@@ -145,6 +180,7 @@ class _Blocks:
 
     weights: Weights
     num_heads: int
+    dtype: tf.DType  # Within a sublayer. The residual stream and the norms are float32.
     segments: tf.Tensor
     dropout: Dropout
 
@@ -172,19 +208,23 @@ class _Blocks:
         queries = self._heads(self._project(normed_NxD, scope, "q") * scale)
         keys, values = keys_and_values
         mixed_NxD = layers.attend(queries, keys, values, bias, self.dropout, f"{scope}/weights")
-        return self.drop(self._project(mixed_NxD, scope, "output"), scope)
+        return tf.cast(self.drop(self._project(mixed_NxD, scope, "output"), scope), tf.float32)
 
     def feed_forward(self, x_NxD: tf.Tensor, scope: str) -> tf.Tensor:
         def dense(x: tf.Tensor, name: str) -> tf.Tensor:
             kernel, bias = (self.weights[f"{scope}/{name}/{part}"] for part in ("kernel", "bias"))
-            return tf.nn.bias_add(layers.project(x, kernel), bias)
+            return tf.nn.bias_add(
+                layers.project(tf.cast(x, self.dtype), kernel), tf.cast(bias, self.dtype)
+            )
 
         # Dropout commutes with ReLU, and this order keeps one wide tensor less for the gradient.
         inner_NxF = tf.nn.relu(self.drop(dense(self.norm(x_NxD, scope), "dense"), f"{scope}/relu"))
-        return self.drop(dense(inner_NxF, "dense_1"), scope)
+        return tf.cast(self.drop(dense(inner_NxF, "dense_1"), scope), tf.float32)
 
     def _project(self, x_NxD: tf.Tensor, scope: str, name: str) -> tf.Tensor:
-        return layers.project(x_NxD, self.weights[f"{scope}/{name}_proj/kernel"])
+        return layers.project(
+            tf.cast(x_NxD, self.dtype), self.weights[f"{scope}/{name}_proj/kernel"]
+        )
 
     def _heads(self, x_NxD: tf.Tensor) -> tf.Tensor:
         return layers.split_heads(x_NxD, tf.shape(self.segments)[0], self.num_heads)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from pegasus.devices import tpu_runtime
 from pegasus.devices.options import DeviceOptions
 from pegasus.params.schema import Params
 from pegasus.training.options import RunOptions, ValidationOptions
@@ -26,6 +27,11 @@ def create_estimator(
     keep_checkpoint_max: int | None = RunOptions.keep_checkpoint_max,
     save_summary_steps: int = RunOptions.save_summary_steps,
     xla: bool | None = None,
+    device: str = DeviceOptions.device,
+    cpu_replicas: int = DeviceOptions.cpu_replicas,
+    tpu_zone: str | None = None,
+    gcp_project: str | None = None,
+    connect_timeout_secs: float = DeviceOptions.connect_timeout_secs,
     eval_every_steps: int | None = None,
     eval_sets: Sequence[str] = (),
     best_set: str | None = None,
@@ -38,7 +44,18 @@ def create_estimator(
     params.validate()
     options = RunOptions(
         model_dir=os.fspath(model_dir),
-        device=DeviceOptions(master or "", use_tpu, num_shards, iterations_per_loop, xla),
+        device=DeviceOptions(
+            master or "",
+            use_tpu,
+            num_shards,
+            iterations_per_loop,
+            xla,
+            device,
+            cpu_replicas,
+            tpu_zone or "",
+            gcp_project or "",
+            connect_timeout_secs,
+        ),
         validation=ValidationOptions(
             eval_every_steps=eval_every_steps,
             eval_sets=[eval_sets] if isinstance(eval_sets, str) else list(eval_sets),
@@ -54,6 +71,9 @@ def create_estimator(
         keep_checkpoint_max=keep_checkpoint_max or 0,
         save_summary_steps=save_summary_steps,
     )
+    if use_tpu:
+        tpu_runtime.check_params(params)
+    tpu_runtime.prepare(options.device)
     # TensorFlow takes seconds to import, so the mistakes above are reported without it.
     from pegasus.training.estimator import Estimator
 

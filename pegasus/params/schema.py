@@ -84,7 +84,13 @@ class Params:
         0.0, "Above 0, a moving average of the weights is kept and evaluated.", at_least=0, below=1
     )
     seed: int = param(0, "Decides first weights, order, dropout, samples.", at_least=0, below=2**31)
-    use_bfloat16: bool = param(False, "For TPUs. Other devices compute in float32.")
+
+    micro_batch_size: int = param(
+        0, "Above 0, a device holds at most so many full-length examples at a time.", at_least=0
+    )
+    use_bfloat16: bool = param(False, "Train with matrix products in bfloat16.")
+    use_float16: bool = param(False, "Train with them in float16, and scale the loss.")
+    remat: bool = param(False, "Recompute each layer's activations for the gradient.")
 
     max_decode_len: int = param(64, "Most ids in a summary.", at_least=1)
     min_decode_len: int = param(0, "Fewest ids in a summary, before its EOS.", at_least=0)
@@ -133,6 +139,15 @@ class Params:
         """What `infeed.get_input_fn` takes. Opaque to callers."""
         return self
 
+    @property
+    def examples_at_once(self) -> int:
+        """Of full length, on one device. Users have sized `batch_size` to fit if nothing else."""
+        return min(self.micro_batch_size or self.batch_size, self.batch_size)
+
+    @property
+    def compute_type(self) -> str:
+        return "bfloat16" if self.use_bfloat16 else "float16" if self.use_float16 else "float32"
+
     def values(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
@@ -143,6 +158,8 @@ class Params:
                 f"hidden_size={self.hidden_size} must be even and a multiple of "
                 f"num_heads={self.num_heads}. Change one of them."
             )
+        if self.use_bfloat16 and self.use_float16:
+            raise UserError("use_bfloat16 and use_float16 cannot both be on. Turn one off.")
         if self.top_k and self.top_p:
             raise UserError("top_k and top_p cannot both be on. Set one of them to 0.")
         if self.min_decode_len > self.max_decode_len:

@@ -22,7 +22,7 @@ class Vocabulary:
 
     pad_id = 0
     eos_id = 1
-    _OFFSET = 103
+    ID_OFFSET = 103
     _FIRST_TEXT_ID = 105
 
     def __init__(self, model: bytes, encoder_type: str) -> None:
@@ -56,7 +56,7 @@ class Vocabulary:
 
     @property
     def num_ids(self) -> int:
-        return len(self._processor) + self._OFFSET
+        return len(self._processor) + self.ID_OFFSET
 
     def pieces(self) -> list[str]:
         return [self._processor.id_to_piece(piece) for piece in range(len(self._processor))]
@@ -66,7 +66,7 @@ class Vocabulary:
         if self._keeps_newlines:
             text = text.replace("\n", NEWLINE)
         pieces = self._processor.encode(text)[:max_len]
-        return [*(piece + self._OFFSET for piece in pieces), self.eos_id][:max_len]
+        return [*(piece + self.ID_OFFSET for piece in pieces), self.eos_id][:max_len]
 
     def decode(self, ids: Iterable[int]) -> str:
         """Returns the text before the first EOS, with a reserved id k written as <k>."""
@@ -78,7 +78,7 @@ class Vocabulary:
         ]
         for is_text, run in runs:
             if is_text:
-                parts.append(self._processor.decode([id_ - self._OFFSET for id_ in run]))
+                parts.append(self._processor.decode([id_ - self.ID_OFFSET for id_ in run]))
             else:
                 parts.extend(f"<{id_}>" for id_ in run)
         # The original leaves a space outside a reserved id at either end.

@@ -1,15 +1,16 @@
-"""The inner loop: one traced function that takes any number of steps on the device."""
+"""The inner loop: one traced function that takes any number of steps on all the replicas."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from pegasus.backend import start_xla, tf, without_grappler
+from pegasus.backend import tf, without_grappler
+from pegasus.data.packing import Layout
 from pegasus.devices.device import Device
-from pegasus.models.interface import Rows, Weights
 from pegasus.training.feed import Feed
+from pegasus.training.replica import Cue, Replica, Share
 from pegasus.training.state import TrainState
 from pegasus.training.step import Step
 
@@ -22,94 +23,119 @@ _FEED_SPEC = Feed(
     real_tokens=tf.TensorSpec([None, 2], tf.int32),
     learning_rates=tf.TensorSpec([None], tf.float32),
 )
+# Our shapes are static already, and TPUStrategy would otherwise make them dynamic.
+_RUN_OPTIONS = tf.distribute.RunOptions(experimental_enable_dynamic_batch_size=False)
 
 
 class Outcome(NamedTuple):
-    steps: int
-    summed_loss: float
-    interrupted: bool
+    """The arrays have an entry for each step taken."""
+
+    summed_losses: np.ndarray
+    gradient_norms: np.ndarray  # NaN for a step that was skipped.
+
+    @property
+    def steps(self) -> int:
+        return len(self.summed_losses)
 
 
 class DeviceLoop:
-    def __init__(self, step: Step, state: TrainState, device: Device, seed: int) -> None:
-        self._state = state
-        self._seed = seed
-        self._micro_batches_at_once = device.micro_batches_at_once
-        self._stop = tf.Variable(False)
-        self._gradients: Callable[..., Any] = step.gradients
-        self._update: Callable[..., Any] = step.update
-        if device.xla:
-            start_xla()
-            self._gradients = tf.function(step.gradients, jit_compile=True, autograph=False)
-            self._update = tf.function(step.update, jit_compile=True, autograph=False)
-        # A concrete function cannot be traced again, whatever it is fed.
-        self._traced = tf.function(self._steps, autograph=False).get_concrete_function(_FEED_SPEC)
+    """Its input is tensors and it calls no Python, so it can run on a pod's worker."""
 
-    def run(self, feed: Feed, on_progress: Callable[[int], None]) -> Outcome:
-        """Takes the feed's steps, or after Ctrl-C only the one in hand."""
-        self._stop.assign(False)
-        interrupted = False
-        tensors = Feed(*map(tf.constant, feed))
+    def __init__(self, step: Step, state: TrainState, device: Device, layout: Layout) -> None:
+        self._state, self._device = state, device
+        # A TPU compiles the replica's whole step. Elsewhere the all-reduce must stay outside.
+        jit = device.xla and device.kind != "TPU"
+        self._replica = Replica(step, layout, device.replicas, device.tasks_at_once, jit)
+        with tf.device(device.host_cpu):
+            self._stop, self._done = tf.Variable(0.0), tf.Variable(0, dtype=tf.int64)
+        # A concrete function cannot be traced again, whatever it is fed.
+        steps = tf.function(self._steps, autograph=False)
+        self._traced = steps.get_concrete_function(_FEED_SPEC, tf.TensorSpec([], tf.int32))
+
+    def run(
+        self,
+        feed: Feed,
+        on_progress: Callable[[int], None],
+        wants_to_stop: Callable[[], bool] = bool,
+    ) -> Outcome:
+        """Takes the feed's steps, or once any host wants to stop only the one in hand."""
+        self._stop.assign(0)
+        self._done.assign(0)
+        first = self._state.step
+
+        def call() -> np.ndarray:
+            tensors = Feed(*map(tf.constant, feed)), tf.constant(first)
+            with tf.device(self._device.host_cpu):
+                return np.asarray(self._traced(*tensors))
+
         # From another thread, because Python sees no signal while TensorFlow has this one.
         with without_grappler(), ThreadPoolExecutor(1, "pegasus-device") as thread:
-            call = thread.submit(lambda: [np.asarray(x) for x in self._traced(tensors)])
+            future = thread.submit(call)
             try:
-                while wait([call], _POLL_SECONDS).not_done:
-                    on_progress(int(self._state.step))
-            except KeyboardInterrupt:
-                interrupted = True
+                while wait([future], _POLL_SECONDS).not_done and not wants_to_stop():
+                    on_progress(first + int(self._done))
             finally:
-                self._stop.assign(True)
-        steps, summed_loss = call.result()
-        return Outcome(int(steps), float(summed_loss), interrupted)
+                self._stop.assign(1)
+        losses, norms, _ = future.result().T
+        self._state.step += len(losses)
+        return Outcome(losses, norms)
 
-    def _steps(self, feed: Feed) -> tuple[tf.Tensor, tf.Tensor]:
-        def more(done: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
-            return (done < tf.size(feed.learning_rates)) & ~self._stop.read_value()
+    def _steps(self, feed: Feed, first_step: tf.Tensor) -> tf.Tensor:
+        strategy, count = self._device.strategy, tf.size(feed.learning_rates)
 
-        def take_step(done: tf.Tensor, summed_loss: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            step = self._state.step.read_value()
-            state = {name: v.read_value() for name, v in self._state.variables.items()}
-            weights = {name: state[name] for name in self._state.weight_names}
-            loss, gradients = self._accumulate(weights, feed, done, step)
-            tokens, rate = feed.real_tokens[done, 1], feed.learning_rates[done]
-            new_state = self._update(state, gradients, tokens, step, rate)
-            assigned = [self._state.variables[name].assign(new_state[name]) for name in state]
+        def take_step(done: tf.Tensor, figures: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, ...]:
+            stop = self._stop.read_value()
+            cue = Cue(first_step + done, feed.real_tokens[done, 1], feed.learning_rates[done], stop)
+            shares = strategy.experimental_distribute_values_from_function(
+                lambda context: self._share(feed, done, context.replica_id_in_sync_group)
+            )
+            of_replicas = strategy.run(self._on_replica, (shares, cue), options=_RUN_OPTIONS)
+            results = strategy.experimental_local_results(of_replicas)
             # The count is watched from outside, so it moves only when the step is done.
-            with tf.control_dependencies([variable.op for variable in assigned]):
-                self._state.step.assign_add(1)
-            return done + 1, summed_loss + tf.cast(loss, tf.float64)
+            with tf.control_dependencies(results):
+                self._done.assign_add(1)
+            figures = tf.tensor_scatter_nd_update(figures, [[done]], [results[0]])
+            return done + 1, figures, results[0][2]
 
-        start = (0, tf.constant(0, tf.float64))
-        done, summed_loss = tf.while_loop(more, take_step, start, parallel_iterations=1)
-        return done, summed_loss
+        with tf.device(self._device.host_cpu):
+            done, figures, _ = tf.while_loop(
+                lambda done, _, votes: (done < count) & (votes == 0),
+                take_step,
+                (0, tf.zeros([count, 3]), 0.0),
+                parallel_iterations=1,
+            )
+            return figures[:done]
 
-    def _accumulate(
-        self, weights: Weights, feed: Feed, number: tf.Tensor, step: tf.Tensor
-    ) -> tuple[tf.Tensor, Weights]:
-        first, end = feed.first_micro_batch[number], feed.first_micro_batch[number + 1]
-
-        def add(index: tf.Tensor, loss: tf.Tensor, gradients: Weights) -> tuple[Any, ...]:
-            # Sites are mixed into the low half of the first word.
-            key = tf.stack([self._seed * 2**32, step * 2**24 + tf.cast(index - first, tf.int64)])
-            new_loss, new = self._gradients(weights, *_micro_batch(feed, index), key)
-            return index + 1, loss + new_loss, {name: gradients[name] + new[name] for name in new}
-
-        zeros = {name: tf.zeros_like(weight) for name, weight in weights.items()}
-        _, loss, gradients = tf.while_loop(
-            lambda index, *_: index < end,
-            add,
-            (first, 0.0, zeros),
-            parallel_iterations=self._micro_batches_at_once,
+    def _share(self, feed: Feed, step: tf.Tensor, number: int) -> Share:
+        own = self._device.own_replicas
+        at = step * len(own) + own.index(number)
+        first, end = feed.first_micro_batch[at], feed.first_micro_batch[at + 1]
+        data = feed.data[feed.starts[first] : feed.starts[end]]
+        share = Share(
+            data,
+            feed.starts[first:end] - feed.starts[first],
+            feed.shapes[first:end],
+            end - first,
+            tf.constant(number),
         )
-        return loss, gradients
+        return Share(*map(_filled_out, share, self._replica.share_spec))
+
+    def _on_replica(self, share: Share, cue: Cue) -> tf.Tensor:
+        variables = self._state.variables
+        context = tf.distribute.get_replica_context()
+        state = {name: variable.read_value() for name, variable in variables.items()}
+        new_state, figures = self._replica.take_step(
+            state, share, cue, lambda values: context.all_reduce("SUM", values)
+        )
+        # Every replica has computed the same values, and sets its own copy.
+        for name, variable in variables.items():
+            variable.assign(new_state[name], read_value=False)
+        return figures
 
 
-def _micro_batch(feed: Feed, index: tf.Tensor) -> list[Rows]:
-    rows, *widths = tf.unstack(feed.shapes[index])
-    start, sides = feed.starts[index], []
-    for width in widths:
-        end = start + 3 * rows * width
-        sides.append(Rows(*tf.unstack(tf.reshape(feed.data[start:end], [3, rows, width]))))
-        start = end
-    return sides
+def _filled_out(tensor: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:
+    """Pads with zeros to a static shape, where the spec has one."""
+    if not spec.shape.rank or not spec.shape.is_fully_defined():
+        return tensor
+    flat = tf.reshape(tensor, [-1])
+    return tf.reshape(tf.pad(flat, [[0, spec.shape.num_elements() - tf.size(flat)]]), spec.shape)

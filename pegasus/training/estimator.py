@@ -19,8 +19,8 @@ from pegasus.checkpoints.trained import TrainedModel
 from pegasus.data import sources, stream
 from pegasus.data.blocks import Source
 from pegasus.data.infeed import InputFn
-from pegasus.decoding.predictor import Predictor
-from pegasus.devices.device import memory_explained
+from pegasus.decoding.predictor import Predictor, Tally
+from pegasus.devices.selection import open_device
 from pegasus.errors import UserError
 from pegasus.evaluation import sets
 from pegasus.evaluation.evaluator import Evaluator
@@ -30,13 +30,16 @@ from pegasus.text.vocabulary import Vocabulary
 from pegasus.text.vocabulary_training import train_vocabulary
 from pegasus.training.options import RunOptions
 from pegasus.training.schedule import Schedule
-from pegasus.training.trainer import Trainer
+from pegasus.training.trainer import Plan, Trainer
 from pegasus.training.validation import Validation
 
 _log = logging.getLogger(__name__)
 
 _WARM_START_WARMUP_STEPS = 10_000
-_MEMORY_FIX = "Lower max_input_len or the model's size, or on a GPU batch_size."
+_MEMORY_FIX = (
+    "Set micro_batch_size lower, use_bfloat16=true or remat=true, which keep the batch as it is; "
+    "or lower max_input_len or the model's size. For a TPU, `pegasus preflight` finds what fits."
+)
 
 
 class Estimator:
@@ -46,11 +49,10 @@ class Estimator:
         self._params = copy.copy(params)
         self._options = options
         self._run = RunDirectory(files.user_path(options.model_dir))
-        self._batch_size = params.batch_size * options.device.num_shards
+        self._device = open_device(options.device, join_hosts=True)
+        self._batch_size = self._device.global_batch_size(params)
         self._open_source = functools.lru_cache(maxsize=1)(sources.open_source)
         self._trainer: Trainer | None = None
-        if params.use_bfloat16:
-            _log.warning("use_bfloat16 applies to TPUs only. This run computes in float32.")
 
     def train(self, input_fn: InputFn, *, max_steps: int | None = None) -> Self:
         """Trains until the global step is `max_steps`, or to the params' own length, and saves."""
@@ -64,7 +66,9 @@ class Estimator:
         ends = list(itertools.accumulate(map(operator.index, segment_ends), max))
         if ends and ends[-1] < 1:
             raise UserError(f"max_steps must be at least 1, not {ends[-1]}.")
-        self._run.check_writable()
+        hosts = self._device.hosts
+        if hosts.is_chief:
+            self._run.check_writable()
         origin = Origin.find(self._run, self._options.train_init_checkpoint)
         vocabulary = origin.vocabulary(self._params)
         if vocabulary:
@@ -78,24 +82,36 @@ class Estimator:
         step = origin.counter(bundles.STEP)
         with contextlib.closing(self._validation) as validation:
             validation.begin(step, ends[-1], planned_steps)
+            hosts.require_same(
+                {
+                    "the step that they see in --model_dir": step,
+                    "their params": self._params.values(),
+                    "their flags": (ends, validation.every_steps, self._options.timing),
+                    "the number of their examples": len(source),
+                    "their vocabulary": vocabulary and vocabulary.pieces(),
+                },
+                "Give every host the same command, and the same files on storage that they share.",
+            )
             # A kill can fall between a save and its evaluation, or between that and its record.
             if origin.bundle and validation.is_due(step):
                 validation.evaluate(self._open(origin.bundle.prefix))
             validation.keep_best()
             if step >= ends[-1]:
                 _log.info("%s is at step %d already: nothing to do.", self._run.path, step)
-            elif not validation.out_of_patience:
+            elif not hosts.any(validation.out_of_patience):
                 _log.info(
                     f"Training from step {step} to {ends[-1]} on {len(source):,} examples of %s, "
                     f"{self._batch_size} a step.",
                     input_fn.pattern,
                 )
-                schedule = self._schedule(planned_steps, ends[-1])
-                with memory_explained(_MEMORY_FIX):
+                plan = Plan(
+                    ends, self._schedule(planned_steps, ends[-1]), max(planned_steps, ends[-1])
+                )
+                with self._device.failures_explained(_MEMORY_FIX):
                     trainer = self._trainer_at(origin, vocabulary, source)
-                    last_step = max(planned_steps, ends[-1])
-                    trainer.train(input_fn, source, ends, schedule, validation, last_step)
+                    trainer.train(input_fn, source, plan, validation)
                 step = trainer.step
+            hosts.part()
             validation.finish(step)
 
     def evaluate(
@@ -105,7 +121,7 @@ class Estimator:
         _require_mode(input_fn, "eval")
         trained = self._open(self._find(checkpoint_path))
         (dataset,) = sets.open_all([f"eval={input_fn.pattern}"], self._params)
-        return Evaluator(trained, self._options.device).evaluate(trained, dataset).results()
+        return Evaluator(trained, self._device).evaluate(trained, dataset).results()
 
     def predict(
         self, input_fn: InputFn, *, checkpoint_path: str | os.PathLike[str] | None = None
@@ -114,12 +130,12 @@ class Estimator:
         _require_mode(input_fn, "infer")
         trained = self._open(self._find(checkpoint_path))
         texts = (pair.inputs for pair in sources.open_inputs(input_fn.pattern).texts())
-        predictions = Predictor(trained, self._options.device).predict(trained.weights, texts)
+        predictions = Predictor(trained, self._device).predict(trained.weights, texts, Tally())
         return ({"summary": prediction.text} for prediction in predictions)
 
     @functools.cached_property
     def _validation(self) -> Validation:
-        return Validation(self._run, self._params, self._options)
+        return Validation(self._run, self._params, self._options, self._device)
 
     def _find(self, checkpoint_path: str | os.PathLike[str] | None) -> files.Path:
         return find_checkpoint(os.fspath(checkpoint_path or self._run.path), "checkpoint_path")
@@ -135,7 +151,9 @@ class Estimator:
             self._trainer = None  # Frees the old weights before the new ones are made.
             vocabulary = vocabulary or self._new_vocabulary(source)
             model = self._model(vocabulary)
-            self._trainer = Trainer(self._params, self._options, model, vocabulary, origin)
+            self._trainer = Trainer(
+                self._params, self._options, self._device, model, vocabulary, origin
+            )
         return self._trainer
 
     def _model(self, vocabulary: Vocabulary) -> Transformer:

@@ -75,6 +75,13 @@ class RunOptions:
             save_summary_steps=1,
         )
 
+    @property
+    def timing(self) -> tuple[object, ...]:
+        """What decides the steps and their grouping into calls, which hosts must share."""
+        device = self.device
+        intervals = self.save_checkpoints_steps, self.save_summary_steps, device.iterations_per_loop
+        return *intervals, self.train_warmup_steps, device.num_shards, device.xla
+
     def call_end(self, step: int, segment_end: int, eval_every_steps: int = 0) -> int:
         """Returns the step at which a call to the device that begins at `step` must stop."""
         intervals = (self.save_checkpoints_steps, self.save_summary_steps, eval_every_steps)

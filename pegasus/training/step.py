@@ -8,46 +8,72 @@ import dataclasses
 from collections.abc import Mapping
 
 from pegasus.backend import tf
+from pegasus.checkpoints.bundles import AVERAGE
+from pegasus.models import loss
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Model, Rows, Weights
-from pegasus.models.loss import summed_loss
-from pegasus.training import adafactor, averaging
+from pegasus.params.schema import Params
+from pegasus.training import adafactor, averaging, loss_scale
+
+State = Mapping[str, tf.Tensor]
 
 
 @dataclasses.dataclass(frozen=True)
 class Step:
     model: Model
-    label_smoothing: float
-    dropout_rate: float
+    params: Params
     global_batch_size: int
-    averaging_decay: float = 0.0
+
+    def state_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of all that `update` changes, in float32, under the names that checkpoints have."""
+        weights = {name: spec.shape for name, spec in self.model.weight_specs().items()}
+        shapes = dict(weights)
+        for name, shape in weights.items():
+            shapes |= adafactor.slot_shapes(name, shape)
+            if self.params.weight_averaging_decay:
+                shapes[name + AVERAGE] = shape
+        return shapes | dict.fromkeys(
+            loss_scale.FIRST_VALUES if self.params.use_float16 else (), ()
+        )
 
     def gradients(
-        self, weights: Weights, inputs: Rows, targets: Rows, key: tf.Tensor
+        self, state: State, inputs: Rows, targets: Rows, key: tf.Tensor, loss_pieces: int = 1
     ) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
-        """Returns one micro-batch's summed loss and its gradients."""
+        """Returns one micro-batch's summed loss, and its gradients times the loss scale."""
+        params, scale = self.params, state.get(loss_scale.SCALE, 1.0)
+        model = self.model.for_training(tf.as_dtype(params.compute_type), params.remat)
+        weights = {name: state[name] for name in model.weight_specs()}
         # A bound on the examples here that comes from shapes alone, as XLA needs.
         most_examples = tf.minimum(self.global_batch_size, tf.size(targets.ids))
-        dropout = Dropout(self.dropout_rate, key, most_examples)
+        dropout = Dropout(params.dropout, key, most_examples)
         with tf.GradientTape() as tape:
             tape.watch(weights)
-            loss = summed_loss(self.model, weights, inputs, targets, self.label_smoothing, dropout)
-        return loss, tape.gradient(loss, dict(weights))
+            scaled = loss.summed_loss(
+                model, weights, inputs, targets, params.label_smoothing, dropout, loss_pieces, scale
+            )
+        return scaled / scale, tape.gradient(scaled, weights)
 
     def update(
         self,
-        state: Mapping[str, tf.Tensor],
-        summed_gradients: Mapping[str, tf.Tensor],
+        state: State,
+        summed_loss: tf.Tensor,
+        summed_gradients: Weights,
         target_tokens: tf.Tensor,
         step: tf.Tensor,
         learning_rate: tf.Tensor,
-    ) -> dict[str, tf.Tensor]:
-        """Returns the weights and optimizer state that follow a whole step's gradients."""
-        share = 1 / tf.cast(target_tokens, tf.float32)
+    ) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
+        """Returns the state that follows a whole step, and the norm of its gradient.
+
+        If the loss or the norm is not finite, the norm is NaN and the weights stay as they were.
+        """
+        share = 1 / (tf.cast(target_tokens, tf.float32) * state.get(loss_scale.SCALE, 1.0))
         gradients = {name: summed * share for name, summed in summed_gradients.items()}
-        new_state = adafactor.update(state, gradients, step, learning_rate)
-        if self.averaging_decay:
-            new_state |= averaging.update(
-                {**state, **new_state}, gradients, step, self.averaging_decay
-            )
-        return new_state
+        norm = tf.linalg.global_norm(list(gradients.values()))
+        finite = tf.math.is_finite(norm + summed_loss)
+        moved = adafactor.update(state, gradients, step, learning_rate)
+        if decay := self.params.weight_averaging_decay:
+            moved |= averaging.update({**state, **moved}, gradients, step, decay)
+        new_state = {name: tf.where(finite, value, state[name]) for name, value in moved.items()}
+        if self.params.use_float16:
+            new_state |= loss_scale.update(state, finite)
+        return new_state, tf.where(finite, norm, float("nan"))

@@ -3,13 +3,16 @@
 import logging
 from typing import Any
 
+from pegasus import files
+from pegasus.checkpoints.boards import Boards
 from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.checkpoints.trained import TrainedModel
 from pegasus.data import sources
+from pegasus.devices.device import Device
 from pegasus.errors import UserError
 from pegasus.evaluation import console, evaluator, sets
 from pegasus.evaluation.score_files import results_json
-from pegasus.evaluation.tensorboard import Boards
+from pegasus.evaluation.tensorboard import tagged
 from pegasus.params.schema import Params
 from pegasus.training.options import RunOptions
 
@@ -22,21 +25,34 @@ _LEAST_DEFAULT_INTERVAL = 50
 class Validation:
     """Knows the past only from the run's evaluations.jsonl, so a restart loses nothing."""
 
-    def __init__(self, run: RunDirectory, params: Params, options: RunOptions) -> None:
-        """Opens the sets, so that a mistake in one shows before the first step."""
-        self._run, self._params, self._options = run, params, options
+    def __init__(
+        self, run: RunDirectory, params: Params, options: RunOptions, device: Device
+    ) -> None:
+        """Opens the sets, so that a mistake in one shows before the first step.
+
+        The chief alone evaluates, so each example counts once. Other hosts get no sets.
+        """
+        self._run, self._params, self._device = run, params, device
         self._flags = flags = options.validation
         self._periodic = _is_periodic(params, options)
-        wanted = flags.entries if self._periodic or flags.results else []
+        results = flags.results if device.hosts.is_chief else ""
+        wanted = flags.entries if device.hosts.is_chief and (self._periodic or results) else []
         self._sets = [s.capped(params.eval_max_predictions) for s in sets.open_all(wanted, params)]
-        read = [params.train_pattern, *(dataset.pattern for dataset in self._sets)]
-        self._output = sources.output_apart_from(flags.results, "--results", read)
+        precious = (
+            sources.files_of(params.train_pattern, *(s.pattern for s in self._sets))
+            if results
+            else []
+        )
+        self._output = (
+            files.Output(results, "--results", precious + run.own_files()) if results else None
+        )
         averaged = params.weight_averaging_decay > 0
         self._settings = {s.name: evaluator.settings(params, s, averaged) for s in self._sets}
         self._evaluator: evaluator.Evaluator | None = None
         self._boards = Boards(run.path)
         self._history: dict[int, dict[str, Any]] = {}
         self._last_step = self.every_steps = 0
+        self._chooses = False
 
     def begin(self, step: int, last_step: int, planned_steps: int) -> None:
         """Recalls the evaluations up to `step`. Writes nothing."""
@@ -44,31 +60,36 @@ class Validation:
         if self._periodic:
             share = round(self._params.eval_every_ratio * planned_steps)
             self.every_steps = self._flags.eval_every_steps or max(share, _LEAST_DEFAULT_INTERVAL)
-        self._history = {
-            line["step"]: {
-                name: results
-                for name, results in line.get("results", {}).items()
-                if results.get("settings") == self._settings.get(name)
-            }
-            for line in self._run.evaluations.read()
-            if line["step"] <= step
-        }
+        self._history = {}
+        for line in self._run.evaluations.read():
+            for name, results in line.get("results", {}).items() if line["step"] <= step else ():
+                if evaluator.comparable(results.get("settings"), self._settings.get(name, {})):
+                    self._history.setdefault(line["step"], {})[name] = results
+        # Scoring a finished run on its test set must not make that set choose the best.
+        flags, best = self._flags, self._run.best()
+        asked = flags.best_set or flags.best_metric or flags.best_direction
+        self._chooses = self._periodic and bool(
+            step < last_step or asked or not best or self._was_compared(best)
+        )
 
     def is_due(self, step: int) -> bool:
         on_the_beat = self.every_steps and step % self.every_steps == 0
+        is_end = step >= self._last_step or self.out_of_patience
         done = self._history.get(step, {}).keys() >= self._settings.keys()
-        return bool(step and (on_the_beat or step >= self._last_step) and not done)
+        return bool(step and (on_the_beat or is_end) and not done)
 
     def evaluate(self, trained: TrainedModel) -> None:
         """Takes weights that have been saved, so that any of them can become the best."""
-        self._evaluator = self._evaluator or evaluator.Evaluator(trained, self._options.device)
+        self._evaluator = self._evaluator or evaluator.Evaluator(trained, self._device)
         evaluations = [self._evaluator.evaluate(trained, dataset) for dataset in self._sets]
         results = {e.dataset.name: e.results() for e in evaluations}
         with self._run.writing():
             for e in evaluations:
                 _log.info("Scored %s\n%s", console.headline(e), console.samples(e))
-                self._boards.write(f"eval_{e.dataset.name}", e.step, e.scores, e.gallery.samples())
-            self._run.evaluations.drop_after(trained.step - 1)
+                self._boards.write(
+                    f"validation_{e.dataset.name}", e.step, tagged(e.scores, e.gallery.samples())
+                )
+            self._run.evaluations.drop_after(trained.step)
             self._run.evaluations.append(trained.step, {"results": results})
         self._history[trained.step] = results
         self.keep_best()
@@ -77,7 +98,7 @@ class Validation:
         """Protects the best checkpoint that there still is from rotation."""
         merits = self._merits()
         left = [step for step in merits if self._run.has_checkpoint(step)]
-        if not left:
+        if not (left and self._chooses):
             return
         step = max(left, key=merits.__getitem__)
         set_name, metric, direction = self._flags.criterion
@@ -93,9 +114,10 @@ class Validation:
         if best == before:
             return
         if before and before["step"] != step and not self._was_compared(before):
+            self._run.release(before["step"])
             _log.warning(
                 "Step %d was the best under other settings, which cannot be compared with these. "
-                "Copy its checkpoint if you want it kept.",
+                "Its checkpoint stays until you delete it.",
                 before["step"],
             )
         self._run.mark_best(best)

@@ -9,8 +9,15 @@ from tests.support import AESLC, PEGASUS, REFERENCE, ROOT, metrics, needs_aeslc,
 pytestmark = pytest.mark.slow
 
 
-def test_the_demo_summarizes_unseen_inputs(tmp_path):
-    trained = run(*PEGASUS, "train", "--params=demo", f"--model_dir={tmp_path}")
+@pytest.mark.parametrize("changes", ["", "use_bfloat16=true"])
+def test_the_demo_summarizes_unseen_inputs(tmp_path, changes):
+    trained = run(
+        *PEGASUS,
+        "train",
+        "--params=demo",
+        f"--param_overrides={changes}",
+        f"--model_dir={tmp_path}",
+    )
     assert trained.returncode == 0, trained.stderr
     flags = [f"--model_dir={tmp_path}", "--evaluate_test", f"--results={tmp_path}/scores.json"]
     assert run(*PEGASUS, "evaluate", *flags).returncode == 0

@@ -1,0 +1,88 @@
+#!/usr/bin/env bash
+# Trains on a Spot TPU VM, and makes a new one to go on whenever it is preempted.
+#
+# Usage: ops/tpu-vm.sh [--dry_run] NAME ZONE TPU_TYPE TRAIN_FLAGS...
+#   ops/tpu-vm.sh summarizer us-west4-a v5litepod-8 --params=base --model_dir=gs://bucket/run \
+#     --param_overrides=train_pattern=gs://bucket/train.jsonl,use_bfloat16=true
+#
+# Run it where it can stay up, with gcloud signed in. It sends the commit that is checked out, and
+# deletes the VM when it ends. TPU_RUNTIME names another image, MAX_STARTS limits the starts (50)
+# and PAUSE_SECS is the time between looks (60).
+set -euo pipefail
+
+fail() { echo "Error: $*" >&2; exit 2; }
+
+dry_run=false
+if [ "${1-}" = --dry_run ]; then dry_run=true; shift; fi
+[ $# -ge 4 ] || fail "Pass NAME ZONE TPU_TYPE and the flags of pegasus train."
+name=$1 zone=$2 type=${3/v5e/v5litepod}
+shift 3
+flags=("$@")
+pause=${PAUSE_SECS:-60}
+
+case $type in
+  v2-8 | v3-8) runtime=tpu-ubuntu2204-base devices=8 ;;
+  v4-8) runtime=tpu-ubuntu2204-base devices=4 ;;
+  v5p-8) runtime=v2-alpha-tpuv5 devices=4 ;;
+  v5litepod-[148]) runtime=v2-alpha-tpuv5-lite devices=${type#*-} ;;
+  v6e-[148]) runtime=v2-alpha-tpuv6e devices=${type#*-} ;;
+  *) fail "$type is not a TPU of one host. Name one such as v4-8 or v5litepod-8." ;;
+esac
+[[ " ${flags[*]}" == *" --model_dir=gs://"* ]] ||
+  fail "A preempted VM loses its disk. Pass --model_dir=gs://BUCKET/RUN."
+
+tpu() {
+  local command=(gcloud compute tpus tpu-vm "$@" "--zone=$zone" --quiet)
+  if $dry_run; then echo "${command[*]@Q}" >&2; else "${command[@]}"; fi
+}
+on_vm() { tpu ssh "$name" "--command=$1"; }
+state() { tpu describe "$name" "--format=value(state)" 2>/dev/null || true; }
+
+# Detached, so that a dropped connection does not end it.
+train="pegasus-trainer/.venv/bin/pegasus train --use_tpu --num_shards=$devices ${flags[*]@Q}"
+train="$train; echo \$? >status.new; mv status.new status"
+start="setsid bash -c ${train@Q} >train.log 2>&1 </dev/null &"
+# The images' own Python is too old.
+install="mkdir -p pegasus-trainer && tar -xf source.tar -C pegasus-trainer && cd pegasus-trainer &&
+python3 -m pip install --quiet --user uv && python3 -m uv venv --python 3.11 .venv &&
+python3 -m uv pip install --quiet --python .venv -r requirements-tpu.txt &&
+python3 -m uv pip install --quiet --python .venv --no-deps ."
+
+# Sets `status` to that of the run, or leaves it empty if the VM went first.
+one_start() {
+  status=
+  tpu create "$name" "--accelerator-type=$type" "--version=${TPU_RUNTIME:-$runtime}" --spot || return 0
+  if ! { tpu scp "$scratch/source.tar" "$name:source.tar" && on_vm "$install" && on_vm "$start"; }; then
+    [ "$(state)" != READY ] || fail "Setting $name up failed; see above."
+    return 0
+  fi
+  if $dry_run; then status=0; fi
+  while [ -z "$status" ]; do
+    sleep "$pause"
+    status=$(on_vm "tail -n 1 train.log >&2; cat status 2>/dev/null" || true)
+    if [ -z "$status" ] && gone; then return 0; fi
+  done
+  on_vm "tail -n 20 train.log" || true
+}
+
+# No answer may be our own network's fault, so only a list without the VM counts as its end.
+gone() {
+  local states
+  states=$(tpu list "--filter=name~/$name\$" "--format=value(state)") && [ "$states" != READY ]
+}
+
+$dry_run || [ -z "$(state)" ] || fail "$name exists, and this script deletes its VM. Choose another name."
+scratch=$(mktemp -d)
+trap 'tpu delete "$name" || true; rm -r "$scratch"' EXIT
+git -C "$(dirname "$0")/.." archive --output="$scratch/source.tar" HEAD
+
+for ((attempt = 1; attempt <= ${MAX_STARTS:-50}; attempt++)); do
+  one_start
+  # 143 is the trainer's own stop, on the warning that comes before a preemption.
+  if [ -n "$status" ] && [ "$status" != 143 ]; then exit "$status"; fi
+  echo "Start $attempt did not finish: $name was preempted or could not be had. Trying again." >&2
+  [ -z "$(state)" ] || tpu delete "$name" || true
+  sleep "$pause"
+done
+echo "Error: Gave up after ${MAX_STARTS:-50} starts." >&2
+exit 1

@@ -1,0 +1,90 @@
+"""Compiles the training step for a TPU, on a machine without one, and says whether it fits.
+
+Usage: pegasus preflight --params=NAME --tpu_type=v5e-8 [--param_overrides=name=value,...]
+       pegasus preflight --setup
+"""
+
+import os
+import sys
+
+if not __package__:  # Run as a file: the checkout need not be installed.
+    sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
+
+import json
+import logging
+
+from absl import flags
+
+from pegasus import files
+from pegasus.bin import _program
+from pegasus.devices.tpu_runtime import check_params
+from pegasus.errors import UserError, require_at_least
+from pegasus.params import registry
+from pegasus.preflight import check, toolchain, tpu_types
+
+FLAGS = flags.FLAGS
+_log = logging.getLogger("pegasus.preflight")
+
+DOES_NOT_FIT = 3
+
+flags.DEFINE_string("params", None, "A param set; `pegasus params` lists them.")
+flags.DEFINE_string("param_overrides", None, "Changes to the set, as name=value,name=value.")
+flags.DEFINE_string("tpu_type", None, "An accelerator type, such as v4-8 or v5e-8.")
+flags.DEFINE_integer("num_shards", None, "As for train. If not given: the TPU's number of devices.")
+flags.DEFINE_enum("step", "training", ["training", "decoding"], "What to compile.")
+flags.DEFINE_bool("suggest", True, "If it does not fit, compile smaller settings until one does.")
+flags.DEFINE_string("results", None, "A JSON file for fits, peak_bytes and flops.")
+flags.DEFINE_bool("setup", False, "Install the compiler, in the user's cache directory.")
+
+
+def main(_: list[str]) -> None:
+    if FLAGS.setup:
+        toolchain.set_up()
+        if not (FLAGS.params or FLAGS.tpu_type):
+            return
+    if not (FLAGS.params and FLAGS.tpu_type):
+        raise UserError("Pass --params and --tpu_type, as in --params=base --tpu_type=v5e-8.")
+    require_at_least(FLAGS, num_shards=1)
+    params, tpu = (
+        registry.get_params(FLAGS.params)(FLAGS.param_overrides),
+        tpu_types.parse(FLAGS.tpu_type),
+    )
+    params.validate()
+    check_params(params)
+    output = None if FLAGS.results is None else files.Output(FLAGS.results, "--results")
+    if not toolchain.is_ready():
+        raise UserError("The TPU compiler is not installed. Run `pegasus preflight --setup` once.")
+
+    job = check.Check(tpu, FLAGS.num_shards or tpu.devices, FLAGS.step)
+    _log.info(
+        f"Compiling the {job.step} step for {tpu.name} with {check.num_ids(params):,} ids, "
+        f"{params.examples_at_once} examples at a time. A large model takes minutes."
+    )
+    verdict = job.verdict(params)
+    _program.say(f"{'Fits' if verdict.fits else 'Does not fit'}: {_described(verdict, job)}")
+    results = {**verdict._asdict(), "available_bytes": tpu.room_bytes, "devices": tpu.devices}
+    if not verdict.fits and FLAGS.suggest:
+        if remedy := job.remedy(params, verdict):
+            results["suggested_overrides"] = changes = check.spelled(remedy[0])
+            _program.say(f"With {changes} it fits: {_described(remedy[1], job)}")
+        else:
+            _program.say(
+                "No setting helps. Lower max_input_len or the model's size, or take a TPU with "
+                "more memory."
+            )
+    if output:
+        output.write(json.dumps(results, indent=2) + "\n")
+    if not verdict.fits:
+        sys.exit(DOES_NOT_FIT)
+
+
+def _described(verdict: check.Verdict, job: check.Check) -> str:
+    work = "a step" if job.step == "training" else "to encode a batch and choose one id"
+    return (
+        f"{verdict.peak_bytes / 2**30:.2f} of {job.tpu.room_bytes / 2**30:.2f} GiB on each of "
+        f"{job.tpu.devices} devices, and {verdict.flops / 1e12:.4g} TFLOP {work}."
+    )
+
+
+if __name__ == "__main__":
+    _program.run(main)

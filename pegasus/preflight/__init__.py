@@ -1,0 +1,1 @@
+"""Compiles a step for a TPU on a machine that has none, to learn whether it fits."""

@@ -1,0 +1,93 @@
+"""Whether a step fits on a TPU, and if not, which settings make it."""
+
+import dataclasses
+import logging
+import tempfile
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pegasus import files
+from pegasus.params import overrides
+from pegasus.params.schema import Params, Value
+from pegasus.preflight import toolchain
+from pegasus.preflight.tpu_types import TpuType
+from pegasus.text.vocabulary import Vocabulary
+
+_log = logging.getLogger(__name__)
+
+# For the weights, their summed gradients and one micro-batch's gradients, in float32.
+_FIXED_BYTES_A_WEIGHT = 12
+
+
+class Verdict(NamedTuple):
+    fits: bool
+    peak_bytes: int  # On each device.
+    flops: float  # Of a whole step, on all devices.
+    parameters: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    tpu: TpuType
+    num_shards: int
+    step: str  # training or decoding.
+
+    def verdict(self, params: Params) -> Verdict:
+        training = self.step == "training"
+        with tempfile.NamedTemporaryFile() as hlo:
+            request = {
+                "step": self.step,
+                "params": {name: getattr(params, name) for name in Params().values()},
+                "num_ids": num_ids(params),
+                "num_shards": self.num_shards,
+                "devices": self.tpu.devices,
+                "compiled_devices": self.tpu.compiled_devices if training else 1,
+                "topology": self.tpu.topology,
+                "hlo": hlo.name,
+            }
+            lowered = toolchain.run("lowering", request, TPU_LOAD_LIBRARY="0")
+            compiled = toolchain.run("compiling", request | lowered)
+        # The compiler counts a loop's body once, which for training is one micro-batch.
+        repeats = (
+            -(-params.batch_size * self.num_shards // params.examples_at_once) if training else 1
+        )
+        flops = compiled["flops"] * repeats
+        return Verdict(compiled["fits"], compiled["peak_bytes"], flops, lowered["parameters"])
+
+    def remedy(self, params: Params, verdict: Verdict) -> tuple[dict[str, Value], Verdict] | None:
+        """Returns changes that have been compiled and seen to fit."""
+        weight_bytes = verdict.parameters * (8 if self.step == "training" else 4)
+        for changes in (
+            self._candidates(params, verdict) if weight_bytes < self.tpu.room_bytes else ()
+        ):
+            _log.info("Trying %s.", spelled(changes))
+            tried = self.verdict(dataclasses.replace(params, **changes))  # type: ignore[arg-type]
+            if tried.fits:
+                return changes, tried
+        return None
+
+    def _candidates(self, params: Params, verdict: Verdict) -> Iterator[dict[str, Value]]:
+        """Smaller micro-batches first, since they leave the arithmetic as it is."""
+        fixed = verdict.parameters * (_FIXED_BYTES_A_WEIGHT if self.step == "training" else 4)
+        share = max(self.tpu.room_bytes - fixed, 0) / max(verdict.peak_bytes - fixed, 1)
+        most = min(int(params.examples_at_once * share), params.examples_at_once // 2)
+        # Each try takes minutes, so they start from an estimate and fall fast.
+        size = 1 << (max(most, 1).bit_length() - 1)
+        for smaller in sorted({size, max(size // 2, 1), 1}, reverse=True):
+            if smaller < params.examples_at_once:
+                yield {"micro_batch_size": smaller}
+        if self.step == "training":
+            if not params.remat:
+                yield {"micro_batch_size": 1, "remat": True}
+            if not params.use_bfloat16:
+                yield {"micro_batch_size": 1, "remat": True, "use_bfloat16": True}
+
+
+def num_ids(params: Params) -> int:
+    if params.vocab_filename:
+        return Vocabulary.load(files.user_path(params.vocab_filename), params.encoder_type).num_ids
+    return params.vocab_size + Vocabulary.ID_OFFSET
+
+
+def spelled(changes: dict[str, Value]) -> str:
+    return ",".join(f"{name}={overrides.spell(value)}" for name, value in changes.items())

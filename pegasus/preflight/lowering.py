@@ -1,0 +1,70 @@
+"""Runs in the toolchain: turns the trainer's own step into HLO, with TensorFlow's TPU kernels."""
+
+import json
+import pathlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from pegasus.backend import tf
+from pegasus.data.packing import FixedLayout
+from pegasus.decoding.search import Search, Settings
+from pegasus.models.interface import Model, weight_signature
+from pegasus.models.transformer import Transformer
+from pegasus.params.schema import Params
+from pegasus.text.vocabulary import Vocabulary
+from pegasus.training.replica import CUE_SPEC, Replica
+from pegasus.training.step import Step
+
+# A function, its arguments, and how many of the first tensors among those it replaces.
+Program = tuple[Callable[..., Any], list[Any], int]
+
+
+def training(model: Model, params: Params, num_shards: int, devices: int, compiled: int) -> Program:
+    """In the largest shape that a run with these params can choose."""
+    layout = FixedLayout(params.examples_at_once, params.max_input_len, params.max_target_len)
+    step = Step(model, params, params.batch_size * num_shards)
+    replica = Replica(step, layout, devices, at_once=1, jit=False)
+
+    def all_reduce(tensor: tf.Tensor) -> tf.Tensor:
+        # The op that TPUStrategy emits.
+        return tf.raw_ops.CrossReplicaSum(input=tensor, group_assignment=[list(range(compiled))])
+
+    def take_step(*arguments: Any) -> Any:
+        state, share, cue = arguments
+        return replica.take_step(state, share, cue, lambda x: tf.nest.map_structure(all_reduce, x))
+
+    return take_step, [replica.state_spec, replica.share_spec, CUE_SPEC], len(replica.state_spec)
+
+
+def decoding(model: Model, params: Params) -> Program:
+    search, rows = (
+        Search(model, Settings.from_params(params), Vocabulary.eos_id),
+        params.examples_at_once,
+    )
+    inputs = (tf.TensorSpec(s, tf.int32) for s in ([rows, params.max_input_len], [rows], [rows]))
+    return search.whole, [weight_signature(model), *inputs], 0
+
+
+def main() -> None:
+    request = json.load(sys.stdin)
+    params = Params(**request["params"])
+    model = Transformer.from_params(params, request["num_ids"])
+    if request["step"] == "training":
+        sizes = (request[name] for name in ("num_shards", "devices", "compiled_devices"))
+        function, specs, donated = training(model, params, *sizes)
+    else:
+        function, specs, donated = decoding(model, params)
+
+    @tf.function(jit_compile=True, autograph=False)
+    def flat(*tensors: tf.Tensor) -> Any:
+        return tf.nest.flatten(function(*tf.nest.pack_sequence_as(specs, tensors)))
+
+    lowered = flat.experimental_get_compiler_ir(*tf.nest.flatten(specs))
+    pathlib.Path(request["hlo"]).write_bytes(lowered(stage="hlo_serialized", platform_name="TPU"))
+    size = sum(spec.shape.num_elements() for spec in weight_signature(model).values())
+    print(json.dumps({"parameters": size, "donated": donated}))
+
+
+if __name__ == "__main__":
+    main()

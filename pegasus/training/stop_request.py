@@ -1,0 +1,48 @@
+"""Holds SIGINT and SIGTERM back until training is at a point where it can stop."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any, NoReturn, Self
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self._received: int | None = None
+        self._handlers: dict[int, Any] = {}
+
+    def __bool__(self) -> bool:
+        return self._received is not None
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    self._handlers[number] = signal.signal(number, self._note)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self._handlers:
+            signal.signal(*self._handlers.popitem())
+
+    @contextlib.contextmanager
+    def lifted(self) -> Iterator[None]:
+        """For long work that can be cut short at no loss."""
+        self.__exit__()
+        try:
+            yield
+        finally:
+            self.__enter__()
+
+    def honour(self) -> NoReturn:
+        """Hands the signal to its own handler. Without one, it was another host that got it."""
+        self.__exit__()
+        if self._received is not None:
+            signal.raise_signal(self._received)
+        raise KeyboardInterrupt
+
+    def _note(self, number: int, _: object) -> None:
+        if self._received == number == signal.SIGINT:  # A second Ctrl-C does not wait.
+            raise KeyboardInterrupt
+        self._received = number

@@ -1,0 +1,109 @@
+"""The scripts in ops/, with stand-ins for gcloud and Slurm that run everything here."""
+
+import json
+import os
+import shlex
+
+import pytest
+
+from tests import support
+from tests.support import PEGASUS, ROOT, run
+
+needs_git = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
+TRICKY = """--param_overrides=train_pattern="gs://b/it's $(a) [1],2\""""
+
+# The first VM is preempted as its trainer starts. A VM is a directory.
+GCLOUD = """
+echo "$4" >>"$HOME/calls"
+case $4 in
+  create) install -D "$HOME/trainer" "$HOME/vm/pegasus-trainer/.venv/bin/pegasus" ;;
+  delete) rm -r "$HOME/vm" ;;
+  describe | list) [ ! -d "$HOME/vm" ] || cat "$HOME/vm/state" 2>/dev/null || echo READY ;;
+  scp) cp "$5" "$HOME/vm/source.tar" ;;
+  ssh)
+    cd "$HOME/vm" && [ ! -e state ] || exit 255
+    if [[ $6 == *setsid* && ! -e ../preempted ]]; then
+      touch ../preempted; echo PREEMPTED >state; exit
+    fi
+    bash -c "${6#--command=}" ;;
+esac
+"""
+
+
+def program(directory, name, body):
+    (directory / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
+    (directory / name).chmod(0o755)
+
+
+def script(name, *arguments, home, **variables):
+    path = f"{home}{os.pathsep}{os.environ['PATH']}"
+    return run(ROOT / "ops" / name, *arguments, HOME=home, PATH=path, timeout=180, **variables)
+
+
+@needs_git
+@pytest.mark.parametrize("status", [0, 2])
+def test_a_preempted_vm_is_made_again(tmp_path, status):
+    program(tmp_path, "gcloud", GCLOUD)
+    program(tmp_path, "python3", 'echo "$*" >>"$HOME/installs"')
+    program(tmp_path, "trainer", f'printf "%s\\n" "$@" >"$HOME/flags"; exit {status}')
+    flags = ["--model_dir=gs://b/run", TRICKY]
+    result = script("tpu-vm.sh", "mine", "here", "v4-8", *flags, home=tmp_path, PAUSE_SECS=0.05)
+    assert result.returncode == status, result.stderr
+    calls = [
+        call for call in (tmp_path / "calls").read_text().split() if call in ("create", "delete")
+    ]
+    assert calls == ["create", "delete"] * 2
+    assert (tmp_path / "flags").read_text().splitlines() == [
+        "train",
+        "--use_tpu",
+        "--num_shards=4",
+        *flags,
+    ]
+    assert "--no-deps ." in (tmp_path / "installs").read_text()
+
+
+@needs_git
+def test_a_dry_run_and_a_refusal_touch_nothing(tmp_path):
+    program(tmp_path, "gcloud", GCLOUD)
+    result = script(
+        "tpu-vm.sh", "--dry_run", "mine", "here", "v5e-8", "--model_dir=gs://b", home=tmp_path
+    )
+    assert result.returncode == 0
+    assert "'--accelerator-type=v5litepod-8'" in result.stderr
+    for tpu_type, model_dir, message in [
+        ("v4-8", "run", "loses its disk"),
+        ("v4-32", "gs://b", "one host"),
+    ]:
+        result = script(
+            "tpu-vm.sh", "mine", "here", tpu_type, f"--model_dir={model_dir}", home=tmp_path
+        )
+        support.assert_error(result, message)
+    assert not (tmp_path / "calls").exists()
+    (tmp_path / "vm").mkdir()
+    result = script("tpu-vm.sh", "mine", "here", "v4-8", "--model_dir=gs://b", home=tmp_path)
+    support.assert_error(result, "mine exists")
+    assert (tmp_path / "vm").exists()
+
+
+def test_the_batch_jobs_dry_run(tmp_path):
+    lines = script("slurm-hosts.sh", "--dry_run", TRICKY, home=tmp_path).stdout.splitlines()
+    *_, config, _, _, flag = shlex.split(lines[1])
+    assert flag == TRICKY
+    assert json.loads(config.removeprefix("TF_CONFIG="))["task"] == {"type": "worker", "index": 1}
+
+
+def test_the_batch_job_trains_on_two_hosts(tmp_path):
+    program(tmp_path, "scontrol", "echo 127.0.0.1; echo 127.0.0.1")
+    program(tmp_path, "srun", 'exec "${@:4}"')
+    program(tmp_path, "pegasus", f'exec {shlex.join(PEGASUS)} "$@"')
+    flags = [*support.train_flags(tmp_path / "run", train_steps=3), "--num_shards=2"]
+    result = script(
+        "slurm-hosts.sh",
+        *flags,
+        home=tmp_path,
+        SLURM_JOB_NODELIST="a[1-2]",
+        PORT=support.free_ports(2)[0],
+    )
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("Joining 2 hosts") == 2
+    assert support.saved_steps(tmp_path / "run") == [0, 3]

@@ -1,0 +1,102 @@
+"""`pegasus preflight`. The tests marked tpu_compiler run the real one; see `make test-tpu`."""
+
+import json
+
+import pytest
+
+from pegasus.errors import UserError
+from pegasus.params import registry
+from pegasus.preflight import check, toolchain, tpu_types
+from tests.support import PEGASUS, assert_error, run
+
+
+def real_compiler(test):
+    skip = pytest.mark.skipif(not toolchain.is_ready(), reason="needs `pegasus preflight --setup`")
+    return pytest.mark.tpu_compiler(skip(test))
+
+
+def preflight(directory, tpu_type, changes, *flags):
+    flags = ["--params=demo", f"--param_overrides={changes}", f"--tpu_type={tpu_type}", *flags]
+    result = run(*PEGASUS, "preflight", *flags, "--results=r", cwd=directory)
+    assert result.returncode in (0, 3), result.stderr
+    return result, json.loads((directory / "r").read_text())
+
+
+@real_compiler
+@pytest.mark.parametrize(
+    ("tpu_type", "devices", "changes", "passes"),
+    [
+        ("v4-8", 4, "weight_averaging_decay=0.9", 3),
+        ("v5e-16", 16, "use_bfloat16=1,remat=1,micro_batch_size=8", 4),
+    ],
+)
+def test_the_training_step_compiles(tmp_path, tpu_type, devices, changes, passes):
+    result, figures = preflight(tmp_path, tpu_type, f"hidden_size=256,filter_size=1024,{changes}")
+    assert (result.returncode, figures["fits"], figures["devices"]) == (0, True, devices)
+    assert 8 * figures["parameters"] < figures["peak_bytes"] < 2**30
+    # One example's matrix products, by hand: encoder, cross-attention keys, decoder, logits.
+    products = (
+        128 * (12 * 256**2 + 2 * 128 * 256) + 128 * 2 * 256**2 + 16 * 14 * 256**2 + 16 * 503 * 256
+    )
+    assert figures["flops"] == pytest.approx(2 * passes * products * 32 * devices, rel=0.15)
+
+
+@real_compiler
+@pytest.mark.parametrize(
+    ("tpu_type", "changes"),
+    [
+        ("v4-8", "beam_size=4,min_decode_len=2,no_repeat_ngram_size=3"),
+        ("v5e-8", "temperature=1,top_p=0.9"),
+    ],
+)
+def test_the_decoding_step_compiles(tmp_path, tpu_type, changes):
+    result, figures = preflight(tmp_path, tpu_type, changes, "--step=decoding")
+    assert (result.returncode, figures["fits"]) == (0, True)
+    assert 4 * figures["parameters"] < figures["peak_bytes"] < 2**30
+
+
+@real_compiler
+def test_what_does_not_fit_gets_a_remedy(tmp_path):
+    result, figures = preflight(tmp_path, "v5e-1", "batch_size=2000,max_input_len=1024")
+    assert (result.returncode, figures["fits"]) == (3, False)
+    assert figures["peak_bytes"] > figures["available_bytes"]
+    assert figures["flops"] > 1e12
+    assert f"With {figures['suggested_overrides']} it fits" in result.stdout
+    assert figures["suggested_overrides"].startswith("micro_batch_size=")
+
+
+def test_remedies_go_from_the_harmless_to_the_last_resort():
+    job, params = (
+        check.Check(tpu_types.parse("v5e-8"), 8, "training"),
+        registry.get_params("large")(),
+    )
+    verdict = check.Verdict(False, 30 * 2**30, 0, 568_503_296)
+    assert list(map(check.spelled, job._candidates(params, verdict))) == [
+        "micro_batch_size=4",
+        "micro_batch_size=2",
+        "micro_batch_size=1",
+        "micro_batch_size=1,remat=true",
+        "micro_batch_size=1,remat=true,use_bfloat16=true",
+    ]
+    assert job.remedy(params, verdict._replace(parameters=3 * 10**9)) is None
+
+
+def test_tpu_types():
+    devices = {"v3-8": 8, "v4-8": 4, "v4-64": 32, "v5p-8": 4, "v5litepod-4": 4, "v6e-256": 256}
+    assert {name: tpu_types.parse(name).devices for name in devices} == devices
+    for name in ("v5e", "v4-4", "v4-9", "v5e-12", "v5e-0", "a100-8"):
+        with pytest.raises(UserError, match="is not known"):
+            tpu_types.parse(name)
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--num_shards=8", "preflight --setup"),
+        ("--tpu_type=", "Pass --params and --tpu_type"),
+        ("--param_overrides=use_float16=true", "no float16"),
+    ],
+)
+def test_mistakes(tmp_path, flag, message):
+    flags = ["--params=demo", "--tpu_type=v4-8", flag]
+    assert_error(run(*PEGASUS, "preflight", *flags, XDG_CACHE_HOME=tmp_path), message)
