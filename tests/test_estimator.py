@@ -93,6 +93,22 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, monkeypatch, twelve_step
     assert len(list(tmp_path.glob("model.ckpt-*"))) == 4
 
 
+def test_a_call_that_failed_leaves_nothing_for_the_next(tmp_path, monkeypatch, twelve_steps):
+    params = reference_params(**TINY, train_pattern=DEV)
+    estimator, run = make_estimator(tmp_path, params), DeviceLoop.run
+
+    def fail_midway(loop, *arguments):
+        run(loop, *arguments)
+        loop._state.step = 0
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(DeviceLoop, "run", fail_midway)
+        estimator.train(input_fn(params), max_steps=12)
+    estimator.train(input_fn(params), max_steps=12)
+    assert_same_checkpoint(tmp_path / "model.ckpt-12", twelve_steps / "model.ckpt-12")
+
+
 def test_shards_multiply_the_batch(tmp_path, twelve_steps):
     params = reference_params(**TINY, train_pattern=DEV, batch_size=2)
     support.train(tmp_path, params, 12, num_shards=4)

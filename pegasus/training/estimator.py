@@ -88,7 +88,6 @@ class Estimator:
                     "their params": self._params.values(),
                     "their flags": (ends, validation.every_steps, self._options.timing),
                     "the number of their examples": len(source),
-                    "their vocabulary": vocabulary and vocabulary.pieces(),
                 },
                 "Give every host the same command, and the same files on storage that they share.",
             )
@@ -109,7 +108,9 @@ class Estimator:
                 )
                 with self._device.failures_explained(_MEMORY_FIX):
                     trainer = self._trainer_at(origin, vocabulary, source)
+                    self._trainer = None  # After a failure, its weights are those of no step.
                     trainer.train(input_fn, source, plan, validation)
+                    self._trainer = trainer
                 step = trainer.step
             hosts.part()
             validation.finish(step)

@@ -110,10 +110,13 @@ class Trainer:
         self._save()
         if len(self._hosts) > 1:
             self._hosts.any(False)  # Waits for the chief.
-            # Or the first sign of it would be a restart that cannot go on.
             self._hosts.require_same(
-                {"what they see in --model_dir": self._run.shows_checkpoint(self.step)},
-                "Use a directory that every host reaches, such as one on gs://.",
+                {
+                    # Or the first sign of it would be a restart that cannot go on.
+                    "what they see in --model_dir": self._run.shows_checkpoint(self.step),
+                    "their vocabulary": self._vocabulary.pieces(),
+                },
+                "Use a --model_dir and a vocab_filename that every host reaches, as on gs://.",
             )
 
     def _take_steps(
