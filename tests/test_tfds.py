@@ -124,7 +124,7 @@ def test_tfds_train_examples_with_a_transformed_set(builders, tmp_path):
     flags = train_flags(tmp_path, train_pattern="tfds_transformed:billsum-train", num_epochs=2)
     result = run(*PEGASUS, "train", *flags, "--tfds_train_examples=20")
     assert result.returncode == 0, result.stderr
-    assert result.stderr.startswith("Training from step 0 to 5 on 20 examples")
+    assert result.stderr.splitlines()[1].startswith("Training from step 0 to 5 on 20 examples")
 
 
 @pytest.mark.usefixtures("builders")
