@@ -17,6 +17,7 @@ def test_the_demo_summarizes_unseen_inputs(tmp_path, changes):
         "--params=demo",
         f"--param_overrides={changes}",
         f"--model_dir={tmp_path}",
+        timeout=1800,
     )
     assert trained.returncode == 0, trained.stderr
     flags = [f"--model_dir={tmp_path}", "--evaluate_test", f"--results={tmp_path}/scores.json"]
