@@ -43,6 +43,11 @@ class Bundle:
             ) from None
 
 
+def index_file(prefix: files.Path) -> files.Path:
+    """A bundle exists for as long as this file does."""
+    return files.Path(f"{prefix}.index")
+
+
 def write(prefix: files.Path, tensors: Mapping[str, tf.Tensor]) -> None:
     """TensorFlow renames the index into place last, so a bundle with an index is whole."""
     with tf.device("CPU"):

@@ -54,13 +54,16 @@ class RunDirectory:
         return self.path / f"model.ckpt-{step}"
 
     def has_checkpoint(self, step: int) -> bool:
-        return bool(files.Path(f"{self.checkpoint(step)}.index").exists())
+        return bool(bundles.index_file(self.checkpoint(step)).exists())
 
     def shows_checkpoint(self, step: int) -> bool:
         """Allows for a network file system that is slow to show what another host wrote."""
         for pause in _PAUSES_TO_SHOW:
             time.sleep(pause)
-            if self.path.is_dir() and f"{self.checkpoint(step).name}.index" in self._names():
+            if (
+                self.path.is_dir()
+                and bundles.index_file(self.checkpoint(step)).name in self._names()
+            ):
                 return True
         return False
 
@@ -124,10 +127,9 @@ class RunDirectory:
         """Adds a checkpoint and keeps the best and the last `keep` of those listed, or all if 0."""
         name = self.checkpoint(step).name
         listed = [*(other for other in self._listed(_KEPT) if other != name), name]
-        spared = {
-            *listed[-keep:],
-            *([self.checkpoint(b["step"]).name] if (b := self.best()) else []),
-        }
+        spared = set(listed[-keep:])
+        if best := self.best():
+            spared.add(self.checkpoint(best["step"]).name)
         kept = [other for other in listed if other in spared]
         with self.writing():
             bundles.write(self.path / name, tensors)
@@ -188,7 +190,7 @@ class RunDirectory:
         with files.reported(f"read {state}", "Check its permissions."):
             text = state.read_bytes().decode("utf-8-sig", "replace") if state.exists() else ""
         names = dict.fromkeys(name for found, name in _STATE_LINE.findall(text) if found == key)
-        return [name for name in names if (self.path / f"{name}.index").exists()]
+        return [name for name in names if bundles.index_file(self.path / name).exists()]
 
     def _names(self) -> list[str]:
         with files.reported(f"list {self.path}", "Check its permissions."):
@@ -196,7 +198,7 @@ class RunDirectory:
 
     def _delete(self, checkpoint: str) -> None:
         # The index goes first, so that a kill leaves no checkpoint that looks whole.
-        (self.path / f"{checkpoint}.index").unlink()
+        bundles.index_file(self.path / checkpoint).unlink()
         for name in self._names():
             if re.fullmatch(re.escape(checkpoint) + _BUNDLE_SUFFIX, name):
                 (self.path / name).unlink()
@@ -213,7 +215,7 @@ def find_checkpoint(location: str, flag: str) -> files.Path:
     if prefix := RunDirectory(path).newest_checkpoint():
         return prefix
     prefix = files.Path(re.sub(_BUNDLE_SUFFIX + "$", "", str(path)))
-    if files.Path(f"{prefix}.index").exists():
+    if bundles.index_file(prefix).exists():
         return prefix
     nearby = RunDirectory(path.parent).newest_checkpoint()
     raise UserError(

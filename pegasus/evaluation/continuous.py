@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 
 from pegasus import files
-from pegasus.checkpoints.bundles import DamagedCheckpoint
+from pegasus.checkpoints.bundles import DamagedCheckpoint, index_file
 from pegasus.checkpoints.run_directory import RunDirectory, step_in_name
 from pegasus.checkpoints.trained import TrainedModel
 from pegasus.devices.device import Device
@@ -28,7 +28,7 @@ class Follower:
     ) -> None:
         self._choice, self._device, self._entries, self._dumps = choice, device, eval_sets, dumps
         self._run = RunDirectory(files.user_path(choice.model_dir))
-        if files.Path(f"{self._run.path}.index").exists() or self._run.path.is_file():
+        if index_file(self._run.path).exists() or self._run.path.is_file():
             raise UserError(f"{choice.model_dir} is no directory. Set --model_dir to the run's.")
         self._files = ScoreFiles(choice.output_directory(self._run.path))
         self._files.check_writable()
@@ -79,7 +79,7 @@ class Follower:
         try:
             return self._choice.open(prefix)
         except DamagedCheckpoint as error:
-            deleted = not files.Path(f"{prefix}.index").exists()
+            deleted = not index_file(prefix).exists()
             if is_last and not deleted:
                 raise
             if prefix != self._complained_of:

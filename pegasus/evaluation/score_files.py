@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from pegasus import files
+from pegasus.checkpoints.bundles import index_file
 from pegasus.checkpoints.trained import TrainedModel
 from pegasus.evaluation import evaluator, text_metrics
 from pegasus.evaluation.cases import Case
@@ -73,7 +74,7 @@ class ScoreFiles:
             self.path("results", trained.step, tag, "json"),
         )
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            if lines.stat().mtime >= files.Path(f"{trained.prefix}.index").stat().mtime:
+            if lines.stat().mtime >= index_file(trained.prefix).stat().mtime:
                 with results.open("rb") as file:
                     stored = json.load(file)[dataset.name]["settings"]
                 return evaluator.comparable(stored, wanted)
