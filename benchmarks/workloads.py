@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping
 
 from pegasus.params import overrides
-from pegasus.params.schema import Value
+from pegasus.params.fields import Value
 
 TRAINING: dict[str, Value] = {
     "hidden_size": 256,

@@ -7,13 +7,15 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
+from pegasus import environment
+
 __all__ = ["cpu_kernels", "quietly", "start_xla", "tf", "without_grappler"]
 
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
     """Holds standard error back, and shows it only after a failure."""
-    if os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "0":
+    if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "0":
         yield
         return
     # Start-up messages come from C++ before its log level is read, so only the descriptor helps.
@@ -33,13 +35,7 @@ def quietly() -> Iterator[None]:
             os.close(stderr)
 
 
-# TensorFlow leaves oneDNN off on some CPUs where it is much faster.
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
-# Once loaded, libtpu takes the chips and asks the metadata host. --use_tpu has set this to 1.
-os.environ.setdefault("TPU_LOAD_LIBRARY", "0")
-# Shuffling reads small pieces of many files, and each would otherwise fetch 64 MB from gs://.
-os.environ.setdefault("GCS_READ_CACHE_BLOCK_SIZE_MB", "1")
-
+environment.set_defaults()
 with quietly():
     import tensorflow as tf  # noqa: TID251
 

@@ -8,8 +8,12 @@ class UserError(ValueError):
     """Names a cause and its fix. The programs print it without a traceback."""
 
 
-class LostContact(RuntimeError):
-    """Another host has gone. The programs print it without a traceback, and exit as failed."""
+class Failure(RuntimeError):
+    """The machine's fault, such as a full disk. The same command may succeed later."""
+
+
+class LostContact(Failure):
+    """Another host has gone."""
 
 
 def suggest(wrong: str, names: Iterable[str]) -> str:

@@ -1,6 +1,7 @@
 """Paths, and files that are replaced whole or not at all."""
 
 import contextlib
+import errno
 import fnmatch
 import os
 import shutil
@@ -11,8 +12,9 @@ from typing import IO
 
 from etils.epath import Path as Path
 
-from pegasus.errors import UserError
+from pegasus.errors import Failure, UserError
 
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
 
 
@@ -45,20 +47,64 @@ def matches(pattern: Path) -> list[Path]:
 
 @contextlib.contextmanager
 def reported(action: str, fix: str) -> Iterator[None]:
-    """Turns a failure of the file system into a user's error."""
+    """Turns a failure of the file system into a user's error, or the machine's."""
     try:
         yield
     except BrokenPipeError:
         raise  # The reader has had enough, which is no mistake.
     except OSError as error:
-        raise UserError(f"Cannot {action}: {error.strerror or error}. {fix}") from error
+        kind = Failure if error.errno in (*_NO_ROOM, errno.EIO) else UserError
+        raise kind(f"Cannot {action}: {error.strerror or error}. {fix}") from error
     except Exception as error:
         # TensorFlow, which also serves gs://, has errors of its own. It may not be imported yet.
         errors = getattr(sys.modules.get("tensorflow"), "errors", None)
         if not (errors and isinstance(error, errors.OpError)):
             raise
         cause = str(error).rpartition("}} ")[2].partition(" [Op:")[0]
-        raise UserError(f"Cannot {action}: {' '.join(cause.split())}. {fix}") from error
+        no_room = any(os.strerror(number) in cause for number in _NO_ROOM)
+        passing = no_room or isinstance(
+            error, errors.DeadlineExceededError | errors.UnavailableError
+        )
+        kind = Failure if passing else UserError
+        raise kind(f"Cannot {action}: {' '.join(cause.split())}. {fix}") from error
+
+
+def is_remote(path: Path) -> bool:
+    return "://" in str(path)
+
+
+def version(path: Path) -> str:
+    """Returns a text that changes when the file does."""
+    if is_remote(path):
+        about = path.stat()
+        return f"{path} {about.length} {about.mtime}"
+    status = os.stat(path)
+    return f"{os.path.realpath(path)} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def is_own_directory(path: Path) -> bool:
+    """Not one that a link leads to."""
+    return bool(path.is_dir()) and not os.path.islink(path)
+
+
+def remove(path: Path) -> None:
+    if is_own_directory(path):
+        path.rmtree()
+    else:
+        path.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    """Makes a local file, or a directory's list of names, outlast a loss of power."""
+    if os.path.exists(path):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Not every file system can.
+                raise
+        finally:
+            os.close(descriptor)
 
 
 def is_stream(path: Path) -> bool:
@@ -68,7 +114,7 @@ def is_stream(path: Path) -> bool:
 
 def check_writable(directory: Path) -> None:
     """Raises now, without making anything, the OSError that making a file there would."""
-    if "://" not in str(directory):
+    if not is_remote(directory):
         nearest = next(path for path in (directory, *directory.parents) if os.path.lexists(path))
         tempfile.TemporaryFile(dir=nearest).close()
 
@@ -84,9 +130,16 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             if os.path.isfile(path):
                 shutil.copymode(path, partial)
             yield file
+        sync(partial)
         partial.replace(path)
+        sync(path.parent)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def replaced_by(partial: Path) -> Path:
+    """Returns the file that `replacing` was writing when it left this one."""
+    return partial.with_name(partial.name[1:].rsplit(".", 2)[0] or partial.name)
 
 
 def write_atomically(path: Path, data: bytes) -> None:

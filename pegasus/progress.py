@@ -8,6 +8,7 @@ from tqdm import tqdm
 
 _log = logging.getLogger(__name__)
 
+ON_THE_BAR = "on_the_bar"  # Marks a line that a terminal can do without.
 # Slow work says that it is alive even when no figures are due.
 _LONGEST_SILENCE_SECONDS = 60
 
@@ -46,11 +47,9 @@ class Progress:
             self._say()
 
     def report(self, brief: list[str], full: list[str]) -> None:
-        """Shows the `brief` figures beside the bar, or the `full` ones in a line."""
-        if self._bar.disable:
-            self._say(*full)
-        else:
-            self._bar.set_postfix_str(", ".join(brief))
+        """Shows the `brief` figures beside the bar, and logs the `full` ones."""
+        self._say(*full)
+        self._bar.set_postfix_str(", ".join(brief))
 
     def _say(self, *figures: str) -> None:
         self._spoke = time.monotonic()
@@ -58,4 +57,4 @@ class Progress:
         if self._first < self._done < self._last:
             pace = (self._spoke - self._began) / (self._done - self._first)
             parts.append(f"ETA {tqdm.format_interval(pace * (self._last - self._done))}")
-        _log.info("  ".join(parts))
+        _log.info("  ".join(parts), extra={ON_THE_BAR: not self._bar.disable})

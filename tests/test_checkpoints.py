@@ -9,7 +9,8 @@ import pytest
 from pegasus import files
 from pegasus.backend import tf
 from pegasus.checkpoints import bundles
-from pegasus.checkpoints.run_directory import RunDirectory, find_checkpoint
+from pegasus.checkpoints.checkpoint_list import find_checkpoint
+from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.data import synthetic
 from pegasus.errors import UserError
 from pegasus.text.vocabulary_training import train_vocabulary
@@ -179,4 +180,4 @@ def test_a_failed_save_is_explained_and_keeps_the_last_checkpoint(original_dir):
     run = RunDirectory(files.Path(original_dir))
     with pytest.raises(UserError, match="Cannot write to"):
         run.save(1600, {"x": tf.constant(1.0)}, keep=1)
-    assert run.newest_checkpoint().name == "model.ckpt-1500"
+    assert run.checkpoints.newest().name == "model.ckpt-1500"

@@ -89,8 +89,8 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, monkeypatch, twelve_step
     support.train(tmp_path, params, 12, save_checkpoints_steps=2, keep_checkpoint_max=2)
     assert_same_checkpoint(tmp_path / "model.ckpt-12", twelve_steps / "model.ckpt-12")
     assert [line["step"] for line in metrics(tmp_path)] == [5, 12]
-    assert saved_steps(tmp_path) == [10, 12]
-    assert len(list(tmp_path.glob("model.ckpt-*"))) == 4
+    assert saved_steps(tmp_path) == [5, 10, 12]  # The first is the end of a segment.
+    assert len(list(tmp_path.glob("model.ckpt-*"))) == 6
 
 
 def test_a_call_that_failed_leaves_nothing_for_the_next(tmp_path, monkeypatch, twelve_steps):
@@ -144,7 +144,7 @@ def test_a_preset_trains_a_vocabulary_and_warms_up_in_proportion(tmp_path):
 
 def test_a_finished_run_is_left_alone(twelve_steps, log):
     before = support.snapshot(twelve_steps)
-    support.train(twelve_steps, reference_params(**TINY), 12)
+    support.train(twelve_steps, reference_params(**TINY, train_pattern=DEV), 12)
     assert "at step 12 already" in log.text
     assert support.snapshot(twelve_steps) == before
 
@@ -154,9 +154,9 @@ def test_a_diverged_run_keeps_its_good_checkpoint(tmp_path, twelve_steps, last_s
     shutil.copytree(twelve_steps, tmp_path, dirs_exist_ok=True)
     params = reference_params(**TINY, train_pattern=DEV, learning_rate=1e30)
     with pytest.raises(UserError, match=r"stopped being finite.*go on from step 12"):
-        support.train(tmp_path, params, last_step, keep_checkpoint_max=1)
+        support.train(tmp_path, params, last_step, keep_checkpoint_max=1, overwrite_params=True)
     assert saved_steps(tmp_path) == [0, 12]
-    assert "differ from the last start: learning_rate=1e+30 (was 0.01)." in log.text
+    assert "Going on with other params: learning_rate=1e+30 (was 0.01)." in log.text
 
 
 def test_float16_skips_the_steps_that_overflow(tmp_path, monkeypatch, log):
@@ -184,12 +184,12 @@ def test_leaving_does_not_wait_for_an_unwanted_feed():
         batch = packing.MicroBatch(*np.ones((2, 3, 1, 1), np.int32))
         for number in itertools.count():
             built.append(number)
-            yield [[batch]]
+            yield feed.PackedStep([[batch]], flops=0)
 
     built, endless = [], 10**6
-    feeds = feed.feeds(steps(), 0, [1, endless], lambda _, end: end, lambda _: 0.1, range(1))
-    assert len(next(feeds).learning_rates) == 1
-    feeds.close()
+    with feed.Feeder(steps(), 0, [1, endless], lambda _, e: e, lambda _: 0.1, range(1)) as feeder:
+        (call,) = feeder.calls(gives_up=lambda: len(built) > 1)
+    assert len(call.feed.learning_rates) == 1
     assert len(built) < endless / 2
 
 

@@ -148,4 +148,4 @@ def test_attention_dropout_is_shared_by_rows_and_heads():
     [(0, 0, 1), (0, 10_000, 1), (0, 40_000, 0.5), (10, 0, 0.1), (10, 9, 1), (10**6, 39_999, 0.04)],
 )
 def test_schedule(warmup, step, factor):
-    assert Schedule(0.01, warmup)(step) == pytest.approx(0.01 * factor)
+    assert Schedule(reference_params(), warmup, 10**6)(step) == pytest.approx(0.01 * factor)

@@ -90,7 +90,7 @@ def test_ids_from_files_through_the_workers(kind):
 def test_variable_names_and_shapes():
     shapes = {"global_step": ()}
     for name, spec in reference_model()[0].weight_specs().items():
-        shapes |= {name: spec.shape, **adafactor.slot_shapes(name, spec.shape)}
+        shapes |= {name: spec.shape, **adafactor.slot_shapes({name: spec.shape})}
     expected = json.loads((REFERENCE / "variables.json").read_text())
     assert shapes == {name: tuple(shape) for name, shape in expected.items()}
 
@@ -155,7 +155,7 @@ def test_twenty_steps(path, tmp_path):
     batches = list(map(unpadded, STEPS["inputs"], STEPS["targets"]))
     layout = device.layout(params, (e for batch in batches * 2 for e in batch))
     loop = DeviceLoop(one_step, state, device, layout)
-    rates = list(map(Schedule(0.01, warmup_steps=5), range(20)))
+    rates = list(map(Schedule(reference_params(), warmup_steps=5, last_step=20), range(20)))
     np.testing.assert_allclose(rates, STEPS["learning_rate"], rtol=1e-6)
 
     def take_step(step):

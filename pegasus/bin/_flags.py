@@ -8,7 +8,9 @@ from absl import flags
 from pegasus.devices import tpu_runtime
 from pegasus.devices.options import DEVICES, DeviceOptions
 from pegasus.errors import UserError
-from pegasus.params import overrides, registry
+from pegasus.params import modules, overrides, registry
+from pegasus.params.config import Config
+from pegasus.params.schema import Params
 
 if TYPE_CHECKING:
     from pegasus.devices.device import Device
@@ -55,9 +57,10 @@ def device_values() -> dict[str, Any]:
 
 
 def device_options() -> DeviceOptions:
-    """Comes before anything that imports TensorFlow."""
+    """Comes before anything that imports TensorFlow, as the user's modules may."""
     options = DeviceOptions(**device_values())
     tpu_runtime.prepare(options)
+    modules.import_all(FLAGS.import_modules)
     return options
 
 
@@ -67,10 +70,35 @@ def open_device(options: DeviceOptions) -> "Device":
     return selection.open_device(options)
 
 
+def define_param_flags(params: str | None = "A param set; `pegasus params` lists them.") -> None:
+    if params:
+        flags.DEFINE_string("params", None, params)
+    flags.DEFINE_string("config", None, "A YAML file with a base set and changes to it.")
+    flags.DEFINE_string("param_overrides", None, "Changes on top, as name=value,name=value.")
+    flags.DEFINE_list(
+        "import_modules", [], "Modules or .py files that register sets, data, models or schedules."
+    )
+
+
+def load_config() -> Config:
+    """Imports the modules first, since the config may set their params."""
+    modules.import_all(FLAGS.import_modules)
+    return Config.load(FLAGS.config)
+
+
+def chosen_params(name: str | None) -> Params:
+    config = load_config()
+    if not (name := name or config.base):
+        raise UserError(
+            "No param set is named. Pass --params=NAME, or a --config with a base. "
+            "`pegasus params` lists the sets."
+        )
+    return config.resolve(registry.get_params(name), FLAGS.param_overrides)
+
+
 def define_model_flags(model_dir: str) -> None:
     flags.DEFINE_string("model_dir", None, model_dir, required=True)
-    flags.DEFINE_string("params", None, "A param set. If not given: the params of the run.")
-    flags.DEFINE_string("param_overrides", None, "Changes to them, as name=value,name=value.")
+    define_param_flags("A param set. If not given: the config's base, or the params of the run.")
     flags.DEFINE_bool(
         "averaged", None, "Use the averaged weights. If not given: if the checkpoint has them."
     )
@@ -85,13 +113,19 @@ def model_choice(**others: Any) -> "ModelChoice":
     """Imports TensorFlow, once the mistakes that can be found without it have been."""
     if not FLAGS.model_dir:
         raise UserError("--model_dir is empty. Name the directory of the run.")
-    if FLAGS.params:
-        registry.get_params(FLAGS.params)(FLAGS.param_overrides).validate()
+    config = load_config()
+    if name := FLAGS.params or config.base:
+        config.resolve(registry.get_params(name), FLAGS.param_overrides).for_evaluation().validate()
     overrides.parse(FLAGS.param_overrides or "")
     from pegasus.evaluation.choice import ModelChoice
 
     return ModelChoice(
-        FLAGS.model_dir, FLAGS.params, FLAGS.param_overrides, averaged=FLAGS.averaged, **others
+        FLAGS.model_dir,
+        FLAGS.params,
+        FLAGS.param_overrides,
+        averaged=FLAGS.averaged,
+        config=config,
+        **others,
     )
 
 

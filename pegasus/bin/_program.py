@@ -1,18 +1,21 @@
 """What every verb shares: flag parsing, logging and exit statuses."""
 
+import contextlib
 import logging
 import os
 import signal
 import sys
-from collections.abc import Callable
-from typing import NoReturn
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
 
 from absl import app, flags
 from absl import logging as absl_logging
 from tqdm import tqdm
 
-from pegasus import files
-from pegasus.errors import LostContact, UserError
+from pegasus import environment, files, progress
+from pegasus.errors import Failure, LostContact, UserError
 
 FAILURE = 1
 BAD_INPUT = 2
@@ -21,14 +24,10 @@ BAD_INPUT = 2
 def run(main: Callable[[list[str]], None], max_arguments: int = 0) -> NoReturn:
     """Calls `main` with the arguments that are not flags."""
 
-    received: list[int] = []
-
-    def stop_as_for_ctrl_c(number: int, _: object) -> NoReturn:
-        received.append(number)
-        raise KeyboardInterrupt
+    signals = _Signals()
 
     def guarded(argv: list[str]) -> int:
-        signal.signal(signal.SIGTERM, stop_as_for_ctrl_c)
+        signals.listen()
         _set_up_logging()
         try:
             if extra := argv[1 + max_arguments :]:
@@ -36,21 +35,60 @@ def run(main: Callable[[list[str]], None], max_arguments: int = 0) -> NoReturn:
                     f'Unexpected argument "{extra[0]}". Write each flag as --name=value, '
                     "and quote a value that holds spaces."
                 )
-            main(argv[1:])
-        except UserError as error:
-            _fail(str(error))
-        except LostContact as error:
+            with signals.kept_apart():
+                main(argv[1:])
+        except (UserError, Failure) as error:
+            if flags.FLAGS.verbosity > 0:
+                traceback.print_exc()
             print(f"Error: {error}", file=sys.stderr, flush=True)
-            os._exit(FAILURE)  # TensorFlow's own shutdown would wait for the host that has gone.
+            if isinstance(error, LostContact):
+                os._exit(
+                    FAILURE
+                )  # TensorFlow's own shutdown would wait for the host that has gone.
+            return FAILURE if isinstance(error, Failure) else BAD_INPUT
         except KeyboardInterrupt:
             print("Interrupted.", file=sys.stderr)
-            return 128 + (received[0] if received else signal.SIGINT)
+            return 128 + (signals.received or signal.SIGINT)
         except BrokenPipeError:  # As after `| head`. The last flush must not meet it again.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 128 + signal.SIGPIPE
         return 0
 
     app.run(guarded, flags_parser=_parse_flags)
+
+
+class _Signals:
+    """Makes SIGTERM act as Ctrl-C does, and sees to it that neither gets lost."""
+
+    def __init__(self) -> None:
+        self.received = 0
+
+    def listen(self) -> None:
+        signal.signal(signal.SIGTERM, self._interrupt)
+        if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
+            signal.signal(signal.SIGINT, self._interrupt)
+        sys.unraisablehook = self._try_again
+
+    @contextlib.contextmanager
+    def kept_apart(self) -> Iterator[None]:
+        """A library that is interrupted in its import may raise an error of its own instead."""
+        try:
+            yield
+        except Exception as error:
+            if self.received and not isinstance(error, Failure):
+                raise KeyboardInterrupt from None
+            raise
+
+    def _interrupt(self, number: int, _: object) -> NoReturn:
+        self.received = number
+        raise KeyboardInterrupt
+
+    def _try_again(self, unraisable: Any) -> None:
+        """Python drops what is raised in a finalizer."""
+        if unraisable.exc_type is KeyboardInterrupt and self.received:
+            threading.Timer(0.1, os.kill, (os.getpid(), self.received)).start()
+        else:
+            sys.__unraisablehook__(unraisable)
 
 
 def say(text: str) -> None:
@@ -72,24 +110,25 @@ def _parse_flags(argv: list[str]) -> list[str]:
     try:
         return flags.FLAGS(argv)
     except flags.Error as error:
-        _fail(f"{error}\nPass --help to see the flags.")
-
-
-def _fail(message: str) -> NoReturn:
-    print(f"Error: {message}", file=sys.stderr)
-    sys.exit(BAD_INPUT)
+        print(f"Error: {error}\nPass --help to see the flags.", file=sys.stderr)
+        sys.exit(BAD_INPUT)
 
 
 class _AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+        if not getattr(record, progress.ON_THE_BAR, False):
+            tqdm.write(prefix + record.getMessage(), file=sys.stderr)
 
 
 def _set_up_logging() -> None:
-    ours = logging.getLogger("pegasus")
-    ours.addHandler(_AboveTheBar())
-    ours.propagate = False
-    if not flags.FLAGS["verbosity"].present:
+    ours, level = logging.getLogger("pegasus"), logging.INFO
+    if flags.FLAGS["verbosity"].present:
+        environment.set_verbosity(flags.FLAGS.verbosity)
+        level = logging.getLogger().level
+        logging.getLogger("tensorflow").setLevel(level)
+    else:
         absl_logging.set_verbosity(absl_logging.ERROR)  # TFDS narrates every file that it opens.
-        ours.setLevel(logging.INFO)
+    ours.addHandler(_AboveTheBar(level))
+    ours.setLevel(min(level, logging.INFO))
+    ours.propagate = False

@@ -1,6 +1,6 @@
 """Lists the param sets, or shows one with the meaning of each param.
 
-Usage: pegasus params [NAME] [--param_overrides=name=value,...]
+Usage: pegasus params [NAME] [--config=FILE.yaml] [--param_overrides=name=value,...]
 """
 
 import os
@@ -11,28 +11,30 @@ if not __package__:  # Run as a file: the checkout need not be installed.
 
 from absl import flags
 
-from pegasus.bin import _program
+from pegasus.bin import _flags, _program
 from pegasus.errors import UserError
-from pegasus.params import overrides, registry
+from pegasus.params import modules, overrides, registry
 from pegasus.params.schema import Params
 
-flags.DEFINE_string("param_overrides", None, "Changes to show in the named set.")
+FLAGS = flags.FLAGS
+
+_flags.define_param_flags(params=None)
 
 
 def main(names: list[str]) -> None:
-    changes = flags.FLAGS.param_overrides
-    if names:
-        params = registry.get_params(names[0])(changes)
+    if names or FLAGS.config:
+        params = _flags.chosen_params(names[0] if names else None)
         params.validate()
         rows = [
             [f"{name}={overrides.spell(value)}", f"# {params.field(name).metadata['meaning']}"]
             for name, value in params.values().items()
         ]
-    elif changes:
+    elif FLAGS.param_overrides:
         raise UserError("--param_overrides needs a set to change, as in `pegasus params small`.")
     else:
         rows = [["SET", "WIDTH", "LAYERS", "IN/OUT", "LENGTH", "TRAIN_PATTERN"]]
-        rows += [_overview(name, make(None)) for name, make in sorted(registry.all_sets().items())]
+        modules.import_all(FLAGS.import_modules)
+        rows += [_overview(name, registry.get_params(name)(None)) for name in registry.set_names()]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())

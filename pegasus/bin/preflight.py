@@ -16,10 +16,10 @@ import logging
 from absl import flags
 
 from pegasus import files
-from pegasus.bin import _program
+from pegasus.bin import _flags, _program
 from pegasus.devices.tpu_runtime import check_params
 from pegasus.errors import UserError, require_at_least
-from pegasus.params import registry
+from pegasus.params import modules
 from pegasus.preflight import check, toolchain, tpu_types
 
 FLAGS = flags.FLAGS
@@ -27,8 +27,7 @@ _log = logging.getLogger("pegasus.preflight")
 
 DOES_NOT_FIT = 3
 
-flags.DEFINE_string("params", None, "A param set; `pegasus params` lists them.")
-flags.DEFINE_string("param_overrides", None, "Changes to the set, as name=value,name=value.")
+_flags.define_param_flags()
 flags.DEFINE_string("tpu_type", None, "An accelerator type, such as v4-8 or v5e-8.")
 flags.DEFINE_integer("num_shards", None, "As for train. If not given: the TPU's number of devices.")
 flags.DEFINE_enum("step", "training", ["training", "decoding"], "What to compile.")
@@ -40,22 +39,23 @@ flags.DEFINE_bool("setup", False, "Install the compiler, in the user's cache dir
 def main(_: list[str]) -> None:
     if FLAGS.setup:
         toolchain.set_up()
-        if not (FLAGS.params or FLAGS.tpu_type):
+        if not (FLAGS.params or FLAGS.config or FLAGS.tpu_type):
             return
-    if not (FLAGS.params and FLAGS.tpu_type):
+    if not ((FLAGS.params or FLAGS.config) and FLAGS.tpu_type):
         raise UserError("Pass --params and --tpu_type, as in --params=base --tpu_type=v5e-8.")
     require_at_least(FLAGS, num_shards=1)
-    params, tpu = (
-        registry.get_params(FLAGS.params)(FLAGS.param_overrides),
-        tpu_types.parse(FLAGS.tpu_type),
-    )
+    params, tpu = _flags.chosen_params(FLAGS.params), tpu_types.parse(FLAGS.tpu_type)
+    if FLAGS.step == "decoding":
+        params = params.for_evaluation()
     params.validate()
     check_params(params)
     output = None if FLAGS.results is None else files.Output(FLAGS.results, "--results")
     if not toolchain.is_ready():
         raise UserError("The TPU compiler is not installed. Run `pegasus preflight --setup` once.")
 
-    job = check.Check(tpu, FLAGS.num_shards or tpu.devices, FLAGS.step)
+    job = check.Check(
+        tpu, FLAGS.num_shards or tpu.devices, FLAGS.step, modules.import_all(FLAGS.import_modules)
+    )
     _log.info(
         f"Compiling the {job.step} step for {tpu.name} with {check.num_ids(params):,} ids, "
         f"{params.examples_at_once} examples at a time. A large model takes minutes."

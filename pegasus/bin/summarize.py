@@ -21,6 +21,7 @@ from pegasus.bin import _flags, _program
 from pegasus.data import lines, sources
 from pegasus.data.records import BadRecord
 from pegasus.errors import UserError
+from pegasus.params.schema import Params
 from pegasus.progress import Progress
 from pegasus.text import display
 
@@ -50,7 +51,7 @@ def main(_: list[str]) -> None:
     precious = [files.Path("/dev/stdin"), *sources.files_of(FLAGS.input)]
     precious += RunDirectory(trained.prefix.parent).own_files()
     output = None if FLAGS.output is None else files.Output(FLAGS.output, "--output", precious)
-    batches, count = _documents()
+    batches, count = _documents(trained.params)
     predictor, tally = Predictor(trained, device), Tally()
     _log.info("Summarizing with %s.", trained)
     with _writer(output) as write, Progress("input", count, fleeting=True) as progress:
@@ -76,10 +77,10 @@ def _check_flags() -> None:
         raise UserError("--input is empty. Name a file or a pattern.")
 
 
-def _documents() -> tuple[Iterable[Iterable[str]], int]:
+def _documents(params: Params) -> tuple[Iterable[Iterable[str]], int]:
     """Returns groups of documents, each to be answered before the next is read, and their count."""
     if FLAGS.input:
-        source = sources.open_inputs(FLAGS.input)
+        source = sources.open_inputs(FLAGS.input, params)
         return [(pair.inputs for pair in source.texts())], len(source)
     if FLAGS.interactive:
         return ([text] for text in _typed_lines()), 0

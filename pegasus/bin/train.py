@@ -1,6 +1,7 @@
 """Trains a summarizer, or resumes the run in --model_dir.
 
 Usage: pegasus train --params=NAME --model_dir=DIR [--param_overrides=name=value,...]
+       pegasus train --config=FILE.yaml --model_dir=DIR
 """
 
 import os
@@ -9,19 +10,20 @@ import sys
 if not __package__:  # Run as a file: the checkout need not be installed.
     sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
 
+import json
+
 from absl import flags
 
 from pegasus.bin import _flags, _program
 from pegasus.data import infeed, patterns
 from pegasus.errors import UserError
-from pegasus.params import estimator_utils, registry
+from pegasus.params import estimator_utils
 from pegasus.training.options import RunOptions
 
 FLAGS = flags.FLAGS
 
-flags.DEFINE_string("params", None, "A param set; `pegasus params` lists them.", required=True)
-flags.DEFINE_string("param_overrides", None, "Changes to the set, as name=value,name=value.")
-flags.DEFINE_string("model_dir", None, "The run's directory.", required=True)
+_flags.define_param_flags()
+flags.DEFINE_string("model_dir", None, "The run's directory.")
 _flags.define_device_flags()
 flags.DEFINE_integer(
     "train_infeed_parallelism",
@@ -65,10 +67,28 @@ flags.DEFINE_integer(
     "early_stopping_patience", 0, "Above 0, stop after so many evaluations without a new best."
 )
 flags.DEFINE_string("results", None, "A JSON file for the scores of the last step.")
+flags.DEFINE_bool(
+    "continue_learning",
+    None,
+    "Insist that --model_dir has a checkpoint; or negated, that it has none.",
+)
+flags.DEFINE_bool(
+    "overwrite_params", False, "Resume even with params that change what the run means."
+)
+flags.DEFINE_bool("overwrite_output", False, "Clear the run in --model_dir, and start again.")
+flags.DEFINE_integer(
+    "save_profiling_steps", 0, "Above 0, trace one step in so many, for TensorBoard."
+)
+flags.DEFINE_bool("eager", False, "Run the steps uncompiled, for a debugger.")
+flags.DEFINE_bool("benchmark", False, "Time steps, print the figures as JSON, and write nothing.")
+flags.DEFINE_integer("bench_start", 10, "Steps before the timing begins.", lower_bound=0)
+flags.DEFINE_integer("bench_steps", 50, "Steps to time.", lower_bound=1)
 
 
 def main(_: list[str]) -> None:
-    params = registry.get_params(FLAGS.params)(FLAGS.param_overrides)
+    _check_benchmark_flags()
+    _flags.device_options()
+    params = _flags.chosen_params(FLAGS.params)
     if FLAGS.tfds_train_examples > 0:
         params.train_pattern = _first_examples(params.train_pattern, FLAGS.tfds_train_examples)
     segment_ends = _segment_ends(FLAGS.train_steps_overrides)
@@ -78,7 +98,7 @@ def main(_: list[str]) -> None:
         params.parser, params.train_pattern, "train", parallelism=FLAGS.train_infeed_parallelism
     )
     estimator = estimator_utils.create_estimator(
-        model_dir=FLAGS.model_dir,
+        model_dir=FLAGS.model_dir or os.devnull * FLAGS.benchmark,
         params=params,
         **_flags.device_values(),
         train_init_checkpoint=FLAGS.train_init_checkpoint,
@@ -93,8 +113,27 @@ def main(_: list[str]) -> None:
         best_direction=FLAGS.best_direction,
         early_stopping_patience=FLAGS.early_stopping_patience,
         results=FLAGS.results,
+        continue_learning=FLAGS.continue_learning,
+        overwrite_params=FLAGS.overwrite_params,
+        overwrite_output=FLAGS.overwrite_output,
+        save_profiling_steps=FLAGS.save_profiling_steps,
+        eager=FLAGS.eager,
     )
-    estimator.train_segments(input_fn, segment_ends)
+    if FLAGS.benchmark:
+        _program.say(
+            json.dumps(estimator.benchmark(input_fn, FLAGS.bench_start, FLAGS.bench_steps))
+        )
+    else:
+        estimator.train_segments(input_fn, segment_ends)
+
+
+def _check_benchmark_flags() -> None:
+    for name in ("bench_start", "bench_steps"):
+        if FLAGS[name].present and not FLAGS.benchmark:
+            raise UserError(f"--{name} is for a benchmark. Add --benchmark, or remove it.")
+    for name in ("save_profiling_steps", "results"):
+        if FLAGS[name].value and FLAGS.benchmark:
+            raise UserError(f"--benchmark writes nothing. Remove it, or --{name}.")
 
 
 def _first_examples(pattern: str, count: int) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
+from typing import Self
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from pegasus.errors import UserError
 
 STEP = "global_step"
 EXAMPLES_SEEN = "examples_seen"
+PROGRESS = "progress/"  # Before the name of a count since the last log line.
 AVERAGE = "/ExponentialMovingAverage"  # After the name of the weight.
 
 
@@ -32,6 +34,12 @@ class Bundle:
         with self._reading():
             return np.asarray(self._reader.get_tensor(name))
 
+    def verified(self) -> Self:
+        """Reads all of it, which compares each tensor with its checksum."""
+        for name in self.shapes:
+            self.read(name)
+        return self
+
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
         try:
@@ -39,7 +47,7 @@ class Bundle:
         except (tf.errors.OpError, RuntimeError, IndexError, ValueError) as error:
             raise DamagedCheckpoint(
                 f"The checkpoint {self.prefix} is damaged or incomplete ({error}). Copy its .index "
-                "and .data files again, or remove them to fall back on an earlier checkpoint."
+                "and .data files again, or use an earlier checkpoint."
             ) from None
 
 
@@ -57,3 +65,5 @@ def write(prefix: files.Path, tensors: Mapping[str, tf.Tensor]) -> None:
             shape_and_slices=[""] * len(tensors),
             tensors=list(tensors.values()),
         )
+    files.sync(files.Path(f"{prefix}.data-00000-of-00001"))
+    files.sync(index_file(prefix))

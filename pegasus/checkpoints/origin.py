@@ -1,16 +1,19 @@
 """Where a run's vocabulary and weights come from: its own checkpoint, another's, or nowhere."""
 
 import collections
+import contextlib
 import dataclasses
+import functools
 import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from pegasus import files
 from pegasus.checkpoints import bundles
-from pegasus.checkpoints.bundles import Bundle
-from pegasus.checkpoints.run_directory import RunDirectory, find_checkpoint
+from pegasus.checkpoints.bundles import Bundle, DamagedCheckpoint
+from pegasus.checkpoints.checkpoint_list import find_checkpoint
+from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.errors import UserError
 from pegasus.models.interface import WeightSpec
 from pegasus.params.schema import Params
@@ -19,8 +22,9 @@ from pegasus.text.vocabulary import Vocabulary
 _log = logging.getLogger(__name__)
 
 _LAYER = re.compile(r"(encoder|decoder)/layer_(\d+)/")
-_FREE_TO_CHANGE = ("train_steps", "num_epochs", "vocab_filename")
-_OPTIMIZER_SLOT = re.compile(rf"(/Adafactor(_1)?|{bundles.AVERAGE})$|^loss_scale/")
+_NOT_A_WEIGHT = re.compile(
+    rf"(/(Adafactor|Adam)(_1)?|{bundles.AVERAGE})$|^(loss_scale/|Adam/|{bundles.PROGRESS})"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,28 +32,63 @@ class Origin:
     run: RunDirectory
     bundle: Bundle | None
     resumes: bool
+    damaged: Sequence[files.Path] = ()  # Checkpoints of the run that are newer than `bundle`.
+    replaces: bool = False  # Whatever the run's directory holds.
 
     @classmethod
     def find(cls, run: RunDirectory, init_checkpoint: str = "") -> Self:
-        """A checkpoint in the run's own directory comes before the initial one."""
-        run.saved_params()  # Refuses a directory that must not be written to.
-        if own := run.newest_checkpoint():
-            return cls(run, Bundle(own), resumes=True)
-        if init_checkpoint:
-            prefix = find_checkpoint(init_checkpoint, "--train_init_checkpoint")
-            return cls(run, Bundle(prefix), resumes=False)
-        return cls(run, None, resumes=False)
+        """The newest good checkpoint in the run's own directory comes before the initial one."""
+        run.facts()  # Refuses a directory that must not be written to.
+        errors = {}
+        for prefix in run.checkpoints.newest_first():
+            try:
+                bundle = _verified(run, prefix)
+            except DamagedCheckpoint as error:
+                errors[prefix] = error
+                continue
+            for damaged in errors:
+                _log.warning("%s is damaged or missing. Going on from %s.", damaged, prefix)
+            return cls(run, bundle, resumes=True, damaged=list(errors))
+        for prefix, damage in errors.items():
+            if run.checkpoints.files_of(prefix.name):
+                raise damage
+            _log.warning("%s is missing, and there is no other. Starting again.", prefix)
+        return dataclasses.replace(cls.afresh(run, init_checkpoint), replaces=False)
+
+    @classmethod
+    def afresh(cls, run: RunDirectory, init_checkpoint: str = "") -> Self:
+        prefix = init_checkpoint and find_checkpoint(init_checkpoint, "--train_init_checkpoint")
+        return cls(run, Bundle(prefix) if prefix else None, resumes=False, replaces=True)
+
+    @functools.cached_property
+    def facts(self) -> dict[str, Any]:
+        """The run.json of the run that made the checkpoint."""
+        # One beside a checkpoint of the original's says how it was resumed, not made.
+        ours = self.bundle and bundles.EXAMPLES_SEEN in self.bundle.shapes
+        return self._home().facts() if ours else {}
+
+    def total(self, name: str, default: float = 0) -> float:
+        """Reads a sum of work done, which only a resumed run takes over."""
+        if self.bundle and self.resumes and name in self.bundle.shapes:
+            return float(self.bundle.read(name))
+        return default
 
     def counter(self, name: str, default: int = 0) -> int:
-        """Reads a count of work done, which only a resumed run takes over."""
-        if self.bundle and self.resumes and name in self.bundle.shapes:
-            return int(self.bundle.read(name))
-        return default
+        return int(self.total(name, default))
+
+    def tidy(self, vocabulary: Vocabulary) -> None:
+        """Puts out of the way what this start does not go on from."""
+        if self.replaces and self.run.facts():
+            self.run.clear(vocabulary)
+            _log.info("Cleared the earlier run from %s.", self.run.path)
+        if self.bundle and self.damaged:
+            with self.run.writing():
+                self.run.checkpoints.fall_back(self.bundle.prefix, self.damaged)
 
     def vocabulary(self, params: Params) -> Vocabulary | None:
         """Returns None only for a fresh run, which is free to train one."""
         paths = [files.user_path(params.vocab_filename)] if params.vocab_filename else []
-        homes = [self.run]
+        homes = [] if self.replaces else [self.run]
         # Beside a checkpoint that is not ours, the file may be another model's.
         if self.bundle and not self.resumes and (not paths or self._saved_params()):
             homes.append(self._home())
@@ -75,7 +114,12 @@ class Origin:
         """Refuses a checkpoint that these params cannot use, naming the params to change."""
         if not self.bundle:
             return
-        shapes = self.bundle.shapes
+        shapes, saved = self.bundle.shapes, self._saved_params()
+        if self.resumes and saved.get("model_name", params.model_name) != params.model_name:
+            raise UserError(
+                f"{self.bundle.prefix} is another model. Set model_name={saved['model_name']}. "
+                "Or choose another --model_dir."
+            )
         if not specs.keys() & shapes.keys():
             raise UserError(
                 f"{self.bundle.prefix} holds none of the model's weights (it has "
@@ -91,7 +135,6 @@ class Origin:
             for axis, size in zip(specs[name].axes, shapes[name], strict=True):
                 if size != axis.size:
                     changes[axis.param] = (axis.size, size)
-        saved = self._saved_params()
         wanted = {"num_heads": saved.get("num_heads", params.num_heads)}
         if self.resumes:
             wanted |= _layer_counts(shapes)
@@ -125,16 +168,9 @@ class Origin:
             _log.info("Taking num_heads=%d on trust: it was not recorded.", params.num_heads)
         if self.resumes:
             _log.info("Resuming from %s, with its optimizer state.", self.bundle.prefix)
-            changed = [
-                f"{name}={value} (was {saved[name]})"
-                for name, value in params.values().items()
-                if saved.get(name, value) != value and name not in _FREE_TO_CHANGE
-            ]
-            if changed:
-                _log.warning("Params differ from the last start: %s.", ", ".join(changed))
             return
         wanted = set(weights)
-        offered = {name for name in self.bundle.shapes if not _OPTIMIZER_SLOT.search(name)}
+        offered = {name for name in self.bundle.shapes if not _NOT_A_WEIGHT.search(name)}
         offered -= {bundles.STEP, bundles.EXAMPLES_SEEN}
         counts = len(wanted & offered), len(wanted)
         _log.info("Warm start: loaded %d of %d weights from %s.", *counts, self.bundle.prefix)
@@ -144,12 +180,20 @@ class Origin:
             _log.warning("Not in the model, so not loaded: %s.", _by_layer(offered - wanted))
 
     def _saved_params(self) -> dict[str, Any]:
-        # A run.json beside one of the original's checkpoints says how it was resumed, not made.
-        ours = self.bundle and bundles.EXAMPLES_SEEN in self.bundle.shapes
-        return (self._home().saved_params() or {}) if ours else {}
+        return dict(self.facts.get("params", {}))
 
     def _home(self) -> RunDirectory:
         return RunDirectory(self.bundle.prefix.parent) if self.bundle else self.run
+
+
+def _verified(run: RunDirectory, prefix: files.Path) -> Bundle:
+    with contextlib.suppress(DamagedCheckpoint):
+        return Bundle(prefix).verified()
+    # TensorFlow's errors do not tell damage from a file that cannot be read just now.
+    for file in run.checkpoints.files_of(prefix.name):
+        with files.reported(f"read {file}", "Check its permissions."), file.open("rb") as stream:
+            stream.read(1)
+    return Bundle(prefix).verified()
 
 
 def _layer_counts(names: Iterable[str]) -> dict[str, int]:

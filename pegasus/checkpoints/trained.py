@@ -10,13 +10,13 @@ from pegasus import files
 from pegasus.backend import tf
 from pegasus.checkpoints import bundles
 from pegasus.checkpoints.bundles import Bundle, DamagedCheckpoint
+from pegasus.checkpoints.checkpoint_list import step_in_name
 from pegasus.checkpoints.origin import Origin
-from pegasus.checkpoints.run_directory import RunDirectory, step_in_name
+from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.errors import UserError
 from pegasus.models.interface import Model, Weights
-from pegasus.models.transformer import Transformer
-from pegasus.params import overrides, registry
-from pegasus.params.pretrain_params import PretrainParams
+from pegasus.models.selection import build_model
+from pegasus.params import saved
 from pegasus.params.schema import Params
 from pegasus.text.vocabulary import Vocabulary
 
@@ -47,7 +47,7 @@ class TrainedModel:
         origin = Origin(RunDirectory(prefix.parent), bundle, resumes=True)
         vocabulary = origin.vocabulary(params)
         assert vocabulary  # There is always one, or an error, where there is a checkpoint.
-        model = Transformer.from_params(params, vocabulary.num_ids)
+        model = build_model(params, vocabulary.num_ids)
         specs = model.weight_specs()
         origin.check(params, specs)
         _warn_of_other_inputs(params, origin.run.saved_params() or {})
@@ -68,25 +68,20 @@ class TrainedModel:
         return f"{self.prefix}{' (averaged weights)' if self.averaged else ''}"
 
 
-def params_for(run: RunDirectory, param_set: str | None, changes: str | None) -> Params:
-    """Returns the named set, or else the run's own params, with the overrides on top."""
-    if param_set:
-        return registry.get_params(param_set)(changes)
-    saved = run.saved_params()
-    if saved is None:
+def saved_params(run: RunDirectory) -> Params:
+    values = run.saved_params()
+    if values is None:
         raise UserError(
             f"{run.path} has no run.json to take params from. Pass the --params and "
             "--param_overrides that it was trained with."
         )
-    params = Params() if saved.keys() <= Params().values().keys() else PretrainParams()
     try:
-        for name, value in saved.items():
-            setattr(params, name, value)
+        params = saved.restored(values)
     except UserError as error:
         raise UserError(f"{run.path / 'run.json'}: {error}") from None
     if run.vocabulary_file.exists():
         params.vocab_filename = ""  # The file that it was copied from may be long gone.
-    return overrides.apply(params, changes)
+    return params
 
 
 def _weight(bundle: Bundle, name: str) -> tf.Tensor:
@@ -100,8 +95,8 @@ def _weight(bundle: Bundle, name: str) -> tf.Tensor:
     return tf.constant(value)
 
 
-def _warn_of_other_inputs(params: Params, saved: dict[str, Any]) -> None:
+def _warn_of_other_inputs(params: Params, before: dict[str, Any]) -> None:
     for name in _INPUT_FORM:
         value = getattr(params, name)
-        if saved.get(name, value) != value:
-            _log.warning("The run was trained with %s=%s, not %s.", name, saved[name], value)
+        if before.get(name, value) != value:
+            _log.warning("The run was trained with %s=%s, not %s.", name, before[name], value)

@@ -4,8 +4,10 @@ import bisect
 import contextlib
 import dataclasses
 import functools
+import hashlib
 import io
 import threading
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, NamedTuple
 
@@ -18,22 +20,29 @@ BLOCK_EXAMPLES = 128
 
 class Index(NamedTuple):
     offsets: list[int]  # Where each block starts, and then where the last ends.
+    checksums: list[int]  # Of each block's texts.
     examples: int
 
 
 def scan(name: str, stream: IO[bytes], file_format: Format) -> Index:
     """Reads a whole file, so a bad record is found before training and not hours into it."""
-    offsets, examples, records_read = [stream.tell()], 0, 0
+    offsets, checksums, examples, records_read = [stream.tell()], [0], 0, 0
     try:
         for record in file_format.split(stream):
-            if file_format.parse(record) is not None:
+            if (pair := file_format.parse(record)) is not None:
                 examples += 1
+                checksums[-1] = _checksum(checksums[-1], pair)
                 if examples % BLOCK_EXAMPLES == 0:
                     offsets.append(stream.tell())
+                    checksums.append(0)
             records_read += 1
     except BadRecord as error:
         raise UserError(f"{name}, {file_format.unit} {records_read + 1}: {error}") from None
-    return Index([*offsets, stream.tell()], examples)
+    return Index([*offsets, stream.tell()], checksums, examples)
+
+
+def _checksum(so_far: int, pair: TextPair) -> int:
+    return zlib.crc32(f"{pair.inputs}\0{pair.targets}\0".encode(), so_far)
 
 
 def reading(path: files.Path) -> contextlib.AbstractContextManager[None]:
@@ -51,14 +60,18 @@ class DataFile:
         read_range: Callable[[int, int], bytes],
     ) -> None:
         self.name = name
+        self.identity = ""  # If its index may be cached: changes whenever the file does.
+        self.stamp = ""  # If it is indexed late: stands for its content in a fingerprint.
         self.format = file_format
         self.read_range = read_range
         self._make_index = functools.cache(make_index)
         self._lock = threading.Lock()
 
     @classmethod
-    def at(cls, path: files.Path, file_format: Format) -> "DataFile":
+    def at(cls, path: files.Path, file_format: Format, known: Index | None = None) -> "DataFile":
         def make_index() -> Index:
+            if known:
+                return known
             with reading(path), path.open("rb") as stream:
                 return scan(str(path), stream, file_format)
 
@@ -83,17 +96,19 @@ class RawBlock:
     file_name: str
     format: Format
     data: bytes
+    checksum: int
     wanted: range
 
     def texts(self) -> list[TextPair]:
-        try:
+        with contextlib.suppress(BadRecord):
             parsed = map(self.format.parse, self.format.split(io.BytesIO(self.data)))
             pairs = [pair for pair in parsed if pair is not None]
-            return [pairs[number] for number in self.wanted]
-        except (BadRecord, IndexError):
-            raise UserError(
-                f"{self.file_name} changed while it was being read. Start the run again."
-            ) from None
+            if functools.reduce(_checksum, pairs, 0) == self.checksum:
+                return [pairs[number] for number in self.wanted]
+        raise UserError(
+            f"{self.file_name} changed while it was being read. Put it back, or start again to go "
+            "on with it as it is."
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,7 +126,7 @@ class Block:
         number, first = divmod(examples.start, BLOCK_EXAMPLES)
         data = self.file.read_range(*index.offsets[number : number + 2])
         wanted = range(first, first + len(examples) * examples.step, examples.step)
-        return RawBlock(self.file.name, self.file.format, data, wanted)
+        return RawBlock(self.file.name, self.file.format, data, index.checksums[number], wanted)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,6 +153,13 @@ class Source:
 
     def __len__(self) -> int:
         return sum(len(part.examples) for part in self.parts)
+
+    def fingerprint(self) -> str:
+        """Depends on the texts and their order, and not on where or how they are stored."""
+        marks = [
+            (part.file.stamp or part.file.index.checksums, part.examples) for part in self.parts
+        ]
+        return hashlib.sha256(repr(marks).encode()).hexdigest()[:16]
 
     def texts(self) -> Iterator[TextPair]:
         """Yields each example once, in the order of the files."""

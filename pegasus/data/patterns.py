@@ -4,6 +4,7 @@ import dataclasses
 import re
 
 from pegasus.errors import UserError, suggest
+from pegasus.params.extensions import DATASETS
 
 # Each kind of file, and how the name of one ends. TFRecord shards carry their numbers last.
 FILE_KINDS = {
@@ -55,7 +56,13 @@ class TfdsPattern:
     take: int | None = None
 
 
-Pattern = FilePattern | SyntheticPattern | TfdsPattern
+@dataclasses.dataclass(frozen=True)
+class RegisteredPattern:
+    name: str
+    rest: str
+
+
+Pattern = FilePattern | RegisteredPattern | SyntheticPattern | TfdsPattern
 
 
 def parse(pattern: str) -> Pattern:
@@ -65,7 +72,9 @@ def parse(pattern: str) -> Pattern:
             "--param_overrides=train_pattern=jsonl:train.jsonl."
         )
     kind, colon, rest = pattern.partition(":")
-    kinds = [*FILE_KINDS, "synthetic", "tfds", "tfds_transformed"]
+    kinds = [*FILE_KINDS, "synthetic", "tfds", "tfds_transformed", *DATASETS.all()]
+    if colon and kind in DATASETS.all():
+        return RegisteredPattern(kind, rest)
     if not colon or rest.startswith("//"):
         for kind, ending in FILE_KINDS.items():
             if re.search(ending + r"(\.gz)?$", pattern, re.IGNORECASE):
@@ -80,7 +89,7 @@ def parse(pattern: str) -> Pattern:
         return _parse_tfds(pattern, kind, rest)
     raise UserError(
         f'The pattern "{pattern}" has the unknown kind "{kind}" (known: {", ".join(kinds)}). '
-        + suggest(kind, kinds)
+        + f"{suggest(kind, kinds)} For one of your own, pass --import_modules."
     )
 
 

@@ -1,35 +1,39 @@
 """Opens the source that a pattern names."""
 
 import gzip
-import io
+import hashlib
 import json
 import tempfile
 import zlib
+from collections.abc import Iterable, Mapping
 from typing import IO, cast
 
 from pegasus import files
-from pegasus.data import blocks, patterns, synthetic, tfds_source, tfrecord
-from pegasus.data.blocks import DataFile, Part, Source
+from pegasus.data import blocks, patterns, registered, synthetic, tfds_source, tfrecord
+from pegasus.data.blocks import DataFile, Index, Part, Source
 from pegasus.data.jsonl import JsonLines
 from pegasus.data.lines import TextLines
 from pegasus.data.records import Format, TextPair
 from pegasus.data.spool import Spool
 from pegasus.errors import UserError
+from pegasus.params.schema import Params
 
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
-def open_source(pattern: str) -> Source:
+def open_source(
+    pattern: str, params: Params | None = None, known: Mapping[str, Index] | None = None
+) -> Source:
     """Opens examples that have targets, of which there must be some."""
-    source = _open(pattern, labelled=True)
+    source = _open(pattern, params or Params(), known or {}, labelled=True)
     if not source:
         raise UserError(f'The pattern "{pattern}" has no examples. Name data that has some.')
     return source
 
 
-def open_inputs(pattern: str) -> Source:
+def open_inputs(pattern: str, params: Params | None = None) -> Source:
     """Opens texts to be read once, so they may come from a pipe, and need no targets."""
-    return _open(pattern, labelled=False)
+    return _open(pattern, params or Params(), {}, labelled=False)
 
 
 def files_of(*named: str | None) -> list[files.Path]:
@@ -38,16 +42,29 @@ def files_of(*named: str | None) -> list[files.Path]:
     return [path for p in parsed if isinstance(p, patterns.FilePattern) for path in _match(p.glob)]
 
 
-def _open(pattern: str, labelled: bool) -> Source:
+def _open(pattern: str, params: Params, known: Mapping[str, Index], labelled: bool) -> Source:
     match patterns.parse(pattern):
         case patterns.TfdsPattern() as parsed:
             return tfds_source.open_source(parsed)
         case patterns.SyntheticPattern(split):
-            lines = "\n".join(json.dumps(pair._asdict()) for pair in synthetic.generate(split))
-            return _whole([_spooled(pattern, io.BytesIO(lines.encode()), JsonLines(), Spool())])
+            return _generated(pattern, synthetic.generate(split))
+        case patterns.RegisteredPattern(name, rest):
+            return _generated(pattern, registered.pairs(name, rest, params))
         case patterns.FilePattern(kind, glob):
             file_format, spool = _format(kind, labelled), Spool()
-            return _whole([_open_file(path, file_format, spool, labelled) for path in _match(glob)])
+            return _whole(
+                [_open_file(path, file_format, spool, known, labelled) for path in _match(glob)]
+            )
+
+
+def _generated(name: str, pairs: Iterable[TextPair]) -> Source:
+    with tempfile.TemporaryFile() as lines:
+        with files.reported(
+            f"keep {name} in {tempfile.gettempdir()}", "Point TMPDIR at more room."
+        ):
+            lines.writelines(json.dumps(pair._asdict()).encode() + b"\n" for pair in pairs)
+            lines.seek(0)
+        return _whole([_spooled(name, lines, JsonLines(), Spool())])
 
 
 def _format(kind: str, labelled: bool) -> Format:
@@ -82,7 +99,13 @@ def _match(glob: str) -> list[files.Path]:
     return paths
 
 
-def _open_file(path: files.Path, file_format: Format, spool: Spool, read_again: bool) -> DataFile:
+def _open_file(
+    path: files.Path,
+    file_format: Format,
+    spool: Spool,
+    known: Mapping[str, Index],
+    read_again: bool,
+) -> DataFile:
     is_pipe = files.is_stream(path)
     if is_pipe and read_again:
         raise UserError(f"{path} is a pipe, and examples are read many times. Save it to a file.")
@@ -96,7 +119,10 @@ def _open_file(path: files.Path, file_format: Format, spool: Spool, read_again: 
             return _spooled(str(path), cast(IO[bytes], gzip.open(stream)), file_format, spool)
         if is_pipe:
             return _spooled(str(path), stream, file_format, spool)
-        return DataFile.at(path, file_format)
+        identity = hashlib.sha256(f"{files.version(path)} {file_format}".encode()).hexdigest()
+        file = DataFile.at(path, file_format, known.get(identity))
+        file.identity = identity
+        return file
 
 
 def _spooled(name: str, stream: IO[bytes], file_format: Format, spool: Spool) -> DataFile:

@@ -32,6 +32,8 @@ def open_source(pattern: TfdsPattern) -> Source:
     parts = []
     for shard in splits[pattern.split].file_instructions:
         file = DataFile.at(files.Path(shard.filename), records)
+        # A prepared version does not change, and TFDS records the size of its split.
+        file.stamp = f"{builder.info.full_name} {split_name} {splits[split_name].num_bytes}"
         if pattern.required:  # Only a scan can tell how many examples pass.
             parts.append(Part(file, range(file.index.examples)))
         else:

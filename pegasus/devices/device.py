@@ -13,6 +13,7 @@ from pegasus import backend
 from pegasus.backend import tf
 from pegasus.data import packing
 from pegasus.data.examples import Example
+from pegasus.devices import peaks, tpu_chips
 from pegasus.devices.hosts import Hosts, losses_reported
 from pegasus.devices.options import DeviceOptions
 from pegasus.errors import UserError
@@ -44,6 +45,10 @@ class Device:
         return list(self.strategy.extended.worker_devices)
 
     @property
+    def descriptions(self) -> list[str]:
+        return list(map(_described, self.names))
+
+    @property
     def replicas(self) -> int:
         """On all hosts together."""
         return int(self.strategy.num_replicas_in_sync)
@@ -69,8 +74,12 @@ class Device:
     def tasks_at_once(self) -> int:
         return _CPU_TASKS_AT_ONCE if self.kind == "CPU" else 1
 
-    def global_batch_size(self, params: Params) -> int:
-        return params.batch_size * self.options.num_shards
+    def peak_flops_per_sec(self, params: Params) -> float | None:
+        """Of all the replicas together, if their kind is known."""
+        is_own_tpu = self.kind == "TPU" and not self.options.is_remote
+        name = f"TPU {tpu_chips.generation()}" if is_own_tpu else self.descriptions[0]
+        peak = peaks.flops_per_sec(name, params.compute_type)
+        return peak and peak * self.replicas
 
     def slots(self, params: Params) -> int:
         """Returns how many input tokens a device works on at a time."""
@@ -84,7 +93,7 @@ class Device:
         """Reads from `sample` only if one shape must be chosen for the whole run."""
         if not self.xla:
             return packing.FittedLayout(self.slots(params))
-        size = self.global_batch_size(params)
+        size = self.options.global_batch_size(params)
         count = min(max(_SAMPLE_EXAMPLES // size, 1), _SAMPLE_STEPS)
         steps = [list(itertools.islice(sample, size)) for _ in range(count)]
         lengths = params.max_input_len, params.max_target_len
@@ -142,3 +151,14 @@ class Spread:
                     lane.shutdown(wait=False, cancel_futures=True)
                 for _, lane in lanes:
                     lane.shutdown()
+
+
+def _described(name: str) -> str:
+    spec = tf.DeviceSpec.from_string(name)
+    short = f"{spec.device_type}:{spec.device_index}"
+    if spec.device_type == "GPU":
+        gpu = tf.config.get_visible_devices("GPU")[spec.device_index]
+        short += (
+            f" ({tf.config.experimental.get_device_details(gpu).get('device_name', 'unknown')})"
+        )
+    return short if spec.job in (None, "localhost") else f"{short} of {spec.job} {spec.task}"

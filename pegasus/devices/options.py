@@ -3,6 +3,7 @@
 import dataclasses
 
 from pegasus.errors import UserError, require_at_least
+from pegasus.params.schema import Params
 
 DEVICES = ("auto", "cpu", "gpu")
 
@@ -44,6 +45,9 @@ class DeviceOptions:
             )
         if (self.tpu_zone or self.gcp_project) and not self.names_a_tpu:
             raise UserError("--tpu_zone and --gcp_project find a TPU by name. Set --master=NAME.")
+
+    def global_batch_size(self, params: Params) -> int:
+        return params.batch_size * self.num_shards
 
     @property
     def is_remote(self) -> bool:

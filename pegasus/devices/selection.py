@@ -31,7 +31,7 @@ def open_device(options: DeviceOptions, *, join_hosts: bool = False) -> Device:
     )
     if device.xla and kind != "TPU" and not start_xla():
         raise UserError(f"This build of TensorFlow has no XLA for a {kind}. Pass --noxla.")
-    _log.info("Using %s, with %s.", ", ".join(map(_described, device.names)), device.kernels)
+    _log.info("Using %s, with %s.", ", ".join(device.descriptions), device.kernels)
     if kind == "TPU" and device.replicas > options.num_shards:
         _log.warning(
             f"{device.replicas} TPU devices share the batch of --num_shards={options.num_shards}. "
@@ -114,14 +114,3 @@ def _initialized_tpu(target: str) -> tf.distribute.Strategy:
 def connect(cluster: tf.distribute.cluster_resolver.ClusterResolver) -> None:
     # Files stay the business of this process, so the workers need reach no path.
     tf.config.experimental_connect_to_cluster(cluster, make_master_device_default=False)
-
-
-def _described(name: str) -> str:
-    spec = tf.DeviceSpec.from_string(name)
-    short = f"{spec.device_type}:{spec.device_index}"
-    if spec.device_type == "GPU":
-        gpu = tf.config.get_visible_devices("GPU")[spec.device_index]
-        short += (
-            f" ({tf.config.experimental.get_device_details(gpu).get('device_name', 'unknown')})"
-        )
-    return short if spec.job in (None, "localhost") else f"{short} of {spec.job} {spec.task}"

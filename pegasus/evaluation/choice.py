@@ -6,10 +6,13 @@ import re
 import time
 
 from pegasus import files
-from pegasus.checkpoints.run_directory import RunDirectory, find_checkpoint, step_in_name
-from pegasus.checkpoints.trained import TrainedModel, params_for
+from pegasus.checkpoints.checkpoint_list import find_checkpoint, step_in_name
+from pegasus.checkpoints.run_directory import RunDirectory
+from pegasus.checkpoints.trained import TrainedModel, saved_params
 from pegasus.errors import UserError
 from pegasus.evaluation import names, text_metrics
+from pegasus.params import overrides, registry
+from pegasus.params.config import Config
 from pegasus.params.schema import Params
 
 _log = logging.getLogger(__name__)
@@ -34,6 +37,7 @@ class ModelChoice:
     averaged: bool | None = None
     text_metrics_pattern: str | None = None
     eval_dir: str | None = None
+    config: Config = dataclasses.field(default_factory=Config)
 
     def find(self) -> files.Path:
         newest = find_checkpoint(self.model_dir, "--model_dir")
@@ -64,7 +68,14 @@ class ModelChoice:
                 time.sleep(POLL_SECONDS)
 
     def params_at(self, prefix: files.Path) -> Params:
-        return params_for(RunDirectory(prefix.parent), self.params, self.param_overrides)
+        """Returns the named set, or else the run's own params, with the changes on top."""
+
+        def of_the_run(changes: str) -> Params:
+            return overrides.apply(saved_params(RunDirectory(prefix.parent)), changes)
+
+        name = self.params or self.config.base
+        base = registry.get_params(name) if name else of_the_run
+        return self.config.resolve(base, self.param_overrides).for_evaluation()
 
     def open(self, prefix: files.Path) -> TrainedModel:
         return TrainedModel.open(prefix, self.params_at(prefix), self.averaged)
@@ -89,7 +100,7 @@ class ModelChoice:
                 "--eval_every_steps, run evaluate or continuous_eval, or remove --best."
             )
         ranked = sorted(scores, key=lambda step: (-scores[step], step))
-        left = [step for step in ranked if run.has_checkpoint(step)]
+        left = [step for step in ranked if run.checkpoints.has(step)]
         if not left:
             raise UserError(
                 f"Every checkpoint of {run.path} that was scored has been deleted. Remove --best."
@@ -98,4 +109,4 @@ class ModelChoice:
             _log.warning(
                 "Step %d scored best but was deleted, so step %d it is.", ranked[0], left[0]
             )
-        return run.checkpoint(left[0])
+        return run.checkpoints.at(left[0])

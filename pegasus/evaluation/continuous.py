@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from pegasus import files
 from pegasus.checkpoints.bundles import DamagedCheckpoint, index_file
-from pegasus.checkpoints.run_directory import RunDirectory, step_in_name
+from pegasus.checkpoints.checkpoint_list import step_in_name
+from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.checkpoints.trained import TrainedModel
 from pegasus.devices.device import Device
 from pegasus.errors import UserError
@@ -44,7 +45,7 @@ class Follower:
         while True:
             began = time.monotonic()
             # Asked once, so that all that follows is about one checkpoint.
-            prefix = self._run.newest_checkpoint()
+            prefix = self._run.checkpoints.newest()
             # It can become the last after it was scored, by an early stop.
             is_last = prefix is not None and self._is_last(prefix)
             if prefix and (prefix != seen or is_last) and (trained := self._open(prefix, is_last)):

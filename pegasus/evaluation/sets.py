@@ -53,6 +53,6 @@ def open_all(entries: Iterable[str], params: Params) -> list[EvalSet]:
                 f"There is no {name} set to evaluate. Set {name}_pattern, as in "
                 f"--param_overrides={name}_pattern=jsonl:{name}.jsonl."
             )
-        source = sources.open_source(pattern)
+        source = sources.open_source(pattern, params)
         opened.append(EvalSet(name, pattern, source, len(source)))
     return opened

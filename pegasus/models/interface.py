@@ -91,6 +91,9 @@ class Model(Protocol):
     def logits_weights(self) -> list[str]:
         """Names the weights that `logits` reads."""
 
+    def forward_flops(self, input_lengths: np.ndarray, target_lengths: np.ndarray) -> float:
+        """Counts the matrix products of one pass over examples of these lengths, unpadded."""
+
 
 def weight_signature(model: Model) -> dict[str, tf.TensorSpec]:
     return {name: tf.TensorSpec(spec.shape) for name, spec in model.weight_specs().items()}

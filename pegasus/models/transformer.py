@@ -148,6 +148,15 @@ class Transformer:
     def logits_weights(self) -> list[str]:
         return [_EMBEDDING]
 
+    def forward_flops(self, input_lengths: np.ndarray, target_lengths: np.ndarray) -> float:
+        inputs, targets, width = input_lengths, target_lengths, self.hidden_size
+        dense = 4 * width + 2 * self.filter_size
+        encoder = inputs * (dense + 2 * inputs)
+        # Its second attention projects queries and outputs, and the memory's keys and values.
+        decoder = targets * (dense + 2 * width + 2 * targets + 2 * inputs) + inputs * 2 * width
+        stacks = self.num_encoder_layers * encoder + self.num_decoder_layers * decoder
+        return float(2 * width * (stacks + targets * self.num_ids).sum())
+
     def _blocks(self, weights: Weights, segments: tf.Tensor, dropout: Dropout) -> "_Blocks":
         return _Blocks(weights, self.num_heads, self.dtype, segments, dropout)
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from pegasus.devices import tpu_runtime
 from pegasus.devices.options import DeviceOptions
 from pegasus.params.schema import Params
+from pegasus.training import schedule
 from pegasus.training.options import RunOptions, ValidationOptions
 
 if TYPE_CHECKING:
@@ -39,9 +40,13 @@ def create_estimator(
     best_direction: str | None = None,
     early_stopping_patience: int = 0,
     results: str | os.PathLike[str] | None = None,
+    continue_learning: bool | None = None,
+    overwrite_params: bool = False,
+    overwrite_output: bool = False,
+    save_profiling_steps: int = 0,
+    eager: bool = False,
 ) -> "Estimator":
     """Each argument means what the train flag of its name does. Nothing is written yet."""
-    params.validate()
     options = RunOptions(
         model_dir=os.fspath(model_dir),
         device=DeviceOptions(
@@ -49,7 +54,7 @@ def create_estimator(
             use_tpu,
             num_shards,
             iterations_per_loop,
-            xla,
+            False if eager and xla is None and not use_tpu else xla,
             device,
             cpu_replicas,
             tpu_zone or "",
@@ -70,7 +75,15 @@ def create_estimator(
         save_checkpoints_steps=save_checkpoints_steps,
         keep_checkpoint_max=keep_checkpoint_max or 0,
         save_summary_steps=save_summary_steps,
+        save_profiling_steps=save_profiling_steps,
+        eager=eager,
+        continue_learning=continue_learning,
+        overwrite_params=overwrite_params,
+        overwrite_output=overwrite_output,
     )
+    params.validate()
+    params.for_evaluation().validate()
+    schedule.check(params)
     if use_tpu:
         tpu_runtime.check_params(params)
     tpu_runtime.prepare(options.device)

@@ -2,10 +2,13 @@
 
 import dataclasses
 import re
+from collections.abc import Container, Mapping
 from typing import Any, TypeVar
 
 from pegasus.errors import UserError
-from pegasus.params.schema import ALTERNATIVES, Params, Value, wrong_type
+from pegasus.params.extensions import EVALUATION_PREFIX
+from pegasus.params.fields import Value, wrong_type
+from pegasus.params.schema import ALTERNATIVES, Params
 
 AnyParams = TypeVar("AnyParams", bound=Params)
 
@@ -43,22 +46,47 @@ def parse(overrides: str) -> dict[str, str]:
     return values
 
 
+def join(texts: Mapping[str, str]) -> str:
+    """Undoes `parse`."""
+    return ",".join(f"{name}={spell(text)}" for name, text in texts.items())
+
+
 def apply(params: AnyParams, overrides: str | None) -> AnyParams:
     """Changes and returns `params`."""
-    texts = parse(overrides or "")
+    changes = values(params, overrides)
+    for name in changes:
+        vars(params).pop(EVALUATION_PREFIX + name, None)  # A plain name is meant for both uses.
+    for name, value in changes.items():
+        setattr(params, name, value)
+    return params
+
+
+def values(
+    params: Params, overrides: str | None, only: Container[str] | None = None
+) -> dict[str, Value]:
+    """Returns what the overrides would set."""
+    texts = {name: t for name, t in parse(overrides or "").items() if only is None or name in only}
     # Summaries are as long as the targets unless max_decode_len says otherwise.
     output_len = texts.pop(_OUTPUT_LEN, texts.get("max_target_len"))
     if output_len is not None:
         texts = dict.fromkeys(_OUTPUT_LENGTHS, output_len) | texts
-    values = {
-        name: _convert(params.field(name, [_OUTPUT_LEN]), text) for name, text in texts.items()
-    }
+    found = {name: convert(params.field(name, [_OUTPUT_LEN]), text) for name, text in texts.items()}
     for name, other in ALTERNATIVES.items():
-        if values.get(name) and values.get(other):
-            raise UserError(f"The param overrides set both {name} and {other}. Keep one.")
-    for name, value in values.items():
-        setattr(params, name, value)
-    return params
+        if found.get(name) and found.get(other):
+            raise UserError(f"The overrides set both {name} and {other}. Keep one.")
+    return found
+
+
+def meant_by(name: str) -> tuple[str, ...]:
+    return _OUTPUT_LENGTHS if name == _OUTPUT_LEN else (name,)
+
+
+def not_replaced(texts: Mapping[str, str], later: Mapping[str, str]) -> dict[str, str]:
+    """Leaves out what later overrides set, or turn off."""
+    names = {name for key in later for name in meant_by(key)}
+    names |= {ALTERNATIVES[name] for name in names & ALTERNATIVES.keys()}
+    names |= {EVALUATION_PREFIX + name for name in names}
+    return {name: text for name, text in texts.items() if name not in names}
 
 
 def spell(value: Value) -> str:
@@ -70,7 +98,7 @@ def spell(value: Value) -> str:
     return str(value)
 
 
-def _convert(field: dataclasses.Field[Any], text: str) -> Value:
+def convert(field: dataclasses.Field[Any], text: str) -> Value:
     kind: type = type(field.default)
     try:
         if kind is bool:

@@ -6,8 +6,9 @@ from typing import Any
 
 from pegasus.errors import UserError
 from pegasus.params import registry
+from pegasus.params.fields import param
 from pegasus.params.public_params import split_patterns
-from pegasus.params.schema import Params, param
+from pegasus.params.schema import Params
 
 _STRATEGIES = (
     "dynamic_rouge",
@@ -22,14 +23,18 @@ _STRATEGIES = (
 
 
 def _share(default: float, meaning: str) -> Any:
-    return param(default, meaning, at_least=0, at_most=1)
+    return param("shared", default, meaning, at_least=0, at_most=1)
 
 
-@dataclasses.dataclass(kw_only=True)
+@dataclasses.dataclass(kw_only=True, eq=False)
 class PretrainParams(Params):
-    max_total_words: int = param(0, "Above 0, documents are cut to this many words.", at_least=0)
-    pretrain_target_filter_min: int = param(0, "Keep only longer targets.", at_least=0)
-    parser_strategy: str = param("dynamic_rouge", "How gaps are chosen.", choices=_STRATEGIES)
+    max_total_words: int = param(
+        "shared", 0, "Above 0, documents are cut to this many words.", at_least=0
+    )
+    pretrain_target_filter_min: int = param("shared", 0, "Keep only longer targets.", at_least=0)
+    parser_strategy: str = param(
+        "shared", "dynamic_rouge", "How gaps are chosen.", choices=_STRATEGIES
+    )
     parser_masked_sentence_ratio: float = _share(0.45, "Share of sentences that become gaps.")
     parser_masked_words_ratio: float = _share(0.0, "Share of words that are masked.")
     parser_mask_word_by_msk_token_prob: float = _share(0.8, "A chosen word becomes the mask.")
@@ -39,15 +44,22 @@ class PretrainParams(Params):
     parser_mask_sentence_by_random_sentence_prob: float = _share(0.0, "It becomes another one.")
     parser_mask_sentence_by_intact_prob: float = _share(0.1, "It stays.")
     parser_mask_sentence_by_remove_prob: float = _share(0.0, "It is deleted.")
-    parser_rouge_ngrams_size: int = param(1, "N-gram length for sentence scores.", at_least=1)
+    parser_rouge_ngrams_size: int = param(
+        "shared", 1, "N-gram length for sentence scores.", at_least=1
+    )
     parser_rouge_metric_type: str = param(
-        "F", "The sentence score.", choices=("F", "precision", "recall")
+        "shared", "F", "The sentence score.", choices=("F", "precision", "recall")
     )
     parser_rouge_compute_option: str = param(
-        "standard", "How repeated N-grams count.", choices=("standard", "deduplicate", "log")
+        "shared",
+        "standard",
+        "How repeated N-grams count.",
+        choices=("standard", "deduplicate", "log"),
     )
-    parser_rouge_stopwords_filename: str = param("english", "Words that scores ignore.")
-    parser_rouge_noise_ratio: float = param(0.2, "Noise on dynamic_rouge's scores.", at_least=0)
+    parser_rouge_stopwords_filename: str = param("shared", "english", "Words that scores ignore.")
+    parser_rouge_noise_ratio: float = param(
+        "shared", 0.2, "Noise on dynamic_rouge's scores.", at_least=0
+    )
     parser_dynamic_mask_min_ratio: float = _share(0.33, "Least factor on the share of gaps.")
 
     def validate(self) -> None:

@@ -1,54 +1,63 @@
-"""Param sets by name."""
+"""Where users register param sets, data sets, models and schedules."""
 
 import copy
 import importlib
 from collections.abc import Callable
-from typing import TypeVar
 
 from pegasus.errors import UserError, suggest
-from pegasus.params import overrides
+from pegasus.params import extensions, overrides
+from pegasus.params.extensions import Function
 from pegasus.params.schema import Params
 
 # Takes an override string or None.
 ParamsFunction = Callable[..., Params]
-_Function = TypeVar("_Function", bound=ParamsFunction)
-
-_built_in: dict[str, ParamsFunction] = {}
-_registered: dict[str, ParamsFunction] = {}
 
 
-def register(name: str) -> Callable[[_Function], _Function]:
+def register(name: str) -> Callable[[Function], Function]:
     """Decorates a function from an override string, or None, to a param set."""
+    return extensions.PARAM_SETS.register(name)
 
-    def decorate(function: _Function) -> _Function:
-        if name in _registered:
-            raise UserError(f'A param set "{name}" is registered already. Choose another name.')
-        _registered[name] = function
-        return function
 
-    return decorate
+def register_dataset(name: str) -> Callable[[Function], Function]:
+    """Decorates a function from REST, of the pattern NAME:REST, to pairs of input and target."""
+    return extensions.DATASETS.register(name)
+
+
+def register_model(name: str) -> Callable[[Function], Function]:
+    """Decorates a function from the params and the vocabulary's number of ids to a model."""
+    return extensions.MODELS.register(name)
+
+
+def register_schedule(name: str) -> Callable[[Function], Function]:
+    """Decorates a function from the step, warm-up steps and last step to a share of the rate."""
+    return extensions.SCHEDULES.register(name)
 
 
 def register_built_in(name: str, defaults: Params) -> None:
-    """A user's set of the same name wins, so adding a built-in one breaks nobody."""
-
+    @extensions.PARAM_SETS.register(name, built_in=True)
     def with_overrides(param_overrides: str | None = None) -> Params:
         return overrides.apply(copy.copy(defaults), param_overrides)
-
-    _built_in[name] = with_overrides
 
 
 def get_params(name: str) -> ParamsFunction:
     """Returns the function registered as `name`."""
-    functions = all_sets()
-    if name not in functions:
+    if name not in (known := set_names()):
         raise UserError(
-            f'There is no param set "{name}". {suggest(name, functions)} '
-            "`pegasus params` lists them."
+            f'There is no param set "{name}". {suggest(name, known)} `pegasus params` lists them.'
         )
-    return functions[name]
+    entry = extensions.PARAM_SETS.find(name)
+    if not entry.defaults:
+        return entry.function
+
+    def with_own_params(param_overrides: str | None = None) -> Params:
+        own = entry.defaults | overrides.values(Params(), param_overrides, only=entry.defaults)
+        params: Params = entry.given(own)(param_overrides)
+        vars(params).update(own)
+        return params
+
+    return with_own_params
 
 
-def all_sets() -> dict[str, ParamsFunction]:
+def set_names() -> list[str]:
     importlib.import_module("pegasus.params.all_params")
-    return _built_in | _registered
+    return sorted(extensions.PARAM_SETS.all())

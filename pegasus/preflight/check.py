@@ -1,14 +1,16 @@
 """Whether a step fits on a TPU, and if not, which settings make it."""
 
+import copy
 import dataclasses
 import logging
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from pegasus import files
-from pegasus.params import overrides
-from pegasus.params.schema import Params, Value
+from pegasus.params import extensions, overrides
+from pegasus.params.fields import Value
+from pegasus.params.schema import Params
 from pegasus.preflight import toolchain
 from pegasus.preflight.tpu_types import TpuType
 from pegasus.text.vocabulary import Vocabulary
@@ -31,13 +33,18 @@ class Check:
     tpu: TpuType
     num_shards: int
     step: str  # training or decoding.
+    modules: Sequence[str] = ()  # The user's, imported here already.
 
     def verdict(self, params: Params) -> Verdict:
         training = self.step == "training"
+        # They may need packages that the toolchain lacks, so it gets them only for their model.
+        is_theirs = params.model_name in extensions.MODELS.all().keys() - {"transformer"}
+        modules = list(self.modules) if is_theirs else []
         with tempfile.NamedTemporaryFile() as hlo:
             request = {
                 "step": self.step,
-                "params": {name: getattr(params, name) for name in Params().values()},
+                "params": params.values(),
+                "modules": modules,
                 "num_ids": num_ids(params),
                 "num_shards": self.num_shards,
                 "devices": self.tpu.devices,
@@ -45,7 +52,7 @@ class Check:
                 "topology": self.tpu.topology,
                 "hlo": hlo.name,
             }
-            lowered = toolchain.run("lowering", request, TPU_LOAD_LIBRARY="0")
+            lowered = toolchain.run("lowering", request, modules, TPU_LOAD_LIBRARY="0")
             compiled = toolchain.run("compiling", request | lowered)
         # The compiler counts a loop's body once, which for training is one micro-batch.
         repeats = (
@@ -61,7 +68,7 @@ class Check:
             self._candidates(params, verdict) if weight_bytes < self.tpu.room_bytes else ()
         ):
             _log.info("Trying %s.", spelled(changes))
-            tried = self.verdict(dataclasses.replace(params, **changes))  # type: ignore[arg-type]
+            tried = self.verdict(overrides.apply(copy.copy(params), spelled(changes)))
             if tried.fits:
                 return changes, tried
         return None

@@ -10,7 +10,8 @@ from pegasus.backend import tf
 from pegasus.data.packing import FixedLayout
 from pegasus.decoding.search import Search, Settings
 from pegasus.models.interface import Model, weight_signature
-from pegasus.models.transformer import Transformer
+from pegasus.models.selection import build_model
+from pegasus.params import modules, saved
 from pegasus.params.schema import Params
 from pegasus.text.vocabulary import Vocabulary
 from pegasus.training.replica import CUE_SPEC, Replica
@@ -48,8 +49,9 @@ def decoding(model: Model, params: Params) -> Program:
 
 def main() -> None:
     request = json.load(sys.stdin)
-    params = Params(**request["params"])
-    model = Transformer.from_params(params, request["num_ids"])
+    modules.import_all(request["modules"])
+    params = saved.restored(request["params"])
+    model = build_model(params, request["num_ids"])
     if request["step"] == "training":
         sizes = (request[name] for name in ("num_shards", "devices", "compiled_devices"))
         function, specs, donated = training(model, params, *sizes)

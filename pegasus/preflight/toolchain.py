@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable
 from typing import Any
 
 from pegasus import files
@@ -61,7 +62,9 @@ def set_up() -> None:
     _log.info("The TPU compiler is in %s.", home)
 
 
-def run(module: str, request: dict[str, Any], **variables: str) -> dict[str, Any]:
+def run(
+    module: str, request: dict[str, Any], imports: Iterable[str] = (), **variables: str
+) -> dict[str, Any]:
     """Runs a module of this package there. It reads JSON, and prints JSON as its last line."""
     inherited = {
         name: value
@@ -71,8 +74,12 @@ def run(module: str, request: dict[str, Any], **variables: str) -> dict[str, Any
         )
     }
     with tempfile.TemporaryDirectory() as path:
-        # Only this package: its neighbours may include another TensorFlow.
+        # Only what is needed: its neighbours may include another TensorFlow.
         pathlib.Path(path, "pegasus").symlink_to(_PACKAGE.absolute())
+        for top in {name.partition(".")[0] for name in imports}:
+            loaded = sys.modules[top]
+            place = pathlib.Path(next(iter(getattr(loaded, "__path__", [loaded.__file__]))))
+            pathlib.Path(path, place.name).symlink_to(place.absolute())
         result = subprocess.run(
             [directory() / "bin/python", "-B", "-P", "-m", f"pegasus.preflight.{module}"],
             input=json.dumps(request),

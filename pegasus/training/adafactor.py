@@ -12,10 +12,13 @@ _SQUARE_FLOOR = 1e-30
 _WEIGHT_SIZE_FLOOR = 1e-3
 
 
-def slot_shapes(name: str, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-    """Names a weight's accumulators as checkpoints do: one for each axis."""
-    suffixes = ["Adafactor", "Adafactor_1"][: len(shape)]
-    return {f"{name}/{suffix}": (size,) for suffix, size in zip(suffixes, shape, strict=True)}
+def slot_shapes(weights: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+    """Names the accumulators as checkpoints do: a matrix has one for each axis."""
+    slots: dict[str, tuple[int, ...]] = {}
+    for name, shape in weights.items():
+        shapes = [shape[:1], shape[1:]] if len(shape) == 2 else [shape]
+        slots |= dict(zip((f"{name}/Adafactor", f"{name}/Adafactor_1"), shapes, strict=False))
+    return slots
 
 
 def update(
@@ -33,7 +36,7 @@ def update(
         means = [tf.reduce_mean(square, 1), tf.reduce_mean(square, 0)] if factored else [square]
         slots = {
             slot: decay * state[slot] + (1 - decay) * (mean + _SQUARE_FLOOR)
-            for slot, mean in zip(slot_shapes(name, gradient.shape), means, strict=True)
+            for slot, mean in zip(slot_shapes({name: gradient.shape}), means, strict=True)
         }
         if factored:
             rows, columns = slots.values()
@@ -50,4 +53,4 @@ def update(
 
 def _rms(x: tf.Tensor) -> tf.Tensor:
     # Axis by axis: one running float32 sum over 98 million values would lose accuracy.
-    return tf.sqrt(tf.reduce_mean(tf.reduce_mean(tf.square(x), axis=-1)))
+    return tf.sqrt(tf.reduce_mean(tf.reduce_mean(tf.square(x), axis=-1 if x.shape.rank else None)))

@@ -1,7 +1,7 @@
 """The inner loop: one traced function that takes any number of steps on all the replicas."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import NamedTuple
 
 import numpy as np
@@ -41,16 +41,20 @@ class Outcome(NamedTuple):
 class DeviceLoop:
     """Its input is tensors and it calls no Python, so it can run on a pod's worker."""
 
-    def __init__(self, step: Step, state: TrainState, device: Device, layout: Layout) -> None:
-        self._state, self._device = state, device
+    def __init__(
+        self, step: Step, state: TrainState, device: Device, layout: Layout, eager: bool = False
+    ) -> None:
+        self._state, self._device, self._eager = state, device, eager
         # A TPU compiles the replica's whole step. Elsewhere the all-reduce must stay outside.
         jit = device.xla and device.kind != "TPU"
-        self._replica = Replica(step, layout, device.replicas, device.tasks_at_once, jit)
+        self._replica = Replica(step, layout, device.replicas, device.tasks_at_once, jit, eager)
         with tf.device(device.host_cpu):
             self._stop, self._done = tf.Variable(0.0), tf.Variable(0, dtype=tf.int64)
-        # A concrete function cannot be traced again, whatever it is fed.
-        steps = tf.function(self._steps, autograph=False)
-        self._traced = steps.get_concrete_function(_FEED_SPEC, tf.TensorSpec([], tf.int32))
+        self._call = self._steps
+        if not eager:
+            # A concrete function cannot be traced again, whatever it is fed.
+            steps = tf.function(self._steps, autograph=False)
+            self._call = steps.get_concrete_function(_FEED_SPEC, tf.TensorSpec([], tf.int32))
 
     def run(
         self,
@@ -66,19 +70,28 @@ class DeviceLoop:
         def call() -> np.ndarray:
             tensors = Feed(*map(tf.constant, feed)), tf.constant(first)
             with tf.device(self._device.host_cpu):
-                return np.asarray(self._traced(*tensors))
+                return np.asarray(self._call(*tensors))
 
-        # From another thread, because Python sees no signal while TensorFlow has this one.
+        def wait_for(future: Future[np.ndarray]) -> None:
+            while wait([future], _POLL_SECONDS).not_done and not wants_to_stop():
+                on_progress(first + int(self._done))
+
+        # A debugger follows the main thread.
+        losses, norms, _ = (call() if self._eager else self._in_a_thread(call, wait_for)).T
+        self._state.advance(len(losses))
+        return Outcome(losses, norms)
+
+    def _in_a_thread(
+        self, call: Callable[[], np.ndarray], wait_for: Callable[[Future[np.ndarray]], None]
+    ) -> np.ndarray:
+        """Python sees no signal while TensorFlow has its main thread."""
         with without_grappler(), ThreadPoolExecutor(1, "pegasus-device") as thread:
             future = thread.submit(call)
             try:
-                while wait([future], _POLL_SECONDS).not_done and not wants_to_stop():
-                    on_progress(first + int(self._done))
+                wait_for(future)
             finally:
                 self._stop.assign(1)
-        losses, norms, _ = future.result().T
-        self._state.step += len(losses)
-        return Outcome(losses, norms)
+        return future.result()
 
     def _steps(self, feed: Feed, first_step: tf.Tensor) -> tf.Tensor:
         strategy, count = self._device.strategy, tf.size(feed.learning_rates)

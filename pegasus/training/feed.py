@@ -2,20 +2,32 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import NamedTuple, Self
 
 import numpy as np
 
+from pegasus.data.examples import Example
 from pegasus.data.packing import MicroBatch
+from pegasus.models.interface import Model
 
 # Ends a call early rather than hold a thousand very large steps in memory.
 _MOST_BYTES = 128 * 2**20
-
+_POLL_SECONDS = 0.25
 
 # Each replica's micro-batches, for the replicas of all hosts.
-PackedStep = Sequence[Sequence[MicroBatch]]
+Shares = Sequence[Sequence[MicroBatch]]
+
+
+class PackedStep(NamedTuple):
+    shares: Shares
+    flops: float
+
+    @property
+    def slots(self) -> int:
+        return sum(side[0].size for share in self.shares for batch in share for side in batch)
 
 
 class Feed(NamedTuple):
@@ -29,7 +41,22 @@ class Feed(NamedTuple):
     learning_rates: np.ndarray  # float32 [S]
 
 
-def make_feed(steps: Sequence[PackedStep], learning_rates: Iterable[float], own: range) -> Feed:
+class Call(NamedTuple):
+    """A feed, and what the log says of each of its steps."""
+
+    feed: Feed
+    slots: list[int]
+    flops: list[float]
+    seconds_waited: float = 0.0
+
+
+def flops(model: Model, examples: Sequence[Example]) -> float:
+    """Counts useful work only: no padding, and nothing recomputed."""
+    inputs, targets = np.array([[len(e.inputs), len(e.targets)] for e in examples], float).T
+    return 3 * model.forward_flops(inputs, targets)  # The gradient costs two passes.
+
+
+def make_feed(steps: Sequence[Shares], learning_rates: Iterable[float], own: range) -> Feed:
     shares = [step[replica] for step in steps for replica in own]
     batches = [batch for share in shares for batch in share]
     tokens = [
@@ -49,37 +76,65 @@ def make_feed(steps: Sequence[PackedStep], learning_rates: Iterable[float], own:
     )
 
 
-def feeds(
-    packed_steps: Iterator[PackedStep],
-    first_step: int,
-    segment_ends: Iterable[int],
-    call_end: Callable[[int, int], int],
-    schedule: Callable[[int], float],
-    own: range,
-) -> Generator[Feed, None, None]:
-    """Yields one feed for each call, and builds the next while the device works on this one."""
-    abandoned = threading.Event()
+class Feeder:
+    """Builds the next call while the device works on this one."""
 
-    def build() -> Iterator[Feed]:
-        step = first_step
-        for segment_end in segment_ends:
-            while step < segment_end:
-                steps, size = [], 0
-                for packed in itertools.islice(packed_steps, call_end(step, segment_end) - step):
-                    steps.append(packed)
-                    # Of all hosts, so that each ends the call at the same step.
-                    size += sum(side.nbytes for share in packed for b in share for side in b)
-                    if size > _MOST_BYTES or abandoned.is_set():
-                        break
-                yield make_feed(steps, map(schedule, range(step, step + len(steps))), own)
-                step += len(steps)
+    def __init__(
+        self,
+        steps: Iterator[PackedStep],
+        first_step: int,
+        segment_ends: Iterable[int],
+        call_end: Callable[[int, int], int],
+        schedule: Callable[[int], float],
+        own: range,
+    ) -> None:
+        self._abandoned = threading.Event()
 
-    built = build()
-    with ThreadPoolExecutor(1, "pegasus-feed") as thread:
-        try:
-            upcoming = thread.submit(next, built, None)
-            while (feed := upcoming.result()) is not None:
-                upcoming = thread.submit(next, built, None)
-                yield feed
-        finally:
-            abandoned.set()  # Or leaving would wait for a whole feed that nobody wants.
+        def build() -> Iterator[Call]:
+            step = first_step
+            for segment_end in segment_ends:
+                while step < segment_end:
+                    some = self._up_to(call_end(step, segment_end) - step, steps)
+                    shares, rates = (
+                        [s.shares for s in some],
+                        map(schedule, range(step, step + len(some))),
+                    )
+                    feed = make_feed(shares, rates, own)
+                    yield Call(feed, [s.slots for s in some], [s.flops for s in some])
+                    step += len(some)
+
+        self._calls = build()
+        self._thread = ThreadPoolExecutor(1, "pegasus-feed")
+        self._upcoming = self._thread.submit(next, self._calls, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._abandoned.set()  # Or leaving would wait for a whole feed that nobody wants.
+        self._thread.shutdown()
+
+    def wait(self) -> None:
+        self._upcoming.result()
+
+    def calls(self, gives_up: Callable[[], bool] = bool) -> Iterator[Call]:
+        """Ends early if it `gives_up` while it waits for input."""
+        while True:
+            began = time.perf_counter()
+            while wait([self._upcoming], _POLL_SECONDS).not_done:
+                if gives_up():
+                    return
+            if (call := self._upcoming.result()) is None:
+                return
+            waited = time.perf_counter() - began
+            self._upcoming = self._thread.submit(next, self._calls, None)
+            yield call._replace(seconds_waited=waited)
+
+    def _up_to(self, count: int, steps: Iterator[PackedStep]) -> list[PackedStep]:
+        some, size = [], 0
+        for step in itertools.islice(steps, count):
+            some.append(step)
+            size += 12 * step.slots  # Of all hosts, so that each ends the call at the same step.
+            if size > _MOST_BYTES or self._abandoned.is_set():
+                break
+        return some

@@ -63,27 +63,43 @@ class RunOptions:
     save_checkpoints_steps: int = 1000
     keep_checkpoint_max: int = 5
     save_summary_steps: int = 100
+    save_profiling_steps: int = 0
+    eager: bool = False
+    continue_learning: bool | None = None
+    overwrite_params: bool = False
+    overwrite_output: bool = False
 
     def __post_init__(self) -> None:
         if not self.model_dir:
-            raise UserError("--model_dir is empty. Name the directory for the run.")
+            raise UserError("--model_dir is missing or empty. Name the directory for the run.")
         require_at_least(
             self,
             train_warmup_steps=0,
             save_checkpoints_steps=1,
             keep_checkpoint_max=0,
             save_summary_steps=1,
+            save_profiling_steps=0,
         )
+        if self.continue_learning and self.overwrite_output:
+            raise UserError(
+                "--continue_learning and --overwrite_output exclude each other. Remove one."
+            )
+        if self.eager and (self.device.use_tpu or self.device.xla):
+            raise UserError("--eager compiles nothing. Remove it, or --use_tpu and --xla.")
 
     @property
     def timing(self) -> tuple[object, ...]:
         """What decides the steps and their grouping into calls, which hosts must share."""
         device = self.device
         intervals = self.save_checkpoints_steps, self.save_summary_steps, device.iterations_per_loop
-        return *intervals, self.train_warmup_steps, device.num_shards, device.xla
+        others = self.train_warmup_steps, self.save_profiling_steps, self.eager
+        return *intervals, *others, device.num_shards, device.xla
 
     def call_end(self, step: int, segment_end: int, eval_every_steps: int = 0) -> int:
         """Returns the step at which a call to the device that begins at `step` must stop."""
         intervals = (self.save_checkpoints_steps, self.save_summary_steps, eval_every_steps)
         next_multiples = (step - step % interval + interval for interval in intervals if interval)
-        return min(segment_end, step + self.device.iterations_per_loop, *next_multiples)
+        most = 1 if self.eager else self.device.iterations_per_loop
+        if every := self.save_profiling_steps:  # A traced step has a call to itself.
+            most = min(most, -(step + 1) % every or 1)
+        return min(segment_end, step + most, *next_multiples)

@@ -34,7 +34,15 @@ CUE_SPEC = Cue(*(tf.TensorSpec([], t) for t in (tf.int32, tf.int32, tf.float32, 
 
 
 class Replica:
-    def __init__(self, step: Step, layout: Layout, replicas: int, at_once: int, jit: bool) -> None:
+    def __init__(
+        self,
+        step: Step,
+        layout: Layout,
+        replicas: int,
+        at_once: int,
+        jit: bool,
+        eager: bool = False,
+    ) -> None:
         """Traces the two heavy parts, once for all replicas. `jit` compiles each on its own."""
         self._step, self._replicas, self._at_once = step, replicas, at_once
         self._fixed = layout if isinstance(layout, FixedLayout) else None
@@ -60,6 +68,8 @@ class Replica:
         self.share_spec = Share(*(tf.TensorSpec(shape, tf.int32) for shape in shapes))
 
         def traced(function: Callable[..., Any], *specs: Any) -> Any:
+            if eager:
+                return function
             return tf.function(
                 function, jit_compile=jit or None, autograph=False
             ).get_concrete_function(*specs)

@@ -1,19 +1,65 @@
-"""The learning rate at each step."""
+"""The learning rate at each step: a linear warm-up, and then a share of the peak."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
+
+from pegasus.errors import UserError
+from pegasus.params import extensions
+from pegasus.params.extensions import MODELS, SCHEDULES
+from pegasus.params.schema import Params
 
 _FLAT_STEPS = 10_000
 
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """A linear warm-up, `peak` until step 10,000, then an inverse square root."""
-
-    peak: float
+    params: Params
     warmup_steps: int
+    last_step: int
 
     def __call__(self, step: int) -> float:
         """`step` counts the updates made before this one."""
-        decayed = math.sqrt(_FLAT_STEPS / max(step, _FLAT_STEPS))
-        return self.peak * min(decayed, (step + 1) / max(self.warmup_steps, 1))
+        what = f'The schedule "{self.params.learning_rate_schedule}"'
+        with extensions.blamed(what):
+            share = float(self._share(step, self.warmup_steps, self.last_step))
+        if not 0 <= share < math.inf:
+            raise UserError(f"{what} gave {share} at step {step}. Return a number from 0 up.")
+        if step < self.warmup_steps:
+            share = min(share, (step + 1) / self.warmup_steps)
+        return self.params.learning_rate * share
+
+    @functools.cached_property
+    def _share(self) -> Callable[[int, int, int], float]:
+        return SCHEDULES.find(self.params.learning_rate_schedule).given(self.params.values())
+
+
+def check(params: Params) -> None:
+    """Refuses an unknown schedule, and params of a schedule or model that is not in use."""
+    SCHEDULES.find(params.learning_rate_schedule)
+    for choice, registry in {"learning_rate_schedule": SCHEDULES, "model_name": MODELS}.items():
+        for name, entry in registry.all().items():
+            idle = entry.defaults.keys() & vars(params).keys()
+            if idle and name != getattr(params, choice):
+                raise UserError(f"{min(idle)} would do nothing. Set {choice}={name}, or remove it.")
+
+
+@SCHEDULES.register("rsqrt", built_in=True)
+def _rsqrt(step: int, warmup_steps: int, last_step: int) -> float:
+    return math.sqrt(_FLAT_STEPS / max(step, _FLAT_STEPS))
+
+
+@SCHEDULES.register("constant", built_in=True)
+def _constant(step: int, warmup_steps: int, last_step: int) -> float:
+    return 1.0
+
+
+@SCHEDULES.register("linear", built_in=True)
+def _linear(step: int, warmup_steps: int, last_step: int) -> float:
+    return 1 - max(step - warmup_steps, 0) / max(last_step - warmup_steps, 1)
+
+
+@SCHEDULES.register("cosine", built_in=True)
+def _cosine(step: int, warmup_steps: int, last_step: int) -> float:
+    return (1 - math.cos(math.pi * _linear(step, warmup_steps, last_step))) / 2

@@ -1,6 +1,7 @@
 """Everything that training changes, and that a checkpoint therefore holds."""
 
 import zlib
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -27,11 +28,12 @@ class TrainState:
                 return np.full(shapes[name], loss_scale.FIRST_VALUES.get(name, 0), np.float32)
             # Keyed by name, so a weight starts the same whatever else the model holds.
             rng = np.random.default_rng([step.params.seed, zlib.crc32(name.encode())])
-            return specs[name].initializer(rng, specs[name].shape)
+            return np.asarray(specs[name].initializer(rng, specs[name].shape), np.float32)
 
         with strategy.scope():
             self.variables = {name: tf.Variable(first_value(name)) for name in shapes}
         self._strategy, self._weight_names = strategy, list(specs)
+        self._global_batch_size = step.global_batch_size
         self.averaged = step.params.weight_averaging_decay > 0
         self.step = origin.counter(bundles.STEP)
         # The original kept no place in the data, so its runs go on from where ours would be.
@@ -47,12 +49,21 @@ class TrainState:
         """Looks at squares, since a weight whose square overflows ruins the next step as well."""
         return all(np.isfinite(tf.nn.l2_loss(self._value(name))) for name in self._weight_names)
 
-    def tensors(self) -> dict[str, tf.Tensor]:
-        return {
-            bundles.STEP: tf.constant(self.step, tf.int64),
-            bundles.EXAMPLES_SEEN: tf.constant(self.examples_seen, tf.int64),
-            **{name: self._value(name) for name in self.variables},
-        }
+    def advance(self, steps: int) -> None:
+        self.step += steps
+        self.examples_seen += steps * self._global_batch_size
+
+    def snapshot(self, progress: Mapping[str, float]) -> dict[str, tf.Tensor]:
+        """Returns a checkpoint's tensors in this host's memory, which later steps leave alone."""
+        values = {name: self._value(name) for name in self.variables}
+        with tf.device("CPU"):
+            counts = {k: tf.constant(v, tf.float64) for k, v in progress.items() if v}
+            return {
+                bundles.STEP: tf.constant(self.step, tf.int64),
+                bundles.EXAMPLES_SEEN: tf.constant(self.examples_seen, tf.int64),
+                **{bundles.PROGRESS + name: count for name, count in counts.items()},
+                **{name: tf.identity(value) for name, value in values.items()},
+            }
 
     def _value(self, name: str) -> tf.Tensor:
         return self._strategy.experimental_local_results(self.variables[name])[0].value()

@@ -6,6 +6,7 @@ that a step's examples are laid out changes its speed and not its result.
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Protocol
 
 from pegasus.backend import tf
 from pegasus.checkpoints.bundles import AVERAGE
@@ -14,8 +15,19 @@ from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Model, Rows, Weights
 from pegasus.params.schema import Params
 from pegasus.training import adafactor, averaging, loss_scale
+from pegasus.training.adamw import AdamW
 
 State = Mapping[str, tf.Tensor]
+
+
+class Optimizer(Protocol):
+    def slot_shapes(self, weights: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+        """Of its own state, which starts at zero."""
+
+    def update(
+        self, state: State, gradients: Weights, step: tf.Tensor, learning_rate: tf.Tensor
+    ) -> dict[str, tf.Tensor]:
+        """Returns new weights and slots."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,14 +36,19 @@ class Step:
     params: Params
     global_batch_size: int
 
+    @property
+    def _optimizer(self) -> Optimizer:
+        params = self.params
+        if params.optimizer_name == "adamw":
+            return AdamW(params.adam_beta1, params.adam_beta2, params.adam_epsilon)
+        return adafactor
+
     def state_shapes(self) -> dict[str, tuple[int, ...]]:
         """Of all that `update` changes, in float32, under the names that checkpoints have."""
         weights = {name: spec.shape for name, spec in self.model.weight_specs().items()}
-        shapes = dict(weights)
-        for name, shape in weights.items():
-            shapes |= adafactor.slot_shapes(name, shape)
-            if self.params.weight_averaging_decay:
-                shapes[name + AVERAGE] = shape
+        shapes = weights | self._optimizer.slot_shapes(weights)
+        if self.params.weight_averaging_decay:
+            shapes |= {name + AVERAGE: shape for name, shape in weights.items()}
         return shapes | dict.fromkeys(
             loss_scale.FIRST_VALUES if self.params.use_float16 else (), ()
         )
@@ -51,7 +68,9 @@ class Step:
             scaled = loss.summed_loss(
                 model, weights, inputs, targets, params.label_smoothing, dropout, loss_pieces, scale
             )
-        return scaled / scale, tape.gradient(scaled, weights)
+        # A user's model may leave a weight unused, or look rows of one up.
+        gradients = tape.gradient(scaled, weights, unconnected_gradients="zero")
+        return scaled / scale, {name: tf.convert_to_tensor(g) for name, g in gradients.items()}
 
     def update(
         self,
@@ -70,7 +89,12 @@ class Step:
         gradients = {name: summed * share for name, summed in summed_gradients.items()}
         norm = tf.linalg.global_norm(list(gradients.values()))
         finite = tf.math.is_finite(norm + summed_loss)
-        moved = adafactor.update(state, gradients, step, learning_rate)
+        if most := self.params.max_gradient_norm:
+            gradients = {name: g * (most / tf.maximum(norm, most)) for name, g in gradients.items()}
+        moved = self._optimizer.update(state, gradients, step, learning_rate)
+        if decay := self.params.weight_decay:
+            for name in (name for name in gradients if state[name].shape.rank > 1):
+                moved[name] -= learning_rate * decay * state[name]
         if decay := self.params.weight_averaging_decay:
             moved |= averaging.update({**state, **moved}, gradients, step, decay)
         new_state = {name: tf.where(finite, value, state[name]) for name, value in moved.items()}

@@ -51,22 +51,22 @@ class Validation:
         self._evaluator: evaluator.Evaluator | None = None
         self._boards = Boards(run.path)
         self._history: dict[int, dict[str, Any]] = {}
-        self._last_step = self.every_steps = 0
+        self._step = self._last_step = self.every_steps = 0
         self._chooses = False
 
     def begin(self, step: int, last_step: int, planned_steps: int) -> None:
         """Recalls the evaluations up to `step`. Writes nothing."""
-        self._last_step = last_step
+        self._step, self._last_step = step, last_step
         if self._periodic:
             share = round(self._params.eval_every_ratio * planned_steps)
             self.every_steps = self._flags.eval_every_steps or max(share, _LEAST_DEFAULT_INTERVAL)
         self._history = {}
-        for line in self._run.evaluations.read():
+        for line in self._run.evaluations.read() if step else ():
             for name, results in line.get("results", {}).items() if line["step"] <= step else ():
                 if evaluator.comparable(results.get("settings"), self._settings.get(name, {})):
                     self._history.setdefault(line["step"], {})[name] = results
         # Scoring a finished run on its test set must not make that set choose the best.
-        flags, best = self._flags, self._run.best()
+        flags, best = self._flags, self._best()
         asked = flags.best_set or flags.best_metric or flags.best_direction
         self._chooses = self._periodic and bool(
             step < last_step or asked or not best or self._was_compared(best)
@@ -91,13 +91,13 @@ class Validation:
                 )
             self._run.evaluations.drop_after(trained.step)
             self._run.evaluations.append(trained.step, {"results": results})
-        self._history[trained.step] = results
+        self._step, self._history[trained.step] = trained.step, results
         self.keep_best()
 
     def keep_best(self) -> None:
         """Protects the best checkpoint that there still is from rotation."""
         merits = self._merits()
-        left = [step for step in merits if self._run.has_checkpoint(step)]
+        left = [step for step in merits if self._run.checkpoints.has(step)]
         if not (left and self._chooses):
             return
         step = max(left, key=merits.__getitem__)
@@ -110,11 +110,12 @@ class Validation:
             "direction": direction,
             "value": value,
         }
-        before = self._run.best()
+        before = self._best()
         if best == before:
             return
         if before and before["step"] != step and not self._was_compared(before):
-            self._run.release(before["step"])
+            with self._run.writing():
+                self._run.checkpoints.release(before["step"])
             _log.warning(
                 "Step %d was the best under other settings, which cannot be compared with these. "
                 "Its checkpoint stays until you delete it.",
@@ -145,6 +146,11 @@ class Validation:
 
     def close(self) -> None:
         self._boards.close()
+
+    def _best(self) -> dict[str, Any] | None:
+        """Not one of a step that is to be taken again."""
+        best = self._run.best() if self._step else None
+        return best if best and best["step"] <= self._step else None
 
     def _was_compared(self, best: dict[str, Any]) -> bool:
         criterion = tuple(best.get(key) for key in ("set", "metric", "direction"))

@@ -1,0 +1,22 @@
+"""Data sets that users register."""
+
+from collections.abc import Iterator
+
+from pegasus.data.records import TextPair
+from pegasus.errors import UserError
+from pegasus.params import extensions
+from pegasus.params.schema import Params
+
+
+def pairs(name: str, rest: str, params: Params) -> Iterator[TextPair]:
+    generate, what = extensions.DATASETS.find(name).given(params.values()), f'The data set "{name}"'
+    with extensions.blamed(what):
+        for number, pair in enumerate(generate(rest), 1):
+            if (
+                not isinstance(pair, tuple | list)
+                or [isinstance(t, str) for t in pair] != [True] * 2
+            ):
+                raise UserError(
+                    f"{what} gave {pair!r:.80} as example {number}. Yield (input, target) strings."
+                )
+            yield TextPair(*pair)

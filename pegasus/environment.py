@@ -1,0 +1,20 @@
+"""What TensorFlow reads from the environment when it is imported."""
+
+import os
+
+
+def set_defaults() -> None:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    # TensorFlow leaves oneDNN off on some CPUs where it is much faster.
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    # Once loaded, libtpu takes the chips and asks the metadata host. --use_tpu has set this to 1.
+    os.environ.setdefault("TPU_LOAD_LIBRARY", "0")
+    # Shuffling reads small pieces of many files, and each would otherwise fetch 64 MB from gs://.
+    os.environ.setdefault("GCS_READ_CACHE_BLOCK_SIZE_MB", "1")
+
+
+def set_verbosity(verbosity: int) -> None:
+    """Takes absl's scale: 0 for information, less for less, and more for debugging."""
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = str(min(max(-verbosity, 0), 3))
+    if verbosity > 1:
+        os.environ["TF_CPP_MAX_VLOG_LEVEL"] = str(verbosity - 1)

@@ -1,0 +1,16 @@
+"""Builds the model that `model_name` names."""
+
+from pegasus.models.interface import Model
+from pegasus.models.transformer import Transformer
+from pegasus.params import extensions
+from pegasus.params.schema import Params
+
+extensions.MODELS.register("transformer", built_in=True)(Transformer.from_params)
+
+
+def build_model(params: Params, num_ids: int) -> Model:
+    build = extensions.MODELS.find(params.model_name).given(params.values())
+    with extensions.blamed(f'The model "{params.model_name}"'):
+        model: Model = build(params, num_ids)
+        model.weight_specs()
+    return model

@@ -1,0 +1,117 @@
+"""Functions by name, whose keyword-only arguments are params of their own."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import re
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from pegasus.errors import UserError, suggest
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+EVALUATION_PREFIX = "eval."
+_TYPES = {kind.__name__: kind for kind in (bool, int, float, str)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Extension:
+    function: Callable[..., Any]
+    defaults: dict[str, Any]  # Of its own params, each as NAME.ARGUMENT.
+
+    def given(self, values: Mapping[str, Any]) -> Callable[..., Any]:
+        """Returns the function with its own params filled in."""
+        own = {
+            name.partition(".")[2]: values.get(name, default)
+            for name, default in self.defaults.items()
+        }
+        return functools.partial(self.function, **own)
+
+
+class Registry:
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
+        self.built_in: dict[str, Extension] = {}
+        self._registered: dict[str, Extension] = {}
+
+    def all(self) -> dict[str, Extension]:
+        """A user's entry of the same name wins, so adding a built-in one breaks nobody."""
+        return self.built_in | self._registered
+
+    def register(self, name: str, *, built_in: bool = False) -> Callable[[Function], Function]:
+        entries = self.built_in if built_in else self._registered
+        if not isinstance(name, str):
+            raise UserError(
+                f'A {self.kind} needs a name. Call the decorator with one, as ("mine").'
+            )
+
+        def decorate(function: Function) -> Function:
+            if name in entries:
+                raise UserError(
+                    f'A {self.kind} "{name}" is registered already. Choose another name.'
+                )
+            entries[name] = Extension(function, _own_defaults(name, function))
+            return function
+
+        return decorate
+
+    def find(self, name: str) -> Extension:
+        if name not in (entries := self.all()):
+            raise UserError(
+                f'There is no {self.kind} "{name}". {suggest(name, entries)} For one of your own, '
+                "pass --import_modules."
+            )
+        return entries[name]
+
+
+PARAM_SETS = Registry("param set")
+DATASETS = Registry("data set")
+MODELS = Registry("model")
+SCHEDULES = Registry("schedule")
+
+
+def own_params() -> dict[str, Any]:
+    """Returns the defaults of all that are registered."""
+    entries = (e for r in (PARAM_SETS, DATASETS, MODELS, SCHEDULES) for e in r.all().values())
+    return {name: default for entry in entries for name, default in entry.defaults.items()}
+
+
+@contextlib.contextmanager
+def blamed(what: str) -> Iterator[None]:
+    """Reports a failure of a user's code with its place, and without the trainer's frames."""
+    try:
+        yield
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        theirs = [f for f in frames[2:] if not re.search("importlib|^<", f.filename)]
+        place = f" at {theirs[0].filename}, line {theirs[0].lineno}" if theirs else ""
+        raise UserError(
+            f"{what} failed{place}: {type(error).__name__}: {error}. Pass --verbosity=1 for the "
+            "traceback."
+        ) from error
+
+
+def _own_defaults(name: str, function: Callable[..., Any]) -> dict[str, Any]:
+    arguments = inspect.signature(function).parameters.values()
+    defaults = {}
+    for argument in (a for a in arguments if a.kind is a.KEYWORD_ONLY):
+        param, default = f"{name}.{argument.name}", argument.default
+        if not re.fullmatch(r"[A-Za-z]\w*", name) or param.startswith(EVALUATION_PREFIX):
+            raise UserError(
+                f"Overrides could not reach {param}. Choose a name of letters, digits and _ other "
+                'than "eval".'
+            )
+        # The annotation is text under `from __future__ import annotations`.
+        annotated = getattr(argument.annotation, "__name__", argument.annotation)
+        kind = _TYPES.get(str(annotated), type(default))
+        if kind not in _TYPES.values() or type(default) not in (kind, int if kind is float else 0):
+            raise UserError(f"Give {param} a default of its type: bool, int, float or str.")
+        if param in own_params():
+            raise UserError(f"The param {param} is registered already. Choose another name.")
+        defaults[param] = kind(default)
+    return defaults

@@ -1,0 +1,82 @@
+"""How a param is declared, and how a value is checked against that."""
+
+import dataclasses
+import math
+import numbers
+import operator
+import os
+from typing import Any, Literal
+
+from pegasus.errors import UserError
+
+Value = bool | int | float | str
+# Who reads a param. A `shared` one must be the same for both, and an `either` one need not be.
+Use = Literal["training", "evaluation", "shared", "either"]
+
+_BOUNDS = {
+    "at least": operator.ge,
+    "above": operator.gt,
+    "at most": operator.le,
+    "below": operator.lt,
+}
+_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_ACCEPTED: dict[type, tuple[type, ...]] = {
+    bool: (bool,),
+    int: (numbers.Integral,),
+    float: (numbers.Real,),
+    str: (str,),
+}
+
+
+def param(
+    use: Use,
+    default: Value,
+    meaning: str,
+    *,
+    at_least: float | None = None,
+    above: float | None = None,
+    at_most: float | None = None,
+    below: float | None = None,
+    choices: tuple[str, ...] = (),
+    free: bool = False,
+) -> Any:
+    """Declares a param of the same type as `default`. A resume may change a `free` one."""
+    limits = {"at least": at_least, "above": above, "at most": at_most, "below": below}
+    metadata = {
+        "use": use,
+        "meaning": meaning,
+        "bounds": {name: limit for name, limit in limits.items() if limit is not None},
+        "choices": choices,
+        "free": free or use == "evaluation",
+    }
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def derived(name: str, default: Any, **metadata: Any) -> dataclasses.Field[Any]:
+    """Declares a param that is not an attribute of the class."""
+    plain = param("shared", default, "").metadata
+    field: dataclasses.Field[Any] = dataclasses.field(default=default, metadata=plain | metadata)
+    field.name = name
+    return field
+
+
+def wrong_type(field: dataclasses.Field[Any], value: object) -> UserError:
+    return UserError(f"{field.name} must be {_TYPE_NAMES[type(field.default)]}, not {value!r}.")
+
+
+def checked(field: dataclasses.Field[Any], value: Any) -> Value:
+    kind: type = type(field.default)
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if not isinstance(value, _ACCEPTED[kind]) or (isinstance(value, bool) and kind is not bool):
+        raise wrong_type(field, value)
+    typed: Value = kind(value)
+    if isinstance(typed, float) and not math.isfinite(typed):
+        raise wrong_type(field, typed)
+    bounds, choices = field.metadata["bounds"], field.metadata["choices"]
+    if not all(_BOUNDS[name](typed, limit) for name, limit in bounds.items()):
+        wanted = " and ".join(f"{name} {limit}" for name, limit in bounds.items())
+        raise UserError(f"{field.name} must be {wanted}, not {typed}.")
+    if choices and typed not in choices:
+        raise UserError(f"{field.name} must be {' or '.join(choices)}, not {typed!r}.")
+    return typed

@@ -1,0 +1,163 @@
+"""The steps that a start is to take, and whether they still belong to the run that it resumes."""
+
+import dataclasses
+import functools
+import logging
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+from pegasus.checkpoints import bundles
+from pegasus.checkpoints.origin import Origin
+from pegasus.data.blocks import Source
+from pegasus.errors import UserError
+from pegasus.params import overrides, saved
+from pegasus.params.schema import Params
+from pegasus.training.options import RunOptions
+from pegasus.training.schedule import Schedule
+
+_log = logging.getLogger(__name__)
+
+_WARM_START_WARMUP_STEPS = 10_000
+# AdamW's rate is absolute, and the presets' rates are meant for Adafactor.
+_HIGH_ADAMW_RATE = 3e-3
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    params: Params
+    options: RunOptions
+    origin: Origin
+    source: Source
+    segment_ends: Sequence[int]
+    planned_steps: int  # By the params, or else by the segments.
+
+    @classmethod
+    def make(
+        cls, params: Params, options: RunOptions, origin: Origin, source: Source, ends: list[int]
+    ) -> Self:
+        # Rounded first, or 0.07 epochs of 100 examples would be more than 7 of them.
+        examples = round(params.num_epochs * len(source), 6)
+        of_epochs = math.ceil(examples / options.device.global_batch_size(params))
+        planned_steps = params.train_steps or of_epochs or max(ends, default=0)
+        if not planned_steps:
+            raise UserError("The run has no length. Set train_steps or num_epochs.")
+        return cls(params, options, origin, source, ends or [planned_steps], planned_steps)
+
+    @functools.cached_property
+    def first_step(self) -> int:
+        return self.origin.counter(bundles.STEP)
+
+    @property
+    def end(self) -> int:
+        return self.segment_ends[-1]
+
+    @property
+    def last_step(self) -> int:
+        """Of the whole run, which a later plan may be the one to reach."""
+        return max(self.planned_steps, self.end)
+
+    @property
+    def global_batch_size(self) -> int:
+        return self.options.device.global_batch_size(self.params)
+
+    @functools.cached_property
+    def schedule(self) -> Schedule:
+        params, options, before = self.params, self.options, self._before
+        if options.train_warmup_steps is not None:
+            warmup = options.train_warmup_steps
+        # A longer run, or one without its --train_init_checkpoint, must not warm up anew.
+        elif (
+            "warmup_steps" in before and before["params"].get("warmup_ratio") == params.warmup_ratio
+        ):
+            warmup = before["warmup_steps"]
+        elif params.warmup_ratio:
+            warmup = round(params.warmup_ratio * self.planned_steps)
+        else:
+            warmup = _WARM_START_WARMUP_STEPS if options.train_init_checkpoint else 0
+        return Schedule(params, warmup, self.last_step)
+
+    def facts(self) -> dict[str, Any]:
+        """For run.json."""
+        reached = [end for end in self._before.get("segment_ends", []) if self._has_passed(end)]
+        return {
+            "last_step": self.last_step,
+            "segment_ends": sorted({*reached, *self.segment_ends}),
+            "global_batch_size": self.global_batch_size,
+            "warmup_steps": self.schedule.warmup_steps,
+            "data": self._data,
+        }
+
+    def check_against_the_run(self) -> None:
+        """Refuses to resume as another experiment, and reports data that has changed."""
+        before = self._before
+        if not before:
+            return
+        changes = saved.differences(self.params, before["params"])
+        if "optimizer_name" in changes:
+            raise UserError(
+                f"{self.origin.run.path} has no state for {self.params.optimizer_name}. Set "
+                f"optimizer_name={changes['optimizer_name'][1]}, or pass the run as "
+                "--train_init_checkpoint, with a new --model_dir."
+            )
+        if before.get("data") == self._data:
+            changes.pop("train_pattern", None)  # The same examples, which have been moved.
+        elif "data" in before and "train_pattern" not in changes:
+            _log.warning(
+                f"The training data has changed since the last start: it had "
+                f"{before['data'].get('examples')} examples, and has {len(self.source)}. The run "
+                "goes on, but some examples of this epoch will be repeated and some left out."
+            )
+        if "global_batch_size" in before:
+            changes.pop("batch_size", None)
+        counts = {
+            "batch_size x --num_shards": (self.global_batch_size, before.get("global_batch_size")),
+            "--train_warmup_steps": (self.schedule.warmup_steps, before.get("warmup_steps")),
+        }
+        changes |= {
+            name: (now, was) for name, (now, was) in counts.items() if was not in (now, None)
+        }
+        listed = ", ".join(
+            f"{name}={overrides.spell(now)} (was {overrides.spell(was)})"
+            for name, (now, was) in changes.items()
+        )
+        if changes and not self.options.overwrite_params:
+            raise UserError(
+                f"{self.origin.run.path} was trained with other params: {listed}. Set them back, "
+                "pass --overwrite_params to go on with the new ones, or choose another --model_dir."
+            )
+        if changes:
+            _log.warning("Going on with other params: %s.", listed)
+
+    def warn_of_rates(self) -> None:
+        params, schedule, before = self.params, self.schedule, self._before
+        if schedule.warmup_steps > self.end:
+            _log.warning(
+                f"The warm-up of {schedule.warmup_steps} steps is longer than the run of "
+                f"{self.end}, so the learning rate reaches only "
+                f"{100 * self.end / schedule.warmup_steps:.3g}% of its peak. "
+                "Lower --train_warmup_steps."
+            )
+        if params.optimizer_name == "adamw" and params.learning_rate > _HIGH_ADAMW_RATE:
+            _log.warning(
+                f"learning_rate={params.learning_rate} is high for AdamW, which usually takes "
+                "1e-5 to 1e-3."
+            )
+        length = max(before.get("last_step", self.last_step), self.first_step)
+        was = dataclasses.replace(schedule, last_step=length)(self.first_step)
+        if was != (now := schedule(self.first_step)):
+            _log.warning(
+                f"The schedule now spans {self.last_step} steps, which moves the learning rate "
+                f"from {was:.3g} to {now:.3g}."
+            )
+
+    @functools.cached_property
+    def _before(self) -> dict[str, Any]:
+        return self.origin.facts if self.origin.resumes else {}
+
+    @functools.cached_property
+    def _data(self) -> dict[str, Any]:
+        return {"examples": len(self.source), "fingerprint": self.source.fingerprint()}
+
+    def _has_passed(self, step: object) -> bool:
+        return isinstance(step, int) and step <= self.first_step
