@@ -1,5 +1,5 @@
 filegroup(
     name = "test_inputs",
-    srcs = ["pyproject.toml", "README.md"] + glob(["data/*", "docs/*", "ops/*", "params/*"]),
+    srcs = ["pyproject.toml", "README.md"] + glob(["data/*", "docs/*", "examples/*.py", "ops/*", "params/*"]),
     visibility = ["//tests:__pkg__"],
 )

@@ -5,10 +5,11 @@ py_library(
     srcs = [
         "__init__.py",
         "conftest.py",
+        "faults.py",
         "mock_gcs.py",
         "support.py",
     ],
-    data = glob(["reference/*"]) + ["//:test_inputs"],
+    data = glob(["reference/*", "formats/**"]) + ["//:test_inputs"],
     deps = ["//pegasus/bin"],
 )
 

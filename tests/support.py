@@ -7,7 +7,9 @@ import os
 import pathlib
 import random
 import re
+import shlex
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -98,6 +100,17 @@ def run(*command, cwd=None, timeout=600, stdin="", **variables):
     )
 
 
+def first_example(page, language):
+    return re.search(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
+
+
+def run_example(page, cwd):
+    script = f'pegasus() {{ {shlex.join(PEGASUS)} "$@"; }}\n{first_example(page, "sh")}'
+    result = run("bash", "-ec", script, cwd=cwd)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
 def json_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
@@ -149,8 +162,8 @@ def reference_run(directory, steps=(1500,), last_step=1500, **values):
     return directory
 
 
-def assert_error(result, message):
-    assert result.returncode == 2, result.stderr
+def assert_error(result, message, status=2):
+    assert result.returncode == status, result.stderr
     assert "Traceback" not in result.stderr
     assert re.search(f"(?m)^Error: .*{message}", result.stderr), result.stderr
 
@@ -178,6 +191,8 @@ def decode(model, weights, inputs, batch_size, xla=False, most_steps=1000, **val
 @contextlib.contextmanager
 def started(*arguments, **variables):
     options = {"stderr": subprocess.PIPE, "text": True, "env": environment(**variables)}
+    # A shell's background job hands down an ignored SIGINT.
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen([*PEGASUS, *arguments], stdout=subprocess.DEVNULL, **options) as process:
         try:
             yield process

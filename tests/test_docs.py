@@ -1,12 +1,11 @@
 import json
 import re
-import shlex
 import shutil
 import sys
 
 import pytest
 
-from tests.support import PEGASUS, ROOT, json_lines, run, saved_steps
+from tests.support import PEGASUS, ROOT, first_example, json_lines, run, run_example, saved_steps
 
 
 @pytest.fixture
@@ -14,10 +13,6 @@ def checkout(tmp_path):
     for name in ("data", "params"):
         shutil.copytree(ROOT / name, tmp_path / name)
     return tmp_path
-
-
-def first_example(page, language):
-    return re.search(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
 
 
 def test_the_api_example(checkout):
@@ -30,20 +25,16 @@ def test_the_api_example(checkout):
 
 def test_the_examples_of_data_summarizing_and_evaluation(checkout):
     shutil.copy(ROOT / "README.md", checkout)
-    pages = ("data.md", "summarizing.md", "evaluation.md")
-    script = f'pegasus() {{ {shlex.join(PEGASUS)} "$@"; }}\n'
-    script += "".join(first_example(page, "sh") for page in pages)
-    result = run("bash", "-ec", script, cwd=checkout)
-    assert result.returncode == 0, result.stderr
+    for page in ("data.md", "summarizing.md", "evaluation.md"):
+        run_example(page, checkout)
     assert saved_steps(checkout / "runs/sample") == [0, 3]
     assert len(json_lines(checkout / "summaries.jsonl")) == 8
     assert list(json.loads((checkout / "scores.json").read_text())) == ["train", "mine"]
 
 
 def test_the_flag_file(checkout):
-    flags = ["--flagfile=params/aeslc_small.flags", "--model_dir=run", "--use_tpu"]
-    # That refusal comes after the flags, params and pattern have been accepted.
-    assert "has no TPU" in run(*PEGASUS, "train", *flags, cwd=checkout).stderr
+    (checkout / "flags").write_text("--config=params/aeslc_small.yaml\n")
+    assert "hidden_size=128" in run(*PEGASUS, "params", "--flagfile=flags", cwd=checkout).stdout
 
 
 def test_every_flag_is_documented_and_no_other():
@@ -57,7 +48,9 @@ def test_every_flag_is_documented_and_no_other():
     all_flags, all_documented = set(), set()
     for verb, own in pages.items():
         flags = set(re.findall(r"(?m)^  --(?:\[no\])?(\w+):", run(*PEGASUS, verb, "--help").stdout))
-        text = "".join((ROOT / f"docs/{page}.md").read_text() for page in [*own, "accelerators"])
+        text = "".join(
+            (ROOT / f"docs/{page}.md").read_text() for page in [*own, "accelerators", "params"]
+        )
         documented = set(re.findall(r"(?m)^\| `--(\w+)`", text))
         assert flags <= documented, verb
         all_flags |= flags

@@ -7,7 +7,7 @@ import pytest
 from pegasus.errors import UserError
 from pegasus.params import registry
 from pegasus.preflight import check, toolchain, tpu_types
-from tests.support import PEGASUS, assert_error, run
+from tests.support import PEGASUS, ROOT, assert_error, run
 
 
 def real_compiler(test):
@@ -63,6 +63,16 @@ def test_what_does_not_fit_gets_a_remedy(tmp_path):
     assert figures["flops"] > 1e12
     assert f"With {figures['suggested_overrides']} it fits" in result.stdout
     assert figures["suggested_overrides"].startswith("micro_batch_size=")
+
+
+@real_compiler
+def test_a_users_model_with_adamw(tmp_path):
+    changes = "model_name=biased,biased.scale=2,optimizer_name=adamw,max_gradient_norm=1"
+    flags = [f"--import_modules={ROOT}/examples/my_module.py", f"--param_overrides={changes}"]
+    flags += ["--params=demo", "--tpu_type=v5e-1", f"--results={tmp_path}/r"]
+    result = run(*PEGASUS, "preflight", *flags)
+    assert result.returncode == 0, result.stderr
+    assert json.loads((tmp_path / "r").read_text())["parameters"] == 115_136 + 503
 
 
 def test_remedies_go_from_the_harmless_to_the_last_resort():

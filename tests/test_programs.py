@@ -89,6 +89,10 @@ def test_params_lists_and_shows(no_tensorflow):
         ("--best_set=test", "Add it to --eval_sets"),
         ("--best_metric=rouge2", 'Did you mean "rouge2-'),
         ("--best_metric=word-P", "Set --best_direction"),
+        ("--bench_steps=5", "Add --benchmark"),
+        ("--model_dir=", "--model_dir is missing"),
+        ("--config=absent.yaml", "Cannot read --config=absent.yaml"),
+        ("--param_overrides=eval.hidden_size=8", "cannot differ from training's"),
         ("batch_size=4", 'Unexpected argument "batch_size=4"'),
     ],
 )

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pegasus.backend import tf
-from pegasus.data import patterns, synthetic
+from pegasus.data import blocks, index_cache, patterns, synthetic
 from pegasus.data.sources import open_source
 from pegasus.errors import UserError
 from tests.support import ROOT, all_texts, write_jsonl
@@ -173,3 +173,18 @@ def test_the_synthetic_splits_share_no_summary():
 
 def test_the_sample_file():
     assert len(open_source(f"jsonl:{ROOT}/data/sample.jsonl")) == 8
+
+
+def test_a_cached_index_saves_the_scan_until_the_file_changes(tmp_path, monkeypatch):
+    pattern = write_jsonl(tmp_path / "x.jsonl", [(f"text {n}", "t") for n in range(300)])
+    first = open_source(pattern)
+    index_cache.write(tmp_path / "index", first)
+    known = index_cache.read(tmp_path / "index")
+    with monkeypatch.context() as patch:
+        patch.setattr(blocks, "scan", None)
+        again = open_source(pattern, None, known)
+    assert (all_texts(again), again.fingerprint()) == (all_texts(first), first.fingerprint())
+    write_jsonl(tmp_path / "x.jsonl", [(f"other {n}", "t") for n in range(300)])
+    assert open_source(pattern, None, known).fingerprint() != first.fingerprint()
+    (tmp_path / "index").write_text("[1")
+    assert index_cache.read(tmp_path / "index") == {}
