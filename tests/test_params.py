@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pegasus.errors import UserError
-from pegasus.params import all_params, overrides, public_params, registry  # noqa: F401
+from pegasus.params import all_params, extensions, overrides, public_params, registry  # noqa: F401
 
 aeslc = registry.get_params("aeslc_transformer")
 
@@ -146,7 +146,7 @@ def test_assignments_are_checked_and_do_not_leak_into_the_set():
 
 
 def test_a_users_own_set(monkeypatch):
-    monkeypatch.setattr(registry, "_registered", {})
+    monkeypatch.setattr(extensions.PARAM_SETS, "_registered", {})
 
     @registry.register("small")
     def mine(param_overrides):

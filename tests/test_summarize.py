@@ -135,7 +135,7 @@ def test_a_disk_that_fills_midway_leaves_the_old_output(model_dir, tmp_path):
         text=True,
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)),
     )
-    assert_error(result, "Cannot write out: File too large")
+    assert_error(result, "Cannot write out: File too large", status=1)
     assert support.snapshot(tmp_path) == {tmp_path / "out": b"earlier"}
 
 

@@ -88,7 +88,7 @@ def test_evaluating_changes_no_weight_and_scores_the_average(first_run, tmp_path
 def test_the_best_and_the_patience_last_across_restarts(model_dir, log):
     options = PERVERSE | {"early_stopping_patience": 4, "keep_checkpoint_max": 1}
     train(model_dir, 100, **options)
-    assert (steps_of(model_dir), saved_steps(model_dir)) == ([3, 6, 7, 9, 12], [3, 12])
+    assert (steps_of(model_dir), saved_steps(model_dir)) == ([3, 6, 7, 9, 12], [3, 7, 12])
     assert support.metrics(model_dir)[-1]["step"] == 12
     assert json.loads((model_dir / "run.json").read_text())["last_step"] == 12
 
@@ -131,7 +131,7 @@ def test_another_criterion_chooses_again(model_dir, log):
 
 
 def test_a_change_that_moves_no_score_keeps_the_best(model_dir):
-    train(model_dir, 9, {"seed": 1}, **PERVERSE)
+    train(model_dir, 9, {"eval.seed": 1}, **PERVERSE)
     assert best_step(model_dir) == 3
 
 

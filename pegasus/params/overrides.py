@@ -85,6 +85,7 @@ def not_replaced(texts: Mapping[str, str], later: Mapping[str, str]) -> dict[str
     """Leaves out what later overrides set, or turn off."""
     names = {name for key in later for name in meant_by(key)}
     names |= {ALTERNATIVES[name] for name in names & ALTERNATIVES.keys()}
+    names |= {_OUTPUT_LEN} if "max_target_len" in names else set()
     names |= {EVALUATION_PREFIX + name for name in names}
     return {name: text for name, text in texts.items() if name not in names}
 
