@@ -66,3 +66,4 @@ bench: install .venv-peer/installed
 	  $(BIN)/python -m benchmarks.$$workload --data="$(DATA)" --vocab="$(VOCAB)" \
 	    --peer_python=.venv-peer/bin/python || exit; \
 	done
+	$(BIN)/python -m benchmarks.reading --data="$(DATA)" --vocab="$(VOCAB)"

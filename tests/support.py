@@ -1,7 +1,9 @@
 """Paths, settings and small helpers that several test files use."""
 
 import contextlib
+import csv
 import importlib.metadata
+import io
 import json
 import os
 import pathlib
@@ -47,6 +49,8 @@ REFERENCE_VALUES = {
 }
 # Half the layers trace in half the time.
 TINY = {"num_encoder_layers": 1, "num_decoder_layers": 1}
+# Texts that a careless reader gets wrong.
+PAIRS = [('Café “Süd”, or "South"; open\n9-5 €', "NA"), ("null", "007"), ("tab\there", "=1+1")]
 PEGASUS = [sys.executable, "-m", "pegasus"]
 
 
@@ -247,6 +251,33 @@ def write_jsonl(path, pairs):
     return f"jsonl:{path}"
 
 
+def table(pairs, delimiter=",", header=("text", "summary"), **options):
+    text = io.StringIO(newline="")
+    csv.writer(text, delimiter=delimiter, lineterminator="\n", **options).writerows(
+        [header, *pairs]
+    )
+    return text.getvalue()
+
+
+def tf_example(**features):
+    from pegasus.backend import tf
+
+    example = tf.train.Example()
+    for name, texts in features.items():
+        example.features.feature[name].bytes_list.value.extend(texts)
+    example.features.feature["number"].int64_list.value.append(7)
+    return example.SerializeToString(deterministic=True)
+
+
+def write_tfrecord(path, records, compression=""):
+    from pegasus.backend import tf
+
+    with tf.io.TFRecordWriter(str(path), compression) as writer:
+        for record in records:
+            writer.write(record)
+    return f"tfrecord:{path}"
+
+
 def all_texts(source):
     return list(source.texts())
 
@@ -263,6 +294,12 @@ def padded_rows(ids):
     segments = (ids > 0) * np.arange(1, len(ids) + 1)[:, None]
     positions = np.broadcast_to(np.arange(ids.shape[1]), ids.shape)
     return Rows(*(tf.constant(array, tf.int32) for array in (ids, segments, positions)))
+
+
+def reference_vocabulary(encoder_type="sentencepiece_newline"):
+    from pegasus.text.vocabulary import Vocabulary
+
+    return Vocabulary.load(REFERENCE / "vocab.model", encoder_type)
 
 
 def reference_model():

@@ -51,6 +51,19 @@ def test_text_stays_text(tmp_path, text):
     assert resolved(tmp_path, f"values:\n  train_pattern: {text}").train_pattern == text
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("line_end", ["\r\n", "\r"])
+def test_a_config_as_editors_save_it(tmp_path, encoding, line_end):
+    text = line_end.join(["# Café", "", "values:  ", "  input_field : Résumé "])
+    assert resolved(tmp_path, text.encode(encoding)).input_field == "Résumé"
+
+
+def test_a_configs_own_dev_set_stays(tmp_path):
+    text = "base: demo\nvalues: {dev_pattern: synthetic:validation}\ntrain: {train_pattern: a.csv}"
+    params = resolved(tmp_path, text)
+    assert (params.dev_pattern, params.test_pattern) == ("synthetic:validation", "")
+
+
 @given(text=st.text(), rate=st.floats(0, 1e6))
 def test_any_value_comes_through(tmp_path_factory, text, rate):
     written = yaml.safe_dump({"values": {"dev_pattern": text}, "train": {"learning_rate": rate}})

@@ -41,6 +41,7 @@ def test_every_flag_is_documented_and_no_other():
     pages = {
         "train": ["training"],
         "preflight": ["memory"],
+        "data": ["data"],
         "summarize": ["summarizing"],
         "evaluate": ["summarizing", "evaluation"],
         "continuous_eval": ["summarizing", "evaluation"],

@@ -40,7 +40,7 @@ def no_tensorflow(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "verb", ["train", "evaluate", "continuous_eval", "summarize", "preflight", "params"]
+    "verb", ["train", "evaluate", "continuous_eval", "summarize", "data", "preflight", "params"]
 )
 def test_every_way_to_start_is_one_program(verb, no_tensorflow, tmp_path):
     paths = {"verb": no_tensorflow, "module": no_tensorflow, "file": tmp_path}

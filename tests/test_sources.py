@@ -1,48 +1,14 @@
 import gzip
-import json
 import os
-import pathlib
-import tempfile
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from pegasus.backend import tf
-from pegasus.data import blocks, index_cache, patterns, synthetic
-from pegasus.data.sources import open_source
+from pegasus.data import index, index_cache, patterns, synthetic
+from pegasus.data.sources import open_inputs, open_source
 from pegasus.errors import UserError
-from tests.support import ROOT, all_texts, write_jsonl
+from tests.support import ROOT, all_texts, json_lines, tf_example, write_jsonl, write_tfrecord
 
 ROW = b'{"inputs": "a", "targets": "b"}'
-
-
-def tf_example(**features):
-    example = tf.train.Example()
-    for name, texts in features.items():
-        example.features.feature[name].bytes_list.value.extend(texts)
-    example.features.feature["number"].int64_list.value.append(7)
-    return example.SerializeToString(deterministic=True)
-
-
-def write_tfrecord(path, records, compression=""):
-    with tf.io.TFRecordWriter(str(path), compression) as writer:
-        for record in records:
-            writer.write(record)
-    return f"tfrecord:{path}"
-
-
-@settings(max_examples=30)
-@given(st.lists(st.tuples(st.text(), st.text()), min_size=1), st.booleans())
-def test_any_text_round_trips(pairs, compress):
-    with tempfile.TemporaryDirectory() as directory:
-        rows = (json.dumps({"inputs": i, "targets": t}, ensure_ascii=False) for i, t in pairs)
-        data, path = "\n".join(rows).encode(), pathlib.Path(directory, "x")
-        path.write_bytes(gzip.compress(data) if compress else data)
-        assert all_texts(open_source(f"jsonl:{path}")) == pairs
-        records = (tf_example(inputs=[i.encode()], targets=[t.encode()]) for i, t in pairs)
-        pattern = write_tfrecord(path, records, "GZIP" if compress else "")
-        assert all_texts(open_source(pattern)) == pairs
 
 
 def test_globs_read_files_in_order_across_blocks(tmp_path, monkeypatch):
@@ -72,19 +38,21 @@ def test_jsonl_as_editors_save_it(tmp_path):
     [
         (b'{"inputs": "a"', "not JSON at column 15"),
         (b'["a", "b"]', "not a JSON object"),
-        (b'{"text": "a", "summary": "b"}', r'no field "inputs" \(found: summary, text\)'),
-        (b'{"inputs": "a", "targets": null}', '"targets" is null'),
+        (b'{"text": "a", "summary": "b"}', r'no field "inputs" \(found: text, summary\)'),
+        (b'{"inputs": "a", "targets": [1]}', '"targets" is a list of more than texts'),
         (b'{"inputs": 7, "targets": "b"}', '"inputs" is a number'),
         (b'{"inputs": "a", "inputs": "c", "targets": "b"}', '"inputs" occurs twice'),
         (b'{"inputs": "caf\xe9", "targets": "b"}', "not UTF-8"),
-        (ROW.decode().encode("utf-16-le"), "not UTF-8"),
+        (ROW.decode().encode("utf-16-le"), "not JSON"),
         (b'{"inputs": "\\ud83d", "targets": "b"}', '"inputs" holds half'),
         (b"[" * 200_000, "too deeply nested"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_line_is_named(tmp_path, line, message):
-    (tmp_path / "x.jsonl").write_bytes((ROW + b"\n") * 200 + b"\n" + line)
+    (tmp_path / "x.jsonl").write_bytes(
+        (ROW.replace(b"b", "é".encode()) + b"\n") * 200 + b"\n" + line
+    )
     with pytest.raises(UserError, match=rf"x\.jsonl, line 202: {message}"):
         open_source(f"jsonl:{tmp_path}/x.jsonl")
 
@@ -93,7 +61,6 @@ def test_a_bad_line_is_named(tmp_path, line, message):
     ("record", "message"),
     [
         (tf_example(inputs=[b"a"]), r'no field "targets" \(found: inputs, number\)'),
-        (tf_example(inputs=[b"a", b"b"], targets=[b"c"]), '"inputs" holds 2 byte strings'),
         (b"\xff\xff", "not a tf.Example"),
     ],
 )
@@ -150,6 +117,12 @@ def test_nothing_to_read(tmp_path):
         ("", "Set train_pattern"),
         ("train.data", "jsonl:train.data"),
         ("gs://bucket/tfrecords/a", "tfrecord:gs://bucket/tfrecords/a"),
+        ("Book1.xlsx", "Save its sheet as CSV"),
+        ("parallel:a.txt", "needs two files"),
+        ("mix:a.csv@2+b.csv", "every set a weight"),
+        ("mix:a.csv@0+b.csv@1", "above 0"),
+        ("mix:a.csv+mix:b.csv", "cannot stand inside"),
+        ("a.txt#body", "has no fields"),
         ("tfrecords:x", 'Did you mean "tfrecord"'),
         ("tfds:aeslc,train", "tfds:aeslc-train"),
         ("tfds:aeslc-dev", "train, validation or test"),
@@ -165,26 +138,56 @@ def test_bad_patterns(pattern, message):
         patterns.parse(pattern)
 
 
+@pytest.mark.parametrize(
+    ("pattern", "parsed"),
+    [
+        ("a.CSV.gz", ("csv", "a.CSV.gz")),
+        ("c#/no#1.json", ("json", "c#/no#1.json")),
+        ("csv:c#/data", ("csv", "c#/data")),
+        ("2026-01-01T10:30.csv", ("csv", "2026-01-01T10:30.csv")),
+        ("a.tsv#Mail body:In/Out", ("tsv", "a.tsv", ("Mail body", "In/Out"))),
+        ("parquet:gs://b/x*#body", ("parquet", "gs://b/x*", ("body", ""))),
+        ("train.source.gz", ("text", "train.source.gz", None, "train.target.gz")),
+    ],
+)
+def test_patterns_of_files(pattern, parsed):
+    assert patterns.parse(pattern) == patterns.FilePattern(*parsed)
+
+
 def test_the_synthetic_splits_share_no_summary():
     train, dev, test = ({p.targets for p in synthetic.generate(s)} for s in patterns.SPLITS)
     assert len(train) + len(dev) + len(test) == len(train | dev | test)
     assert all_texts(open_source("synthetic:test")) == list(synthetic.generate("test"))
 
 
-def test_the_sample_file():
-    assert len(open_source(f"jsonl:{ROOT}/data/sample.jsonl")) == 8
+def test_each_sample_file_holds_the_same_examples():
+    expected = [(row["inputs"], row["targets"]) for row in json_lines(ROOT / "data/sample.jsonl")]
+    names = [
+        p.name for p in (ROOT / "data").glob("sample.*") if p.suffix not in (".txt", ".target")
+    ]
+    assert (len(expected), len(names)) == (8, 7)
+    for name in names:
+        one_line = [(i.replace("\n", " "), t) for i, t in expected]
+        read = all_texts(open_source(f"{ROOT}/data/{name}"))
+        assert read == (one_line if name == "sample.source" else expected), name
+    assert len(open_inputs(f"{ROOT}/data/sample.txt")) == 8
 
 
 def test_a_cached_index_saves_the_scan_until_the_file_changes(tmp_path, monkeypatch):
     pattern = write_jsonl(tmp_path / "x.jsonl", [(f"text {n}", "t") for n in range(300)])
     first = open_source(pattern)
     index_cache.write(tmp_path / "index", first)
-    known = index_cache.read(tmp_path / "index")
+    known, texts, fingerprint = (
+        index_cache.read(tmp_path / "index"),
+        all_texts(first),
+        first.fingerprint(),
+    )
+    del first
     with monkeypatch.context() as patch:
-        patch.setattr(blocks, "scan", None)
+        patch.setattr(index, "build", None)
         again = open_source(pattern, None, known)
-    assert (all_texts(again), again.fingerprint()) == (all_texts(first), first.fingerprint())
+    assert (all_texts(again), again.fingerprint()) == (texts, fingerprint)
     write_jsonl(tmp_path / "x.jsonl", [(f"other {n}", "t") for n in range(300)])
-    assert open_source(pattern, None, known).fingerprint() != first.fingerprint()
+    assert open_source(pattern, None, known).fingerprint() != fingerprint
     (tmp_path / "index").write_text("[1")
     assert index_cache.read(tmp_path / "index") == {}

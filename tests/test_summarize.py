@@ -163,10 +163,10 @@ def test_inputs_need_no_targets_in_any_format(tmp_path):
         assert list(sources.open_inputs(str(tmp_path / name)).texts()) == [("one", "")]
     with pytest.raises(UserError, match="Plain text has no targets"):
         sources.open_source(str(tmp_path / "a.txt"))
-    for data, message in [(b"a\rb\r", "bare carriage return"), ("a".encode("utf-16-le"), "UTF-8")]:
+    for data in (b"a\r\rb\r", "a\r\n\r\nb".encode("utf-16-le")):
         (tmp_path / "a.txt").write_bytes(data)
-        with pytest.raises(UserError, match=message):
-            sources.open_inputs(str(tmp_path / "a.txt"))
+        texts = sources.open_inputs(str(tmp_path / "a.txt")).texts()
+        assert [pair.inputs for pair in texts] == ["a", "", "b"]
 
 
 def test_the_python_call(summarizer):

@@ -1,10 +1,12 @@
 """Through real TFDS, on small data sets that it writes here under the real names."""
 
+import numpy as np
 import pytest
 import tensorflow_datasets as tfds
 
 from pegasus.data.sources import open_source
 from pegasus.errors import UserError
+from pegasus.params.schema import Params
 from tests.support import PEGASUS, all_texts, run, train_flags
 
 
@@ -102,7 +104,10 @@ def test_newsroom_is_filtered_before_it_is_cut(builders):
         ("tfds:aeslk-train", 'Did you mean "aeslc"'),
         ("tfds:aeslc-test", "Use one of: train, validation"),
         ("tfds:reddit_tifu/longest-train", "Check its config"),
-        ("tfds:mnist-train", "does not pair an input text"),
+        ("tfds:mnist-train", r"no well-known columns .*found: none"),
+        ("tfds:billsum-train#body", r'no column "body" \(found: text, summary, title\)'),
+        ("tfds:wikipedia/20230601.ab-train#text:title", "Apache Beam.*tfds build wikipedia/"),
+        ("tfds:wikihow-train", "download by hand, into .*downloads/manual: .*wikihowAll.csv"),
     ],
 )
 def test_mistakes(builders, pattern, message):
@@ -131,3 +136,29 @@ def test_tfds_train_examples_with_a_transformed_set(builders, tmp_path):
 def test_aeslc_references_lose_their_stray_line_feed():
     targets = [pair.targets for pair in open_source("tfds:aeslc-validation").texts()]
     assert sorted(targets) == [f"subject_line validation {n}" for n in range(9)]
+
+
+def test_fields_by_name_and_a_list_of_sentences(builders, tmp_path, monkeypatch):
+    assert all_texts(open_source("tfds:billsum-test#text:title"))[0].targets.startswith("title")
+    use_only(tmp_path, monkeypatch)
+    text = tfds.features.Text()
+    features = {
+        "post": {"sentences": tfds.features.Sequence(text)},
+        "gist": text,
+        "likes": np.int64,
+    }
+    tfds.dataset_builders.store_as_tfds_dataset(
+        name="posts",
+        version="1.0.0",
+        features=tfds.features.FeaturesDict(features),
+        split_datasets={
+            "train": [{"post": {"sentences": ["One.", "Two."]}, "gist": "1", "likes": 3}]
+        },
+        data_dir=tmp_path,
+    )
+    with pytest.raises(
+        UserError, match=r"found: (gist, post/sentences|post/sentences, gist)\). Set input_field"
+    ):
+        open_source("tfds:posts-train")
+    params = Params(input_field="post/sentences", target_field="gist")
+    assert all_texts(open_source("tfds:posts-train", params)) == [("One. Two.", "1")]

@@ -2,6 +2,8 @@ import io
 
 import pytest
 import sentencepiece
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from pegasus import files
 from pegasus.data import synthetic
@@ -9,6 +11,7 @@ from pegasus.data.examples import ExampleEncoder
 from pegasus.errors import UserError
 from pegasus.text.vocabulary import Vocabulary
 from pegasus.text.vocabulary_training import train_vocabulary
+from tests import support
 from tests.support import REFERENCE
 
 NEWLINES = "sentencepiece_newline"
@@ -63,3 +66,25 @@ def test_the_task_id_comes_before_the_bucket():
     vocabulary = Vocabulary.load(files.Path(REFERENCE / "vocab.model"), NEWLINES)
     encoder = ExampleEncoder(vocabulary, 4, 8, length_bucket_size=1, add_task_id=True)
     assert encoder("budget due Monday", "budget").inputs.tolist() == [50, 22, 353, 276]
+
+
+@settings(max_examples=50)
+@given(
+    st.lists(
+        st.sampled_from(["budget", " ", " ", "\n", "é", "語", "=" * 9, "\t" * 99]), max_size=400
+    ),
+    st.integers(1, 20),
+)
+def test_a_long_text_is_cut_as_if_all_of_it_had_been_read(parts, max_len):
+    vocabulary, text = support.reference_vocabulary(), "".join(parts * 3)
+    assert vocabulary.encode(text, max_len) == vocabulary.encode(text, 10**7)[:max_len]
+
+
+def test_little_of_a_huge_document_is_tokenised(monkeypatch):
+    vocabulary, sizes = support.reference_vocabulary(), []
+    encode = vocabulary._processor.encode
+    monkeypatch.setattr(
+        vocabulary._processor, "encode", lambda t: sizes.append(len(t)) or encode(t)
+    )
+    assert len(vocabulary.encode("The budget is due. " * 600_000, 512)) == 512
+    assert sum(sizes) < 5000

@@ -16,10 +16,9 @@ from collections.abc import Callable, Iterable, Iterator
 
 from absl import flags
 
-from pegasus import files
+from pegasus import charsets, files
 from pegasus.bin import _flags, _program
-from pegasus.data import lines, sources
-from pegasus.data.records import BadRecord
+from pegasus.data import sources
 from pegasus.errors import UserError
 from pegasus.params.schema import Params
 from pegasus.progress import Progress
@@ -105,8 +104,8 @@ def _typed_lines() -> Iterator[str]:
 
 def _text(data: bytes, origin: str) -> str:
     try:
-        return lines.plain_text(data)
-    except BadRecord as error:
+        return charsets.decode(data).rstrip("\r\n")
+    except charsets.UnknownEncoding as error:
         raise UserError(f"{origin} is {error}") from None
 
 

@@ -1,92 +1,69 @@
 """A source is a list of files, each cut into blocks that can be read in any order."""
 
 import bisect
-import contextlib
 import dataclasses
 import functools
 import hashlib
 import io
+import itertools
+import math
 import threading
-import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
-from pegasus import files
-from pegasus.data.records import BadRecord, Format, TextPair
+from pegasus.data import index
+from pegasus.data.index import BLOCK_EXAMPLES, Blocks, Index
+from pegasus.data.records import Format, TextPair, rows_of
+from pegasus.data.selection import Fate, Selection
 from pegasus.errors import UserError
 
-BLOCK_EXAMPLES = 128
+# Held-out records are gathered one by one, and each evaluation reads the first of them twice.
+_HELD_OUT_BLOCKS_KEPT = 8
 
 
-class Index(NamedTuple):
-    offsets: list[int]  # Where each block starts, and then where the last ends.
-    checksums: list[int]  # Of each block's texts.
-    examples: int
-
-
-def scan(name: str, stream: IO[bytes], file_format: Format) -> Index:
-    """Reads a whole file, so a bad record is found before training and not hours into it."""
-    offsets, checksums, examples, records_read = [stream.tell()], [0], 0, 0
-    try:
-        for record in file_format.split(stream):
-            if (pair := file_format.parse(record)) is not None:
-                examples += 1
-                checksums[-1] = _checksum(checksums[-1], pair)
-                if examples % BLOCK_EXAMPLES == 0:
-                    offsets.append(stream.tell())
-                    checksums.append(0)
-            records_read += 1
-    except BadRecord as error:
-        raise UserError(f"{name}, {file_format.unit} {records_read + 1}: {error}") from None
-    return Index([*offsets, stream.tell()], checksums, examples)
-
-
-def _checksum(so_far: int, pair: TextPair) -> int:
-    return zlib.crc32(f"{pair.inputs}\0{pair.targets}\0".encode(), so_far)
-
-
-def reading(path: files.Path) -> contextlib.AbstractContextManager[None]:
-    return files.reported(f"read {path}", "Check the file and the pattern.")
-
-
+@dataclasses.dataclass(eq=False)
 class DataFile:
-    """Indexed on first use, from whichever thread gets there first."""
+    name: str
+    format: Format
+    selection: Selection
+    read_range: Callable[[int, int], bytes]
+    make_index: Callable[[], Index]
+    identity: str = ""  # If its index may be cached: changes whenever the file does.
+    stamp: str = ""  # If it is indexed late, in even blocks: stands for its content.
 
-    def __init__(
-        self,
-        name: str,
-        file_format: Format,
-        make_index: Callable[[], Index],
-        read_range: Callable[[int, int], bytes],
-    ) -> None:
-        self.name = name
-        self.identity = ""  # If its index may be cached: changes whenever the file does.
-        self.stamp = ""  # If it is indexed late: stands for its content in a fingerprint.
-        self.format = file_format
-        self.read_range = read_range
-        self._make_index = functools.cache(make_index)
+    def __post_init__(self) -> None:
+        self._index: Index | None = None
         self._lock = threading.Lock()
-
-    @classmethod
-    def at(cls, path: files.Path, file_format: Format, known: Index | None = None) -> "DataFile":
-        def make_index() -> Index:
-            if known:
-                return known
-            with reading(path), path.open("rb") as stream:
-                return scan(str(path), stream, file_format)
-
-        def read_range(start: int, end: int) -> bytes:
-            with reading(path), path.open("rb") as stream:
-                stream.seek(start)
-                data: bytes = stream.read(end - start)
-            return data
-
-        return cls(str(path), file_format, make_index, read_range)
 
     @property
     def index(self) -> Index:
+        """Made on first use, by whichever thread gets there first."""
         with self._lock:
-            return self._make_index()
+            self._index = self._index or self.make_index()
+            return self._index
+
+    def block_at(self, example: int) -> tuple[int, range]:
+        """Returns the number of the block that holds an example, and the examples that it holds."""
+        if self.stamp:
+            number = example // BLOCK_EXAMPLES
+            return number, range(number * BLOCK_EXAMPLES, (number + 1) * BLOCK_EXAMPLES)
+        starts = self.index.kept.starts
+        number = bisect.bisect_right(starts, example) - 1
+        return number, range(*starts[number : number + 2])
+
+    def whole(self) -> "Part":
+        return Part(self, range(self.index.kept.examples))
+
+    def held_out(self) -> "DataFile":
+        """Returns those records, as if they were a file of their own."""
+        spans = self.index.spans
+
+        @functools.lru_cache(_HELD_OUT_BLOCKS_KEPT)
+        def gather(first: int, end: int) -> bytes:
+            return b"".join(self.read_range(*spans[at : at + 2]) for at in range(first, end, 2))
+
+        own = Index(self.index.held_out, Blocks([0]), [], index.Skipped())
+        return DataFile(self.name, self.format, Selection(), gather, lambda: own)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,20 +72,24 @@ class RawBlock:
 
     file_name: str
     format: Format
+    selection: Selection
     data: bytes
     checksum: int
     wanted: range
 
     def texts(self) -> list[TextPair]:
-        with contextlib.suppress(BadRecord):
-            parsed = map(self.format.parse, self.format.split(io.BytesIO(self.data)))
-            pairs = [pair for pair in parsed if pair is not None]
-            if functools.reduce(_checksum, pairs, 0) == self.checksum:
-                return [pairs[number] for number in self.wanted]
-        raise UserError(
-            f"{self.file_name} changed while it was being read. Put it back, or start again to go "
-            "on with it as it is."
-        )
+        contents = (row.content for row in rows_of(io.BytesIO(self.data), self.format))
+        pairs = [
+            pair
+            for pair in contents
+            if isinstance(pair, TextPair) and self.selection.fate(pair) is Fate.KEPT
+        ]
+        if not pairs or functools.reduce(index.checksum, pairs, 0) != self.checksum:
+            raise UserError(
+                f"{self.file_name} changed while it was being read. Put it back, or start again "
+                "to go on with it as it is."
+            )
+        return [pairs[number] for number in self.wanted]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,16 +98,18 @@ class Block:
     examples: range  # Their numbers in the file.
 
     def read(self) -> RawBlock:
-        index, examples = self.file.index, self.examples
-        if examples[-1] >= index.examples:
+        file, blocks, examples = self.file, self.file.index.kept, self.examples
+        if examples[-1] >= blocks.examples:
             raise UserError(
-                f"{self.file.name} holds only {index.examples:,} examples, fewer than its data "
+                f"{file.name} holds only {blocks.examples:,} examples, fewer than its data "
                 "set lists. Copy or prepare it again."
             )
-        number, first = divmod(examples.start, BLOCK_EXAMPLES)
-        data = self.file.read_range(*index.offsets[number : number + 2])
-        wanted = range(first, first + len(examples) * examples.step, examples.step)
-        return RawBlock(self.file.name, self.file.format, data, index.checksums[number], wanted)
+        number, held = file.block_at(examples.start)
+        data = file.read_range(*blocks.offsets[number : number + 2])
+        wanted = range(examples.start - held.start, examples[-1] + 1 - held.start, examples.step)
+        return RawBlock(
+            file.name, file.format, file.selection, data, blocks.checksums[number], wanted
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,10 +122,14 @@ class Part:
     def blocks(self) -> Iterator[Block]:
         rest = self.examples
         while rest:
-            block_end = (rest.start // BLOCK_EXAMPLES + 1) * BLOCK_EXAMPLES
-            count = bisect.bisect_left(rest, block_end)
+            count = bisect.bisect_left(rest, self.file.block_at(rest.start)[1].stop)
             yield Block(self.file, rest[:count])
             rest = rest[count:]
+
+
+class Member(NamedTuple):
+    source: "Source"
+    weight: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -150,22 +137,45 @@ class Source:
     parts: Sequence[Part]
     # How many files a shuffle draws on at a time, for sources too large to index up front.
     files_at_once: int | None = None
+    members: Sequence[Member] = ()  # Of a mixture, whose `parts` are all of theirs.
+
+    @classmethod
+    def mixture(cls, members: Sequence[Member]) -> "Source":
+        return cls([part for member in members for part in member.source.parts], None, members)
 
     def __len__(self) -> int:
         return sum(len(part.examples) for part in self.parts)
 
     def fingerprint(self) -> str:
         """Depends on the texts and their order, and not on where or how they are stored."""
-        marks = [
-            (part.file.stamp or part.file.index.checksums, part.examples) for part in self.parts
+        marks: list[object] = [
+            (part.file.stamp or part.file.index.kept.checksums, part.examples)
+            for part in self.parts
         ]
+        marks += [(len(member.source), member.weight) for member in self.members]
         return hashlib.sha256(repr(marks).encode()).hexdigest()[:16]
+
+    def blocks(self) -> Iterator[Block]:
+        return itertools.chain.from_iterable(part.blocks() for part in self.parts)
 
     def texts(self) -> Iterator[TextPair]:
         """Yields each example once, in the order of the files."""
-        for part in self.parts:
-            for block in part.blocks():
-                yield from block.read().texts()
+        for block in self.blocks():
+            yield from block.read().texts()
+
+    def first(self, count: int) -> "Source":
+        """Of a mixture, takes the first of each member, by their weights."""
+        if not self.members or len(self) <= count:
+            return self if len(self) <= count else self.subset(1, count)
+        taken, weight_left = {}, sum(member.weight for member in self.members)
+        # Those that run out come first, so that the others make up for them.
+        for at, (source, weight) in sorted(
+            enumerate(self.members), key=lambda m: len(m[1][0]) / m[1][1]
+        ):
+            share = min(math.ceil(count * weight / weight_left - 1e-9), count)
+            taken[at] = Member(source.subset(1, share), weight)
+            count, weight_left = count - len(taken[at].source), weight_left - weight
+        return Source.mixture([taken[at] for at in sorted(taken)])
 
     def subset(self, shard: int, take: int | None) -> "Source":
         """Keeps every `shard`-th example and then the first `take`, in the order of the files."""

@@ -27,6 +27,7 @@ class ExampleEncoder:
     max_target_len: int
     length_bucket_size: int = 0
     add_task_id: bool = False
+    task_id: int = 0
 
     @classmethod
     def from_params(cls, params: Params, vocabulary: Vocabulary) -> Self:
@@ -36,6 +37,7 @@ class ExampleEncoder:
             params.max_target_len,
             params.length_bucket_size,
             params.add_task_id,
+            params.task_id,
         )
 
     def __call__(self, input_text: str, target_text: str) -> Example:
@@ -50,6 +52,6 @@ class ExampleEncoder:
             bucket = _FIRST_BUCKET_ID + target_len // self.length_bucket_size
             ids.insert(0, min(bucket, _LAST_BUCKET_ID))
         if self.add_task_id:
-            ids.insert(0, _FIRST_TASK_ID)  # A run has one data set, which is task 0.
+            ids.insert(0, _FIRST_TASK_ID + self.task_id)
         # With one id too many, only the EOS is lost.
         return np.array(ids[: self.max_input_len], np.int32), len(ids) > self.max_input_len + 1

@@ -7,19 +7,24 @@ import contextlib
 import json
 
 from pegasus import files
-from pegasus.data.blocks import Index, Source
+from pegasus.data.blocks import Source
+from pegasus.data.index import Blocks, Index, Skipped
 
 
 def read(path: files.Path) -> dict[str, Index]:
     """Returns indexes by `DataFile.identity`. It is only a cache, so a bad one is an empty one."""
-    with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):
-        if path.exists():
-            return {key: Index(**entry) for key, entry in json.loads(path.read_bytes()).items()}
+    with contextlib.suppress(OSError, ValueError, TypeError, AttributeError, KeyError):
+        entries = json.loads(path.read_bytes()) if path.exists() else {}
+        kinds = {"kept": Blocks, "held_out": Blocks, "skipped": Skipped}
+        return {
+            identity: Index(**entry | {name: kind(**entry[name]) for name, kind in kinds.items()})
+            for identity, entry in entries.items()
+        }
     return {}
 
 
 def write(path: files.Path, source: Source) -> None:
-    data_files = [part.file for part in source.parts if part.file.identity]
-    entries = {file.identity: file.index._asdict() for file in data_files}
+    entries = {part.file.identity: part.file.index for part in source.parts if part.file.identity}
     if entries and entries.keys() != read(path).keys():
-        files.write_atomically(path, json.dumps(entries, separators=(",", ":")).encode())
+        text = json.dumps(entries, default=vars, separators=(",", ":"))
+        files.write_atomically(path, text.encode())

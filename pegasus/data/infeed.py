@@ -5,7 +5,7 @@ import dataclasses
 
 from pegasus.data import patterns
 from pegasus.errors import UserError
-from pegasus.params.schema import Params
+from pegasus.params.schema import MOST_TASKS, Params
 
 _MODES = ("train", "eval", "infer")
 DEFAULT_PARALLELISM = 32
@@ -29,5 +29,7 @@ def get_input_fn(
         raise UserError(f'There is no mode "{mode}". Use one of: {", ".join(_MODES)}.')
     if parallelism < 1:
         raise UserError(f"--train_infeed_parallelism must be at least 1, not {parallelism}.")
-    patterns.parse(input_pattern)
+    sets = len(patterns.leaves(patterns.parse(input_pattern)))
+    if parser_fn.add_task_id and sets > MOST_TASKS:
+        raise UserError(f"There are ids for {MOST_TASKS} tasks, not {sets}. Join sets with a glob.")
     return InputFn(copy.copy(parser_fn), input_pattern, mode, parallelism)

@@ -1,6 +1,7 @@
 """The grammar of data patterns, KIND:REST."""
 
 import dataclasses
+import math
 import re
 
 from pegasus.errors import UserError, suggest
@@ -8,10 +9,21 @@ from pegasus.params.extensions import DATASETS
 
 # Each kind of file, and how the name of one ends. TFRecord shards carry their numbers last.
 FILE_KINDS = {
+    "csv": r"\.csv",
+    "tsv": r"\.(tsv|tab)",
     "jsonl": r"\.(jsonl|ndjson)",
+    "json": r"\.json(-[0-9]+-of-[0-9]+)?",
+    "parquet": r"\.(parquet|pq)",
     "tfrecord": r"\.tfrecords?(-[^/]*|\*)?",
     "text": r"\.txt",
 }
+_ZIPPED = r"(\.gz|\.gzip)?$"
+# How the names of line-aligned files end.
+_PARTNERS = {".source": ".target", ".src": ".tgt"}
+HELD_OUT = "heldout"
+_KINDS = (*FILE_KINDS, "parallel", "mix", HELD_OUT, "synthetic", "tfds", "tfds_transformed")
+_WEIGHTED = re.compile(r"(.*)@(-?[0-9.]+(?:e-?[0-9]+)?)", re.DOTALL)
+_WITH_FIELDS = re.compile(r"(.+)#([^#:]+)(?::([^#:]+))?", re.DOTALL)
 SPLITS = ("train", "validation", "test")
 
 
@@ -40,6 +52,8 @@ TRANSFORMS = {
 class FilePattern:
     kind: str
     glob: str
+    fields: tuple[str, str] | None = None
+    targets: str = ""  # Beside text, the glob of the files with its targets.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +68,7 @@ class TfdsPattern:
     required: tuple[str, str] | None = None
     shard: int = 1
     take: int | None = None
+    fields: tuple[str, str] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,34 +77,116 @@ class RegisteredPattern:
     rest: str
 
 
-Pattern = FilePattern | RegisteredPattern | SyntheticPattern | TfdsPattern
+@dataclasses.dataclass(frozen=True)
+class Mixture:
+    members: tuple["Pattern", ...]
+    weights: tuple[float, ...]  # Empty: by their sizes.
+
+
+@dataclasses.dataclass(frozen=True)
+class HeldOutPattern:
+    whole: "Pattern"
+
+
+Pattern = (
+    FilePattern | RegisteredPattern | SyntheticPattern | TfdsPattern | Mixture | HeldOutPattern
+)
 
 
 def parse(pattern: str) -> Pattern:
     if not pattern:
         raise UserError(
-            "No data is named. Set train_pattern, as in "
-            "--param_overrides=train_pattern=jsonl:train.jsonl."
+            "No data is named. Set train_pattern, as in --param_overrides=train_pattern=train.csv."
         )
     kind, colon, rest = pattern.partition(":")
-    kinds = [*FILE_KINDS, "synthetic", "tfds", "tfds_transformed", *DATASETS.all()]
     if colon and kind in DATASETS.all():
         return RegisteredPattern(kind, rest)
-    if not colon or rest.startswith("//"):
-        for kind, ending in FILE_KINDS.items():
-            if re.search(ending + r"(\.gz)?$", pattern, re.IGNORECASE):
-                return FilePattern(kind, pattern)
+    if colon and kind == "mix":
+        return _parse_mixture(pattern, rest)
+    if colon and kind == HELD_OUT:
+        return HeldOutPattern(_single(rest, (HELD_OUT,)))
+    named = _WITH_FIELDS.fullmatch(pattern)
+    # A # may also be in the name of a file or its directory.
+    if not named or (_bare_file(pattern) and not _bare_file(named[1])) or _is_a_path(named):
+        return _parse_plain(pattern)
+    parsed = _parse_plain(named[1])
+    if not isinstance(parsed, FilePattern | TfdsPattern) or getattr(parsed, "kind", "") == "text":
+        raise UserError(f'"{named[1]}" has no fields. Remove the # and what follows it.')
+    return dataclasses.replace(parsed, fields=(named[2], named[3] or ""))
+
+
+def leaves(pattern: Pattern) -> list[Pattern]:
+    if isinstance(pattern, HeldOutPattern):
+        return leaves(pattern.whole)
+    return list(pattern.members) if isinstance(pattern, Mixture) else [pattern]
+
+
+def _is_a_path(named: re.Match[str]) -> bool:
+    return "/" in named[2] and not named[1].startswith("tfds") and not _bare_file(named[1])
+
+
+def _single(pattern: str, outer_kinds: tuple[str, ...]) -> Pattern:
+    if (kind := pattern.partition(":")[0]) in outer_kinds:
+        raise UserError(f'"{kind}:" cannot stand inside another pattern here. Remove it.')
+    return parse(pattern)
+
+
+def _parse_mixture(pattern: str, rest: str) -> Mixture:
+    pieces, members, weights = iter(rest.split("+")), [], []
+    for piece in map(str.strip, pieces):
+        entry = f"{piece}+{next(pieces, '')}" if piece.startswith("parallel:") else piece
+        if weighted := _WEIGHTED.fullmatch(entry):
+            entry = weighted[1]
+            weights.append(
+                float(weighted[2]) if re.fullmatch(r"\d*\.?\d+(e.*)?", weighted[2]) else 0
+            )
+        members.append(_single(entry, ("mix", HELD_OUT)))
+    if len(weights) not in (0, len(members)) or not all(0 < w < math.inf for w in weights):
+        raise UserError(
+            f'In "{pattern}", give every set a weight above 0 or give none, as in '
+            "mix:a.csv@3+b.jsonl@1."
+        )
+    return Mixture(tuple(members), tuple(weights))
+
+
+def _bare_file(path: str) -> FilePattern | None:
+    for kind, ending in FILE_KINDS.items():
+        if re.search(ending + _ZIPPED, path, re.IGNORECASE):
+            return FilePattern(kind, path)
+    for ending, partner in _PARTNERS.items():
+        if found := re.search(re.escape(ending) + _ZIPPED, path):
+            return FilePattern(
+                "text", path, targets=path[: found.start()] + partner + (found[1] or "")
+            )
+    return None
+
+
+def _parse_plain(pattern: str) -> Pattern:
+    kind, colon, rest = pattern.partition(":")
+    if not colon or rest.startswith("//") or not kind.isidentifier():
+        if bare := _bare_file(pattern):
+            return bare
+        if re.search(r"(?i)\.(xls[xm]?|ods|numbers)$", pattern):
+            raise UserError(f'"{pattern}" is a workbook. Save its sheet as CSV.')
         example = f"{'tfrecord' if 'tfrecord' in pattern else 'jsonl'}:{pattern}"
-        raise UserError(f'The pattern "{pattern}" has no kind. Put one in front, as in {example}.')
+        raise UserError(
+            f'The pattern "{pattern}" has no kind. Put one in front, as in {example} '
+            f"(known: {', '.join(FILE_KINDS)})."
+        )
     if kind in FILE_KINDS:
         return FilePattern(kind, rest)
+    if kind == "parallel":
+        if len(globs := rest.split("+")) != 2 or not all(globs):
+            raise UserError(f'"{pattern}" needs two files, as in parallel:articles.txt+titles.txt.')
+        return FilePattern("text", globs[0], targets=globs[1])
     if kind == "synthetic":
         return SyntheticPattern(_split(pattern, rest))
-    if kind in kinds or kind in TRANSFORMS:
+    if kind in ("tfds", "tfds_transformed", *TRANSFORMS):
         return _parse_tfds(pattern, kind, rest)
+    kinds = [*_KINDS, *DATASETS.all()]
     raise UserError(
         f'The pattern "{pattern}" has the unknown kind "{kind}" (known: {", ".join(kinds)}). '
-        + f"{suggest(kind, kinds)} For one of your own, pass --import_modules."
+        f"{suggest(kind, kinds)} For one of your own, pass --import_modules."
     )
 
 

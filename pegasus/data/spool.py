@@ -1,27 +1,54 @@
-"""Seekable room on disk for data that cannot seek, such as gzip."""
+"""Seekable room on disk for examples whose own file cannot be entered in the middle."""
 
 import os
-import shutil
 import tempfile
 import weakref
-from typing import IO
+from collections.abc import Iterable, Iterator
+
+from pegasus.data import index, streams
+from pegasus.data.blocks import DataFile
+from pegasus.data.formats.packed import Packed
+from pegasus.data.records import TextPair
+from pegasus.data.selection import Selection
+
+_BUFFER_BYTES = 2**20
 
 
 class Spool:
     """One nameless temporary file for all of a source's files. Even a kill leaves nothing."""
 
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        with streams.spooling():
+            self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._size, self._unwritten = 0, bytearray()
         weakref.finalize(self, self._file.close)
 
-    def add(self, stream: IO[bytes]) -> IO[bytes]:
-        """Copies `stream` to the end, and returns the spool wound back to that copy's start."""
-        start = self._file.seek(0, os.SEEK_END)
-        shutil.copyfileobj(stream, self._file)
-        self._file.flush()
-        self._file.seek(start)
-        return self._file
+    def add(
+        self,
+        name: str,
+        pairs: Iterable[TextPair | None],
+        selection: Selection,
+        skipped: index.Skipped,
+    ) -> DataFile:
+        made = index.build(self._written(pairs), lambda: self._size, selection, skipped)
+        return DataFile(name, Packed(), selection, self._read, lambda: made)
 
-    def read(self, start: int, end: int) -> bytes:
+    def _written(self, pairs: Iterable[TextPair | None]) -> Iterator[TextPair]:
+        packed = Packed()
+        for pair in filter(None, pairs):
+            record = packed.write(pair)
+            self._unwritten += record
+            self._size += len(record)
+            if len(self._unwritten) > _BUFFER_BYTES:
+                self._flush()
+            yield pair
+        self._flush()
+
+    def _flush(self) -> None:
+        with streams.spooling():
+            while self._unwritten:
+                del self._unwritten[: self._file.write(self._unwritten)]
+
+    def _read(self, start: int, end: int) -> bytes:
         """Safe to call from several threads."""
         return os.pread(self._file.fileno(), end - start, start)

@@ -22,7 +22,7 @@ class EvalSet:
 
     def capped(self, most: int) -> Self:
         """Keeps the first `most` examples, or all if that is not above 0."""
-        return dataclasses.replace(self, source=self.source.subset(1, most if most > 0 else None))
+        return dataclasses.replace(self, source=self.source.first(most)) if most > 0 else self
 
 
 def parse(entries: Iterable[str]) -> dict[str, str | None]:
@@ -47,12 +47,18 @@ def parse(entries: Iterable[str]) -> dict[str, str | None]:
 def open_all(entries: Iterable[str], params: Params) -> list[EvalSet]:
     opened = []
     for name, own_pattern in parse(entries).items():
-        pattern = own_pattern or getattr(params, f"{name}_pattern")
+        pattern = own_pattern or (
+            sources.dev_pattern(params) if name == "dev" else getattr(params, f"{name}_pattern")
+        )
         if not pattern:
             raise UserError(
                 f"There is no {name} set to evaluate. Set {name}_pattern, as in "
-                f"--param_overrides={name}_pattern=jsonl:{name}.jsonl."
+                f"--param_overrides={name}_pattern={name}.csv."
             )
-        source = sources.open_source(pattern, params)
+        source = sources.for_task(sources.open_source(pattern, params), params)
+        if not source:
+            raise UserError(
+                f'Set {params.task_id} of "{pattern}" has no examples. Set dev_pattern.'
+            )
         opened.append(EvalSet(name, pattern, source, len(source)))
     return opened

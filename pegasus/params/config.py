@@ -7,7 +7,7 @@ from typing import Self
 
 import yaml
 
-from pegasus import files
+from pegasus import charsets, files
 from pegasus.errors import UserError, suggest
 from pegasus.params import overrides
 from pegasus.params.extensions import EVALUATION_PREFIX
@@ -47,7 +47,10 @@ class Config:
             content = f.read(_MOST_BYTES + 1)
         if len(content) > _MOST_BYTES:
             raise UserError(f"{location} is over 1 MiB, which no config is. Check --config.")
-        text = content.decode("utf-8-sig", "replace")
+        try:
+            text = charsets.decode(content)
+        except charsets.UnknownEncoding as error:
+            raise UserError(f"{location} is {error}") from None
         reader, base, sections = _Reader(location), "", {}
         for key, place, node in reader.entries(reader.compose(text)):
             with place:
@@ -62,7 +65,9 @@ class Config:
     def resolve(self, make: Callable[[str], Params], param_overrides: str | None) -> Params:
         """`make` gives the base under an override string. The overrides go on top of all."""
         top = overrides.parse(param_overrides or "")
-        params = make(overrides.join(overrides.not_replaced(self.values, top) | top))
+        # A new train_pattern drops a public dev set, so it must not come after the config's own.
+        texts = self.values | {k: v for k, v in self.train.items() if k == "train_pattern"}
+        params = make(overrides.join(overrides.not_replaced(texts, top) | top))
         for name, value in self._section(params, self.train, top).items():
             if params.field(name).metadata["use"] == "either":
                 vars(params).setdefault(EVALUATION_PREFIX + name, getattr(params, name))

@@ -56,8 +56,9 @@ def apply(params: AnyParams, overrides: str | None) -> AnyParams:
     changes = values(params, overrides)
     for name in changes:
         vars(params).pop(EVALUATION_PREFIX + name, None)  # A plain name is meant for both uses.
-    for name, value in changes.items():
-        setattr(params, name, value)
+    # First, since it may take the dev and test sets away.
+    for name in sorted(changes, key=lambda name: name != "train_pattern"):
+        setattr(params, name, changes[name])
     return params
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import re
 from collections.abc import Iterable
 from typing import Any, Self
 
@@ -12,6 +13,8 @@ from pegasus.params.fields import param
 
 # Two ways to say one thing, so setting either turns the other off.
 ALTERNATIVES = {"train_steps": "num_epochs", "num_epochs": "train_steps"}
+MOST_TASKS = 55  # Their ids are 50 to 104.
+_PUBLIC_SOURCE = re.compile(r"synthetic:|tfds(_transformed)?:[^-]+-")
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
@@ -21,9 +24,20 @@ class Params:
     Names with a dot are attributes too: eval.NAME, and the own params of what users register.
     """
 
-    train_pattern: str = param("training", "", "Training data, as KIND:REST.")
-    dev_pattern: str = param("evaluation", "", "Validation data.")
+    train_pattern: str = param("training", "", "Training data: a file, or KIND:REST.")
+    dev_pattern: str = param(
+        "evaluation", "", "Validation data. Empty: dev_share of your own files."
+    )
     test_pattern: str = param("evaluation", "", "Test data.")
+    dev_share: float = param(
+        "shared", 0.05, "Without dev_pattern, the share to hold out.", at_least=0, below=1
+    )
+    input_field: str = param("either", "", "The column of the inputs. Empty: a well-known one.")
+    target_field: str = param("either", "", "The column of the targets.")
+    text_encoding: str = param("either", "", "Of files that are not Unicode. Empty: Windows-1252.")
+    max_bad_records: int = param(
+        "either", 0, "Malformed records that a pattern may skip.", at_least=0, free=True
+    )
     max_input_len: int = param("either", 512, "Inputs are cut to this many ids.", at_least=1)
     max_target_len: int = param("either", 64, "Targets are cut to this many ids.", at_least=1)
     length_bucket_size: int = param(
@@ -126,6 +140,13 @@ class Params:
         "training", False, "Recompute each layer's activations for the gradient.", free=True
     )
 
+    task_id: int = param(
+        "evaluation",
+        0,
+        "With add_task_id, the set of the mixture to act as.",
+        at_least=0,
+        below=MOST_TASKS,
+    )
     max_decode_len: int = param("evaluation", 64, "Most ids in a summary.", at_least=1)
     min_decode_len: int = param(
         "evaluation", 0, "Fewest ids in a summary, before its EOS.", at_least=0
@@ -175,7 +196,17 @@ class Params:
         value = fields.checked(self.field(name), value)
         if value and name in ALTERNATIVES:
             setattr(self, ALTERNATIVES[name], 0)
+        if name == "train_pattern":
+            self._leave_public_data(value)
         super().__setattr__(name, value)
+
+    def _leave_public_data(self, train_pattern: str) -> None:
+        """A public corpus's dev and test sets go with it, so that no other is scored on them."""
+        source = _PUBLIC_SOURCE.match(self.train_pattern)
+        if source and source[0].removesuffix("-") not in train_pattern:
+            for name in ("dev_pattern", "test_pattern"):
+                if getattr(self, name).startswith(source[0]):
+                    setattr(self, name, "")
 
     @classmethod
     def field(cls, name: str, aliases: Iterable[str] = ()) -> dataclasses.Field[Any]:
@@ -260,6 +291,15 @@ class Params:
         for name in ("adam_beta1", "adam_beta2", "adam_epsilon"):
             if self.optimizer_name != "adamw" and getattr(self, name) != self.field(name).default:
                 raise UserError(f"{name} is AdamW's. Set optimizer_name=adamw, or remove it.")
+        try:
+            b"text".decode(self.text_encoding or "ascii", "replace")
+        except (LookupError, ValueError):
+            raise UserError(
+                f"text_encoding={self.text_encoding} is not known. Use a name such as cp1251, "
+                "shift_jis or mac_roman."
+            ) from None
+        if self.task_id and not self.add_task_id:
+            raise UserError("task_id is for a model with add_task_id=true. Remove it.")
         if self.use_bfloat16 and self.use_float16:
             raise UserError("use_bfloat16 and use_float16 cannot both be on. Turn one off.")
         if self.top_k and self.top_p:

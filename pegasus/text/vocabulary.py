@@ -10,6 +10,8 @@ from pegasus import files
 from pegasus.errors import UserError
 
 NEWLINE = "<n>"
+_CHARACTERS_A_PIECE = 8  # More than most text has.
+_MARGIN_PIECES = 32
 
 
 def newline_text(encoder_type: str) -> str:
@@ -58,15 +60,31 @@ class Vocabulary:
     def num_ids(self) -> int:
         return len(self._processor) + self.ID_OFFSET
 
+    @property
+    def unknown_id(self) -> int:
+        return int(self._processor.unk_id()) + self.ID_OFFSET
+
     def pieces(self) -> list[str]:
         return [self._processor.id_to_piece(piece) for piece in range(len(self._processor))]
 
     def encode(self, text: str, max_len: int) -> list[int]:
         """Returns the text's ids and EOS, cut to `max_len`."""
-        if self._keeps_newlines:
-            text = text.replace("\n", NEWLINE)
-        pieces = self._processor.encode(text)[:max_len]
+        pieces = self._first_pieces(text, max_len)[:max_len]
         return [*(piece + self.ID_OFFSET for piece in pieces), self.eos_id][:max_len]
+
+    def _first_pieces(self, text: str, count: int) -> list[int]:
+        """Returns at least `count` if there are so many, and reads no more than that takes."""
+        size = _CHARACTERS_A_PIECE * (count + _MARGIN_PIECES)
+        while True:
+            # No piece spans a space. Without one, the margin keeps the cut away from the result.
+            end = text.rfind(" ", size // 2, size) if size < len(text) else -1
+            start = text[: end if end > 0 else size]
+            pieces: list[int] = self._processor.encode(
+                start.replace("\n", NEWLINE) if self._keeps_newlines else start
+            )
+            if size >= len(text) or len(pieces) >= count + _MARGIN_PIECES:
+                return pieces
+            size *= 4
 
     def decode(self, ids: Iterable[int]) -> str:
         """Returns the text before the first EOS, with a reserved id k written as <k>."""

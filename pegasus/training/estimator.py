@@ -20,6 +20,7 @@ from pegasus.checkpoints.trained import TrainedModel
 from pegasus.data import index_cache, sources, stream
 from pegasus.data.blocks import Source
 from pegasus.data.infeed import InputFn
+from pegasus.data.survey import Survey
 from pegasus.decoding.predictor import Predictor, Tally
 from pegasus.devices.selection import open_device
 from pegasus.errors import UserError
@@ -29,7 +30,6 @@ from pegasus.models.selection import build_model
 from pegasus.params.schema import Params
 from pegasus.provenance.log_file import LogFile
 from pegasus.text.vocabulary import Vocabulary
-from pegasus.text.vocabulary_training import train_vocabulary
 from pegasus.training import benchmark
 from pegasus.training.beginning import find_origin
 from pegasus.training.learner import Learner
@@ -154,10 +154,20 @@ class Estimator:
             plan.warn_of_rates()
             with self._device.failures_explained(_MEMORY_FIX):
                 learner = self._take_learner(plan, vocabulary)
+                if not step and hosts.is_chief:
+                    self._warn_of_the_data(plan.source, input_fn.params, learner.vocabulary)
                 Trainer(learner, plan, validation).train(input_fn, log)
             self._learner, step = learner, learner.state.step
         hosts.part()
         validation.finish(step)
+
+    def _warn_of_the_data(self, source: Source, params: Params, vocabulary: Vocabulary) -> None:
+        survey = Survey.of_a_sample(source, params, vocabulary)
+        scored = [
+            (s.name, s.source.first(1000)) for s in self._validation.datasets if s.name != "train"
+        ]
+        for warning in survey.warnings([(name, survey.overlap(s) / len(s)) for name, s in scored]):
+            _log.warning("%s `pegasus data` tells more.", warning)
 
     def _take_learner(self, plan: Plan, vocabulary: Vocabulary | None) -> Learner:
         """The caller puts it back on success. After a failure, its weights are those of no step."""
@@ -167,10 +177,7 @@ class Estimator:
             return learner
         del learner  # Frees the old weights before the new ones are made.
         params = self._params
-        if not vocabulary:
-            _log.info("Training a vocabulary of up to %d pieces.", params.vocab_size)
-            texts = stream.sample_texts(plan.source, params.seed)
-            vocabulary = train_vocabulary(texts, params.vocab_size, params.encoder_type)
+        vocabulary = vocabulary or stream.new_vocabulary(plan.source, params)
         return Learner(plan, self._device, build_model(params, vocabulary.num_ids), vocabulary)
 
     def _find(self, checkpoint_path: str | os.PathLike[str] | None) -> files.Path:

@@ -19,6 +19,7 @@ from pegasus.training.schedule import Schedule
 _log = logging.getLogger(__name__)
 
 _WARM_START_WARMUP_STEPS = 10_000
+_OF_THE_DATA = {"train_pattern", "input_field", "target_field", "text_encoding", "dev_share"}
 # AdamW's rate is absolute, and the presets' rates are meant for Adafactor.
 _HIGH_ADAMW_RATE = 3e-3
 
@@ -101,8 +102,9 @@ class Plan:
                 "--train_init_checkpoint, with a new --model_dir."
             )
         if before.get("data") == self._data:
-            changes.pop("train_pattern", None)  # The same examples, which have been moved.
-        elif "data" in before and "train_pattern" not in changes:
+            # The same examples, which have been moved or saved in another way.
+            changes = {name: pair for name, pair in changes.items() if name not in _OF_THE_DATA}
+        elif "data" in before and not changes.keys() & _OF_THE_DATA:
             _log.warning(
                 f"The training data has changed since the last start: it had "
                 f"{before['data'].get('examples')} examples, and has {len(self.source)}. The run "

@@ -54,6 +54,10 @@ class Validation:
         self._step = self._last_step = self.every_steps = 0
         self._chooses = False
 
+    @property
+    def datasets(self) -> list[sets.EvalSet]:
+        return self._sets
+
     def begin(self, step: int, last_step: int, planned_steps: int) -> None:
         """Recalls the evaluations up to `step`. Writes nothing."""
         self._step, self._last_step = step, last_step
@@ -171,8 +175,10 @@ def _is_periodic(params: Params, options: RunOptions) -> bool:
     needy = flags.flags_that_need_periodic()
     if flags.eval_every_steps is not None:
         periodic = flags.eval_every_steps > 0
-    elif params.eval_every_ratio and not (params.dev_pattern or flags.eval_sets or needy):
-        _log.info("There is no dev_pattern, so the run will not be evaluated.")
+    elif params.eval_every_ratio and not (flags.eval_sets or needy or sources.dev_pattern(params)):
+        _log.info(
+            "There is no dev_pattern and nothing is held out, so the run will not be evaluated."
+        )
         periodic = False
     else:
         periodic = params.eval_every_ratio > 0

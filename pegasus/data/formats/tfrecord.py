@@ -1,15 +1,18 @@
 """TFRecord files of tf.Example, read without TensorFlow so that workers stay small."""
 
+import contextlib
 import dataclasses
 import functools
+import itertools
 import struct
-from collections.abc import Iterator
-from typing import IO, Any, ClassVar
+from collections.abc import Callable, Iterator
+from typing import IO, Any, ClassVar, Self
 
 import google_crc32c
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
-from pegasus.data.records import BadRecord, TextPair, missing_field
+from pegasus.data import fields
+from pegasus.data.records import MOST_RECORD_BYTES, BadFile, BadRecord, TextPair, too_large
 
 _HEADER = struct.Struct("<QI")  # The payload's length, and a checksum of that length.
 _FOOTER = struct.Struct("<I")  # A checksum of the payload.
@@ -23,27 +26,37 @@ class TfRecords:
     strip_targets: bool = False
     unit: ClassVar[str] = "record"
 
-    def split(self, stream: IO[bytes]) -> Iterator[bytes]:
+    def fitted(self, stream: IO[bytes], choose: Callable[[list[str]], tuple[str, ...]]) -> Self:
+        """Takes the fields from the first record that can be read."""
+        for record in itertools.islice(self.split(stream), 20):
+            columns = None
+            with contextlib.suppress(BadRecord):
+                columns = sorted(_features(record)) if isinstance(record, bytes) else None
+            if columns is not None:
+                return dataclasses.replace(self, fields=choose(columns))
+        return self
+
+    def split(self, stream: IO[bytes]) -> Iterator[bytes | BadRecord]:
+        ends_early = BadRecord(f"the file ends in the middle of it. {_REWRITE}")
         while header := stream.read(_HEADER.size):
             if not is_header(header):
-                raise BadRecord(f"damaged, or not a TFRecord file. Check the kind. {_REWRITE}")
+                damaged = BadFile(f"damaged, or not a TFRecord file. Check the kind. {_REWRITE}")
+                yield ends_early if len(header) < _HEADER.size else damaged
+                return
             length, _ = _HEADER.unpack(header)
+            if length > MOST_RECORD_BYTES:
+                yield too_large()
+                return
             payload, footer = stream.read(length), stream.read(_FOOTER.size)
             if len(footer) < _FOOTER.size:
-                raise BadRecord(f"the file ends in the middle of it. {_REWRITE}")
-            if _FOOTER.unpack(footer) != (_checksum(payload),):
-                raise BadRecord(f"damaged, as its checksum is wrong. {_REWRITE}")
-            yield payload
+                yield ends_early
+            elif _FOOTER.unpack(footer) != (_checksum(payload),):
+                yield BadRecord(f"damaged, as its checksum is wrong. {_REWRITE}")
+            else:
+                yield payload
 
     def parse(self, record: bytes) -> TextPair | None:
-        try:
-            example = _example_class().FromString(record)
-        except message.DecodeError:
-            raise BadRecord("not a tf.Example. Write serialized tf.train.Example protos.") from None
-        features = {
-            entry.key.decode(errors="replace"): entry.value.bytes_list.value
-            for entry in example.features.feature
-        }
+        features = _features(record)
         if self.required and _text(features, self.required[0]) != self.required[1]:
             return None
         pair = TextPair(*(_text(features, name) for name in self.fields))
@@ -60,14 +73,22 @@ def _checksum(data: bytes) -> int:
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
+def _features(record: bytes) -> dict[str, Any]:
+    try:
+        example = _example_class().FromString(record)
+    except message.DecodeError:
+        raise BadRecord("not a tf.Example. Write serialized tf.train.Example protos.") from None
+    return {entry.key.decode(errors="replace"): entry.value for entry in example.features.feature}
+
+
 def _text(features: dict[str, Any], name: str) -> str:
     if name not in features:
-        raise missing_field(name, features)
-    values: list[bytes] = features[name]
-    if len(values) != 1:
-        raise BadRecord(f'"{name}" holds {len(values)} byte strings. Store exactly one.')
+        raise fields.missing(name, sorted(features))
+    if features[name].floats or features[name].ints:
+        raise BadRecord(f'"{name}" holds numbers. Store its text as bytes.')
     # As SentencePiece treats stray bytes, so files that the original took still train.
-    return values[0].decode(errors="replace")
+    texts: list[str] = [value.decode(errors="replace") for value in features[name].bytes_list.value]
+    return texts[0] if len(texts) == 1 else fields.joined(texts)
 
 
 @functools.cache
@@ -79,13 +100,13 @@ def _example_class() -> Any:
         "Example": [("features", one, "Features")],
         "Features": [("feature", many, "Entry")],
         "Entry": [("key", one, None), ("value", one, "Feature")],
-        "Feature": [("bytes_list", one, "BytesList")],
+        "Feature": [("bytes_list", one, "BytesList"), ("floats", one, None), ("ints", one, None)],
         "BytesList": [("value", many, None)],
     }
     file = descriptor_pb2.FileDescriptorProto(name="example.proto")
-    for name, fields in messages.items():
+    for name, members in messages.items():
         declared = file.message_type.add(name=name)
-        for number, (field_name, label, nested) in enumerate(fields, 1):
+        for number, (field_name, label, nested) in enumerate(members, 1):
             kind = field.TYPE_MESSAGE if nested else field.TYPE_BYTES
             declared.field.add(
                 name=field_name, number=number, label=label, type=kind, type_name=nested

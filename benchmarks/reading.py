@@ -1,0 +1,96 @@
+"""Times one epoch from a file to batches, for a corpus and for multiples of it.
+
+Usage: python -m benchmarks.reading --data=train.jsonl.gz --vocab=vocab.model
+"""
+
+import argparse
+import csv
+import itertools
+import json
+import pathlib
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+
+from benchmarks import comparison, workloads
+from pegasus import files
+from pegasus.data import packing, sources
+from pegasus.data.examples import ExampleEncoder
+from pegasus.data.infeed import DEFAULT_PARALLELISM
+from pegasus.data.stream import ExampleReader
+from pegasus.params import public_params
+from pegasus.text.vocabulary import Vocabulary
+
+_KINDS = ("jsonl", "csv", "parquet")
+_CPU_SLOTS = 768  # As `devices.device` has it, whose import would bring TensorFlow.
+
+
+def one_epoch(path: str, vocab: str) -> float:
+    """Returns the examples a second, the first pass over the file included."""
+    began = time.perf_counter()
+    params = public_params.transformer_params(workloads.TRAINING | {"train_pattern": path})
+    source, layout = sources.open_source(path, params), packing.FittedLayout(_CPU_SLOTS)
+    vocabulary = Vocabulary.load(files.Path(vocab), params.encoder_type)
+    encoder = ExampleEncoder.from_params(params, vocabulary)
+    steps = len(source) // params.batch_size
+    with ExampleReader(source, encoder, DEFAULT_PARALLELISM) as reader:
+        examples = reader.shuffled(params.seed, position=0)
+        for _ in range(steps):
+            layout.pack(list(itertools.islice(examples, params.batch_size)))
+    return steps * params.batch_size / (time.perf_counter() - began)
+
+
+def write(path: pathlib.Path, data: str, copies: int) -> None:
+    pairs = list(sources.open_source(f"jsonl:{data}").texts())
+
+    def corpora() -> Iterator[list[dict[str, str]]]:
+        for copy in range(copies):
+            yield [{"inputs": f"{copy} {inputs}", "targets": targets} for inputs, targets in pairs]
+
+    if path.suffix == ".parquet":
+        import pyarrow.parquet
+
+        schema = pyarrow.schema([("inputs", "string"), ("targets", "string")])
+        with pyarrow.parquet.ParquetWriter(path, schema) as writer:
+            for corpus in corpora():
+                writer.write_table(pyarrow.Table.from_pylist(corpus))
+        return
+    rows = itertools.chain.from_iterable(corpora())
+    with path.open("w", encoding="utf-8", newline="") as file:
+        if path.suffix == ".csv":
+            table = csv.DictWriter(file, ["inputs", "targets"])
+            table.writeheader()
+            table.writerows(rows)
+        else:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+def compare(args: argparse.Namespace) -> None:
+    print(f"{'kind':8} {'copies':>6} {'MB':>6} {'examples/s':>10} {'peak MB':>8}")
+    for kind, copies in itertools.product(args.kinds, args.copies):
+        with tempfile.TemporaryDirectory() as directory:
+            write(path := pathlib.Path(directory, f"corpus.{kind}"), args.data, copies)
+            speed, peak = comparison.run_module(
+                sys.executable, "reading", one=path, vocab=args.vocab
+            )
+            size = path.stat().st_size / 1e6
+        print(f"{kind:8} {copies:6} {size:6.0f} {speed:10.0f} {peak / 1e6:8.0f}", flush=True)
+
+
+def main() -> None:
+    parser = workloads.argument_parser(__doc__)
+    what = parser.add_mutually_exclusive_group(required=True)
+    what.add_argument("--data", help="JSON lines with inputs and targets")
+    what.add_argument("--one", help="time this file alone, in this process")
+    parser.add_argument("--kinds", nargs="+", choices=_KINDS, default=_KINDS)
+    parser.add_argument("--copies", nargs="+", type=int, default=[1, 10, 100])
+    args = parser.parse_args()
+    if args.one:
+        print(one_epoch(args.one, args.vocab))
+    else:
+        compare(args)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,120 @@
+"""Which of a file's columns hold the inputs and the targets."""
+
+import dataclasses
+import logging
+from collections.abc import Iterable, Sequence
+
+from pegasus.data.records import BadFile, BadRecord
+from pegasus.errors import suggest
+from pegasus.text import display
+
+_log = logging.getLogger(__name__)
+
+WELL_KNOWN = (
+    ("inputs", "targets"),
+    ("text", "summary"),
+    ("article", "highlights"),
+    ("document", "summary"),
+    ("source", "target"),
+)
+_PARAMS = ("input_field", "target_field")
+_MOST_LISTED = 30
+
+
+class NoSuchFields(BadFile):
+    pass
+
+
+@dataclasses.dataclass(frozen=True)
+class Fields:
+    """An empty name is to be recognised."""
+
+    names: tuple[str, str] = ("", "")
+    labelled: bool = True
+    insists: bool = True  # Otherwise well-known names serve where none of these is there.
+
+    def choose(self, columns: Sequence[str]) -> tuple[str, ...]:
+        """Returns the input's column and, if targets are wanted, the target's."""
+        named = self._named(columns)
+        pairs = {
+            tuple(name or _column(known, columns) for name, known in zip(named, pair, strict=False))
+            for pair in WELL_KNOWN
+        }
+        whole = [pair for pair in pairs if None not in pair and len(set(pair)) == len(pair)]
+        if len(whole) > 1:
+            whole = _likeliest(whole, columns)
+        if len(whole) != 1:
+            cause = "several columns could be" if whole else "no well-known columns for"
+            wanted = [param for param, name in zip(_PARAMS, named, strict=False) if not name]
+            roles = " and ".join(param.removesuffix("_field") for param in wanted)
+            if not wanted:
+                raise NoSuchFields("input_field and target_field name one column. Change one.")
+            raise NoSuchFields(
+                f"{cause} the {roles} ({found(columns)}). Set {' and '.join(wanted)}, as in "
+                f"--param_overrides={','.join(f'{param}=NAME' for param in wanted)}."
+            )
+        return tuple(map(str, whole[0]))
+
+    def warn_of_others(self, file_name: str, chosen: Sequence[str]) -> None:
+        if any(name and not _matches(name, chosen) for name in self._wanted):
+            _log.warning(
+                f"{file_name} has no {' or '.join(filter(None, self._wanted))}, so its "
+                f"{' and '.join(chosen)} will be read."
+            )
+
+    @property
+    def _wanted(self) -> tuple[str, ...]:
+        return self.names[: 1 + self.labelled]
+
+    def _named(self, columns: Sequence[str]) -> list[str | None]:
+        named = [_column(name, columns) if name else None for name in self._wanted]
+        for param, name, column in zip(_PARAMS, self._wanted, named, strict=False):
+            if name and not column:
+                if not (self.insists or any(named)) and _has_well_known(columns, self.labelled):
+                    return named
+                others = [display.one_line(c) for c in columns[:1000] if c and c not in named]
+                hint = f" {suggest(name, others)}" if others else ""
+                raise NoSuchFields(f'no column "{name}" ({found(columns)}). Set {param}.{hint}')
+        return named
+
+
+def found(columns: Iterable[str]) -> str:
+    names = [display.one_line(column[:60]) for column in columns if column.strip()]
+    more = ", ..." * (len(names) > _MOST_LISTED)
+    return f"found: {', '.join(names[:_MOST_LISTED]) or 'none'}{more}"
+
+
+def missing(name: str, columns: Iterable[str]) -> BadRecord:
+    return BadRecord(f'no field "{name}" ({found(columns)}). Give every record the same fields.')
+
+
+def joined(sentences: Iterable[str]) -> str:
+    return " ".join(filter(None, map(str.strip, sentences)))
+
+
+def _matches(name: str, columns: Sequence[str]) -> list[str]:
+    exact = [column for column in columns if column == name]
+    return exact or [c for c in columns if c.strip().casefold() == name.strip().casefold()]
+
+
+def _column(name: str, columns: Sequence[str]) -> str | None:
+    matches = _matches(name, columns)
+    if len(matches) > 1:
+        raise BadFile(f'"{name}" occurs twice. Rename one.')
+    return matches[0] if matches else None
+
+
+def _has_well_known(columns: Sequence[str], labelled: bool) -> bool:
+    return any(all(_matches(n, columns) for n in pair[: 1 + labelled]) for pair in WELL_KNOWN)
+
+
+def _likeliest(
+    choices: list[tuple[str | None, ...]], columns: Sequence[str]
+) -> list[tuple[str | None, ...]]:
+    """Our own names come first, and then a name whose partner is there too."""
+    present = [{_column(name, columns) for name in pair} for pair in WELL_KNOWN]
+    own = [choice for choice in choices if present[0].issuperset(choice)]
+    paired = [
+        c for c in choices if any(None not in pair and pair.issuperset(c) for pair in present)
+    ]
+    return own or paired or choices

@@ -1,0 +1,129 @@
+"""JSON objects, one a line. A field's name may be a path, such as meta.title."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import IO, Any, Self
+
+from pegasus.data import fields
+from pegasus.data.formats.lines import TextLines
+from pegasus.data.records import BadFile, BadRecord, TextPair
+
+MOST_DEPTH = 200
+_ONE_A_LINE = "Write one JSON object on each line."
+_JSON_TYPES = {bool: "a boolean", list: "a list of more than texts", dict: "an object"}
+_REPEATED = object()
+_SURROGATE = re.compile("[\ud800-\udfff]")
+# Enough to get past a few bad records, which max_bad_records may allow.
+_RECORDS_TO_TRY = 20
+
+
+def _marking_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    row = dict(pairs)
+    if len(row) < len(pairs):
+        row = {}
+        for name, value in pairs:
+            row[name] = _REPEATED if name in row else value
+    return row
+
+
+# No number is used, and a float takes any number of digits. Tabs in a text do no harm.
+DECODER = json.JSONDecoder(object_pairs_hook=_marking_repeats, parse_int=float, strict=False)
+TOO_DEEP = f"too deeply nested. Keep it within {MOST_DEPTH} levels."
+
+
+@dataclasses.dataclass(frozen=True)
+class JsonLines(TextLines):
+    fields: tuple[str, ...] = TextPair._fields
+
+    def fitted(self, stream: IO[bytes], choose: Callable[[list[str]], tuple[str, ...]]) -> Self:
+        """Takes the fields from the first record that has them."""
+
+        def objects() -> Iterator[Any]:
+            for record in self.split(stream):
+                if isinstance(record, BadRecord):
+                    return
+                try:
+                    yield self._object(record)
+                except BadRecord:
+                    yield NotImplemented
+
+        return dataclasses.replace(self, fields=first_choice(objects(), choose) or self.fields)
+
+    def parse(self, record: bytes) -> TextPair | None:
+        row = self._object(record)
+        return None if row is None else pair_from(row, self.fields)
+
+    def _object(self, record: bytes) -> dict[str, Any] | None:
+        if not (text := self.decoded(record).strip()):
+            return None
+        try:
+            row = DECODER.decode(text)
+        except json.JSONDecodeError as error:
+            raise BadRecord(
+                f"not JSON at column {error.colno} ({error.msg}). {_ONE_A_LINE}"
+            ) from None
+        except RecursionError:
+            raise BadRecord(TOO_DEEP) from None
+        if not isinstance(row, dict):
+            raise BadRecord(f"not a JSON object. {_ONE_A_LINE}")
+        return row
+
+
+def first_choice(
+    rows: Iterable[Any], choose: Callable[[list[str]], tuple[str, ...]]
+) -> tuple[str, ...]:
+    """Returns nothing if no row is an object, which the rows' own errors then explain."""
+    errors: list[BadFile] = []
+    for _, row in zip(range(_RECORDS_TO_TRY), (r for r in rows if r is not None), strict=False):
+        try:
+            if isinstance(row, dict):
+                return choose(_columns(row))
+        except BadFile as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+    return ()
+
+
+def pair_from(row: Any, names: Sequence[str]) -> TextPair:
+    if not isinstance(row, dict):
+        raise BadRecord("not a JSON object. Write each example as one.")
+    return TextPair(*(as_text(name, _value(row, name)) for name in names))
+
+
+def as_text(name: str, value: Any) -> str:
+    if isinstance(value, list) and all(isinstance(part, str | None) for part in value):
+        value = fields.joined(filter(None, value))
+    if value is None or (isinstance(value, float) and value != value):  # NaN, as pandas writes.
+        return ""
+    if value is _REPEATED:
+        raise BadRecord(f'"{name}" occurs twice. Keep one.')
+    if not isinstance(value, str):
+        kind = _JSON_TYPES.get(type(value), "a number")
+        raise BadRecord(f'"{name}" is {kind}. Make it a string.')
+    if not value.isascii() and _SURROGATE.search(value):
+        raise BadRecord(f'"{name}" holds half of a \\u surrogate pair. Remove it.')
+    return value
+
+
+def _columns(row: dict[str, Any], depth: int = 4) -> list[str]:
+    return [
+        path
+        for name, value in row.items()
+        for path in (
+            [f"{name}.{inner}" for inner in _columns(value, depth - 1)]
+            if isinstance(value, dict) and value and depth
+            else [name]
+        )
+    ]
+
+
+def _value(row: dict[str, Any], name: str) -> Any:
+    if name in row:
+        return row[name]
+    for key, inner in row.items():
+        if name.startswith(f"{key}.") and isinstance(inner, dict | None):
+            return None if inner is None else _value(inner, name[len(key) + 1 :])
+    raise fields.missing(name, _columns(row))

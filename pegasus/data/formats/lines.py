@@ -1,0 +1,51 @@
+"""Plain text: one document a line. Two such files side by side hold inputs and targets."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import IO, ClassVar
+
+from pegasus import charsets
+from pegasus.data.records import MOST_RECORD_BYTES, BadFile, BadRecord, Row, TextPair, too_large
+
+
+@dataclasses.dataclass(frozen=True)
+class TextLines:
+    """A blank line is an empty document."""
+
+    encoding: str = "utf-8"  # That the file had.
+    unit: ClassVar[str] = "line"
+
+    def split(self, stream: IO[bytes]) -> Iterator[bytes | BadRecord]:
+        while line := stream.readline(MOST_RECORD_BYTES + 2):
+            is_too_long = (
+                len(line) > MOST_RECORD_BYTES and len(line.rstrip(b"\r\n")) > MOST_RECORD_BYTES
+            )
+            yield too_large() if is_too_long else line
+
+    def parse(self, record: bytes) -> TextPair | None:
+        text = self.decoded(record)
+        if "\0" in text:
+            raise BadRecord("not text, since it holds a zero byte. Check the kind of the file.")
+        return TextPair(text.removesuffix("\n").removesuffix("\r"))
+
+    def decoded(self, record: bytes) -> str:
+        # On any line, since joining files with cat leaves the mark in the middle.
+        text = record.decode(errors="surrogateescape").removeprefix("\ufeff")
+        if problem := charsets.fault(text, self.encoding):
+            raise BadRecord(problem)
+        return text
+
+
+def side_by_side(inputs: Iterator[Row], targets: Iterator[Row], other: str) -> Iterator[Row]:
+    """`other` names the file of the targets."""
+    for left, right in itertools.zip_longest(inputs, targets):
+        if left and isinstance(left.content, BadRecord):
+            yield left
+        elif right and isinstance(right.content, BadRecord):
+            yield right._replace(content=type(right.content)(f"in {other}, {right.content}"))
+        elif left and right:
+            yield left._replace(content=TextPair(left.content.inputs, right.content.inputs))
+        elif (extra := left or right).content.inputs.strip():  # Blank last lines do no harm.
+            problem = f"{other} has ended" if left else f"the file has ended, and {other} has not"
+            yield extra._replace(content=BadFile(f"{problem}. Give both the same number of lines."))

@@ -1,0 +1,27 @@
+"""Our own temporary form, for examples from a file that cannot be entered in the middle."""
+
+import dataclasses
+import struct
+from collections.abc import Iterator
+from typing import IO, ClassVar
+
+from pegasus.data.records import TextPair
+
+_LENGTHS = struct.Struct("<II")
+
+
+@dataclasses.dataclass(frozen=True)
+class Packed:
+    unit: ClassVar[str] = "example"
+
+    def write(self, pair: TextPair) -> bytes:
+        inputs, targets = pair.inputs.encode(), pair.targets.encode()
+        return b"".join([_LENGTHS.pack(len(inputs), len(targets)), inputs, targets])
+
+    def split(self, stream: IO[bytes]) -> Iterator[bytes]:
+        while lengths := stream.read(_LENGTHS.size):
+            yield lengths + stream.read(sum(_LENGTHS.unpack(lengths)))
+
+    def parse(self, record: bytes) -> TextPair:
+        middle = _LENGTHS.size + _LENGTHS.unpack_from(record)[0]
+        return TextPair(record[_LENGTHS.size : middle].decode(), record[middle:].decode())
