@@ -66,4 +66,6 @@ bench: install .venv-peer/installed
 	  $(BIN)/python -m benchmarks.$$workload --data="$(DATA)" --vocab="$(VOCAB)" \
 	    --peer_python=.venv-peer/bin/python || exit; \
 	done
-	$(BIN)/python -m benchmarks.reading --data="$(DATA)" --vocab="$(VOCAB)"
+	for workload in reading gaps; do \
+	  $(BIN)/python -m benchmarks.$$workload --data="$(DATA)" --vocab="$(VOCAB)" || exit; \
+	done

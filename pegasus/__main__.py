@@ -11,6 +11,7 @@ _VERBS = {
     "continuous_eval": "Score each new checkpoint of a run.",
     "summarize": "Summarize a text or a file of them.",
     "data": "Report on the training data, or print its first examples.",
+    "vocab": "Train a vocabulary.",
     "preflight": "Find out whether a run fits on a TPU, without one.",
     "params": "List the param sets, or show one.",
 }

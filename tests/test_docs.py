@@ -42,6 +42,7 @@ def test_every_flag_is_documented_and_no_other():
         "train": ["training"],
         "preflight": ["memory"],
         "data": ["data"],
+        "vocab": ["pretraining"],
         "summarize": ["summarizing"],
         "evaluate": ["summarizing", "evaluation"],
         "continuous_eval": ["summarizing", "evaluation"],

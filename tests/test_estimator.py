@@ -184,7 +184,7 @@ def test_leaving_does_not_wait_for_an_unwanted_feed():
         batch = packing.MicroBatch(*np.ones((2, 3, 1, 1), np.int32))
         for number in itertools.count():
             built.append(number)
-            yield feed.PackedStep([[batch]], flops=0)
+            yield feed.PackedStep([[batch]], flops=0, position=number)
 
     built, endless = [], 10**6
     with feed.Feeder(steps(), 0, [1, endless], lambda _, e: e, lambda _: 0.1, range(1)) as feeder:

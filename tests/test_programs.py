@@ -40,7 +40,8 @@ def no_tensorflow(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "verb", ["train", "evaluate", "continuous_eval", "summarize", "data", "preflight", "params"]
+    "verb",
+    ["train", "evaluate", "continuous_eval", "summarize", "data", "vocab", "preflight", "params"],
 )
 def test_every_way_to_start_is_one_program(verb, no_tensorflow, tmp_path):
     paths = {"verb": no_tensorflow, "module": no_tensorflow, "file": tmp_path}
@@ -60,7 +61,7 @@ def test_the_originals_flag_defaults():
 
 def test_params_lists_and_shows(no_tensorflow):
     listing = run(*PEGASUS, "params", PYTHONPATH=no_tensorflow).stdout
-    assert len(listing.splitlines()) == 1 + 13 + 4
+    assert len(listing.splitlines()) == 1 + 13 + 6
     shown = run(*PEGASUS, "params", "base", "--param_overrides=seed=5", PYTHONPATH=no_tensorflow)
     assert re.search(r"(?m)^hidden_size=768 +# Width", shown.stdout)
     assert re.search(r"(?m)^seed=5 ", shown.stdout)
@@ -71,7 +72,6 @@ def test_params_lists_and_shows(no_tensorflow):
     [
         ("--model_dri=x", "Did you mean: model_dir"),
         ("--params=aeslc", 'Did you mean "aeslc_transformer"'),
-        ("--params=pegasus_large", "cannot pre-train"),
         ("--params=small", "Set train_pattern"),
         ("--param_overrides=drop_out=0", 'Did you mean "dropout"'),
         ("--use_tpu", "this machine has no TPU"),

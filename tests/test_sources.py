@@ -130,7 +130,6 @@ def test_nothing_to_read(tmp_path):
         ("tfds:aeslc-train-skip_5", "shard_N or take_N"),
         ("tfds:aeslc-train-take_5-take_6", "twice"),
         ("tfds_transformed:aeslc-train", "begin it with tfds:"),
-        ("tfds_transformed:common_crawl-train", "cannot pre-train"),
     ],
 )
 def test_bad_patterns(pattern, message):

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 import tensorflow_datasets as tfds
 
+from pegasus.data.records import Document
 from pegasus.data.sources import open_source
 from pegasus.errors import UserError
+from pegasus.params import registry
 from pegasus.params.schema import Params
-from tests.support import PEGASUS, all_texts, run, train_flags
+from tests.support import PEGASUS, TINY, all_texts, override_string, run, train_flags
 
 
 def use_only(data_dir, patch):
@@ -54,6 +56,8 @@ def builders(tmp_path_factory):
         "billsum": ({"train": 100, "test": 9}, None),
         "reddit_tifu": ({"train": 100}, "long"),
         "newsroom": ({"train": 600}, None),
+        "c4": ({"train": 20, "validation": 10}, "en"),
+        "wikipedia": ({"train": 200}, "20190301.en"),
     }
     with pytest.MonkeyPatch.context() as patch:
         use_only(data_dir, patch)
@@ -152,7 +156,7 @@ def test_fields_by_name_and_a_list_of_sentences(builders, tmp_path, monkeypatch)
         version="1.0.0",
         features=tfds.features.FeaturesDict(features),
         split_datasets={
-            "train": [{"post": {"sentences": ["One.", "Two."]}, "gist": "1", "likes": 3}]
+            "train": [(0, {"post": {"sentences": ["One.", "Two."]}, "gist": "1", "likes": 3})]
         },
         data_dir=tmp_path,
     )
@@ -162,3 +166,36 @@ def test_fields_by_name_and_a_list_of_sentences(builders, tmp_path, monkeypatch)
         open_source("tfds:posts-train")
     params = Params(input_field="post/sentences", target_field="gist")
     assert all_texts(open_source("tfds:posts-train", params)) == [("One. Two.", "1")]
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"), [("common_crawl", [20, 5, 5]), ("wikipedia", [196, 2, 2])]
+)
+def test_the_splits_of_unlabelled_sets_share_nothing(builders, name, sizes):
+    params = registry.get_params("pegasus_large")()
+    splits = [
+        all_texts(open_source(f"tfds_transformed:{name}-{split}", params))
+        for split in ("train", "validation", "test")
+    ]
+    assert list(map(len, splits)) == sizes
+    assert len({row for split in splits for row in split}) == sum(sizes)
+    assert all(isinstance(row, Document) and row.inputs.startswith("text") for row in splits[0])
+
+
+def test_a_labelled_set_as_documents_and_c4_without_a_transform(builders):
+    params = registry.get_params("pegasus_small")()
+    patterns = ["tfds:aeslc-train", "tfds:aeslc-train#email_body", "tfds:c4/en-train"]
+    rows = [next(open_source(pattern, params).texts()) for pattern in patterns]
+    assert [isinstance(row, Document) for row in rows] == [False, True, True]
+    with pytest.raises(UserError, match="pegasus_small"):
+        open_source("tfds_transformed:common_crawl-train")
+
+
+def test_pegasus_large_trains_on_its_own_corpus(builders, tmp_path):
+    changes = override_string(
+        **TINY, train_pattern="tfds_transformed:common_crawl-train", train_steps=1
+    )
+    flags = ["--params=pegasus_large", f"--param_overrides={changes}", f"--model_dir={tmp_path}"]
+    result = run(*PEGASUS, "train", *flags, "--eval_every_steps=1")
+    assert result.returncode == 0, result.stderr
+    assert "Scored dev at step 1, 5 examples" in result.stderr

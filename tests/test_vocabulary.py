@@ -40,10 +40,10 @@ def test_too_few_pieces_or_no_text():
         train_vocabulary(["", " \n"], 100, NEWLINES)
 
 
-def default_sentencepiece_model():
+def default_sentencepiece_model(**ids):
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(TEXTS), model_writer=model, vocab_size=60, minloglevel=2
+        sentence_iterator=iter(TEXTS), model_writer=model, vocab_size=60, minloglevel=2, **ids
     )
     return model.getvalue()
 
@@ -54,6 +54,10 @@ def default_sentencepiece_model():
         (lambda: b"", "not a SentencePiece model"),
         (lambda: b"<pad>\t0\n</s>\t0\n", "not a SentencePiece model"),
         (default_sentencepiece_model, "pad_id=-1 and eos_id=2"),
+        (
+            lambda: default_sentencepiece_model(pad_id=1, eos_id=0, unk_id=2, bos_id=-1),
+            "pad_id=1 and eos_id=0",
+        ),
     ],
 )
 def test_an_unusable_file_is_refused(tmp_path, content, message):

@@ -13,7 +13,15 @@ _ROOT = pathlib.Path(__file__).parent.parent
 _TPU_BUILD = "tensorflow-tpu==2.19.1"  # 2.20.0 aborts at import.
 _LINUX = "--python-platform=x86_64-manylinux_2_31"
 # What tracing a step imports, and the compiler.
-_TOOLCHAIN = [_TPU_BUILD, "jax==0.10.2", "etils[epath]", "google-crc32c", "sentencepiece", "tqdm"]
+_TOOLCHAIN = [
+    _TPU_BUILD,
+    "jax==0.10.2",
+    "etils[epath]",
+    "google-crc32c",
+    "regex",
+    "sentencepiece",
+    "tqdm",
+]
 
 
 def pin(name: str, purpose: str, wanted: list[str], target: str, override: str = "") -> None:

@@ -86,9 +86,9 @@ def load_config() -> Config:
     return Config.load(FLAGS.config)
 
 
-def chosen_params(name: str | None) -> Params:
+def chosen_params(name: str | None, default: str = "") -> Params:
     config = load_config()
-    if not (name := name or config.base):
+    if not (name := name or config.base or default):
         raise UserError(
             "No param set is named. Pass --params=NAME, or a --config with a base. "
             "`pegasus params` lists the sets."

@@ -9,6 +9,7 @@ import sys
 if not __package__:  # Run as a file: the checkout need not be installed.
     sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
 
+import dataclasses
 import itertools
 import json
 import logging
@@ -19,10 +20,12 @@ from absl import flags
 from pegasus import files
 from pegasus.bin import _flags, _program
 from pegasus.data import sources, stream, survey_report
-from pegasus.data.blocks import Source
+from pegasus.data.blocks import RawBlock, Source
+from pegasus.data.examples import ExampleEncoder
 from pegasus.data.records import TextPair
 from pegasus.data.survey import Survey
 from pegasus.errors import UserError
+from pegasus.params.pretrain_params import PretrainParams
 from pegasus.params.schema import Params
 from pegasus.progress import Progress
 from pegasus.text import display
@@ -47,8 +50,32 @@ def main(_: list[str]) -> None:
     if FLAGS.limit is None:
         _report(source, params)
         return
-    for pair in itertools.islice(source.texts(), FLAGS.limit):
+    for pair in itertools.islice(_examples(source, params), FLAGS.limit):
         _program.say(display.json_line(pair._asdict()))
+
+
+def _examples(source: Source, params: Params) -> Iterator[TextPair]:
+    if not isinstance(params, PretrainParams):
+        yield from source.texts()
+        return
+    first = _encoder(source, params)
+    for task, of_task in enumerate([member.source for member in source.members] or [source]):
+        encoder = dataclasses.replace(first, task_id=task)
+        for item in encoder.kept_items(of_task):
+            pair = encoder.readable(item)
+            if item.masked:
+                pair = pair._replace(
+                    targets=encoder.vocabulary.decode(encoder(*item.sides).targets)
+                )
+            yield pair
+
+
+def _encoder(source: Source, params: Params) -> ExampleEncoder:
+    if params.vocab_filename:
+        vocabulary = Vocabulary.load(files.user_path(params.vocab_filename), params.encoder_type)
+    else:
+        vocabulary = stream.new_vocabulary(source, params)
+    return ExampleEncoder.from_params(params, vocabulary)
 
 
 def _report(source: Source, params: Params) -> None:
@@ -58,13 +85,9 @@ def _report(source: Source, params: Params) -> None:
     if FLAGS.results is not None:
         precious = sources.files_of(params.train_pattern, *named.values())
         output = files.Output(FLAGS.results, "--results", precious)
-    if params.vocab_filename:
-        vocabulary = Vocabulary.load(files.user_path(params.vocab_filename), params.encoder_type)
-    else:
-        vocabulary = stream.new_vocabulary(source, params)
-
+    encoder = _encoder(source, params)
     with Progress("example", len(source), fleeting=True) as progress:
-        survey = Survey(_counted(source, progress), params, vocabulary)
+        survey = Survey(_counted(source, progress), encoder)
     found = survey_report.figures(source, survey, others)
     _program.say("\n".join(survey_report.lines(found)))
     shares = [(name, s["also_in_train"] / s["examples"]) for name, s in found["sets"].items()]
@@ -74,10 +97,10 @@ def _report(source: Source, params: Params) -> None:
         output.write(json.dumps(found, indent=2) + "\n")
 
 
-def _counted(source: Source, progress: Progress) -> Iterator[TextPair]:
-    for pair in source.texts():
-        progress.add(1)
-        yield pair
+def _counted(source: Source, progress: Progress) -> Iterator[RawBlock]:
+    for block in source.blocks():
+        yield block.read()
+        progress.add(len(block.examples))
 
 
 if __name__ == "__main__":

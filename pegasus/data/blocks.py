@@ -76,6 +76,7 @@ class RawBlock:
     data: bytes
     checksum: int
     wanted: range
+    first_number: int  # In the file.
 
     def texts(self) -> list[TextPair]:
         contents = (row.content for row in rows_of(io.BytesIO(self.data), self.format))
@@ -108,7 +109,13 @@ class Block:
         data = file.read_range(*blocks.offsets[number : number + 2])
         wanted = range(examples.start - held.start, examples[-1] + 1 - held.start, examples.step)
         return RawBlock(
-            file.name, file.format, file.selection, data, blocks.checksums[number], wanted
+            file.name,
+            file.format,
+            file.selection,
+            data,
+            blocks.checksums[number],
+            wanted,
+            examples.start,
         )
 
 

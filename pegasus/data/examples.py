@@ -1,10 +1,15 @@
-"""Turns a pair of texts into the ids that the model trains on."""
+"""Turns pairs of texts, and documents, into the ids that the model trains on."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 import numpy as np
 
+from pegasus.data.blocks import RawBlock, Source
+from pegasus.data.records import Document, TextPair
+from pegasus.gaps.masking import Masked, Masker
+from pegasus.params.pretrain_params import PretrainParams
 from pegasus.params.schema import Params
 from pegasus.text.vocabulary import Vocabulary
 
@@ -12,12 +17,27 @@ _FIRST_BUCKET_ID = 20
 _LAST_BUCKET_ID = 49
 _FIRST_TASK_ID = 50
 
+# A text, or its ids and EOS.
+Side = str | list[int]
+
 
 class Example(NamedTuple):
     """int32 ids without padding. Neither side is ever empty."""
 
     inputs: np.ndarray
     targets: np.ndarray
+
+
+class Item(NamedTuple):
+    """A row, with its gaps if it is a document."""
+
+    row: TextPair
+    masked: Masked | None
+    is_filtered: bool
+
+    @property
+    def sides(self) -> tuple[Side, Side]:
+        return (self.masked.inputs, self.masked.targets) if self.masked else self.row
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,9 +48,12 @@ class ExampleEncoder:
     length_bucket_size: int = 0
     add_task_id: bool = False
     task_id: int = 0
+    masker: Masker | None = None
+    target_filter_min: int = 0
 
     @classmethod
-    def from_params(cls, params: Params, vocabulary: Vocabulary) -> Self:
+    def from_params(cls, params: Params, vocabulary: Vocabulary, masks: bool = True) -> Self:
+        pretraining = params if masks and isinstance(params, PretrainParams) else None
         return cls(
             vocabulary,
             params.max_input_len,
@@ -38,16 +61,18 @@ class ExampleEncoder:
             params.length_bucket_size,
             params.add_task_id,
             params.task_id,
+            Masker(pretraining, vocabulary) if pretraining else None,
+            pretraining.pretrain_target_filter_min if pretraining else 0,
         )
 
-    def __call__(self, input_text: str, target_text: str) -> Example:
-        targets = self.vocabulary.encode(target_text, self.max_target_len)
-        inputs, _ = self.encode_input(input_text, len(targets))
-        return Example(inputs, np.array(targets, np.int32))
+    def __call__(self, inputs: Side, targets: Side) -> Example:
+        target_ids = self._ids(targets, self.max_target_len)
+        input_ids, _ = self.encode_input(inputs, len(target_ids))
+        return Example(input_ids, np.array(target_ids, np.int32))
 
-    def encode_input(self, text: str, target_len: int) -> tuple[np.ndarray, bool]:
+    def encode_input(self, inputs: Side, target_len: int) -> tuple[np.ndarray, bool]:
         """Returns the ids, and whether any of the text was cut off."""
-        ids = self.vocabulary.encode(text, self.max_input_len + 2)
+        ids = self._ids(inputs, self.max_input_len + 2)
         if self.length_bucket_size:
             bucket = _FIRST_BUCKET_ID + target_len // self.length_bucket_size
             ids.insert(0, min(bucket, _LAST_BUCKET_ID))
@@ -55,3 +80,29 @@ class ExampleEncoder:
             ids.insert(0, _FIRST_TASK_ID + self.task_id)
         # With one id too many, only the EOS is lost.
         return np.array(ids[: self.max_input_len], np.int32), len(ids) > self.max_input_len + 1
+
+    def items(self, block: RawBlock, epoch: int = 0) -> Iterator[Item]:
+        for number, row in enumerate(block.texts(), block.first_number):
+            masked = None
+            if self.masker and isinstance(row, Document):
+                masked = self.masker(row.inputs, epoch, number)
+            is_filtered = masked is not None and not masked.sentences
+            if self.target_filter_min and not is_filtered:
+                targets = self._ids(masked.targets if masked else row.targets, self.max_target_len)
+                is_filtered = len(targets) <= self.target_filter_min
+            yield Item(row, masked, is_filtered)
+
+    def kept_items(self, source: Source) -> Iterator[Item]:
+        """Yields the first epoch's, in the order of the files."""
+        for block in source.blocks():
+            yield from (item for item in self.items(block.read()) if not item.is_filtered)
+
+    def readable(self, item: Item) -> TextPair:
+        """Returns a document's input as the model gets it, and the whole text of its gaps."""
+        if not item.masked:
+            return item.row
+        inputs = self.vocabulary.decode(self(*item.sides).inputs, names_masks=True)
+        return TextPair(inputs.strip(" "), item.masked.target_text)
+
+    def _ids(self, side: Side, max_len: int) -> list[int]:
+        return self.vocabulary.encode(side, max_len) if isinstance(side, str) else side[:max_len]

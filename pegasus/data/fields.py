@@ -32,9 +32,20 @@ class Fields:
     names: tuple[str, str] = ("", "")
     labelled: bool = True
     insists: bool = True  # Otherwise well-known names serve where none of these is there.
+    takes_documents: bool = False  # If only the input is named, or there is no target.
 
     def choose(self, columns: Sequence[str]) -> tuple[str, ...]:
         """Returns the input's column and, if targets are wanted, the target's."""
+        if self.takes_documents and not self._names_a_target(columns):
+            is_named = self.names[0] and (self.insists or _matches(self.names[0], columns))
+            if is_named or not _has_well_known(columns, labelled=True):
+                return dataclasses.replace(self, labelled=False)._choose(columns)
+        return self._choose(columns)
+
+    def _names_a_target(self, columns: Sequence[str]) -> bool:
+        return bool(self.names[1] and (self.insists or _matches(self.names[1], columns)))
+
+    def _choose(self, columns: Sequence[str]) -> tuple[str, ...]:
         named = self._named(columns)
         pairs = {
             tuple(name or _column(known, columns) for name, known in zip(named, pair, strict=False))
@@ -47,16 +58,19 @@ class Fields:
             cause = "several columns could be" if whole else "no well-known columns for"
             wanted = [param for param, name in zip(_PARAMS, named, strict=False) if not name]
             roles = " and ".join(param.removesuffix("_field") for param in wanted)
+            has_only_inputs = self.labelled and not whole and _has_well_known(columns, False)
             if not wanted:
                 raise NoSuchFields("input_field and target_field name one column. Change one.")
             raise NoSuchFields(
                 f"{cause} the {roles} ({found(columns)}). Set {' and '.join(wanted)}, as in "
                 f"--param_overrides={','.join(f'{param}=NAME' for param in wanted)}."
+                + " To pre-train without targets, use --params=pegasus_small."
+                * has_only_inputs
             )
         return tuple(map(str, whole[0]))
 
     def warn_of_others(self, file_name: str, chosen: Sequence[str]) -> None:
-        if any(name and not _matches(name, chosen) for name in self._wanted):
+        if any(name and not _matches(name, chosen) for name in self._wanted[: len(chosen)]):
             _log.warning(
                 f"{file_name} has no {' or '.join(filter(None, self._wanted))}, so its "
                 f"{' and '.join(chosen)} will be read."

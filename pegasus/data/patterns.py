@@ -34,7 +34,8 @@ class Transform:
     splits: dict[str, str] = dataclasses.field(default_factory=dict)
     dataset: str = ""  # Empty: the pattern's own name.
     required: tuple[str, str] | None = None  # A feature and the value that it must have.
-    labelled: bool = True
+    config: str = ""  # Unless the pattern names one.
+    fields: tuple[str, str] | None = None
 
 
 TRANSFORMS = {
@@ -43,8 +44,17 @@ TRANSFORMS = {
         {"train": "train[:80%]", "validation": "train[80%:90%]", "test": "train[90%:]"}
     ),
     "newsroom_abstractive": Transform(dataset="newsroom", required=("density_bin", "abstractive")),
-    "common_crawl": Transform(labelled=False),
-    "wikipedia": Transform(labelled=False),
+    "common_crawl": Transform(
+        {"validation": "validation[:50%]", "test": "validation[50%:]"},
+        "c4",
+        config="en",
+        fields=("text", ""),
+    ),
+    "wikipedia": Transform(
+        {"train": "train[:98%]", "validation": "train[98%:99%]", "test": "train[99%:]"},
+        config="20190301.en",
+        fields=("text", ""),
+    ),
 }
 
 
@@ -212,13 +222,15 @@ def _parse_tfds(pattern: str, kind: str, rest: str) -> TfdsPattern:
     if kind != "tfds":
         base = re.split("[/:]", name)[0]
         transform = _transform(pattern, base)
-        name = (transform.dataset or base) + name.removeprefix(base)
+        config = f"/{transform.config}" if transform.config and "/" not in name else ""
+        name = (transform.dataset or base) + config + name.removeprefix(base)
     return TfdsPattern(
         name,
         transform.splits.get(split, split),
         transform.required,
         shard=options.get("shard", 1),
         take=options.get("take"),
+        fields=transform.fields,
     )
 
 
@@ -235,10 +247,5 @@ def _transform(pattern: str, name: str) -> Transform:
         raise UserError(
             f'The pattern "{pattern}" names no transformed data set (known: '
             f"{', '.join(TRANSFORMS)}). For any other, begin it with tfds:."
-        )
-    if not TRANSFORMS[name].labelled:
-        raise UserError(
-            f'The pattern "{pattern}" is unlabelled text, and this version cannot pre-train. '
-            "Set train_pattern to data with inputs and targets."
         )
     return TRANSFORMS[name]

@@ -1,6 +1,6 @@
 """What a file format provides."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO, ClassVar, NamedTuple, Protocol
 
 MOST_RECORD_BYTES = 64 * 2**20
@@ -9,6 +9,18 @@ MOST_RECORD_BYTES = 64 * 2**20
 class TextPair(NamedTuple):
     inputs: str
     targets: str = ""
+
+
+class Document(TextPair):
+    """A row that has no target, as opposed to an empty one."""
+
+    __slots__ = ()
+
+
+def row_of(texts: Iterable[str]) -> TextPair:
+    """Takes an input, and its target if it has one."""
+    inputs, *targets = texts
+    return TextPair(inputs, *targets) if targets else Document(inputs)
 
 
 class BadRecord(Exception):

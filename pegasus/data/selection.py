@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import hashlib
 
-from pegasus.data.records import TextPair
+from pegasus.data.records import Document, TextPair
 
 # Inputs that agree this far are the same to a model, which cuts them.
 _KEY_CHARACTERS = 4096
@@ -22,7 +22,8 @@ class Selection:
     held_out_share: float = 0.0
 
     def fate(self, pair: TextPair) -> Fate:
-        if self.skips_empty and not all(text and not text.isspace() for text in pair):
+        texts = pair[:1] if isinstance(pair, Document) else pair
+        if self.skips_empty and not all(text and not text.isspace() for text in texts):
             return Fate.EMPTY
         if self.held_out_share and content_key(pair.inputs) < self.held_out_share * 2**64:
             return Fate.HELD_OUT

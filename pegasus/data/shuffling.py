@@ -19,6 +19,7 @@ WINDOW_BLOCKS = 64
 class Window(NamedTuple):
     blocks: list[Block]
     order: np.ndarray  # Indexes the blocks' examples, laid end to end.
+    epoch: int
 
 
 def windows_from(source: Source, seed: int, position: int) -> Iterator[Window]:
@@ -29,7 +30,7 @@ def windows_from(source: Source, seed: int, position: int) -> Iterator[Window]:
             size = sum(len(block.examples) for block in blocks)
             if skip < size:
                 order = np.random.default_rng([seed, epoch, 1, number]).permutation(size)
-                yield Window(blocks, order[skip:])
+                yield Window(blocks, order[skip:], epoch)
             skip = max(skip - size, 0)
 
 

@@ -12,6 +12,7 @@ from pegasus.data.index import Index
 from pegasus.data.selection import Selection
 from pegasus.data.spool import Spool
 from pegasus.errors import UserError
+from pegasus.params.pretrain_params import PretrainParams
 from pegasus.params.schema import Params
 
 _log = logging.getLogger(__name__)
@@ -23,7 +24,7 @@ LEAST_TO_HOLD_OUT = 100
 def open_source(
     pattern: str, params: Params | None = None, known: Mapping[str, Index] | None = None
 ) -> Source:
-    """Opens examples that have targets, of which there must be some."""
+    """Opens examples that have targets, or for pre-training documents too. There must be some."""
     source = _Request(pattern, params or Params(), known or {}, labelled=True).open()
     if not source:
         raise UserError(f'The pattern "{pattern}" has no examples. Name data that has some.')
@@ -106,13 +107,14 @@ class _Request:
             pairs = synthetic.generate(parsed.split)
             return [Spool().add(self.pattern, pairs, selection, index.Skipped())]
         if isinstance(parsed, patterns.RegisteredPattern):
-            pairs = registered.pairs(parsed.name, parsed.rest, params)
+            pairs = registered.rows(parsed.name, parsed.rest, params)
             return [Spool().add(f"{parsed.name}:{parsed.rest}", pairs, selection, index.Skipped())]
         assert isinstance(parsed, patterns.FilePattern)
-        if parsed.kind == "text" and self.labelled and not parsed.targets:
+        if parsed.kind == "text" and self.labelled and not (parsed.targets or self._pretrains):
             raise UserError(
                 f"Plain text has no targets to train on or score against. If a second file has "
-                f"them, line for line, name both as parallel:{parsed.glob}+TARGETS."
+                f"them, line for line, name both as parallel:{parsed.glob}+TARGETS. "
+                "To pre-train on it, use --params=pegasus_small."
             )
         reading = file_source.Reading(
             parsed.kind,
@@ -131,12 +133,21 @@ class _Request:
             )
         return list(map(opener.open, paths, partners))
 
+    @property
+    def _pretrains(self) -> bool:
+        return self.labelled and isinstance(self.params, PretrainParams)
+
     def _fields(self, own: tuple[str, str] | None) -> Fields:
         if own:
-            return Fields(own, self.labelled)
+            return Fields(own, self.labelled, True, self._pretrains)
         # The params' names are those of the training file, and other data may have its own.
         insists = self.pattern == self.params.train_pattern and not self.pattern.startswith("mix:")
-        return Fields((self.params.input_field, self.params.target_field), self.labelled, insists)
+        return Fields(
+            (self.params.input_field, self.params.target_field),
+            self.labelled,
+            insists,
+            self._pretrains,
+        )
 
     def _report(self, data_files: list[DataFile], held: int) -> None:
         skipped = [file.index.skipped for file in data_files]

@@ -10,13 +10,15 @@ from typing import Self
 from pegasus.data import mixing, shuffling
 from pegasus.data.blocks import Block, RawBlock, Source
 from pegasus.data.examples import Example, ExampleEncoder
-from pegasus.data.records import TextPair
 from pegasus.data.workers import WorkerPool
+from pegasus.errors import UserError
 from pegasus.params.schema import Params
 from pegasus.text.vocabulary import Vocabulary
 from pegasus.text.vocabulary_training import train_vocabulary
 
 _log = logging.getLogger(__name__)
+
+_MOST_FILTERED_IN_A_ROW = 10_000
 
 
 class ExampleReader:
@@ -33,7 +35,23 @@ class ExampleReader:
         self._pool.close()
 
     def shuffled(self, seed: int, position: int) -> Iterator[Example]:
-        """Repeats for ever, leaving out the first `position` examples without reading them."""
+        """Repeats for ever, leaving out the first `position` rows without reading them."""
+        return (example for _, example in self.with_positions(seed, position))
+
+    def with_positions(self, seed: int, position: int) -> Iterator[tuple[int, Example]]:
+        """Yields each example with the position after it. A row that is filtered has one too."""
+        last = position
+        for after, example in enumerate(self._rows(seed, position), position + 1):
+            if example:
+                last = after
+                yield after, example
+            elif after - last >= _MOST_FILTERED_IN_A_ROW:
+                raise UserError(
+                    f"{_MOST_FILTERED_IN_A_ROW:,} rows in a row gave no example. Lower "
+                    "pretrain_target_filter_min, and check the data with `pegasus data`."
+                )
+
+    def _rows(self, seed: int, position: int) -> Iterator[Example | None]:
         if not (members := self._source.members):
             return self._of_task(self._source, 0, seed, position)
         given, turns = mixing.turns_from([member.weight for member in members], seed, position)
@@ -43,38 +61,45 @@ class ExampleReader:
         ]
         return (next(streams[task]) for task in turns)
 
-    def _of_task(self, source: Source, task: int, seed: int, position: int) -> Iterator[Example]:
+    def _of_task(
+        self, source: Source, task: int, seed: int, position: int
+    ) -> Iterator[Example | None]:
         windows, upcoming = itertools.tee(shuffling.windows_from(source, seed, position))
-        loaders = (functools.partial(_load, b, task) for window in upcoming for b in window.blocks)
+        loaders = (
+            functools.partial(_load, block, task, window.epoch)
+            for window in upcoming
+            for block in window.blocks
+        )
         encoded = self._pool.map(loaders, ahead=shuffling.WINDOW_BLOCKS // 2)
         for window in windows:
             examples = [example for _ in window.blocks for example in next(encoded)]
             yield from (examples[number] for number in window.order)
 
 
-def sample(source: Source, seed: int) -> Iterator[TextPair]:
-    """Yields examples from all over the source, each once. The sets of a mixture take turns."""
+def sample(source: Source, seed: int) -> Iterator[RawBlock]:
+    """Yields blocks from all over the source, each once. The sets of a mixture take turns."""
 
     def blocks(source: Source) -> Iterator[Block]:
         return itertools.chain.from_iterable(shuffling.epoch_windows(source, seed, epoch=0))
 
     each = [member.source for member in source.members] or [source]
     for turn in itertools.zip_longest(*map(blocks, filter(None, each))):
-        for block in filter(None, turn):
-            yield from block.read().texts()
+        yield from (block.read() for block in turn if block)
 
 
 def new_vocabulary(source: Source, params: Params) -> Vocabulary:
     _log.info("Training a vocabulary of up to %d pieces.", params.vocab_size)
-    texts = itertools.chain.from_iterable(sample(source, params.seed))
+    texts = (text for block in sample(source, params.seed) for row in block.texts() for text in row)
     return train_vocabulary(texts, params.vocab_size, params.encoder_type)
 
 
-def _load(block: Block, task: int) -> tuple[RawBlock, int]:
-    return block.read(), task
+def _load(block: Block, task: int, epoch: int) -> tuple[RawBlock, int, int]:
+    return block.read(), task, epoch
 
 
-def _encode_block(encoder: ExampleEncoder, work: tuple[RawBlock, int]) -> list[Example]:
-    block, task = work
+def _encode_block(encoder: ExampleEncoder, work: tuple[RawBlock, int, int]) -> list[Example | None]:
+    block, task, epoch = work
     encoder = dataclasses.replace(encoder, task_id=task)
-    return [encoder(*pair) for pair in block.texts()]
+    return [
+        None if item.is_filtered else encoder(*item.sides) for item in encoder.items(block, epoch)
+    ]

@@ -9,15 +9,15 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from pegasus.data import stream
-from pegasus.data.blocks import Source
+from pegasus.data.blocks import RawBlock, Source
+from pegasus.data.examples import ExampleEncoder, Item
 from pegasus.data.records import TextPair
 from pegasus.data.selection import content_key
-from pegasus.params.schema import Params
-from pegasus.text.vocabulary import Vocabulary
+from pegasus.gaps import sentences
 
 LONGEST_MEASURED = 16_384
 # What training looks at by itself, which takes a second or two.
-_SAMPLE_TO_COMPARE, _SAMPLE_TO_TOKENISE = 20_000, 1000
+_BLOCKS_TO_COMPARE, _SAMPLE_TO_TOKENISE = 160, 1000
 _LEAST_TO_JUDGE = 20
 
 
@@ -52,36 +52,48 @@ class Lengths:
 
 
 class Survey:
-    """Keeps 8 bytes for each example."""
+    """Keeps 8 bytes for each row."""
 
     def __init__(
-        self,
-        pairs: Iterable[TextPair],
-        params: Params,
-        vocabulary: Vocabulary,
-        most_tokenised: float = np.inf,
+        self, blocks: Iterable[RawBlock], encoder: ExampleEncoder, most_tokenised: float = np.inf
     ) -> None:
-        self.inputs, self.targets = Lengths(params.max_input_len), Lengths(params.max_target_len)
-        self.examples = self.copies = 0
-        keys, prefix = array.array("Q"), params.add_task_id + bool(params.length_bucket_size)
-        for pair in pairs:
-            keys.append(content_key(pair.inputs))
-            self.copies += pair.inputs.strip() == pair.targets.strip()
-            self.examples += 1
-            if self.examples <= most_tokenised:
-                for side, text, extra in zip(
-                    (self.inputs, self.targets), pair, (prefix, 0), strict=True
-                ):
-                    ids = vocabulary.encode(text, max(LONGEST_MEASURED, side.limit + 1))
-                    side.counts[len(ids) + extra] += 1
-                    side.unknown_ids += ids.count(vocabulary.unknown_id)
+        self._encoder = encoder
+        self.inputs, self.targets = Lengths(encoder.max_input_len), Lengths(encoder.max_target_len)
+        self.copies = self.filtered = self.documents = self.one_sentence = self.unpunctuated = 0
+        keys = array.array("Q")
+        for block in blocks:
+            if len(keys) < most_tokenised:
+                rows = list(map(self._measured, encoder.items(block)))
+            else:
+                rows = block.texts()
+            keys.extend(content_key(row.inputs) for row in rows)
+            self.copies += sum(row.inputs.strip() == row.targets.strip() for row in rows)
         self._keys = np.unique(np.frombuffer(keys, np.uint64))
-        self.duplicates = self.examples - len(self._keys)
+        self.examples, self.duplicates = len(keys), len(keys) - len(self._keys)
 
     @classmethod
-    def of_a_sample(cls, source: Source, params: Params, vocabulary: Vocabulary) -> "Survey":
-        pairs = itertools.islice(stream.sample(source, params.seed), _SAMPLE_TO_COMPARE)
-        return cls(pairs, params, vocabulary, _SAMPLE_TO_TOKENISE)
+    def of_a_sample(cls, source: Source, encoder: ExampleEncoder, seed: int) -> "Survey":
+        blocks = itertools.islice(stream.sample(source, seed), _BLOCKS_TO_COMPARE)
+        return cls(blocks, encoder, _SAMPLE_TO_TOKENISE)
+
+    def _measured(self, item: Item) -> TextPair:
+        encoder, vocabulary, row = self._encoder, self._encoder.vocabulary, item.row
+        self.filtered += item.is_filtered
+        if item.masked:
+            self.documents += 1
+            self.one_sentence += item.masked.sentences == 1
+            self.unpunctuated += item.masked.sentences == 1 and not sentences.has_an_end(row.inputs)
+        in_front = encoder.add_task_id + bool(encoder.length_bucket_size)
+        # A document counts with its whole length, and not with that of its input.
+        for lengths, side, extra in (
+            (self.inputs, row.inputs, in_front),
+            (self.targets, item.sides[1], 0),
+        ):
+            most = max(LONGEST_MEASURED, lengths.limit + 1)
+            ids = vocabulary.encode(side, most) if isinstance(side, str) else side
+            lengths.counts[len(ids) + extra] += 1
+            lengths.unknown_ids += ids.count(vocabulary.unknown_id)
+        return row
 
     def overlap(self, other: Source) -> int:
         """Counts the examples of `other` whose input is here too."""
@@ -93,7 +105,17 @@ class Survey:
         inputs, targets = self.inputs, self.targets
         if self.examples < _LEAST_TO_JUDGE:
             return
-        for name, side, most in (("input", inputs, 0.5), ("target", targets, 0.2)):
+        measured = inputs.counts.total()
+        if (share := self.one_sentence / measured) > 0.2:
+            yield (
+                f"{share:.0%} of the rows are documents of one sentence, which leaves the model "
+                "nothing to read. Put a whole document on each line, or [SEP] between sentences."
+            )
+        if (share := self.filtered / measured) > 0.5:
+            yield f"{share:.0%} of the rows give no example. Lower pretrain_target_filter_min."
+        # A document that is cut loses nothing that its target needs.
+        most_inputs = 0.5 + self.documents / measured
+        for name, side, most in (("input", inputs, most_inputs), ("target", targets, 0.2)):
             if side.truncated_share > most:
                 yield (
                     f"{side.truncated_share:.0%} of the {name}s are cut at max_{name}_len="
@@ -101,7 +123,7 @@ class Survey:
                 )
         if (unknown := max(inputs.unknown_share, targets.unknown_share)) > 0.02:
             yield f"The vocabulary lacks {unknown:.0%} of the ids. Use one made for this language."
-        if targets.percentile(50) > inputs.percentile(50):
+        if not self.documents and targets.percentile(50) > inputs.percentile(50):
             yield "The targets are longer than the inputs. Check input_field and target_field."
         if (share := self.copies / self.examples) > 0.1:
             yield f"{share:.0%} of the targets equal their input, which teaches copying."

@@ -21,6 +21,10 @@ def figures(source: Source, survey: Survey, others: Mapping[str, Source]) -> dic
         "mixture": [{"examples": len(m.source), "share": m.weight / total} for m in source.members],
         "duplicates": survey.duplicates,
         "targets_equal_to_inputs": survey.copies,
+        "documents": survey.documents,
+        "documents_of_one_sentence": survey.one_sentence,
+        "documents_without_punctuation": survey.unpunctuated,
+        "filtered": survey.filtered,
         "sets": {
             name: {"examples": len(other), "also_in_train": survey.overlap(other)}
             for name, other in others.items()
@@ -39,6 +43,11 @@ def lines(found: Mapping[str, Any]) -> Iterator[str]:
         yield f"  of set {task:<23}{member['examples']:>11,}  {member['share']:6.1%} of each step"
     yield counted("  duplicates of an earlier input", found["duplicates"])
     yield counted("  targets equal to their inputs", found["targets_equal_to_inputs"])
+    if found["documents"] or found["filtered"]:
+        yield counted("  documents, with no target", found["documents"])
+        yield counted("    of one sentence", found["documents_of_one_sentence"])
+        yield counted("    without punctuation", found["documents_without_punctuation"])
+        yield counted("  filtered out in epoch 1", found["filtered"])
     yield f"{'Skipped as empty':32}{found['skipped_empty']:>11,}"
     yield f"{'Skipped as malformed':32}{found['skipped_bad']:>11,}"
     for name, other in found["sets"].items():

@@ -87,7 +87,10 @@ def _text_fields(name: str, info: Any, wanted: Fields) -> tuple[str, ...]:
     if len(keys) == 2 and all(key in columns for key in keys):
         is_named = wanted.insists or any(field in columns for field in wanted.names)
         own = wanted.names if is_named else ("", "")
-        wanted = Fields((own[0] or keys[0], own[1] or keys[1]), wanted.labelled)
+        as_documents = wanted.takes_documents and own[0] and not own[1]
+        wanted = Fields(
+            (own[0] or keys[0], own[1] or keys[1]), wanted.labelled and not as_documents
+        )
     try:
         chosen = wanted.choose(columns)
     except BadRecord as error:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from pegasus.checkpoints.trained import TrainedModel
-from pegasus.data.examples import ExampleEncoder
+from pegasus.data.examples import ExampleEncoder, Side
 from pegasus.decoding import decoder
 from pegasus.decoding.search import Search, Settings
 from pegasus.devices.device import Device, Spread
@@ -34,7 +34,7 @@ class Predictor:
         params = trained.params
         _warn_of_idle_params(params)
         self._vocabulary = trained.vocabulary
-        self._encoder = ExampleEncoder.from_params(params, trained.vocabulary)
+        self._encoder = ExampleEncoder.from_params(params, trained.vocabulary, masks=False)
         # Never the reference's length, which the model would otherwise be told.
         self._asked_length = params.bucket_decode_len or params.max_target_len // 2
         if params.length_bucket_size and not params.bucket_decode_len:
@@ -46,13 +46,15 @@ class Predictor:
     def predict(
         self,
         weights: Weights,
-        texts: Iterable[str],
+        texts: Iterable[Side],
         tally: "Tally",
         on_progress: Callable[[int], object] = lambda count: None,
     ) -> Iterator[Prediction]:
         """A blank text gets an empty summary, since the model could only make one up."""
         encoded = (
-            self._encoder.encode_input(text, self._asked_length) if text.strip() else None
+            self._encoder.encode_input(text, self._asked_length)
+            if not isinstance(text, str) or text.strip()
+            else None
             for text in texts
         )
         spread = Spread(self._device, weights)

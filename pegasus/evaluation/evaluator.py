@@ -16,6 +16,7 @@ from pegasus.evaluation.cases import Case, Gallery
 from pegasus.evaluation.likelihood import Likelihood
 from pegasus.evaluation.score_table import ScoreTable
 from pegasus.evaluation.sets import EvalSet
+from pegasus.params.pretrain_params import PretrainParams
 from pegasus.params.schema import Params
 from pegasus.progress import Progress
 from pegasus.text import words
@@ -50,7 +51,7 @@ class Evaluation:
         """Returns this set's entry in a results file."""
         stored = {"settings": self.settings, "libraries": text_scores.library_versions()}
         return {
-            "examples": len(self.dataset.source),
+            "examples": self.tally.inputs,
             "step": self.step,
             **self.scores,
             "inputs_truncated": self.tally.truncated,
@@ -76,9 +77,11 @@ class Evaluator:
     ) -> Evaluation:
         source, table = dataset.source, ScoreTable()
         gallery, tally, as_unicode, half_scored = Gallery(len(source)), Tally(), 0, 0
-        pairs, ahead = itertools.tee(source.texts())
+        encoder = self.likelihood.encoder
+        items, ahead = itertools.tee(encoder.kept_items(source))
+        pairs = map(encoder.readable, items)
         with Progress("example", len(source), fleeting=True) as progress:
-            inputs = (pair.inputs for pair in ahead)
+            inputs = (item.sides[0] for item in ahead)
             predictions = self._predictor.predict(trained.weights, inputs, tally, progress.add)
             for number, (pair, prediction) in enumerate(zip(pairs, predictions, strict=True)):
                 case = Case(number, *pair, prediction, self._scorer.score(*pair, prediction.text))
@@ -88,7 +91,7 @@ class Evaluator:
                 unicode = self._scorer.uses_unicode(pair.targets)
                 as_unicode += unicode
                 half_scored += not unicode and words.non_latin_share(pair.targets) > 0
-            likelihood = self.likelihood.measure(trained.weights, source.texts())
+            likelihood = self.likelihood.measure(trained.weights, source)
         if half_scored:
             _log.warning(
                 f"ROUGE ignores the words in other scripts than Latin that {half_scored:,} of the "
@@ -103,6 +106,8 @@ class Evaluator:
 def settings(params: Params, dataset: EvalSet, averaged: bool) -> dict[str, Any]:
     """Returns what is stored with the scores."""
     decoding = dataclasses.asdict(search.Settings.from_params(params))
+    if isinstance(params, PretrainParams):
+        decoding["masking"] = params.masking()
     return {
         "data": {"pattern": dataset.pattern, "first": len(dataset.source), "of": dataset.available},
         "weights": "averaged" if averaged else "live",

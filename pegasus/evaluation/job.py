@@ -43,7 +43,7 @@ class Job:
 
     def measure(self, trained: TrainedModel, dataset: EvalSet) -> Mapping[str, float]:
         """Takes only the figures that need no decoding."""
-        return self._evaluator.likelihood.measure(trained.weights, dataset.source.texts())
+        return self._evaluator.likelihood.measure(trained.weights, dataset.source)
 
     def plot(self, name: str, step: int, figures: Mapping[str, float]) -> None:
         with self._files.writing():

@@ -1,17 +1,18 @@
 """Figures with the reference as the decoder's input: loss, perplexity and token accuracy."""
 
+import copy
 import itertools
 import math
-from collections.abc import Iterable
 
 import numpy as np
 
 from pegasus.backend import tf
 from pegasus.checkpoints.trained import TrainedModel
+from pegasus.data.blocks import Source
 from pegasus.data.examples import ExampleEncoder
 from pegasus.data.packing import MicroBatch
-from pegasus.data.records import TextPair
 from pegasus.devices.device import Device, Spread
+from pegasus.errors import UserError
 from pegasus.models import loss
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Rows, Weights, weight_signature
@@ -25,16 +26,21 @@ class Likelihood:
 
     def __init__(self, trained: TrainedModel, device: Device) -> None:
         self._params, self._model, self._device = trained.params, trained.model, device
-        self._encoder = ExampleEncoder.from_params(trained.params, trained.vocabulary)
+        self.encoder = ExampleEncoder.from_params(trained.params, trained.vocabulary)
         target_slots = self._params.examples_at_once * self._params.max_target_len
         self._pieces = loss.pieces_for(target_slots, self._model.num_ids)
         side = tf.TensorSpec([3, None, None], tf.int32)
         self._traced = self._device.compile(self._sums, weight_signature(self._model), side, side)
 
-    def measure(self, weights: Weights, pairs: Iterable[TextPair]) -> dict[str, float]:
+    def measure(self, weights: Weights, source: Source) -> dict[str, float]:
         """Each figure is a mean over all the target tokens, however they are batched."""
         params, totals = self._params, np.zeros(4)
-        examples, sample = itertools.tee(itertools.starmap(self._encoder, pairs))
+        items = self.encoder.kept_items(source)
+        examples, sample = itertools.tee(self.encoder(*item.sides) for item in items)
+        if next(copy.copy(sample), None) is None:
+            raise UserError(
+                "No example is left to score. Lower pretrain_target_filter_min, or name more data."
+            )
         layout = self._device.layout(params, itertools.cycle(sample))
         del sample  # Or `tee` would hold every example for it.
         spread = Spread(self._device, weights)

@@ -19,10 +19,14 @@ def _preset(hidden_size: int, layers: int, learning_rate: float, num_epochs: int
     )
 
 
-registry.register_built_in("small", _preset(256, layers=3, learning_rate=1e-2, num_epochs=5))
-registry.register_built_in("base", _preset(768, layers=12, learning_rate=5e-3, num_epochs=5))
-# Lower, because a model of this size normally starts from published weights.
-registry.register_built_in("large", _preset(1024, layers=16, learning_rate=1e-3, num_epochs=3))
+SIZES = {
+    "small": _preset(256, layers=3, learning_rate=1e-2, num_epochs=5),
+    "base": _preset(768, layers=12, learning_rate=5e-3, num_epochs=5),
+    # Lower, because a model of this size normally starts from published weights.
+    "large": _preset(1024, layers=16, learning_rate=1e-3, num_epochs=3),
+}
+for _name, _params in SIZES.items():
+    registry.register_built_in(_name, _params)
 registry.register_built_in(
     "demo",
     Params(

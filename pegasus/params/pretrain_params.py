@@ -1,15 +1,16 @@
-"""The set for gap-sentence pre-training, and the params that only it has."""
+"""The sets for gap-sentence pre-training, and the params that only they have."""
 
 import dataclasses
 import math
 from typing import Any
 
 from pegasus.errors import UserError
-from pegasus.params import registry
+from pegasus.params import presets, registry
 from pegasus.params.fields import param
 from pegasus.params.public_params import split_patterns
 from pegasus.params.schema import Params
 
+_DEV_SHARE = 0.01  # A corpus of documents is large.
 _STRATEGIES = (
     "dynamic_rouge",
     "rouge",
@@ -56,14 +57,26 @@ class PretrainParams(Params):
         "How repeated N-grams count.",
         choices=("standard", "deduplicate", "log"),
     )
-    parser_rouge_stopwords_filename: str = param("shared", "english", "Words that scores ignore.")
+    parser_rouge_stopwords_filename: str = param(
+        "shared", "english", "A file of words that scores ignore; english, or empty."
+    )
     parser_rouge_noise_ratio: float = param(
         "shared", 0.2, "Noise on dynamic_rouge's scores.", at_least=0
     )
     parser_dynamic_mask_min_ratio: float = _share(0.33, "Least factor on the share of gaps.")
 
+    def masking(self) -> dict[str, Any]:
+        """Returns the values that decide a document's gaps."""
+        inherited = Params.__dataclass_fields__.keys() - {"seed"}
+        return {k: getattr(self, k) for k in self.__dataclass_fields__ if k not in inherited}
+
     def validate(self) -> None:
         super().validate()
+        if self.pretrain_target_filter_min >= self.max_target_len:
+            raise UserError(
+                f"pretrain_target_filter_min={self.pretrain_target_filter_min} would leave no "
+                f"example. Set it below max_target_len={self.max_target_len}."
+            )
         for prefix in ("parser_mask_word_by_", "parser_mask_sentence_by_"):
             total = sum(value for name, value in self.values().items() if name.startswith(prefix))
             if not math.isclose(total, 1, abs_tol=1e-6):
@@ -82,5 +95,19 @@ registry.register_built_in(
         batch_size=16,
         label_smoothing=0.0,
         beam_alpha=0.6,
+        dev_share=_DEV_SHARE,
     ),
 )
+# In the shapes of the size presets, which can then start from them.
+for _size in ("small", "base"):
+    _changes: dict[str, Any] = {
+        "max_target_len": 256,
+        "max_decode_len": 256,
+        "learning_rate": 1e-2,
+        "label_smoothing": 0.0,
+        "beam_alpha": 0.6,
+        "dev_share": _DEV_SHARE,
+    }
+    registry.register_built_in(
+        f"pegasus_{_size}", PretrainParams(**presets.SIZES[_size].values() | _changes)
+    )

@@ -1,15 +1,18 @@
 """A SentencePiece model under PEGASUS's numbering."""
 
+import functools
 import itertools
-from collections.abc import Iterable
-from typing import Any, Self
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar, Self
 
 import sentencepiece
 
 from pegasus import files
 from pegasus.errors import UserError
+from pegasus.text import words
 
 NEWLINE = "<n>"
+_SPACE_MARK = "\u2581"
 _CHARACTERS_A_PIECE = 8  # More than most text has.
 _MARGIN_PIECES = 32
 
@@ -25,7 +28,10 @@ class Vocabulary:
     pad_id = 0
     eos_id = 1
     ID_OFFSET = 103
-    _FIRST_TEXT_ID = 105
+    SENTENCE_MASK_ID = 2
+    WORD_MASK_ID = 3
+    FIRST_TEXT_ID = 105
+    _MASK_NAMES: ClassVar = {SENTENCE_MASK_ID: "mask_1", WORD_MASK_ID: "mask_2"}
 
     def __init__(self, model: bytes, encoder_type: str) -> None:
         self.model = model
@@ -44,8 +50,7 @@ class Vocabulary:
         except (RuntimeError, ValueError):
             raise UserError(f"{path} is not a SentencePiece model. {fix}") from None
         processor = vocabulary._processor
-        # Text must never give pieces 0 and 1, whatever they are called.
-        if not (processor.is_control(cls.pad_id) and processor.is_control(cls.eos_id)):
+        if (processor.pad_id(), processor.eos_id()) != (cls.pad_id, cls.eos_id):
             raise UserError(
                 f"{path} has pad_id={processor.pad_id()} and eos_id={processor.eos_id()}, but "
                 "PEGASUS needs 0 and 1. Set vocab_filename to a model trained with "
@@ -69,8 +74,29 @@ class Vocabulary:
 
     def encode(self, text: str, max_len: int) -> list[int]:
         """Returns the text's ids and EOS, cut to `max_len`."""
-        pieces = self._first_pieces(text, max_len)[:max_len]
-        return [*(piece + self.ID_OFFSET for piece in pieces), self.eos_id][:max_len]
+        return [*self.encode_bare(text, max_len), self.eos_id][:max_len]
+
+    def encode_bare(self, text: str, max_len: int) -> list[int]:
+        """Without EOS."""
+        return [piece + self.ID_OFFSET for piece in self._first_pieces(text, max_len)[:max_len]]
+
+    def word_spans(self, ids: Sequence[int]) -> list[list[int]]:
+        """Returns where each word starts and ends. Reserved ids belong to none."""
+        spans: list[list[int]] = []
+        for at, id_ in enumerate(ids):
+            if id_ >= self.FIRST_TEXT_ID:
+                if id_ in self._word_starts or not spans or spans[-1][1] < at:
+                    spans.append([at, at])
+                spans[-1][1] = at + 1
+        return spans
+
+    @functools.cached_property
+    def _word_starts(self) -> frozenset[int]:
+        return frozenset(
+            number + self.ID_OFFSET
+            for number, piece in enumerate(self.pieces())
+            if piece.startswith(_SPACE_MARK) or words.is_unspaced(piece[0])
+        )
 
     def _first_pieces(self, text: str, count: int) -> list[int]:
         """Returns at least `count` if there are so many, and reads no more than that takes."""
@@ -86,19 +112,19 @@ class Vocabulary:
                 return pieces
             size *= 4
 
-    def decode(self, ids: Iterable[int]) -> str:
+    def decode(self, ids: Iterable[int], names_masks: bool = False) -> str:
         """Returns the text before the first EOS, with a reserved id k written as <k>."""
         before_eos = itertools.takewhile(lambda id_: id_ != self.eos_id, map(int, ids))
-        parts = []
+        parts, names = [], self._MASK_NAMES if names_masks else {}
         runs = [
             (is_text, list(run))
-            for is_text, run in itertools.groupby(before_eos, self._FIRST_TEXT_ID.__le__)
+            for is_text, run in itertools.groupby(before_eos, self.FIRST_TEXT_ID.__le__)
         ]
         for is_text, run in runs:
             if is_text:
                 parts.append(self._processor.decode([id_ - self.ID_OFFSET for id_ in run]))
             else:
-                parts.extend(f"<{id_}>" for id_ in run)
+                parts.extend(f"<{names.get(id_, id_)}>" for id_ in run)
         # The original leaves a space outside a reserved id at either end.
         if runs and not runs[0][0]:
             parts.insert(0, "")

@@ -9,7 +9,8 @@ import sentencepiece
 from pegasus.errors import UserError
 from pegasus.text.vocabulary import NEWLINE, Vocabulary, newline_text
 
-_SAMPLE_CHARACTERS = 10_000_000
+_CHARACTERS_A_PIECE = 1000
+_LEAST_SAMPLE, _MOST_SAMPLE = 10_000_000, 100_000_000
 # So that a few huge documents cannot fill the sample.
 _CHARACTERS_OF_A_TEXT = 20_000
 # SentencePiece skips longer lines without a word, so they are cut, at a space if there is one.
@@ -19,8 +20,9 @@ _LINE = re.compile(rf".{{1,{_LINE_CHARACTERS}}}(?=\s|$)|.{{1,{_LINE_CHARACTERS}}
 
 def train_vocabulary(texts: Iterable[str], max_pieces: int, encoder_type: str) -> Vocabulary:
     """Learns from the start of `texts`. A small corpus gives fewer than `max_pieces`."""
+    size = min(max(_CHARACTERS_A_PIECE * max_pieces, _LEAST_SAMPLE), _MOST_SAMPLE)
     # Repeated documents slow the trainer down badly and teach it nothing.
-    lines = dict.fromkeys(_sample_lines(texts, newline_text(encoder_type)))
+    lines = dict.fromkeys(_sample_lines(texts, newline_text(encoder_type), size))
     if not lines:
         raise UserError("The training data holds no text to learn a vocabulary from. Check it.")
     model = io.BytesIO()
@@ -52,11 +54,11 @@ def train_vocabulary(texts: Iterable[str], max_pieces: int, encoder_type: str) -
     return Vocabulary(model.getvalue(), encoder_type)
 
 
-def _sample_lines(texts: Iterable[str], newline: str) -> Iterator[str]:
+def _sample_lines(texts: Iterable[str], newline: str, size: int) -> Iterator[str]:
     characters = 0
     for text in texts:
         start = text.strip()[:_CHARACTERS_OF_A_TEXT].replace("\n", newline)
         yield from filter(str.strip, _LINE.findall(start))
         characters += len(start)
-        if characters >= _SAMPLE_CHARACTERS:
+        if characters >= size:
             return

@@ -17,6 +17,10 @@ def spaced(text: str) -> str:
     return _CHARACTER.sub(r" \g<0> ", text)
 
 
+def is_unspaced(character: str) -> bool:
+    return bool(_CHARACTER.match(character))
+
+
 def words(text: str) -> list[str]:
     """Returns runs of letters and digits, without case."""
     return _WORD.findall(spaced(unicodedata.normalize("NFKC", text).casefold()))

@@ -18,10 +18,10 @@ def time_steps(learner: Learner, input_fn: InputFn, plan: Plan) -> dict[str, flo
     untimed, end = plan.segment_ends
     peak = learner.device.peak_flops_per_sec(plan.params)
     new_speedometer = functools.partial(Speedometer, plan.global_batch_size, peak)
-    with learner.fed(input_fn, plan, plan.options.call_end) as (loop, feeder):
+    with learner.fed(input_fn, plan, plan.options.call_end) as feeder:
         sums, speed = Sums(), new_speedometer()
         for call in feeder.calls():
-            outcome = loop.run(call.feed, lambda step: None)
+            outcome = learner.take(call, lambda step: None, lambda: False)
             sums.add(call, outcome)
             speed.add(call, outcome.steps)
             if learner.state.step <= untimed:

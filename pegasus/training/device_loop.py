@@ -78,7 +78,7 @@ class DeviceLoop:
 
         # A debugger follows the main thread.
         losses, norms, _ = (call() if self._eager else self._in_a_thread(call, wait_for)).T
-        self._state.advance(len(losses))
+        self._state.step += len(losses)
         return Outcome(losses, norms)
 
     def _in_a_thread(

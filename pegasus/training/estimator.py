@@ -19,6 +19,7 @@ from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.checkpoints.trained import TrainedModel
 from pegasus.data import index_cache, sources, stream
 from pegasus.data.blocks import Source
+from pegasus.data.examples import ExampleEncoder
 from pegasus.data.infeed import InputFn
 from pegasus.data.survey import Survey
 from pegasus.decoding.predictor import Predictor, Tally
@@ -27,6 +28,7 @@ from pegasus.errors import UserError
 from pegasus.evaluation import sets
 from pegasus.evaluation.evaluator import Evaluator
 from pegasus.models.selection import build_model
+from pegasus.params.pretrain_params import PretrainParams
 from pegasus.params.schema import Params
 from pegasus.provenance.log_file import LogFile
 from pegasus.text.vocabulary import Vocabulary
@@ -162,7 +164,20 @@ class Estimator:
         validation.finish(step)
 
     def _warn_of_the_data(self, source: Source, params: Params, vocabulary: Vocabulary) -> None:
-        survey = Survey.of_a_sample(source, params, vocabulary)
+        survey = Survey.of_a_sample(
+            source, ExampleEncoder.from_params(params, vocabulary), params.seed
+        )
+        if survey.documents:
+            _log.info(
+                f"Of {survey.documents:,} sampled documents, {survey.one_sentence:,} have one "
+                f"sentence, {survey.unpunctuated:,} no punctuation, and {survey.filtered:,} give "
+                "no example."
+            )
+        elif isinstance(params, PretrainParams):
+            _log.warning(
+                "The data has targets, so no gaps are made. To pre-train on its inputs, set "
+                "input_field and no target_field."
+            )
         scored = [
             (s.name, s.source.first(1000)) for s in self._validation.datasets if s.name != "train"
         ]

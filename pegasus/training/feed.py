@@ -24,6 +24,7 @@ Shares = Sequence[Sequence[MicroBatch]]
 class PackedStep(NamedTuple):
     shares: Shares
     flops: float
+    position: int  # In the data, after this step.
 
     @property
     def slots(self) -> int:
@@ -47,6 +48,7 @@ class Call(NamedTuple):
     feed: Feed
     slots: list[int]
     flops: list[float]
+    positions: list[int]
     seconds_waited: float = 0.0
 
 
@@ -100,7 +102,12 @@ class Feeder:
                         map(schedule, range(step, step + len(some))),
                     )
                     feed = make_feed(shares, rates, own)
-                    yield Call(feed, [s.slots for s in some], [s.flops for s in some])
+                    yield Call(
+                        feed,
+                        [s.slots for s in some],
+                        [s.flops for s in some],
+                        [s.position for s in some],
+                    )
                     step += len(some)
 
         self._calls = build()

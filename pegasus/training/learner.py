@@ -14,7 +14,7 @@ from pegasus.devices.device import Device
 from pegasus.models.interface import Model
 from pegasus.text.vocabulary import Vocabulary
 from pegasus.training import feed
-from pegasus.training.device_loop import DeviceLoop
+from pegasus.training.device_loop import DeviceLoop, Outcome
 from pegasus.training.plan import Plan
 from pegasus.training.state import TrainState
 from pegasus.training.step import Step
@@ -42,7 +42,7 @@ class Learner:
     @contextlib.contextmanager
     def fed(
         self, input_fn: InputFn, plan: Plan, call_end: Callable[[int, int], int]
-    ) -> Iterator[tuple[DeviceLoop, feed.Feeder]]:
+    ) -> Iterator[feed.Feeder]:
         """Yields once the data has proved readable."""
         device, seed = self.device, plan.params.seed
         encoder = ExampleEncoder.from_params(input_fn.params, self.vocabulary)
@@ -50,16 +50,26 @@ class Learner:
             # From the start of the data, so that a resume finds the same shape.
             sample = reader.shuffled(seed, position=0)
             layout = device.layout(input_fn.params, sample, device.replicas)
-            examples = reader.shuffled(seed, self.state.examples_seen)
+            examples = reader.with_positions(seed, self.state.examples_seen)
 
             def steps() -> Iterator[feed.PackedStep]:
                 while True:
-                    some = list(itertools.islice(examples, plan.global_batch_size))
+                    positions, some = zip(
+                        *itertools.islice(examples, plan.global_batch_size), strict=True
+                    )
                     shares = layout.deal(some, device.replicas)
-                    yield feed.PackedStep(shares, feed.flops(self.model, some))
+                    yield feed.PackedStep(shares, feed.flops(self.model, some), positions[-1])
 
             stops = self.state.step, plan.segment_ends, call_end
             with feed.Feeder(steps(), *stops, plan.schedule, device.own_replicas) as feeder:
-                loop = self._loop_for(layout)
+                self._loop = self._loop_for(layout)
                 feeder.wait()
-                yield loop, feeder
+                yield feeder
+
+    def take(
+        self, call: feed.Call, on_progress: Callable[[int], None], wants_to_stop: Callable[[], bool]
+    ) -> Outcome:
+        """Is called while the learner is `fed`."""
+        outcome = self._loop.run(call.feed, on_progress, wants_to_stop)
+        self.state.examples_seen = call.positions[outcome.steps - 1]
+        return outcome

@@ -33,7 +33,6 @@ class TrainState:
         with strategy.scope():
             self.variables = {name: tf.Variable(first_value(name)) for name in shapes}
         self._strategy, self._weight_names = strategy, list(specs)
-        self._global_batch_size = step.global_batch_size
         self.averaged = step.params.weight_averaging_decay > 0
         self.step = origin.counter(bundles.STEP)
         # The original kept no place in the data, so its runs go on from where ours would be.
@@ -48,10 +47,6 @@ class TrainState:
     def is_finite(self) -> bool:
         """Looks at squares, since a weight whose square overflows ruins the next step as well."""
         return all(np.isfinite(tf.nn.l2_loss(self._value(name))) for name in self._weight_names)
-
-    def advance(self, steps: int) -> None:
-        self.step += steps
-        self.examples_seen += steps * self._global_batch_size
 
     def snapshot(self, progress: Mapping[str, float]) -> dict[str, tf.Tensor]:
         """Returns a checkpoint's tensors in this host's memory, which later steps leave alone."""

@@ -18,7 +18,7 @@ from pegasus.errors import UserError
 from pegasus.progress import Progress
 from pegasus.provenance import start
 from pegasus.provenance.log_file import LogFile
-from pegasus.training.device_loop import DeviceLoop, Outcome
+from pegasus.training.device_loop import Outcome
 from pegasus.training.feed import Feeder
 from pegasus.training.learner import Learner
 from pegasus.training.metrics import MetricsLog
@@ -49,11 +49,11 @@ class Trainer:
     def train(self, input_fn: InputFn, log: LogFile) -> None:
         every_steps = self._validation.every_steps
         call_end = functools.partial(self._options.call_end, eval_every_steps=every_steps)
-        with self._learner.fed(input_fn, self._plan, call_end) as (loop, feeder):
+        with self._learner.fed(input_fn, self._plan, call_end) as feeder:
             # The saver is left first, so that no signal cuts its last write short.
             with StopRequest() as stop, self._saver:
                 self._begin(log)
-                stopped = self._take_steps(loop, feeder, stop)
+                stopped = self._take_steps(feeder, stop)
             if stopped or stop:
                 _log.info("Stopped at step %d. Run the same command to go on.", self._state.step)
                 self._hosts.part()
@@ -86,7 +86,7 @@ class Trainer:
                 "Use a --model_dir and a vocab_filename that every host reaches, as on gs://.",
             )
 
-    def _take_steps(self, loop: DeviceLoop, feeder: Feeder, stop: StopRequest) -> bool:
+    def _take_steps(self, feeder: Feeder, stop: StopRequest) -> bool:
         """Returns whether any host was told to stop."""
         options, plan, validation = self._options, self._plan, self._validation
         with (
@@ -96,7 +96,7 @@ class Trainer:
             # One of several hosts cannot leave between two calls, since the others would not.
             for call in feeder.calls(gives_up=lambda: bool(stop) and len(self._hosts) == 1):
                 with self._profiled(metrics.speed):
-                    outcome = loop.run(call.feed, progress.reach, lambda: bool(stop))
+                    outcome = self._learner.take(call, progress.reach, lambda: bool(stop))
                 step = self._state.step
                 self._saver.check()
                 self._count_skipped(outcome)

@@ -13,7 +13,15 @@ from typing import IO, NamedTuple
 
 from pegasus import charsets
 from pegasus.data.fields import NoSuchFields
-from pegasus.data.records import MOST_RECORD_BYTES, BadFile, BadRecord, Row, TextPair, too_large
+from pegasus.data.records import (
+    MOST_RECORD_BYTES,
+    BadFile,
+    BadRecord,
+    Row,
+    TextPair,
+    row_of,
+    too_large,
+)
 
 _log = logging.getLogger(__name__)
 
@@ -218,4 +226,4 @@ def _misquoted(error: csv.Error, first_line: int, lines: int) -> BadRecord:
 def _pair(cells: list[str], header: _Header, places: list[int]) -> TextPair | BadRecord:
     if len(cells) < header.width or any(map(str.strip, cells[header.width :])):
         return BadRecord(f"{len(cells)} cells, where the header has {header.width}. {_QUOTE_IT}")
-    return TextPair(*(cells[place] for place in places))
+    return row_of(cells[place] for place in places)

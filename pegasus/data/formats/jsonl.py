@@ -8,7 +8,7 @@ from typing import IO, Any, Self
 
 from pegasus.data import fields
 from pegasus.data.formats.lines import TextLines
-from pegasus.data.records import BadFile, BadRecord, TextPair
+from pegasus.data.records import BadFile, BadRecord, TextPair, row_of
 
 MOST_DEPTH = 200
 _ONE_A_LINE = "Write one JSON object on each line."
@@ -90,7 +90,7 @@ def first_choice(
 def pair_from(row: Any, names: Sequence[str]) -> TextPair:
     if not isinstance(row, dict):
         raise BadRecord("not a JSON object. Write each example as one.")
-    return TextPair(*(as_text(name, _value(row, name)) for name in names))
+    return row_of(as_text(name, _value(row, name)) for name in names)
 
 
 def as_text(name: str, value: Any) -> str:

@@ -6,7 +6,15 @@ from collections.abc import Iterator
 from typing import IO, ClassVar
 
 from pegasus import charsets
-from pegasus.data.records import MOST_RECORD_BYTES, BadFile, BadRecord, Row, TextPair, too_large
+from pegasus.data.records import (
+    MOST_RECORD_BYTES,
+    BadFile,
+    BadRecord,
+    Document,
+    Row,
+    TextPair,
+    too_large,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +35,7 @@ class TextLines:
         text = self.decoded(record)
         if "\0" in text:
             raise BadRecord("not text, since it holds a zero byte. Check the kind of the file.")
-        return TextPair(text.removesuffix("\n").removesuffix("\r"))
+        return Document(text.removesuffix("\n").removesuffix("\r"))
 
     def decoded(self, record: bytes) -> str:
         # On any line, since joining files with cat leaves the mark in the middle.

@@ -5,9 +5,10 @@ import struct
 from collections.abc import Iterator
 from typing import IO, ClassVar
 
-from pegasus.data.records import TextPair
+from pegasus.data.records import Document, TextPair
 
-_LENGTHS = struct.Struct("<II")
+# Of the input and the target, and whether there is a target.
+_LENGTHS = struct.Struct("<II?")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,12 +17,19 @@ class Packed:
 
     def write(self, pair: TextPair) -> bytes:
         inputs, targets = pair.inputs.encode(), pair.targets.encode()
-        return b"".join([_LENGTHS.pack(len(inputs), len(targets)), inputs, targets])
+        return b"".join(
+            [
+                _LENGTHS.pack(len(inputs), len(targets), not isinstance(pair, Document)),
+                inputs,
+                targets,
+            ]
+        )
 
     def split(self, stream: IO[bytes]) -> Iterator[bytes]:
         while lengths := stream.read(_LENGTHS.size):
-            yield lengths + stream.read(sum(_LENGTHS.unpack(lengths)))
+            yield lengths + stream.read(sum(_LENGTHS.unpack(lengths)[:2]))
 
     def parse(self, record: bytes) -> TextPair:
-        middle = _LENGTHS.size + _LENGTHS.unpack_from(record)[0]
-        return TextPair(record[_LENGTHS.size : middle].decode(), record[middle:].decode())
+        length, _, is_labelled = _LENGTHS.unpack_from(record)
+        middle, kind = _LENGTHS.size + length, TextPair if is_labelled else Document
+        return kind(record[_LENGTHS.size : middle].decode(), record[middle:].decode())

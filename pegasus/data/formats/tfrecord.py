@@ -12,7 +12,7 @@ import google_crc32c
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
 from pegasus.data import fields
-from pegasus.data.records import MOST_RECORD_BYTES, BadFile, BadRecord, TextPair, too_large
+from pegasus.data.records import MOST_RECORD_BYTES, BadFile, BadRecord, TextPair, row_of, too_large
 
 _HEADER = struct.Struct("<QI")  # The payload's length, and a checksum of that length.
 _FOOTER = struct.Struct("<I")  # A checksum of the payload.
@@ -59,7 +59,7 @@ class TfRecords:
         features = _features(record)
         if self.required and _text(features, self.required[0]) != self.required[1]:
             return None
-        pair = TextPair(*(_text(features, name) for name in self.fields))
+        pair = row_of(_text(features, name) for name in self.fields)
         return pair._replace(targets=pair.targets.strip()) if self.strip_targets else pair
 
 

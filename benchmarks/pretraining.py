@@ -1,0 +1,94 @@
+"""Compares fine-tuning on 1,000 examples after pre-training with the same from scratch.
+
+Usage: python -m benchmarks.pretraining --work_dir=DIR
+
+Each command resumes, so running it again goes on where it stopped.
+"""
+
+import argparse
+import json
+import pathlib
+import statistics
+import subprocess
+
+from benchmarks import workloads
+from pegasus.params import overrides
+from pegasus.params.fields import Value
+
+_BODIES = "tfds:aeslc-train#email_body"
+_MODEL: dict[str, Value] = {
+    "hidden_size": 128,
+    "filter_size": 512,
+    "num_heads": 4,
+    "num_encoder_layers": 2,
+    "num_decoder_layers": 2,
+    "max_input_len": 128,
+    "batch_size": 32,
+}
+_PRETRAINING: dict[str, Value] = {
+    "train_pattern": _BODIES,
+    "dev_pattern": "tfds:aeslc-validation#email_body",
+    "max_target_len": 48,
+    "dropout": 0.0,
+    "eval_max_predictions": 128,
+    "eval_every_ratio": 0.25,
+}
+_FINE_TUNING: dict[str, Value] = {
+    "train_pattern": "tfds:aeslc-train-take_1000",
+    "dev_pattern": "tfds:aeslc-validation",
+    "max_target_len": 16,
+    "train_steps": 250,
+    "eval_max_predictions": 128,
+}
+_SCORES = ("loss", "rouge1-F", "rouge2-F", "rougeL-F", "step")
+
+
+def pegasus(verb: str, values: dict[str, Value] | None = None, **flags: object) -> None:
+    if values:
+        flags["param_overrides"] = ",".join(f"{k}={overrides.spell(v)}" for k, v in values.items())
+    command = [*workloads.PEGASUS, verb, *(f"--{name}={value}" for name, value in flags.items())]
+    subprocess.run(command, check=True, stdout=2)
+
+
+def fine_tuned(model_dir: pathlib.Path, values: dict[str, Value], start: str) -> list[float]:
+    """Each run is scored at its own best checkpoint, since one from scratch overfits sooner."""
+    results = model_dir / "validation.json"
+    if not results.exists():
+        choice = {"eval_every_steps": 50, "best_metric": "loss", "train_init_checkpoint": start}
+        pegasus("train", values, params="small", model_dir=model_dir, **choice)
+        pegasus("evaluate", model_dir=model_dir, best=True, full=True, results=results)
+    scores = json.loads(results.read_text())["dev"]
+    return [scores[name] * (100 if "rouge" in name else 1) for name in _SCORES]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--work_dir", required=True, type=pathlib.Path)
+    parser.add_argument("--steps", type=int, default=3000, help="of pre-training")
+    parser.add_argument("--seeds", type=int, default=3, help="of fine-tuning")
+    args = parser.parse_args()
+    vocab, pretrained = args.work_dir / "bodies.model", args.work_dir / "pretrained"
+    if not vocab.exists():
+        pegasus("vocab", input=_BODIES, output=vocab, vocab_size=4000)
+    model = _MODEL | {"vocab_filename": str(vocab)}
+    values = model | _PRETRAINING | {"train_steps": args.steps}
+    pegasus("train", values, params="pegasus_small", model_dir=pretrained)
+
+    rows: dict[str, list[float]] = {}
+    for name, start in {"scratch": "", "pretrained": str(pretrained)}.items():
+        runs = {
+            f"{name}, seed {seed}": fine_tuned(
+                args.work_dir / f"from-{name}-{seed}", model | _FINE_TUNING | {"seed": seed}, start
+            )
+            for seed in range(args.seeds)
+        }
+        rows |= runs | {
+            f"{name}, mean": list(map(statistics.mean, zip(*runs.values(), strict=True)))
+        }
+    print(f"{'':20}{''.join(f'{name:>10}' for name in _SCORES)}")
+    for name, scores in rows.items():
+        print(f"{name:20}{''.join(f'{score:10.3f}' for score in scores)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""Trains a SentencePiece vocabulary on a sample of some data.
+
+Usage: pegasus vocab --input=PATTERN --output=FILE.model [--vocab_size=N]
+"""
+
+import os
+import sys
+
+if not __package__:  # Run as a file: the checkout need not be installed.
+    sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
+
+import logging
+
+from absl import flags
+
+from pegasus import files
+from pegasus.bin import _flags, _program
+from pegasus.data import sources, stream
+from pegasus.errors import UserError
+
+FLAGS = flags.FLAGS
+_log = logging.getLogger("pegasus.vocab")
+
+_flags.define_param_flags("A param set. If not given: the config's base, or pegasus_small.")
+flags.DEFINE_string("input", None, "Documents or examples. If not given: the set's train_pattern.")
+flags.DEFINE_string("output", None, "The file to make. It must not exist yet.", required=True)
+flags.DEFINE_integer("vocab_size", None, "Most pieces. If not given: the set's vocab_size.")
+
+
+def main(_: list[str]) -> None:
+    params = _flags.chosen_params(FLAGS.params, default="pegasus_small")
+    if FLAGS.input is not None:
+        params.train_pattern, params.dev_share = FLAGS.input, 0
+    if FLAGS.vocab_size is not None:
+        params.vocab_size = FLAGS.vocab_size
+    params.validate()
+    if not params.train_pattern:
+        raise UserError("No data is named. Pass --input, as in --input=corpus.txt.")
+    output = files.Output(FLAGS.output, "--output")
+    # A model is useless without the very vocabulary that it was trained with.
+    if not output.is_stream and output.path.exists():
+        raise UserError(
+            f"{output.path} exists, and a model may depend on it. Name another --output."
+        )
+    vocabulary = stream.new_vocabulary(sources.open_source(params.train_pattern, params), params)
+    with output.open() as file:
+        file.write(vocabulary.model)
+    pieces = len(vocabulary.pieces())
+    _log.info(f"Wrote {pieces:,} pieces. Use them with vocab_filename=%s.", FLAGS.output)
+    if pieces < params.vocab_size:
+        _log.warning(f"The data is too small for {params.vocab_size:,} pieces.")
+
+
+if __name__ == "__main__":
+    _program.run(main)

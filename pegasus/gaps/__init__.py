@@ -1,0 +1,1 @@
+"""Gap-sentence generation: turns a document into an input with gaps, and their text."""
