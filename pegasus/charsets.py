@@ -59,10 +59,10 @@ def fault(text: str, encoding: str) -> str:
     return ""
 
 
-def decode(data: bytes) -> str:
+def decode(data: bytes, encoding: str = "") -> str:
     """Returns a whole small file, with line feeds and no byte-order mark."""
     stream = io.BytesIO(data)
-    form = sniff(stream)
+    form = sniff(stream, encoding)
     text = opened(stream, form, "").read()
     if problem := fault(text, form.encoding) or ("not text. Save it as UTF-8." * ("\0" in text)):
         raise UnknownEncoding(problem)

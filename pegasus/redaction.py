@@ -5,38 +5,62 @@ import re
 
 MARK = "[redacted]"
 
-# A bare "token" ending would hide eos_token and mask_token.
-_NAME = (
-    r"(?:passw(?:or)?d|secret|credentials?|(?:api|access|private|secret)[_-]?key"
-    r"|(?:access|api|auth|bearer|hub|hf|gh|github|refresh|session)[_-]?token|(?<![\w-])token)"
+_SURE_NAME = re.compile(
+    r"(?i)(passw(or)?d|secret|credentials?|(api|access|private|secret)[_-]?key"
+    r"|(access|api|auth|bearer|refresh)[_-]?token)$"
 )
+# These also name eos_token and sort_key, so the value has to look the part.
+_LIKELY_NAME = re.compile(r"(?i)(token|key|sig|signature)$")
+_RANDOM_LOOKING = re.compile(r"(?=.*\d)[\w%+/=.~-]{16,}")
+# Code puts spaces around its =, and is left alone unless the value is a literal.
 _ASSIGNED = re.compile(
-    rf"""(?i)({_NAME}["']?(?:[ \t]*:[ \t]*str)?[ \t]*[=:][ \t]*)("[^"\n]*"|'[^'\n]*'|[^\s,&"']+)"""
+    r"""(?x) (?<![\w-]) (?P<name> [\w-]{1,60} ) ["']?
+    (?: (?: [ \t]*:[ \t]*str )? [ \t]*[=:][ \t]*
+        (?P<quote>["']) (?P<quoted> [^\n]{1,4096}? ) (?P=quote)
+      | (?: = | :[ \t] ) (?P<plain> [^\s,&;"'=()\[\]]++ =* ) (?![(\[]) )"""
 )
-_IN_A_URL = re.compile(r"(://[^\s/:@]*:)[^\s/@]+(?=@)")
+_IN_A_URL = re.compile(r"(://[^\s/:@]*:)[^\s,@]{1,256}(?:@[^\s,/@]+)*(?=@)|(://)[\w-]{16,}(?=@)")
 _KNOWN_FORMS = re.compile(
     r"\b(?:AKIA[0-9A-Z]{16}|AIza[\w-]{35}|(?:gh[pousr]|hf|github_pat)_\w{30,}"
     r"|(?:sk-|xox[abp]-|glpat-|ya29\.)[\w.-]{20,})"
     r"|(?<=Bearer )[\w.~+/=-]{12,}"
     r"|-----BEGIN [A-Z ]*PRIVATE KEY-----(?s:.*?)(?:-----END [A-Z ]*PRIVATE KEY-----|\Z)"
 )
-_SECRET_VARIABLE = re.compile(r"(?i)KEY|TOKEN|SECRET|PASSW|CREDENTIAL")
+_SECRET_VARIABLE = re.compile(r"(?i)(^|_)(KEY|TOKEN|SECRET|PASSW(OR)?D|PASS|CREDENTIALS?)(_|$)")
 # A shorter value, such as "true", would blank ordinary words.
 _LEAST_SECRET_LENGTH = 8
 
 
-def is_secret_name(name: str) -> bool:
-    return bool(re.search(f"(?i){_NAME}$", name))
-
-
-def without_passwords(text: str) -> str:
-    """For a value that must otherwise stay usable, such as a pattern."""
-    return _ASSIGNED.sub(rf"\1{MARK}", _IN_A_URL.sub(rf"\1{MARK}", text)) if "://" in text else text
+def is_secret(name: str, value: object) -> bool:
+    if not isinstance(value, str):
+        return False
+    return _is_named_so(name, value) or redacted(value) == MARK
 
 
 def redacted(text: str) -> str:
     for name, value in os.environ.items():
-        if _SECRET_VARIABLE.search(name) and len(value) >= _LEAST_SECRET_LENGTH:
+        is_long = len(value) >= _LEAST_SECRET_LENGTH
+        if is_long and _SECRET_VARIABLE.search(name) and not os.path.exists(value):
             text = text.replace(value, MARK)
-    text = _IN_A_URL.sub(rf"\1{MARK}", _KNOWN_FORMS.sub(MARK, text))
-    return _ASSIGNED.sub(rf"\1{MARK}", text)
+    text = _IN_A_URL.sub(rf"\1\2{MARK}", _KNOWN_FORMS.sub(MARK, text))
+    return _without_assigned(text)
+
+
+def _is_named_so(name: str, value: str) -> bool:
+    return bool(
+        _SURE_NAME.search(name) or (_LIKELY_NAME.search(name) and _RANDOM_LOOKING.fullmatch(value))
+    )
+
+
+def _without_assigned(text: str) -> str:
+    parts, done, at = [], 0, 0
+    while found := _ASSIGNED.search(text, at):
+        group = "quoted" if found["quoted"] else "plain"
+        name, value = found["name"], found[group]
+        # As in f(api_key=api_key) and api_key: str.
+        is_code = group == "plain" and (value.endswith(name) or value in ("str", "None"))
+        at = found.start(group)  # A value may hold assignments of its own.
+        if _is_named_so(name, value) and not is_code:
+            parts += [text[done:at], MARK]
+            done = at = found.end(group)
+    return "".join([*parts, text[done:]])

@@ -80,6 +80,8 @@ LAUGHS = (
     ("text", "message"),
     [
         ("values:\n  drop_out: 0", 'line 2: .*Did you mean "dropout"'),
+        ("values:\n  learning-rate: 1", 'Did you mean "learning_rate"'),
+        ("values:\n  remat: !!bool maybe", "remat must be true or false"),
         ("values:\n  seed: 1\n  seed: 2", "line 3: seed occurs twice"),
         ("values:\n  batch_size: 1.5", "line 2: batch_size must be a whole number"),
         ("values:\n  batch_size:", "line 2: batch_size must be a whole number"),

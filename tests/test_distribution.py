@@ -146,6 +146,19 @@ def test_a_signal_to_one_host_stops_all_at_one_saved_step(tmp_path):
     assert support.saved_steps(tmp_path) == [0, metrics(tmp_path)[-1]["step"]]
 
 
+def test_a_preemption_during_an_evaluation_is_no_failure(tmp_path):
+    slow = {"dev_pattern": "synthetic:train", "eval_max_predictions": 0, "train_steps": 10**6}
+    own = [*flags(tmp_path, 2, **slow), "--eval_every_steps=2"]
+    with two_hosts(own, own) as hosts:
+        support.read_until(hosts[0], "model.ckpt-2.")
+        for host in hosts:
+            host.terminate()
+        statuses, logs = finished(hosts)
+    assert set(statuses) <= {130, 143}, logs
+    assert support.saved_steps(tmp_path) == [0, 2]
+    assert not (tmp_path / "evaluations.jsonl").exists()
+
+
 @pytest.mark.parametrize(
     ("directory", "values", "message"),
     [("b", {}, "what they see in --model_dir"), ("a", {"seed": 1}, "their params")],

@@ -57,6 +57,8 @@ def test_the_worked_example(tmp_path):
         ),
         ("register_schedule('s')(lambda *a, n=1: 1)", "--param_overrides=s.n=x", "whole number"),
         ("register_schedule('s')(lambda *a, n=[]: 1)", "", "Give s.n a default of its type"),
+        ("register('demo')(lambda changes: None)", "", "gave None. Return the params"),
+        ("register('demo')(lambda changes: 1 / 0)", "", "failed at .*mine.py, line 2: ZeroDiv"),
         ("@register_model\ndef f(): pass", "", "needs a name"),
         (
             "register_schedule('s')(lambda *a: -1)",

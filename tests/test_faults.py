@@ -79,6 +79,30 @@ def test_three_damaged_checkpoints(home, finished):
     assert "damaged or missing" in (model_dir / "starts/0002/log.txt").read_text()
 
 
+def test_a_diverged_run_keeps_a_sound_checkpoint_and_can_go_back_to_it(home):
+    flags, model_dir = ["--overwrite_params", "--keep_checkpoint_max=1"], home / "run"
+    succeeds(home, "--train_steps_overrides=21")
+    result = train(home, *flags, "--save_checkpoints_steps=2", steps=200, learning_rate=30.0)
+    assert "far worse than guessing" in result.stderr
+    assert_error(result, 'after naming "model.ckpt-21", the last sound one, as model_checkpoint_')
+    ruined = saved_steps(model_dir)[-1]
+    state = model_dir / "checkpoint"
+    state.write_text(state.read_text().replace(f"ckpt-{ruined}", "ckpt-21", 1))
+
+    assert f"Going back from step {ruined}" in succeeds(home, *flags, steps=22)
+    assert saved_steps(model_dir) == [20, 21, 22]
+    assert (model_dir / f"model.ckpt-{ruined}.index.abandoned").exists()
+    assert support.metrics(model_dir)[-1]["loss"] < 7
+
+
+def test_epochs_are_counted_across_a_change_of_batch_size(home):
+    params = support.reference_params(**support.TINY, train_pattern=support.DEV, batch_size=16)
+    for epochs, last_step in [(7, 24), (8, 26)]:  # Five have been taken.
+        params.num_epochs = epochs
+        support.train(home / "run", params, None, overwrite_params=True)
+        assert saved_steps(home / "run")[-1] == last_step
+
+
 def test_a_full_disk(home, finished):
     model_dir = home / "run"
     (model_dir / "checkpoint").write_text('model_checkpoint_path: "model.ckpt-8"')
@@ -167,7 +191,8 @@ def test_a_finished_run_and_continue_learning(home):
 
 def test_overwrite_output(home):
     model_dir = home / "run"
-    for name in ("notes.txt", "text_metrics-20-.dev.txt", "eval_dev/events.out.tfevents.1"):
+    theirs = {"notes.txt", "plugins/mine.py", "model.ckpt-20.tar.gz", "results-2024-paper.json"}
+    for name in (*theirs, "text_metrics-20-.dev.txt", "eval_dev/events.out.tfevents.1"):
         (model_dir / name).parent.mkdir(exist_ok=True)
         (model_dir / name).write_text("kept?")
     assert_refused(home, "clears only a run", "--overwrite_output", "--model_dir=.")
@@ -179,9 +204,8 @@ def test_overwrite_output(home):
     assert [line["step"] for line in support.metrics(model_dir)] == [2]
     assert list(support.board(model_dir)["loss"]) == [2]
     assert [path.name for path in model_dir.glob("starts/*")] == ["0001"]
-    assert [p.name for p in model_dir.rglob("*") if p.is_file() and p.read_bytes() == b"kept?"] == [
-        "notes.txt"
-    ]
+    kept = [path for path, content in snapshot(model_dir).items() if content == b"kept?"]
+    assert {str(path.relative_to(model_dir)) for path in kept} == theirs
     assert run(*PEGASUS, "summarize", f"--model_dir={model_dir}", "--text=Hi").returncode == 0
 
 
@@ -218,7 +242,8 @@ def test_steps_that_are_not_finite_are_skipped_until_there_are_too_many(tmp_path
     support.write_jsonl(tmp_path / "data.jsonl", [bad])
     succeeds(tmp_path, *flags, steps=30, **values)
     # The streak began before this start.
-    assert_error(train(tmp_path, *flags, steps=45, **values), "finite by step 40. Lower learning_")
+    assert_error(train(tmp_path, *flags, steps=45, **values), "finite. Lower learning_rate")
+    assert saved_steps(tmp_path / "run")[-1] == 36
     last = support.tensors(tmp_path / "run/model.ckpt-36")
     np.testing.assert_array_equal(last["embeddings/weights"], weights["embeddings/weights"])
     assert "ERROR The loss" in (tmp_path / "run/starts/0003/log.txt").read_text()

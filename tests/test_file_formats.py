@@ -163,6 +163,7 @@ def test_a_tsv_without_quoting(read):
     pairs = [('"Stop," she said', 'a 12" screen'), ('"Never closed', "b"), ("c", '"d"')]
     text = "source\ttarget\n" + "".join(f"{i}\t{t}\n" for i, t in pairs)
     assert read("x.tsv", text) == pairs
+    assert read("x.tsv", f"{text}ragged", max_bad_records=1) == pairs
 
 
 @pytest.mark.parametrize(
@@ -231,6 +232,26 @@ def test_empty_rows_are_counted_and_stay_in_line_for_summaries(read, log):
     assert read("x.jsonl", rows) == [("a", "b")]
 
 
+def test_rows_to_summarize_keep_their_places(read, tmp_path):
+    files = {
+        "x.tsv": 'text\na, b\n""\n\nc',
+        "x.jsonl": '{"text": "a, b"}\n{"te\n{"text": "c"}',
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+        rows = sources.open_inputs(name, Params(max_bad_records=1)).texts()
+        assert [row.inputs for row in rows] == ["a, b", "", "c"]
+
+
+def test_a_directory_as_spark_leaves_it(read, tmp_path):
+    (tmp_path / "out.csv").mkdir()
+    (tmp_path / "out.csv/_SUCCESS").write_text("done")
+    read("out.csv/part-0_10:30.csv", table(PAIRS))
+    with pytest.raises(UserError, match=r"as in out.csv/\*\.csv"):
+        sources.open_source("out.csv")
+    assert all_texts(sources.open_source("csv:out.csv/*")) == PAIRS
+
+
 def test_line_aligned_files(read, tmp_path):
     (tmp_path / "x.tgt").write_bytes("é\r\n\r\nc\r\n\r\n".encode("cp1252"))
     assert read("x.src", "a\rstray\u2028\nb\nc") == [("a\rstray\u2028", "é"), ("c", "c")]
@@ -291,6 +312,12 @@ FATAL = [
     ("x.tsv", 'text\tsummary\n"a\tb\nc"\td\n', "line 2: .*could be one row or several"),
     ("x.json", '[{"text": "a", "summary": "b"}\n{}]', "line 2: not JSON: a comma"),
     ("x.json", '[\n{"text": \'a\', "summary": "long enough"}]', r"line 2: not JSON \(Expecting"),
+    ("x.csv", "id,a,b\n1,text,summary\n2,c,d", r"line 1: no well-known .*found: id, a, b"),
+    ("x.tsv", '"text"\t"summary"\n"a \\"b\\" c"\t"d"', "line 2: quotes are escaped as"),
+    ("x.tsv", 'text\tsummary\n"a\tb\nc"\td\nodd', "line 2: .*could be one row"),
+    ("x.json", '{"text": ["a", "b"], "summary": ["c", "d"]}', "one object holds all"),
+    ("x.json", '{"data": [{"text": "a", "summary": "b"}]}', "one object holds all"),
+    ("x.csv.gz", gzip.compress(b"a,b\n1,2\n3,4")[:-9], "line 1: no well-known"),
     ("x.json", "[" * 100_000, "line 1: too deeply nested"),
     ("x.csv", b"PK\x03\x04....", "a workbook"),
     ("x.csv", b"PAR1\x15\x04", "Name it as parquet:x.csv"),

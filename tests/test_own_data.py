@@ -47,6 +47,25 @@ def test_the_held_out_share_depends_on_the_inputs_alone(tmp_path):
     ]
 
 
+def test_a_capped_share_comes_from_all_over_and_is_never_trained_on(tmp_path):
+    pattern = write_jsonl(tmp_path / "a.jsonl", NUMBERED)
+    (dev,) = sets.open_all(["dev"], Params(train_pattern=pattern))
+    thirds = [int(pair.targets.split()[1]) // 1000 for pair in dev.capped(9).source.texts()]
+    assert (len(thirds), set(thirds)) == (9, {0, 1, 2})
+
+    assert split(pattern, dev_pattern=f"heldout:{pattern}") == split(pattern)
+    small = write_jsonl(tmp_path / "b.jsonl", NUMBERED[:99])
+    train, held = split(f"mix:{pattern}+{small}")
+    assert not set(train) & set(held)
+
+    values = {"train_pattern": pattern, "dev_pattern": support.DEV, **support.TINY}
+    support.train(tmp_path / "run", support.reference_params(**values), 1)
+    flags = [f"--model_dir={tmp_path}/run", "--param_overrides=dev_pattern="]
+    assert_error(run(*PEGASUS, "evaluate", *flags), "There is no dev set")
+    with pytest.raises(UserError, match=r"dev_share=0.05 \(was 0.0\)"):
+        support.train(tmp_path / "run", support.reference_params(**values | {"dev_pattern": ""}), 2)
+
+
 def test_nothing_is_held_out_with_a_dev_set_or_of_a_small_file(tmp_path):
     pattern = write_jsonl(tmp_path / "a.jsonl", NUMBERED)
     assert split(pattern, dev_pattern=support.DEV)[0] == NUMBERED

@@ -10,7 +10,7 @@ from tests import support
 from tests.support import PEGASUS, TINY, run
 
 # In two parts, so that no scanner takes this file for a leak.
-SECRET, TOKEN = "correct-horse" + "-battery", "hf_" + "x" * 34
+SECRET, TOKEN = "correct-horse" + "-battery-9", "hf_" + "x" * 34
 
 
 def git(directory, *arguments):
@@ -45,12 +45,14 @@ def test_a_start_is_explained_and_holds_no_secret(tmp_path):
     assert tf.__version__ in (
         about["packages"].get(f"tensorflow{end}") for end in ("", "_tpu", "-tpu")
     )
+    assert about["options"]["device"]["iterations_per_loop"] == 1000
     assert (about["devices"]["names"], about["first_step"]) == (["CPU:0"], 0)
     commit = git(tmp_path, "rev-parse", "HEAD")
     assert about["git"] == {
         "commit": commit,
         "branch": "trial",
-        "diff_is_whole": True,
+        "diff_is_whole": False,
+        "left_out": [".env"],
         "untracked": ["new.py"],
     }
     git(tmp_path, "checkout", ".")
@@ -85,6 +87,13 @@ def test_a_library_call_keeps_its_log_and_shows_no_more_than_was_asked(
         "https://me:{}@example.com/x",
         "https://example.com/x?access_token={}&b=2",
         "Authorization: Bearer {}",
+        "--param_overrides=train_pattern=db:host=h password={}",
+        "https://{}@example.com/x",
+        "sql://me:p@{}@example.com/x",
+        "sql://me:a/{}@example.com/x",
+        "https://example.com/x?X-Amz-Signature={}",
+        "WANDB_KEY={}",
+        "password: {}",
         "+-----BEGIN RSA PRIVATE " + "KEY-----\n+{}\n",
     ],
 )
@@ -92,6 +101,11 @@ def test_forms_of_credentials(form):
     assert SECRET not in redaction.redacted(form.format(SECRET))
 
 
-def test_ordinary_text_is_left_alone():
+def test_ordinary_text_is_left_alone(monkeypatch):
+    monkeypatch.setenv("TOKENIZER_DIR", "/data/models")
+    code = (
+        'if token == "a": token = tokens[0]; f(api_key=api_key, password=ask(), sep_token="</s>")'
+    )
+    assert redaction.redacted(f"{code} /data/models") == f"{code} /data/models"
     text = "eos_token=1,max_tokens=5,parser_mask_word_by_msk_token_prob=0.8 gs://b/a@1 key=3"
     assert redaction.redacted(text) == text

@@ -58,7 +58,7 @@ def test_the_command_scores_prints_and_keeps_the_best(first_run):
     final = json.loads((model_dir / "final.json").read_text())
     assert final == evaluations(model_dir)[-1]["results"]
     assert {name: scores["examples"] for name, scores in final.items()} == {"dev": 12, "other": 12}
-    assert "Scored dev at step 6, first 12 of 32 examples: loss" in log
+    assert "Scored dev at step 6, 12 of 32 examples: loss" in log
     assert log.count("Reference: budget approved") == 3
     board = support.board(model_dir / "validation_dev")
     assert board["loss"][7] == pytest.approx(final["dev"]["loss"])

@@ -70,9 +70,8 @@ def open_device(options: DeviceOptions) -> "Device":
     return selection.open_device(options)
 
 
-def define_param_flags(params: str | None = "A param set; `pegasus params` lists them.") -> None:
-    if params:
-        flags.DEFINE_string("params", None, params)
+def define_param_flags(params: str = "A param set; `pegasus params` lists them.") -> None:
+    flags.DEFINE_string("params", None, params)
     flags.DEFINE_string("config", None, "A YAML file with a base set and changes to it.")
     flags.DEFINE_string("param_overrides", None, "Changes on top, as name=value,name=value.")
     flags.DEFINE_list(

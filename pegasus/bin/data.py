@@ -79,8 +79,10 @@ def _encoder(source: Source, params: Params) -> ExampleEncoder:
 
 
 def _report(source: Source, params: Params) -> None:
-    named = {"dev": sources.dev_pattern(params), "test": params.test_pattern}
+    named = {"dev": params.dev_pattern, "test": params.test_pattern}
     others = {name: sources.open_source(p, params) for name, p in named.items() if p}
+    if not params.dev_pattern and (held_out := sources.open_held_out(params)):
+        others = {"dev": held_out} | others
     output = None
     if FLAGS.results is not None:
         precious = sources.files_of(params.train_pattern, *named.values())

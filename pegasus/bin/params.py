@@ -18,12 +18,12 @@ from pegasus.params.schema import Params
 
 FLAGS = flags.FLAGS
 
-_flags.define_param_flags(params=None)
+_flags.define_param_flags("The set, in place of NAME.")
 
 
 def main(names: list[str]) -> None:
-    if names or FLAGS.config:
-        params = _flags.chosen_params(names[0] if names else None)
+    if names or FLAGS.params or FLAGS.config:
+        params = _flags.chosen_params(names[0] if names else FLAGS.params)
         params.validate()
         rows = [
             [f"{name}={overrides.spell(value)}", f"# {params.field(name).metadata['meaning']}"]

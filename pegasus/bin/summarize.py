@@ -81,16 +81,17 @@ def _documents(params: Params) -> tuple[Iterable[Iterable[str]], int]:
     if FLAGS.input:
         source = sources.open_inputs(FLAGS.input, params)
         return [(pair.inputs for pair in source.texts())], len(source)
+    encoding = params.text_encoding
     if FLAGS.interactive:
-        return ([text] for text in _typed_lines()), 0
+        return ([text] for text in _typed_lines(encoding)), 0
     if FLAGS.text is not None:
         return [[_text(os.fsencode(FLAGS.text), "--text")]], 1
-    return [[_text(sys.stdin.buffer.read(), "Standard input")]], 1
+    return [[_text(sys.stdin.buffer.read(), "Standard input", encoding)]], 1
 
 
-def _typed_lines() -> Iterator[str]:
+def _typed_lines(encoding: str) -> Iterator[str]:
     if not sys.stdin.isatty():
-        yield from (_text(line, "Standard input") for line in sys.stdin.buffer)
+        yield from (_text(line, "Standard input", encoding) for line in sys.stdin.buffer)
         return
     # Besides editing, this lifts the terminal's limit of 4,096 characters a line.
     with contextlib.suppress(ImportError):
@@ -102,9 +103,9 @@ def _typed_lines() -> Iterator[str]:
     print(file=sys.stderr)
 
 
-def _text(data: bytes, origin: str) -> str:
+def _text(data: bytes, origin: str, encoding: str = "") -> str:
     try:
-        return charsets.decode(data).rstrip("\r\n")
+        return charsets.decode(data, encoding).rstrip("\r\n")
     except charsets.UnknownEncoding as error:
         raise UserError(f"{origin} is {error}") from None
 

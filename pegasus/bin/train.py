@@ -98,7 +98,7 @@ def main(_: list[str]) -> None:
         params.parser, params.train_pattern, "train", parallelism=FLAGS.train_infeed_parallelism
     )
     estimator = estimator_utils.create_estimator(
-        model_dir=FLAGS.model_dir or os.devnull * FLAGS.benchmark,
+        model_dir=os.devnull if FLAGS.benchmark else FLAGS.model_dir or "",
         params=params,
         **_flags.device_values(),
         train_init_checkpoint=FLAGS.train_init_checkpoint,

@@ -15,7 +15,6 @@ from pegasus.errors import UserError
 
 _PAUSES_TO_SHOW = (0, 1, 2, 4, 8)
 _BUNDLE_SUFFIX = r"\.(index|meta|data-\d+-of-\d+)"
-_DAMAGED = ".damaged"
 # TensorFlow's CheckpointState, as text. Only the last part of each path is used, because the
 # original recorded absolute ones and directories get moved.
 _STATE_LINE = re.compile(r'^\s*(#?\w+):\s*"(?:.*/)?(.*)"\s*$', re.MULTILINE)
@@ -48,11 +47,7 @@ class CheckpointList:
         """Starts with the one that the list names as the newest, even if that is not there."""
         if not self.directory.is_dir():
             return []
-        steps = {
-            int(number[1])
-            for index in files.named(self.directory, "model.ckpt-*.index")
-            if (number := re.fullmatch(r"model\.ckpt-(0|[1-9][0-9]*)\.index", index.name))
-        }
+        steps = self.steps()
         names = [*filter(self._exists, self._listed(_WRITING)), *self._listed(_NEWEST)]
         named = [self.directory / name for name in names[:1]]
         limit = step_in_name(named[0]) if named else None
@@ -87,13 +82,20 @@ class CheckpointList:
         if newest := self.newest():
             self._write(newest.name, [name for name in self._kept() if name != self.at(step).name])
 
-    def fall_back(self, good: files.Path, damaged: Iterable[files.Path]) -> None:
-        """Renames the damaged ones, so that nothing reads or deletes them."""
-        names = [prefix.name for prefix in damaged]
-        self._write(good.name, [name for name in self._kept() if name not in names])
+    def set_aside(self, prefixes: Iterable[files.Path], newest: files.Path, reason: str) -> None:
+        """Renames their files, so that nothing reads or deletes them."""
+        names = [prefix.name for prefix in prefixes]
+        self._write(newest.name, [name for name in self._kept() if name not in names])
         for name in names:
             for file in self.files_of(name):
-                file.replace(file.with_name(file.name + _DAMAGED))
+                file.replace(file.with_name(f"{file.name}.{reason}"))
+
+    def steps(self) -> set[int]:
+        return {
+            int(number[1])
+            for index in files.named(self.directory, "model.ckpt-*.index")
+            if (number := re.fullmatch(r"model\.ckpt-(0|[1-9][0-9]*)\.index", index.name))
+        }
 
     def sweep(self) -> None:
         """Deletes what was being written or deleted when a trainer died."""

@@ -81,9 +81,23 @@ class Origin:
         if self.replaces and self.run.facts():
             self.run.clear(vocabulary)
             _log.info("Cleared the earlier run from %s.", self.run.path)
-        if self.bundle and self.damaged:
-            with self.run.writing():
-                self.run.checkpoints.fall_back(self.bundle.prefix, self.damaged)
+        if not (self.bundle and self.resumes):
+            return
+        checkpoints, prefix, step = (
+            self.run.checkpoints,
+            self.bundle.prefix,
+            self.counter(bundles.STEP),
+        )
+        with self.run.writing():
+            if self.damaged:
+                checkpoints.set_aside(self.damaged, prefix, "damaged")
+            # Or they would pass for this start's, and push its own out of the rotation.
+            later = [other for other in checkpoints.steps() if other > step]
+            if later := [other for other in later if checkpoints.at(other) != prefix]:
+                checkpoints.set_aside(map(checkpoints.at, later), prefix, "abandoned")
+                _log.warning(
+                    "Going back from step %d. Later files are now *.abandoned.", max(later)
+                )
 
     def vocabulary(self, params: Params) -> Vocabulary | None:
         """Returns None only for a fresh run, which is free to train one."""

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,23 +26,17 @@ _RECORD_TYPES = {
     "global_batch_size": int,
     "warmup_steps": int,
     "data": dict,
+    "batch_size_since": list,
 }
 _EVENTS = "events.out.tfevents.*"
 # What training and evaluation make, in an order that never leaves a checkpoint half there.
 _PRODUCTS = (
-    "model.ckpt-*.index",
-    "checkpoint",
-    "model.ckpt-*",
-    "best.json",
-    "metrics.jsonl",
-    "evaluations.jsonl",
-    "data-index.json",
-    "starts",
-    "plugins",
-    _EVENTS,
-    *(f"{kind}-[0-9]*-*.txt" for kind in ("inputs", "targets", "predictions", "text_metrics")),
-    "results-[0-9]*-*.json",
-    "report-[0-9]*-*.html",
+    r"model\.ckpt-\d+\.index",
+    r"checkpoint|best\.json|data-index\.json|(metrics|evaluations)\.jsonl",
+    r"model\.ckpt-\d+\.(index|meta|data-\d+-of-\d+)(\.tempstate\d+|\.damaged|\.abandoned)?",
+    r"events\.out\.tfevents\..*",
+    r"(inputs|targets|predictions|text_metrics|results|report)-\d+-"
+    r"(eval_decode_.*|.*\..+)\.(txt|json|html)",
 )
 
 
@@ -133,8 +128,12 @@ class RunDirectory:
         """Readies the directory for a new run. Files that the trainer did not make stay."""
         with self.writing():
             for pattern in _PRODUCTS:
-                for path in files.named(self.path, pattern):
-                    files.remove(path)
+                for path in files.named(self.path, "*"):
+                    if re.fullmatch(pattern, path.name) and not path.is_dir():
+                        path.unlink()
+            traces = files.named(self.path / "plugins/profile", "[0-9]*")
+            for path in [*files.named(self.path / "starts", "[0-9]*"), *traces]:
+                files.remove(path)
             for board in filter(files.is_own_directory, files.named(self.path, "*")):
                 events = [] if (board / _RECORD).exists() else files.named(board, _EVENTS)
                 if events and events == files.named(board, "*"):
@@ -145,10 +144,13 @@ class RunDirectory:
     def mark_best(self, record: Mapping[str, Any]) -> None:
         self._write_json("best.json", record)
 
-    def save(self, step: int, tensors: Mapping[str, tf.Tensor], keep: int) -> files.Path:
-        """Keeps the last `keep` checkpoints, the best, and those at the ends of segments."""
+    def save(
+        self, step: int, tensors: Mapping[str, tf.Tensor], keep: int, also: int | None = None
+    ) -> files.Path:
+        """Keeps the last `keep` checkpoints, the best, the ends of segments and step `also`."""
         best = self.best()
         spared = [*self.facts().get("segment_ends", []), *([best["step"]] if best else [])]
+        spared += [] if also is None else [also]
         with self.writing():
             files.sync(self.metrics.path)  # A resume counts on the lines up to its step.
             return self.checkpoints.add(step, tensors, keep, spared)

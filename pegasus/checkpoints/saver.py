@@ -26,9 +26,11 @@ class Saver:
         with self._thread:
             self.wait()
 
-    def save(self, step: int, snapshot: Callable[[], Mapping[str, tf.Tensor]]) -> None:
+    def save(
+        self, step: int, snapshot: Callable[[], Mapping[str, tf.Tensor]], also_keep: int | None
+    ) -> None:
         self.wait()
-        self._writing = self._thread.submit(self._write, step, snapshot())
+        self._writing = self._thread.submit(self._write, step, snapshot(), also_keep)
 
     def check(self) -> None:
         """Raises the error of a write that has failed."""
@@ -40,5 +42,5 @@ class Saver:
         if writing:
             writing.result()
 
-    def _write(self, step: int, tensors: Mapping[str, tf.Tensor]) -> None:
-        _log.info("Saved %s.", self._run.save(step, tensors, self._keep))
+    def _write(self, step: int, tensors: Mapping[str, tf.Tensor], also_keep: int | None) -> None:
+        _log.info("Saved %s.", self._run.save(step, tensors, self._keep, also_keep))

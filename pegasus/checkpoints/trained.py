@@ -79,6 +79,7 @@ def saved_params(run: RunDirectory) -> Params:
         params = saved.restored(values)
     except UserError as error:
         raise UserError(f"{run.path / 'run.json'}: {error}") from None
+    params.dev_share = params.held_out_share  # No override can make trained-on rows the dev set.
     if run.vocabulary_file.exists():
         params.vocab_filename = ""  # The file that it was copied from may be long gone.
     return params

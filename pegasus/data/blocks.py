@@ -17,16 +17,13 @@ from pegasus.data.records import Format, TextPair, rows_of
 from pegasus.data.selection import Fate, Selection
 from pegasus.errors import UserError
 
-# Held-out records are gathered one by one, and each evaluation reads the first of them twice.
-_HELD_OUT_BLOCKS_KEPT = 8
-
 
 @dataclasses.dataclass(eq=False)
 class DataFile:
     name: str
     format: Format
     selection: Selection
-    read_range: Callable[[int, int], bytes]
+    read_spans: Callable[[Sequence[int]], bytes]  # Takes start, end, start, end and so on.
     make_index: Callable[[], Index]
     identity: str = ""  # If its index may be cached: changes whenever the file does.
     stamp: str = ""  # If it is indexed late, in even blocks: stands for its content.
@@ -58,9 +55,8 @@ class DataFile:
         """Returns those records, as if they were a file of their own."""
         spans = self.index.spans
 
-        @functools.lru_cache(_HELD_OUT_BLOCKS_KEPT)
-        def gather(first: int, end: int) -> bytes:
-            return b"".join(self.read_range(*spans[at : at + 2]) for at in range(first, end, 2))
+        def gather(bounds: Sequence[int]) -> bytes:
+            return self.read_spans(spans[slice(*bounds)])
 
         own = Index(self.index.held_out, Blocks([0]), [], index.Skipped())
         return DataFile(self.name, self.format, Selection(), gather, lambda: own)
@@ -106,7 +102,7 @@ class Block:
                 "set lists. Copy or prepare it again."
             )
         number, held = file.block_at(examples.start)
-        data = file.read_range(*blocks.offsets[number : number + 2])
+        data = file.read_spans(blocks.offsets[number : number + 2])
         wanted = range(examples.start - held.start, examples[-1] + 1 - held.start, examples.step)
         return RawBlock(
             file.name,
@@ -170,17 +166,19 @@ class Source:
         for block in self.blocks():
             yield from block.read().texts()
 
-    def first(self, count: int) -> "Source":
-        """Of a mixture, takes the first of each member, by their weights."""
-        if not self.members or len(self) <= count:
-            return self if len(self) <= count else self.subset(1, count)
+    def first(self, count: int, spread: bool = False) -> "Source":
+        """Of a mixture, takes from each member by its weight. `spread` takes every so-manyth."""
+        if len(self) <= count:
+            return self
+        if not self.members:
+            return self.subset(len(self) // max(count, 1) if spread else 1, count)
         taken, weight_left = {}, sum(member.weight for member in self.members)
         # Those that run out come first, so that the others make up for them.
         for at, (source, weight) in sorted(
             enumerate(self.members), key=lambda m: len(m[1][0]) / m[1][1]
         ):
             share = min(math.ceil(count * weight / weight_left - 1e-9), count)
-            taken[at] = Member(source.subset(1, share), weight)
+            taken[at] = Member(source.first(share, spread), weight)
             count, weight_left = count - len(taken[at].source), weight_left - weight
         return Source.mixture([taken[at] for at in sorted(taken)])
 

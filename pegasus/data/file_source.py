@@ -6,18 +6,18 @@ import functools
 import hashlib
 import logging
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import IO
 
 from pegasus import charsets, files
 from pegasus.data import index, streams
 from pegasus.data.blocks import DataFile
-from pegasus.data.fields import Fields
+from pegasus.data.fields import Fields, NoSuchFields
 from pegasus.data.formats import delimited, json_array, lines, parquet
 from pegasus.data.formats.jsonl import JsonLines
 from pegasus.data.formats.tfrecord import TfRecords
 from pegasus.data.index import Index
-from pegasus.data.records import BadFile, BadRecord, Format, Row, rows_of
+from pegasus.data.records import BadFile, BadRecord, Document, Format, Row, rows_of
 from pegasus.data.selection import Selection
 from pegasus.data.spool import Spool
 from pegasus.errors import UserError
@@ -44,11 +44,13 @@ def reported(path: files.Path) -> contextlib.AbstractContextManager[None]:
     return files.reported(f"read {path}", "Check the file and the pattern.")
 
 
-def read_range(path: files.Path, start: int, end: int) -> bytes:
+def read_spans(path: files.Path, bounds: Sequence[int]) -> bytes:
+    pieces = []
     with reported(path), path.open("rb") as stream:
-        stream.seek(start)
-        data: bytes = stream.read(end - start)
-    return data
+        for start, end in zip(bounds[::2], bounds[1::2], strict=True):
+            stream.seek(start)
+            pieces.append(stream.read(end - start))
+    return b"".join(pieces)
 
 
 class Opener:
@@ -94,6 +96,9 @@ class Opener:
                 if targets:
                     rows = lines.side_by_side(rows, self._rows(targets, stack)[1], str(targets))
                 pairs = index.well_formed(name, rows, reading.most_bad, skipped)
+                if reading.most_bad and not reading.fields.labelled:
+                    # A bad row gets an empty answer, so that the others line up.
+                    pairs, in_place = (pair or Document("") for pair in pairs), None
                 if in_place and not targets:
                     made = index.build(pairs, opened.tell, reading.selection, skipped)
                     made.fields = list(self._chosen)
@@ -102,6 +107,8 @@ class Opener:
                     file = self._spool.add(name, pairs, reading.selection, skipped)
         except BadRecord as error:
             raise UserError(f"{name}: {error}") from None
+        except UnicodeError as error:
+            raise UserError(f"{name} cannot be decoded ({error}). Check text_encoding.") from None
         if self._chosen and self._is_news(self._chosen):
             reading.fields.warn_of_others(name, self._chosen)
         return file
@@ -161,7 +168,7 @@ class Opener:
     def _in_place(
         self, path: files.Path, file_format: Format, made: Index, identity: str
     ) -> DataFile:
-        read = functools.partial(read_range, path)
+        read = functools.partial(read_spans, path)
         return DataFile(
             str(path), file_format, self._reading.selection, read, lambda: made, identity
         )
@@ -200,8 +207,11 @@ def _checked_for_a_cut(rows: Iterator[Row], opened: streams.Opened) -> Iterator[
         if last:
             yield last
         last = row
-        if isinstance(row.content, BadFile) and not opened.is_cut_short:
-            break
+        # Damage can be the cut's doing, but wrong columns cannot.
+        is_fatal = isinstance(row.content, NoSuchFields if opened.is_cut_short else BadFile)
+        if is_fatal:
+            yield row
+            return
     if opened.is_cut_short:
         cut = BadRecord("the gzip file ends in the middle, about here. Copy it again.")
         yield (last or Row("line", 1, cut))._replace(content=cut)

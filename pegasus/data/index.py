@@ -9,6 +9,7 @@ from pegasus.data.selection import Fate, Selection
 from pegasus.errors import UserError
 
 BLOCK_EXAMPLES = 128
+_HELD_OUT_BLOCK = 16  # They lie far apart, and an evaluation takes only some.
 _BLOCK_CHARACTERS = 4 * 2**20
 _MOST_SHOWN = 3
 
@@ -75,7 +76,7 @@ def build(
 ) -> Index:
     """`tell` gives the offset after the last pair. Blocks that are not even end early if large."""
     start, spans = tell(), list[int]()
-    kept, held_out = _Cutter(start, even_blocks), _Cutter(0, even_blocks)
+    kept, held_out = _Cutter(start, BLOCK_EXAMPLES, even_blocks), _Cutter(0, _HELD_OUT_BLOCK, False)
     for pair in pairs:
         end, fate = tell(), pair and selection.fate(pair)
         if pair and fate is Fate.KEPT:
@@ -93,14 +94,14 @@ def checksum(so_far: int, pair: TextPair) -> int:
 
 
 class _Cutter:
-    def __init__(self, offset: int, even_blocks: bool) -> None:
-        self.blocks, self._even_blocks = Blocks([offset]), even_blocks
+    def __init__(self, offset: int, size: int, even_blocks: bool) -> None:
+        self.blocks, self._size, self._even_blocks = Blocks([offset]), size, even_blocks
         self._examples_left = self._characters_left = 0
 
     def add(self, pair: TextPair, end: int) -> None:
         blocks = self.blocks
         if not self._examples_left or (self._characters_left <= 0 and not self._even_blocks):
-            self._examples_left, self._characters_left = BLOCK_EXAMPLES, _BLOCK_CHARACTERS
+            self._examples_left, self._characters_left = self._size, _BLOCK_CHARACTERS
             blocks.offsets.append(end)
             blocks.starts.append(blocks.examples)
             blocks.checksums.append(0)

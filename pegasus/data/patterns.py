@@ -173,7 +173,7 @@ def _bare_file(path: str) -> FilePattern | None:
 
 def _parse_plain(pattern: str) -> Pattern:
     kind, colon, rest = pattern.partition(":")
-    if not colon or rest.startswith("//") or not kind.isidentifier():
+    if not colon or rest.startswith("//") or not (kind.isalpha() or kind in (*_KINDS, *TRANSFORMS)):
         if bare := _bare_file(pattern):
             return bare
         if re.search(r"(?i)\.(xls[xm]?|ods|numbers)$", pattern):

@@ -2,13 +2,15 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping
+import operator
+from collections.abc import Iterable, Mapping
 
 from pegasus import files
 from pegasus.data import file_source, index, patterns, registered, synthetic, tfds_source
 from pegasus.data.blocks import DataFile, Member, Source
 from pegasus.data.fields import Fields
 from pegasus.data.index import Index
+from pegasus.data.records import TextPair
 from pegasus.data.selection import Selection
 from pegasus.data.spool import Spool
 from pegasus.errors import UserError
@@ -37,13 +39,19 @@ def open_inputs(pattern: str, params: Params | None = None) -> Source:
     return for_task(_Request(pattern, params, {}, labelled=False).open(), params)
 
 
-def dev_pattern(params: Params) -> str:
-    """Returns nothing if there is none, and nothing is held out either."""
-    if params.dev_pattern or not (params.train_pattern and params.dev_share):
-        return params.dev_pattern
-    pattern = f"{patterns.HELD_OUT}:{params.train_pattern}"
-    can_hold_out = any(map(_is_the_users, patterns.leaves(patterns.parse(params.train_pattern))))
-    return pattern if can_hold_out and _Request(pattern, params, {}, labelled=True).open() else ""
+def held_out_pattern(params: Params) -> str:
+    return f"{patterns.HELD_OUT}:{params.train_pattern}"
+
+
+def open_held_out(params: Params) -> Source:
+    """Returns what training leaves out, which may be nothing."""
+    if not (params.train_pattern and params.held_out_share):
+        return Source([])
+    return for_task(_Request(held_out_pattern(params), params, {}, labelled=True).open(), params)
+
+
+def spooled(name: str, rows: Iterable[TextPair]) -> Source:
+    return Source([Spool().add(name, rows, Selection(), index.Skipped()).whole()])
 
 
 def for_task(source: Source, params: Params) -> Source:
@@ -71,44 +79,57 @@ class _Request:
 
     def open(self) -> Source:
         parsed, params = patterns.parse(self.pattern), self.params
-        if isinstance(parsed, patterns.HeldOutPattern):
-            # As training opened it, so that the same rows are skipped.
-            training = dataclasses.replace(self, labelled=True)
-            return training._open(parsed.whole, params.dev_share, held_out=True)
-        is_split = self.pattern == params.train_pattern and self.labelled and not params.dev_pattern
-        return self._open(parsed, params.dev_share * is_split, held_out=False)
+        if not isinstance(parsed, patterns.HeldOutPattern):
+            is_split = self.pattern == params.train_pattern and self.labelled
+            return self._open(parsed, params.held_out_share * is_split, held_out=False)
+        is_trainings = self.pattern == held_out_pattern(params)
+        if is_trainings and not params.held_out_share:
+            raise UserError(
+                f'"{self.pattern}" is empty, since all of it is for training. Train without a '
+                "dev_pattern and with dev_share above 0, or name other data."
+            )
+        # As training opened it, so that the same rows are skipped.
+        return dataclasses.replace(self, labelled=True)._open(parsed.whole, params.dev_share, True)
 
     def _open(self, parsed: patterns.Pattern, share: float, held_out: bool) -> Source:
-        if isinstance(parsed, patterns.Mixture):
-            opened = [self._open(member, share, held_out) for member in parsed.members]
-            if not held_out and not all(opened):
-                number = list(map(bool, opened)).index(False) + 1
-                raise UserError(f'Set {number} of "{self.pattern}" has no examples. Remove it.')
-            weights = parsed.weights or [max(len(source), 1) for source in opened]
-            return Source.mixture(list(map(Member, opened, weights)))
-        if held_out and not _is_the_users(parsed):
-            return Source([])
-        if isinstance(parsed, patterns.TfdsPattern):
-            return tfds_source.open_source(parsed, self._fields(parsed.fields))
-        data_files = self._files(parsed, share * _is_the_users(parsed))
-        kept = sum(file.index.kept.examples for file in data_files)
-        held = sum(file.index.held_out.examples for file in data_files)
-        if held and (not kept or kept + held < LEAST_TO_HOLD_OUT):
+        members = patterns.leaves(parsed)
+        own = {at: self._files(m, share) for at, m in enumerate(members) if _is_the_users(m)}
+        kept, held = (
+            [sum(side(file.index).examples for file in some) for some in own.values()]
+            for side in (operator.attrgetter("kept"), operator.attrgetter("held_out"))
+        )
+        # For all the sets of a mixture or for none, so that a duplicate is on one side in each.
+        if any(held) and (not all(kept) or sum(kept + held) < LEAST_TO_HOLD_OUT):
             return Source([]) if held_out else self._open(parsed, 0, held_out)
         if held_out:
-            return Source([file.held_out().whole() for file in data_files])
-        self._report(data_files, held)
+            each = [
+                Source([f.held_out().whole() for f in own.get(at, [])])
+                for at in range(len(members))
+            ]
+        else:
+            each = [self._whole(member, own.get(at)) for at, member in enumerate(members)]
+        if not isinstance(parsed, patterns.Mixture):
+            return each[0]
+        if not held_out and not all(each):
+            number = list(map(bool, each)).index(False) + 1
+            raise UserError(f'Set {number} of "{self.pattern}" has no examples. Remove it.')
+        weights = parsed.weights or [max(len(source), 1) for source in each]
+        return Source.mixture(list(map(Member, each, weights)))
+
+    def _whole(self, parsed: patterns.Pattern, data_files: list[DataFile] | None) -> Source:
+        if isinstance(parsed, patterns.TfdsPattern):
+            return tfds_source.open_source(parsed, self._fields(parsed.fields))
+        if isinstance(parsed, patterns.SyntheticPattern):
+            return spooled(self.pattern, synthetic.generate(parsed.split))
+        assert data_files
+        self._report(data_files)
         return Source([file.whole() for file in data_files])
 
     def _files(self, parsed: patterns.Pattern, share: float) -> list[DataFile]:
         # Inputs to be summarized keep their empty rows, so that the answers line up with them.
         selection, params = Selection(self.labelled, share), self.params
-        if isinstance(parsed, patterns.SyntheticPattern):
-            pairs = synthetic.generate(parsed.split)
-            return [Spool().add(self.pattern, pairs, selection, index.Skipped())]
         if isinstance(parsed, patterns.RegisteredPattern):
-            pairs = registered.rows(parsed.name, parsed.rest, params)
-            return [Spool().add(f"{parsed.name}:{parsed.rest}", pairs, selection, index.Skipped())]
+            return [registered.data_file(parsed.name, parsed.rest, params, selection)]
         assert isinstance(parsed, patterns.FilePattern)
         if parsed.kind == "text" and self.labelled and not (parsed.targets or self._pretrains):
             raise UserError(
@@ -149,7 +170,7 @@ class _Request:
             self._pretrains,
         )
 
-    def _report(self, data_files: list[DataFile], held: int) -> None:
+    def _report(self, data_files: list[DataFile]) -> None:
         skipped = [file.index.skipped for file in data_files]
         name = data_files[0].name if len(data_files) == 1 else self.pattern
         reasons = [reason for one in skipped for reason in one.reasons][:3]
@@ -164,8 +185,8 @@ class _Request:
             )
         if empty := sum(one.empty for one in skipped):
             _log.warning(f"Skipped {empty:,} rows of {name} whose input or target is empty.")
-        if held:
-            _log.info(f"Holding {held:,} examples of {name} out, since there is no dev_pattern.")
+        if held := sum(file.index.held_out.examples for file in data_files):
+            _log.info(f"Holding {held:,} examples of {name} out of training, to be scored.")
 
 
 def _is_the_users(parsed: patterns.Pattern) -> bool:
@@ -179,9 +200,12 @@ def _match(glob: str) -> list[files.Path]:
     with file_source.reported(path):
         # A file whose own name holds brackets needs no escaping.
         matches = [path] if path.exists() else files.matches(path)
+        # Spark and others leave _SUCCESS and hidden checksums beside their files.
+        matches = [m for m in matches if m == path or m.name[0] not in "._" or path.name[0] in "._"]
         paths = [match for match in matches if not match.is_dir()]
     if matches and not paths:
-        raise UserError(f'"{glob}" is a directory. Name its files, as in {matches[0]}/*.')
+        example = matches[0] / f"*{matches[0].suffix}"
+        raise UserError(f'"{glob}" is a directory. Name its files, as in {example}.')
     if not paths:
         where = "" if "://" in glob else f" (looked for {path.resolve()})"
         raise UserError(f'No file matches "{glob}"{where}. Check the path.')

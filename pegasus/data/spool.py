@@ -3,7 +3,7 @@
 import os
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from pegasus.data import index, streams
 from pegasus.data.blocks import DataFile
@@ -49,6 +49,7 @@ class Spool:
             while self._unwritten:
                 del self._unwritten[: self._file.write(self._unwritten)]
 
-    def _read(self, start: int, end: int) -> bytes:
+    def _read(self, bounds: Sequence[int]) -> bytes:
         """Safe to call from several threads."""
-        return os.pread(self._file.fileno(), end - start, start)
+        spans = zip(bounds[::2], bounds[1::2], strict=True)
+        return b"".join(os.pread(self._file.fileno(), end - start, start) for start, end in spans)

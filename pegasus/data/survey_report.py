@@ -65,7 +65,9 @@ def lines(found: Mapping[str, Any]) -> Iterator[str]:
         tallest = max(side["histogram"].values())
         for bounds, share in side["histogram"].items():
             yield f"{bounds:>13} {share:6.1%} {'#' * round(_BAR_WIDTH * share / tallest)}".rstrip()
-    cover = ",".join(f"max_{name}_len={side['percentiles']['95']}" for name, side in sides.items())
+    cover = ",".join(
+        f"max_{name}_len={_length(side['percentiles']['95'])}" for name, side in sides.items()
+    )
     now = " and ".join(str(side["limit"]) for side in sides.values())
     yield f"\n{cover} would cover 95% of each. They are {now}."
 

@@ -59,7 +59,7 @@ def _shard(path: files.Path, records: TfRecords, stamp: str) -> DataFile:
             pairs = index.well_formed(str(path), rows_of(stream, records), None, skipped)
             return index.build(pairs, stream.tell, Selection(), skipped, even_blocks=True)
 
-    read = functools.partial(file_source.read_range, path)
+    read = functools.partial(file_source.read_spans, path)
     return DataFile(str(path), records, Selection(), read, make_index, stamp=stamp)
 
 

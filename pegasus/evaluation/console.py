@@ -51,5 +51,5 @@ def table(evaluation: Evaluation) -> str:
 def _title(evaluation: Evaluation) -> str:
     dataset = evaluation.dataset
     count, available = len(dataset.source), dataset.available
-    extent = f"{count:,}" if count == available else f"first {count:,} of {available:,}"
+    extent = f"{count:,}" if count == available else f"{count:,} of {available:,}"
     return f"{dataset.name} at step {evaluation.step}, {extent} examples"

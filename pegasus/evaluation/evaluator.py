@@ -109,7 +109,12 @@ def settings(params: Params, dataset: EvalSet, averaged: bool) -> dict[str, Any]
     if isinstance(params, PretrainParams):
         decoding["masking"] = params.masking()
     return {
-        "data": {"pattern": dataset.pattern, "first": len(dataset.source), "of": dataset.available},
+        "data": {
+            "pattern": dataset.shown_pattern,
+            "fingerprint": dataset.fingerprint,
+            "first": len(dataset.source),
+            "of": dataset.available,
+        },
         "weights": "averaged" if averaged else "live",
         "params": decoding | {name: getattr(params, name) for name in _OTHER_SETTINGS},
         **text_scores.settings(params.rouge_tokenizer),
@@ -122,10 +127,9 @@ def comparable(first: dict[str, Any], second: dict[str, Any]) -> bool:
 
     def telling(stored: dict[str, Any]) -> list[object]:
         data, params = stored["data"], stored["params"]
-        pattern = data["pattern"].replace(":./", ":").removeprefix("./")
         decoding = params if params["temperature"] else params | {"seed": 0}
         return [
-            pattern,
+            data["fingerprint"],
             data["first"],
             decoding,
             *(stored[k] for k in ("weights", "rouge", "bleu")),

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Self
 
+from pegasus import redaction
 from pegasus.data import patterns, sources
 from pegasus.data.blocks import Source
 from pegasus.errors import UserError
@@ -19,10 +20,21 @@ class EvalSet:
     pattern: str
     source: Source
     available: int  # Examples before the cap.
+    fingerprint: str  # Likewise.
+
+    @property
+    def shown_pattern(self) -> str:
+        return redaction.redacted(self.pattern)
 
     def capped(self, most: int) -> Self:
         """Keeps the first `most` examples, or all if that is not above 0."""
-        return dataclasses.replace(self, source=self.source.first(most)) if most > 0 else self
+        if not 0 < most < len(self.source):
+            return self
+        if not self.pattern.startswith(f"{patterns.HELD_OUT}:"):
+            return dataclasses.replace(self, source=self.source.first(most))
+        # From all over the training file, which may be sorted, and gathered only once.
+        some = self.source.first(most, spread=True).texts()
+        return dataclasses.replace(self, source=sources.spooled(self.pattern, some))
 
 
 def parse(entries: Iterable[str]) -> dict[str, str | None]:
@@ -47,18 +59,15 @@ def parse(entries: Iterable[str]) -> dict[str, str | None]:
 def open_all(entries: Iterable[str], params: Params) -> list[EvalSet]:
     opened = []
     for name, own_pattern in parse(entries).items():
-        pattern = own_pattern or (
-            sources.dev_pattern(params) if name == "dev" else getattr(params, f"{name}_pattern")
-        )
-        if not pattern:
+        if pattern := own_pattern or getattr(params, f"{name}_pattern"):
+            source = sources.for_task(sources.open_source(pattern, params), params)
+        else:
+            pattern = sources.held_out_pattern(params)
+            source = sources.open_held_out(params) if name == "dev" else Source([])
+        if not source:
             raise UserError(
                 f"There is no {name} set to evaluate. Set {name}_pattern, as in "
                 f"--param_overrides={name}_pattern={name}.csv."
             )
-        source = sources.for_task(sources.open_source(pattern, params), params)
-        if not source:
-            raise UserError(
-                f'Set {params.task_id} of "{pattern}" has no examples. Set dev_pattern.'
-            )
-        opened.append(EvalSet(name, pattern, source, len(source)))
+        opened.append(EvalSet(name, pattern, source, len(source), source.fingerprint()))
     return opened

@@ -65,14 +65,22 @@ class Config:
     def resolve(self, make: Callable[[str], Params], param_overrides: str | None) -> Params:
         """`make` gives the base under an override string. The overrides go on top of all."""
         top = overrides.parse(param_overrides or "")
-        # A new train_pattern drops a public dev set, so it must not come after the config's own.
-        texts = self.values | {k: v for k, v in self.train.items() if k == "train_pattern"}
+        # The set's function sees all that does not differ between training and evaluation.
+        plain = {
+            k: v
+            for k, v in self.train.items()
+            if PretrainParams.field(k).metadata["use"] != "either"
+        }
+        texts = overrides.not_replaced(self.values, plain) | plain
         params = make(overrides.join(overrides.not_replaced(texts, top) | top))
         for name, value in self._section(params, self.train, top).items():
             if params.field(name).metadata["use"] == "either":
                 vars(params).setdefault(EVALUATION_PREFIX + name, getattr(params, name))
             setattr(params, name, value)
-        for name, value in self._section(params, self.eval, top).items():
+        lengths = (
+            {"max_decode_len": self.eval["max_target_len"]} if "max_target_len" in self.eval else {}
+        )
+        for name, value in self._section(params, lengths | self.eval, top).items():
             differs = params.field(name).metadata["use"] == "either"
             if EVALUATION_PREFIX + name not in top:
                 setattr(params, EVALUATION_PREFIX * differs + name, value)
@@ -134,8 +142,8 @@ class _Reader:
         for key, place, value in self.entries(node):
             with place:
                 text = _scalar(value)
-                if value.tag.endswith(":bool") and _is_boolean(checker, key):
-                    text = str(yaml.SafeLoader.bool_values[text.lower()])
+                if _is_boolean(checker, key):
+                    text = str(yaml.SafeLoader.bool_values.get(text.lower(), text))
                 texts[key] = text
                 overrides.apply(checker, overrides.join({key: text}))
                 for name in overrides.meant_by(key):

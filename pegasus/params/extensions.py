@@ -4,7 +4,10 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import os
 import re
+import sysconfig
+import textwrap
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -14,6 +17,11 @@ from pegasus.errors import UserError, suggest
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 EVALUATION_PREFIX = "eval."
+_NOT_THEIRS = (
+    "<",
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    *map(sysconfig.get_path, ("stdlib", "purelib")),
+)
 _TYPES = {kind.__name__: kind for kind in (bool, int, float, str)}
 
 
@@ -40,6 +48,9 @@ class Registry:
     def all(self) -> dict[str, Extension]:
         """A user's entry of the same name wins, so adding a built-in one breaks nobody."""
         return self.built_in | self._registered
+
+    def is_a_users(self, name: str) -> bool:
+        return name in self._registered
 
     def register(self, name: str, *, built_in: bool = False) -> Callable[[Function], Function]:
         entries = self.built_in if built_in else self._registered
@@ -88,11 +99,11 @@ def blamed(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
-        theirs = [f for f in frames[2:] if not re.search("importlib|^<", f.filename)]
-        place = f" at {theirs[0].filename}, line {theirs[0].lineno}" if theirs else ""
+        theirs = [frame for frame in frames if not frame.filename.startswith(_NOT_THEIRS)]
+        place = f" at {theirs[-1].filename}, line {theirs[-1].lineno}" if theirs else ""
+        cause = textwrap.shorten(f"{type(error).__name__}: {error}", 500)
         raise UserError(
-            f"{what} failed{place}: {type(error).__name__}: {error}. Pass --verbosity=1 for the "
-            "traceback."
+            f"{what} failed{place}: {cause}. Pass --verbosity=1 for the traceback."
         ) from error
 
 
@@ -109,7 +120,8 @@ def _own_defaults(name: str, function: Callable[..., Any]) -> dict[str, Any]:
         # The annotation is text under `from __future__ import annotations`.
         annotated = getattr(argument.annotation, "__name__", argument.annotation)
         kind = _TYPES.get(str(annotated), type(default))
-        if kind not in _TYPES.values() or type(default) not in (kind, int if kind is float else 0):
+        is_whole_for_a_float = kind is float and type(default) is int
+        if kind not in _TYPES.values() or not (type(default) is kind or is_whole_for_a_float):
             raise UserError(f"Give {param} a default of its type: bool, int, float or str.")
         if param in own_params():
             raise UserError(f"The param {param} is registered already. Choose another name.")

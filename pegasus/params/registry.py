@@ -40,18 +40,19 @@ def register_built_in(name: str, defaults: Params) -> None:
 
 
 def get_params(name: str) -> ParamsFunction:
-    """Returns the function registered as `name`."""
+    """Returns a function from an override string, or None, to the set."""
     if name not in (known := set_names()):
         raise UserError(
             f'There is no param set "{name}". {suggest(name, known)} `pegasus params` lists them.'
         )
     entry = extensions.PARAM_SETS.find(name)
-    if not entry.defaults:
-        return entry.function
 
     def with_own_params(param_overrides: str | None = None) -> Params:
         own = entry.defaults | overrides.values(Params(), param_overrides, only=entry.defaults)
-        params: Params = entry.given(own)(param_overrides)
+        with extensions.blamed(f'The param set "{name}"'):
+            params = entry.given(own)(param_overrides)
+        if not isinstance(params, Params):
+            raise UserError(f'The param set "{name}" gave {params!r:.40}. Return the params.')
         vars(params).update(own)
         return params
 

@@ -11,9 +11,9 @@ from pegasus.params.schema import Params
 def recorded(params: Params) -> dict[str, Any]:
     """Returns every value but the credentials."""
     return {
-        name: redaction.without_passwords(value) if isinstance(value, str) else value
+        name: redaction.redacted(value) if isinstance(value, str) else value
         for name, value in params.values().items()
-        if not redaction.is_secret_name(name)
+        if not redaction.is_secret(name, value)
     }
 
 

@@ -32,11 +32,13 @@ class Params:
     dev_share: float = param(
         "shared", 0.05, "Without dev_pattern, the share to hold out.", at_least=0, below=1
     )
-    input_field: str = param("either", "", "The column of the inputs. Empty: a well-known one.")
-    target_field: str = param("either", "", "The column of the targets.")
-    text_encoding: str = param("either", "", "Of files that are not Unicode. Empty: Windows-1252.")
+    input_field: str = param("training", "", "The column of the inputs. Empty: a well-known one.")
+    target_field: str = param("training", "", "The column of the targets.")
+    text_encoding: str = param(
+        "training", "", "Of files that are not Unicode. Empty: Windows-1252."
+    )
     max_bad_records: int = param(
-        "either", 0, "Malformed records that a pattern may skip.", at_least=0, free=True
+        "training", 0, "Malformed records that a pattern may skip.", at_least=0, free=True
     )
     max_input_len: int = param("either", 512, "Inputs are cut to this many ids.", at_least=1)
     max_target_len: int = param("either", 64, "Targets are cut to this many ids.", at_least=1)
@@ -235,7 +237,7 @@ class Params:
             if field.metadata["use"] == "either"
         ]
         derived += [
-            fields.derived(name, default, meaning=f"Of {name.partition('.')[0]}.")
+            fields.derived(name, default, use="training", meaning=f"Of {name.partition('.')[0]}.")
             for name, default in extensions.own_params().items()
         ]
         return declared | {field.name: field for field in derived}
@@ -249,6 +251,11 @@ class Params:
     def examples_at_once(self) -> int:
         """Of full length, on one device. Users have sized `batch_size` to fit if nothing else."""
         return min(self.micro_batch_size or self.batch_size, self.batch_size)
+
+    @property
+    def held_out_share(self) -> float:
+        is_named = f"heldout:{self.train_pattern}" in (self.dev_pattern, self.test_pattern)
+        return self.dev_share if is_named or not self.dev_pattern else 0.0
 
     @property
     def compute_type(self) -> str:

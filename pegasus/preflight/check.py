@@ -38,8 +38,7 @@ class Check:
     def verdict(self, params: Params) -> Verdict:
         training = self.step == "training"
         # They may need packages that the toolchain lacks, so it gets them only for their model.
-        is_theirs = params.model_name in extensions.MODELS.all().keys() - {"transformer"}
-        modules = list(self.modules) if is_theirs else []
+        modules = list(self.modules) if extensions.MODELS.is_a_users(params.model_name) else []
         with tempfile.NamedTemporaryFile() as hlo:
             request = {
                 "step": self.step,

@@ -5,10 +5,12 @@ import subprocess
 import tempfile
 from typing import Any, NamedTuple
 
+from pegasus import redaction
+
 _SECONDS = 30
 _MOST_BYTES = 2**20
 _SECRET_FILES = (
-    *(".env", ".env.*", "*.env", ".envrc", ".netrc", ".pypirc", ".npmrc", "id_*"),
+    *(".env", ".env.*", "*.env", ".envrc", ".netrc", ".pypirc", ".npmrc", "id_rsa*", "id_e[cd]*"),
     *("*.pem", "*.key", "*.p12", "*credential*", "*secret*"),
 )
 
@@ -30,15 +32,21 @@ def describe(model_dir: str) -> Checkout | None:
     # Without the helpers that a checkout's settings may name.
     plain = ["--no-ext-diff", "--no-textconv", "--no-color", "--no-relative"]
     diff = _git("diff", *plain, "--src-prefix=a/", "--dst-prefix=b/", "HEAD", "--", *paths)
+    secret = [f":(top,glob,icase)**/{name}" for name in _SECRET_FILES]
+    left_out = (_git("diff", "-z", "--name-only", *plain, "HEAD", "--", *secret) or "").split("\0")[
+        :-1
+    ]
+    shown = redaction.redacted(diff or "")
     listing = ["--others", "--exclude-standard", "--directory", "--no-empty-directory"]
     untracked = _git("ls-files", "-z", *listing, "--full-name", "--", *paths) or ""
     facts = {
         "commit": commit.strip(),
         "branch": (_git("branch", "--show-current") or "").strip(),
-        "diff_is_whole": diff is not None and len(diff.encode()) < _MOST_BYTES,
+        "diff_is_whole": shown == diff and len(shown.encode()) < _MOST_BYTES and not left_out,
+        "left_out": left_out,
         "untracked": untracked.split("\0")[:-1][:100],
     }
-    return Checkout(facts, diff or "")
+    return Checkout(facts, shown)
 
 
 def _git(*arguments: str) -> str | None:

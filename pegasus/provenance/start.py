@@ -15,13 +15,16 @@ from pegasus.provenance import checkout
 from pegasus.provenance.log_file import LogFile, timestamp
 
 
-def record(run: RunDirectory, step: int, device: Device, log: LogFile) -> None:
+def record(
+    run: RunDirectory, step: int, device: Device, options: dict[str, Any], log: LogFile
+) -> None:
     """Comes after run.json has been written for this start."""
     git = checkout.describe(str(run.path))
     about = {
         "time": timestamp(),
         "first_step": step,
         "command": _command(),
+        "options": options,
         "working_directory": os.getcwd(),
         "git": git.facts if git else None,
         "devices": {
@@ -42,18 +45,14 @@ def record(run: RunDirectory, step: int, device: Device, log: LogFile) -> None:
         directory.mkdir(parents=True)
         files.write_atomically(directory / "start.json", json.dumps(whole, indent=2).encode())
         if git and git.diff:
-            files.write_atomically(
-                directory / "changes.diff", redaction.redacted(git.diff).encode()
-            )
+            files.write_atomically(directory / "changes.diff", git.diff.encode())
     log.write_to(directory / "log.txt")
 
 
 def _command() -> list[str]:
     """A caller's own program may take a secret as `--password VALUE`."""
     return [
-        redaction.MARK
-        if before.startswith("-") and redaction.is_secret_name(before.lstrip("-"))
-        else word
+        redaction.MARK if before.startswith("-") and redaction.is_secret(before, word) else word
         for before, word in itertools.pairwise(["", *sys.orig_argv])
     ]
 

@@ -19,20 +19,17 @@ from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.checkpoints.trained import TrainedModel
 from pegasus.data import index_cache, sources, stream
 from pegasus.data.blocks import Source
-from pegasus.data.examples import ExampleEncoder
 from pegasus.data.infeed import InputFn
-from pegasus.data.survey import Survey
 from pegasus.decoding.predictor import Predictor, Tally
 from pegasus.devices.selection import open_device
 from pegasus.errors import UserError
 from pegasus.evaluation import sets
 from pegasus.evaluation.evaluator import Evaluator
 from pegasus.models.selection import build_model
-from pegasus.params.pretrain_params import PretrainParams
 from pegasus.params.schema import Params
 from pegasus.provenance.log_file import LogFile
 from pegasus.text.vocabulary import Vocabulary
-from pegasus.training import benchmark
+from pegasus.training import benchmark, data_check
 from pegasus.training.beginning import find_origin
 from pegasus.training.learner import Learner
 from pegasus.training.options import RunOptions
@@ -157,32 +154,13 @@ class Estimator:
             with self._device.failures_explained(_MEMORY_FIX):
                 learner = self._take_learner(plan, vocabulary)
                 if not step and hosts.is_chief:
-                    self._warn_of_the_data(plan.source, input_fn.params, learner.vocabulary)
+                    data_check.warn(
+                        plan.source, validation.datasets, input_fn.params, learner.vocabulary
+                    )
                 Trainer(learner, plan, validation).train(input_fn, log)
             self._learner, step = learner, learner.state.step
         hosts.part()
         validation.finish(step)
-
-    def _warn_of_the_data(self, source: Source, params: Params, vocabulary: Vocabulary) -> None:
-        survey = Survey.of_a_sample(
-            source, ExampleEncoder.from_params(params, vocabulary), params.seed
-        )
-        if survey.documents:
-            _log.info(
-                f"Of {survey.documents:,} sampled documents, {survey.one_sentence:,} have one "
-                f"sentence, {survey.unpunctuated:,} no punctuation, and {survey.filtered:,} give "
-                "no example."
-            )
-        elif isinstance(params, PretrainParams):
-            _log.warning(
-                "The data has targets, so no gaps are made. To pre-train on its inputs, set "
-                "input_field and no target_field."
-            )
-        scored = [
-            (s.name, s.source.first(1000)) for s in self._validation.datasets if s.name != "train"
-        ]
-        for warning in survey.warnings([(name, survey.overlap(s) / len(s)) for name, s in scored]):
-            _log.warning("%s `pegasus data` tells more.", warning)
 
     def _take_learner(self, plan: Plan, vocabulary: Vocabulary | None) -> Learner:
         """The caller puts it back on success. After a failure, its weights are those of no step."""

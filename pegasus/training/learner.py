@@ -12,6 +12,7 @@ from pegasus.data.infeed import InputFn
 from pegasus.data.stream import ExampleReader
 from pegasus.devices.device import Device
 from pegasus.models.interface import Model
+from pegasus.models.selection import failures_blamed
 from pegasus.text.vocabulary import Vocabulary
 from pegasus.training import feed
 from pegasus.training.device_loop import DeviceLoop, Outcome
@@ -62,7 +63,8 @@ class Learner:
 
             stops = self.state.step, plan.segment_ends, call_end
             with feed.Feeder(steps(), *stops, plan.schedule, device.own_replicas) as feeder:
-                self._loop = self._loop_for(layout)
+                with failures_blamed(plan.params):
+                    self._loop = self._loop_for(layout)
                 feeder.wait()
                 yield feeder
 

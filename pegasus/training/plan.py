@@ -39,8 +39,10 @@ class Plan:
     ) -> Self:
         # Rounded first, or 0.07 epochs of 100 examples would be more than 7 of them.
         examples = round(params.num_epochs * len(source), 6)
-        of_epochs = math.ceil(examples / options.device.global_batch_size(params))
-        planned_steps = params.train_steps or of_epochs or max(ends, default=0)
+        size = options.device.global_batch_size(params)
+        since_step, since_examples = _batch_size_since(origin, size)
+        of_epochs = examples and since_step + math.ceil(max(examples - since_examples, 0) / size)
+        planned_steps = params.train_steps or int(of_epochs) or max(ends, default=0)
         if not planned_steps:
             raise UserError("The run has no length. Set train_steps or num_epochs.")
         return cls(params, options, origin, source, ends or [planned_steps], planned_steps)
@@ -85,6 +87,7 @@ class Plan:
             "last_step": self.last_step,
             "segment_ends": sorted({*reached, *self.segment_ends}),
             "global_batch_size": self.global_batch_size,
+            "batch_size_since": _batch_size_since(self.origin, self.global_batch_size),
             "warmup_steps": self.schedule.warmup_steps,
             "data": self._data,
         }
@@ -101,6 +104,9 @@ class Plan:
                 f"optimizer_name={changes['optimizer_name'][1]}, or pass the run as "
                 "--train_init_checkpoint, with a new --model_dir."
             )
+        shares = self.params.held_out_share, saved.restored(before["params"]).held_out_share
+        if shares[0] != shares[1]:
+            changes["dev_share"] = shares  # Adding or removing dev_pattern does that too.
         if before.get("data") == self._data:
             # The same examples, which have been moved or saved in another way.
             changes = {name: pair for name, pair in changes.items() if name not in _OF_THE_DATA}
@@ -163,3 +169,14 @@ class Plan:
 
     def _has_passed(self, step: object) -> bool:
         return isinstance(step, int) and step <= self.first_step
+
+
+def _batch_size_since(origin: Origin, size: int) -> list[int]:
+    """Returns the step from which the run has had this size, and the examples before it."""
+    before, step = origin.facts if origin.resumes else {}, origin.counter(bundles.STEP)
+    since, examples = before.get("batch_size_since", [0, 0])
+    if since > step:  # The run has been taken back to before the change.
+        return [step, origin.counter(bundles.EXAMPLES_SEEN)]
+    if (was := before.get("global_batch_size", size)) != size:
+        return [step, examples + (step - since) * was]
+    return [since, examples]

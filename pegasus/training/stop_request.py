@@ -3,13 +3,18 @@
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any, NoReturn, Self
+
+
+class _Abandoned(BaseException):
+    pass
 
 
 class StopRequest:
     def __init__(self) -> None:
         self._received: int | None = None
+        self._abandons = False
         self._handlers: dict[int, Any] = {}
 
     def __bool__(self) -> bool:
@@ -26,14 +31,15 @@ class StopRequest:
         while self._handlers:
             signal.signal(*self._handlers.popitem())
 
-    @contextlib.contextmanager
-    def lifted(self) -> Iterator[None]:
+    def unless_received(self, work: Callable[[], None]) -> None:
         """For long work that can be cut short at no loss."""
-        self.__exit__()
-        try:
-            yield
-        finally:
-            self.__enter__()
+        with contextlib.suppress(_Abandoned):
+            try:
+                self._abandons = True
+                if not self:
+                    work()
+            finally:
+                self._abandons = False
 
     def honour(self) -> NoReturn:
         """Hands the signal to its own handler. Without one, it was another host that got it."""
@@ -46,3 +52,6 @@ class StopRequest:
         if self._received == number == signal.SIGINT:  # A second Ctrl-C does not wait.
             raise KeyboardInterrupt
         self._received = number
+        if self._abandons:
+            self._abandons = False
+            raise _Abandoned

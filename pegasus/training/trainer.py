@@ -6,20 +6,17 @@ import functools
 import logging
 from collections.abc import Iterator
 
-import numpy as np
-
 from pegasus.backend import quietly, tf
 from pegasus.checkpoints import bundles
 from pegasus.checkpoints.saver import Saver
 from pegasus.checkpoints.trained import TrainedModel
 from pegasus.data import index_cache
 from pegasus.data.infeed import InputFn
-from pegasus.errors import UserError
 from pegasus.progress import Progress
 from pegasus.provenance import start
 from pegasus.provenance.log_file import LogFile
-from pegasus.training.device_loop import Outcome
 from pegasus.training.feed import Feeder
+from pegasus.training.health import Health
 from pegasus.training.learner import Learner
 from pegasus.training.metrics import MetricsLog
 from pegasus.training.plan import Plan
@@ -30,8 +27,6 @@ from pegasus.training.validation import Validation
 
 _log = logging.getLogger(__name__)
 
-# Enough for the loss scale of float16 to fall all the way.
-_MOST_SKIPPED_IN_A_ROW = 30
 _STREAK = "skipped_in_a_row"
 
 
@@ -44,7 +39,8 @@ class Trainer:
         self._options, self._run = plan.options, plan.origin.run
         self._saver = Saver(self._run, plan.options.keep_checkpoint_max)
         self._saved_step = self._state.step if plan.origin.resumes else None
-        self._skipped_in_a_row = plan.origin.counter(bundles.PROGRESS + _STREAK)
+        streak = plan.origin.counter(bundles.PROGRESS + _STREAK)
+        self._health = Health(plan, learner.model.num_ids, streak)
 
     def train(self, input_fn: InputFn, log: LogFile) -> None:
         every_steps = self._validation.every_steps
@@ -72,7 +68,7 @@ class Trainer:
             run.forget_after(step)
             with run.writing():
                 index_cache.write(run.data_index_file, plan.source)
-            start.record(run, step, self._learner.device, log)
+            start.record(run, step, self._learner.device, dataclasses.asdict(self._options), log)
         self._save(Sums())
         if len(self._hosts) > 1:
             self._saver.wait()
@@ -99,7 +95,7 @@ class Trainer:
                     outcome = self._learner.take(call, progress.reach, lambda: bool(stop))
                 step = self._state.step
                 self._saver.check()
-                self._count_skipped(outcome)
+                self._health.add(call, outcome, self._saved_step)
                 metrics.add(call, outcome)
                 progress.reach(step)
                 if step % options.save_summary_steps == 0 or step == plan.end:
@@ -107,11 +103,11 @@ class Trainer:
                 due = step % options.save_checkpoints_steps == 0 or step in plan.segment_ends
                 if due or validation.is_due(step):
                     self._save(metrics.sums)
+                if validation.is_due(step):
+                    self._evaluate(metrics.speed, stop)
                 if self._hosts.any(bool(stop)):
                     self._save(metrics.sums)
                     return True
-                if validation.is_due(step):
-                    self._evaluate(metrics.speed, stop)
                 if self._hosts.any(validation.out_of_patience):
                     if metrics.sums.steps:
                         metrics.write(step, progress)
@@ -146,16 +142,8 @@ class Trainer:
                 tf.profiler.experimental.stop()
         _log.info("Traced step %d, in %s.", step, self._run.path / "plugins/profile")
 
-    def _count_skipped(self, outcome: Outcome) -> None:
-        for norm in outcome.gradient_norms:
-            self._skipped_in_a_row = 0 if np.isfinite(norm) else self._skipped_in_a_row + 1
-            if self._skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
-                raise self._diverged()
-
     def _evaluate(self, speed: Speedometer, stop: StopRequest) -> None:
         self._saver.wait()  # Only weights that have been saved can become the best.
-        if stop:
-            return
         learner, state = self._learner, self._state
         trained = TrainedModel(
             self._plan.params.for_evaluation(),
@@ -166,23 +154,17 @@ class Trainer:
             self._run.checkpoints.at(state.step),
             state.step,
         )
-        with speed.paused(), stop.lifted():
-            self._validation.evaluate(trained)
+        with speed.paused():
+            stop.unless_received(lambda: self._validation.evaluate(trained))
 
     def _save(self, sums: Sums) -> None:
         step = self._state.step
         if step != self._saved_step and self._hosts.is_chief:
             # A finite gradient can still make an update that is not.
             if step and not self._state.is_finite():
-                raise self._diverged()
-            unlogged = dataclasses.asdict(sums) | {_STREAK: self._skipped_in_a_row}
-            self._saver.save(step, lambda: self._state.snapshot(unlogged))
+                raise self._health.diverged(self._saved_step)
+            unlogged = dataclasses.asdict(sums) | {_STREAK: self._health.skipped_in_a_row}
+            self._saver.save(
+                step, lambda: self._state.snapshot(unlogged), self._health.checkpoint_to_keep
+            )
         self._saved_step = step
-
-    def _diverged(self) -> UserError:
-        other = " or turn use_float16 off," if self._plan.params.use_float16 else ""
-        return UserError(
-            f"The loss or the weights stopped being finite by step {self._state.step}. Lower "
-            f"learning_rate{other} and run again with --overwrite_params, to go on from step "
-            f"{self._saved_step}."
-        )

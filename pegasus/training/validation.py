@@ -175,7 +175,9 @@ def _is_periodic(params: Params, options: RunOptions) -> bool:
     needy = flags.flags_that_need_periodic()
     if flags.eval_every_steps is not None:
         periodic = flags.eval_every_steps > 0
-    elif params.eval_every_ratio and not (flags.eval_sets or needy or sources.dev_pattern(params)):
+    elif params.eval_every_ratio and not (
+        flags.eval_sets or needy or params.dev_pattern or sources.open_held_out(params)
+    ):
         _log.info(
             "There is no dev_pattern and nothing is held out, so the run will not be evaluated."
         )

@@ -1,47 +1,32 @@
 """CSV and TSV with a header, as spreadsheets and scripts write them."""
 
-import collections
-import contextlib
 import csv
 import dataclasses
-import io
 import itertools
 import logging
 import re
-from collections.abc import Callable, Iterator
-from typing import IO, NamedTuple
+from collections.abc import Iterator
+from typing import IO
 
 from pegasus import charsets
-from pegasus.data.fields import NoSuchFields
-from pegasus.data.records import (
-    MOST_RECORD_BYTES,
-    BadFile,
-    BadRecord,
-    Row,
-    TextPair,
-    row_of,
-    too_large,
-)
+from pegasus.data.formats import table_header
+from pegasus.data.formats.table_header import Choose, Header
+from pegasus.data.records import MOST_RECORD_BYTES, BadFile, BadRecord, Row, row_of, too_large
 
 _log = logging.getLogger(__name__)
 
-_DELIMITERS = ",;\t|"
-_MOST_LINES_ABOVE = 50
 _QUOTE_IT = "Put a cell with a delimiter, quote or line break in quotes, and double its own quotes."
 _WELL_QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
 
-Choose = Callable[[list[str]], tuple[str, ...]]
 
+@dataclasses.dataclass
+class _Seen:
+    """Of the lines of one record."""
 
-class _Header(NamedTuple):
-    lines_above: int
-    delimiter: str
-    cells: list[str]
-
-    @property
-    def width(self) -> int:
-        """A sheet may have unused columns at its right."""
-        return max((at + 1 for at, cell in enumerate(self.cells) if cell.strip()), default=0)
+    lines: int = 0
+    characters: int = 0
+    last: str = ""
+    fault: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,181 +34,132 @@ class Table:
     name: str
     text: IO[str]  # Its lines end at CR, LF or CRLF, and keep their ends.
     encoding: str
-    may_be_unquoted: bool  # As a TSV often is.
+    is_tsv: bool
 
     def rows(self, choose: Choose) -> Iterator[Row]:
         csv.field_size_limit(max(csv.field_size_limit(), MOST_RECORD_BYTES + 2))
-        try:
-            header = self._header(choose)
-        except _AtLine as error:
-            yield Row("line", error.line, error.cause)
+        delimiters = "\t,;|" if self.is_tsv else ",;\t|"
+        header = table_header.find(self.text.read(charsets.CHUNK), delimiters, choose)
+        if not isinstance(header, Header):
+            yield from filter(None, [header])
             return
-        if not header:
-            return
+        if header.titles:
+            _log.info("%s: %d lines above the header are not data.", self.name, header.titles)
         places = [header.cells.index(name) for name in choose(header.cells)]
         quoted, ambiguous_line = self._quoting(header)
         if ambiguous_line:
-            yield Row(
-                "line",
-                ambiguous_line,
-                BadFile(
-                    "a quote opens here and closes on a later line, so this could be one row or "
-                    f"several. If quotes enclose cells, name the file as csv:{self.name}. "
-                    "If they are text, save it with quoted cells."
-                ),
+            problem = BadFile(
+                "a quote does not enclose its cell, so this could be one row or "
+                f"several. If quotes enclose cells, name the file as csv:{self.name}. "
+                "If they are text, save it with quoted cells."
             )
+            yield Row("line", ambiguous_line, problem)
             return
         for line, cells in self._records(header, quoted):
-            if isinstance(cells, BadRecord):
-                yield Row("line", line, cells)
-            elif any(map(str.strip, cells)):
-                yield Row("line", line, _pair(cells, header, places))
+            content = cells if isinstance(cells, BadRecord) else row_of(cells[at] for at in places)
+            yield Row("line", line, content)
 
-    def _header(self, choose: Choose) -> _Header | None:
-        """Takes the first line that names the fields, with the delimiter that makes it do so."""
-        lines = [line.removeprefix("\ufeff") for line in self._first_lines()]
-        told = re.fullmatch(r'(?i)"?sep=(.)"?[,;\t]*[\r\n]*', lines[0]) if lines else None
-        candidates = [
-            _Header(at, delimiter, cells)
-            for at in range(bool(told), len(lines))
-            for delimiter in (told[1] if told else _DELIMITERS)
-            if any(map(str.strip, cells := _cells(lines[at:], delimiter)))
-        ]
-        errors = {}
-        for header in sorted(candidates, key=lambda h: (h.lines_above, -h.width)):
-            try:
-                choose(header.cells)
-            except NoSuchFields as error:
-                errors[header[:2]] = error
-                continue
-            except BadFile as error:
-                raise _AtLine(header.lines_above + 1, error) from None
-            if titles := sum(
-                bool(line.strip(",;\t\r\n ")) for line in lines[bool(told) : header.lines_above]
-            ):
-                _log.info("%s: %d lines above the header are not data.", self.name, titles)
-            return header
-        if not candidates:
-            return None
-        # The likeliest header is the first line of the commonest shape.
-        shapes = collections.Counter((h.delimiter, h.width) for h in candidates)
-        guess = max(
-            candidates, key=lambda h: (h.width > 1, shapes[h.delimiter, h.width], -h.lines_above)
-        )
-        raise _AtLine(guess.lines_above + 1, errors[guess[:2]])
-
-    def _first_lines(self) -> list[str]:
-        head = self.text.read(charsets.CHUNK)
-        return list(itertools.islice(io.StringIO(head, newline=""), _MOST_LINES_ABOVE))
-
-    def _lines(self, header: _Header) -> Iterator[str]:
+    def _lines(self, header: Header) -> Iterator[str]:
         """From the header on."""
         self.text.seek(0)
         lines = iter(lambda: self.text.readline(MOST_RECORD_BYTES + 2), "")
         return itertools.islice(lines, header.lines_above, None)
 
-    def _quoting(self, header: _Header) -> tuple[bool, int]:
+    def _quoting(self, header: Header) -> tuple[bool, int]:
         """Returns whether quotes enclose cells, and any line that makes that ambiguous."""
-        if header.delimiter != "\t" or not self.may_be_unquoted:
+        if header.delimiter != "\t" or header.is_quoted or not self.is_tsv:
             return True, 0
-        first_odd = 0
+        first_odd = bad_as_text = 0
         for number, line in enumerate(self._lines(header), header.lines_above + 1):
+            if len(line) > MOST_RECORD_BYTES:
+                break
             cells = line.rstrip("\r\n").split("\t")
-            if line.strip() and len(cells) != len(header.cells):
-                return True, 0
+            bad_as_text += bool(line.strip()) and not _fits(cells, header)
             if not first_odd and any(c[:1] == '"' and not _WELL_QUOTED.fullmatch(c) for c in cells):
                 first_odd = number
-        # Each line is a whole row, but some quote does not enclose its cell.
-        if first_odd and any(
-            isinstance(cells, BadRecord) or (cells and len(cells) != len(header.cells))
-            for _, cells in self._records(header, quoted=True)
-        ):
-            return False, 0
-        return True, first_odd
+        if not first_odd:
+            return True, 0
+        # Some quote does not enclose its cell, so the reading with fewer bad rows is the one.
+        bad_as_quoted = sum(isinstance(c, BadRecord) for _, c in self._records(header, True))
+        return bad_as_quoted <= bad_as_text, first_odd * (bad_as_quoted == bad_as_text)
 
-    def _records(
-        self, header: _Header, quoted: bool
-    ) -> Iterator[tuple[int, list[str] | BadRecord]]:
-        """Yields each record below the header, with its first line."""
-        held: list[str] = []
-        size = 0
+    def _records(self, header: Header, quoted: bool) -> Iterator[tuple[int, list[str] | BadRecord]]:
+        """Yields each row below the header, with its first line."""
+        seen = _Seen()
 
         def lines() -> Iterator[str]:
-            nonlocal size
             for line in self._lines(header):
-                if (size := size + len(line)) > MOST_RECORD_BYTES + 1:
+                seen.lines, seen.characters, seen.last = (
+                    seen.lines + 1,
+                    seen.characters + len(line),
+                    line,
+                )
+                if seen.characters > MOST_RECORD_BYTES + 1:
                     raise too_large(", or a quote is not closed")
-                held.append(line)
-                yield line.removeprefix("\ufeff") if len(held) == 1 else line
+                seen.fault = seen.fault or charsets.fault(line, self.encoding)
+                yield line.removeprefix("\ufeff") if seen.lines == 1 else line
 
-        spaced = header.width > 1 and all(
-            cell[:1] == " " for cell in header.cells[1 : header.width]
-        )
+        names = list(map(str.strip, header.cells))
         reader = csv.reader(
             lines(),
             delimiter=header.delimiter,
             quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
             strict=True,
-            skipinitialspace=spaced,
+            skipinitialspace={cell[:1] for cell in header.cells[1 : header.width]} == {" "},
         )
         line, line_end = header.lines_above + 1, ""
         while True:
-            record: list[str] | BadRecord
+            cells: list[str] | BadRecord
             try:
-                record = next(reader)
+                cells = next(reader)
             except StopIteration:
                 return
             except BadFile as error:
                 yield line, error
                 return
             except csv.Error as error:
-                record = _misquoted(error, line, len(held))
-            if not line_end:
-                line_end = held[-1][len(held[-1].rstrip("\r\n")) :] or "\n"
-            elif isinstance(record, BadRecord):
+                cells = _misquoted(error, line, seen)
+            if not line_end:  # This is the header.
+                line_end = seen.last[len(seen.last.rstrip("\r\n")) :] or "\n"
+            elif isinstance(cells, BadRecord):
                 # An open quote may have swallowed rows, so each of its lines counts.
-                yield from ((line + number, record) for number in range(len(held)))
-            elif problem := charsets.fault("".join(held), self.encoding):
-                yield line, BadRecord(problem)
-            # Joining files with cat repeats the header.
-            elif list(map(str.strip, record)) != list(map(str.strip, header.cells)):
-                yield (
-                    line,
-                    [cell.replace(line_end, "\n") for cell in record] if len(held) > 1 else record,
-                )
-            line, size = line + len(held), 0
-            held.clear()
+                yield from ((line + number, cells) for number in range(seen.lines))
+            elif seen.fault:
+                yield line, BadRecord(seen.fault)
+            elif not _is_blank_or_the_header(cells, names):
+                if not _fits(cells, header):
+                    count = f"{len(cells)} cells, where the header has {header.width}"
+                    yield line, BadRecord(f"{count}. {_QUOTE_IT}")
+                else:
+                    yield line, [cell.replace(line_end, "\n") for cell in cells[: header.width]]
+            line, seen = line + seen.lines, _Seen()
 
 
-class _AtLine(Exception):
-    def __init__(self, line: int, cause: BadRecord) -> None:
-        self.line, self.cause = line, cause
+def _is_blank_or_the_header(cells: list[str], names: list[str]) -> bool:
+    """Joining files with cat repeats the header. A lone "" is an empty cell, and no blank row."""
+    if len(cells) == len(names) and list(map(str.strip, cells)) == names:
+        return True
+    return not any(map(str.strip, cells)) and not (cells == [""] and len(names) == 1)
 
 
-def _cells(lines: list[str], delimiter: str) -> list[str]:
-    with contextlib.suppress(csv.Error):
-        cells = next(csv.reader(lines, delimiter=delimiter))
-        # The quotes of `a, "b"`, which only skipinitialspace would take off.
-        return [re.sub(r'^( +)"(.*)"$', r"\1\2", cell) for cell in cells]
-    return []
+def _fits(cells: list[str], header: Header) -> bool:
+    beyond = itertools.islice(cells, header.width, None)
+    return len(cells) >= header.width and not any(map(str.strip, beyond))
 
 
-def _misquoted(error: csv.Error, first_line: int, lines: int) -> BadRecord:
-    if lines > 1 and "unexpected end" not in str(error):
-        # A stray quote has swallowed the rows up to the next one, so it is not just one bad row.
-        return BadFile(
-            f"a quote opens here and is closed wrongly on line {first_line + lines - 1}. "
-            + _QUOTE_IT
-        )
+def _misquoted(error: csv.Error, first_line: int, seen: _Seen) -> BadRecord:
     if "unexpected end" in str(error):
         return BadRecord(
-            f"a quote is still open where the file ends, {lines} lines on. "
+            f"a quote is still open where the file ends, {seen.lines} lines on. "
             "Close it, or copy the file again."
         )
+    if '\\"' in seen.last:
+        return BadFile(
+            'quotes are escaped as \\", where CSV doubles them. Write it again, in Spark with '
+            'escape=\'"\' and in R with qmethod="double".'
+        )
+    if seen.lines > 1:
+        # A stray quote has swallowed the rows up to the next one, so it is not just one bad row.
+        last_line = first_line + seen.lines - 1
+        return BadFile(f"a quote opens here and is closed wrongly on line {last_line}. {_QUOTE_IT}")
     return BadRecord(f"text follows a closing quote. {_QUOTE_IT}")
-
-
-def _pair(cells: list[str], header: _Header, places: list[int]) -> TextPair | BadRecord:
-    if len(cells) < header.width or any(map(str.strip, cells[header.width :])):
-        return BadRecord(f"{len(cells)} cells, where the header has {header.width}. {_QUOTE_IT}")
-    return row_of(cells[place] for place in places)

@@ -1,6 +1,7 @@
 """JSON objects, one a line. A field's name may be a path, such as meta.title."""
 
 import dataclasses
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -75,8 +76,14 @@ def first_choice(
     rows: Iterable[Any], choose: Callable[[list[str]], tuple[str, ...]]
 ) -> tuple[str, ...]:
     """Returns nothing if no row is an object, which the rows' own errors then explain."""
+    first = list(itertools.islice((row for row in rows if row is not None), _RECORDS_TO_TRY))
+    if len(first) == 1 and isinstance(first[0], dict) and _holds_a_table(list(first[0].values())):
+        raise BadFile(
+            "one object holds all the data. Write an object for each example, in an array or one a "
+            'line, as pandas does with orient="records".'
+        )
     errors: list[BadFile] = []
-    for _, row in zip(range(_RECORDS_TO_TRY), (r for r in rows if r is not None), strict=False):
+    for row in first:
         try:
             if isinstance(row, dict):
                 return choose(_columns(row))
@@ -85,6 +92,16 @@ def first_choice(
     if errors:
         raise errors[0]
     return ()
+
+
+def _holds_a_table(values: list[Any]) -> bool:
+    """As columns of one length, or as rows inside a wrapper."""
+    sizes = {len(value) if isinstance(value, dict | list) else 0 for value in values}
+    has_text = any(isinstance(value, str) and " " in value for value in values)
+    has_rows = any(
+        isinstance(value, list) and value and isinstance(value[0], dict) for value in values
+    )
+    return (len(values) > 1 and len(sizes) == 1 and max(sizes) > 1) or (has_rows and not has_text)
 
 
 def pair_from(row: Any, names: Sequence[str]) -> TextPair:
