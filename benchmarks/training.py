@@ -12,13 +12,15 @@ import tempfile
 
 from benchmarks import comparison, workloads
 from benchmarks.comparison import Result, run_watched
+from pegasus.params.fields import Value
 
 _UNTIMED_STEPS = 10
 
 
 def time_pegasus(args: argparse.Namespace, *flags: str) -> Result:
-    values = workloads.TRAINING | {
+    values: dict[str, Value] = workloads.TRAINING | {
         "train_pattern": f"jsonl:{args.data}",
+        "dev_share": 0,
         "vocab_filename": args.vocab,
         "train_steps": _UNTIMED_STEPS + args.steps,
     }

@@ -21,8 +21,8 @@ _ASSIGNED = re.compile(
 )
 _IN_A_URL = re.compile(r"(://[^\s/:@]*:)[^\s,@]{1,256}(?:@[^\s,/@]+)*(?=@)|(://)[\w-]{16,}(?=@)")
 _KNOWN_FORMS = re.compile(
-    r"\b(?:AKIA[0-9A-Z]{16}|AIza[\w-]{35}|(?:gh[pousr]|hf|github_pat)_\w{30,}"
-    r"|(?:sk-|xox[abp]-|glpat-|ya29\.)[\w.-]{20,})"
+    r"\b(?:AKIA[0-9A-Z]{16}|AIza[\w-]{35}|(?:gh[pousr]|hf)_[A-Za-z0-9]{30,}|github_pat_\w{30,}"
+    r"|sk-[\w-]{0,12}[A-Za-z0-9]{20}[\w-]*|(?:xox[abp]-|glpat-|ya29\.)[\w.-]{20,})"
     r"|(?<=Bearer )[\w.~+/=-]{12,}"
     r"|-----BEGIN [A-Z ]*PRIVATE KEY-----(?s:.*?)(?:-----END [A-Z ]*PRIVATE KEY-----|\Z)"
 )

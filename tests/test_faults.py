@@ -82,8 +82,8 @@ def test_three_damaged_checkpoints(home, finished):
 def test_a_diverged_run_keeps_a_sound_checkpoint_and_can_go_back_to_it(home):
     flags, model_dir = ["--overwrite_params", "--keep_checkpoint_max=1"], home / "run"
     succeeds(home, "--train_steps_overrides=21")
+    assert "far worse than guessing" in succeeds(home, *flags, steps=24, learning_rate=30.0)
     result = train(home, *flags, "--save_checkpoints_steps=2", steps=200, learning_rate=30.0)
-    assert "far worse than guessing" in result.stderr
     assert_error(result, 'after naming "model.ckpt-21", the last sound one, as model_checkpoint_')
     ruined = saved_steps(model_dir)[-1]
     state = model_dir / "checkpoint"

@@ -134,7 +134,7 @@ def test_a_worked_example_and_the_stop_words(tmp_path):
     [
         ["Hi!?  ", "Pi is 3.14, e.g. ", 'he said "no." Then…\nso.\n\n', "End"],
         ["Привет, мир! ", "Ça va? ", "Sí."],
-        ["他说：“好。”", "真的吗？！", "「はい。」", "終わり"],
+        ["他说：“好。”", "真的吗？！", "「はい。」", "１．５です．", "終わり"],
         ["यह है। ", "هل هذا؟ ", "نعم"],
         [],
     ],
@@ -171,6 +171,7 @@ def test_lead_and_none():
         [*ids(*DAYS[:7]), 1],
         "".join(DAYS[:7]).strip(),
         10,
+        False,
     )
     assert masks("".join(DAYS), strategy="none")[0][:2] == ([*ids(*DAYS), 1], [1])
 
@@ -249,10 +250,18 @@ def test_gaps_come_only_from_text_that_fits(room, strategy):
 
 
 def test_odd_documents():
-    assert masks(" [SEP] ")[0] == ([1], [1], "", 0)
-    assert masks("no stops here")[0] == ([2, 1], [*ids("no stops here"), 1], "no stops here", 1)
+    assert masks(" [SEP] ")[0] == ([1], [1], "", 0, False)
+    assert masks("no stops here")[0] == (
+        [2, 1],
+        [*ids("no stops here"), 1],
+        "no stops here",
+        1,
+        False,
+    )
     (endless,) = masks("budget " * 1_000_000, max_input_len=9)
     assert endless.targets == [*ids("budget " * 9)[:9], 1]
+    assert endless.target_text == VOCABULARY.decode(endless.targets)
+    assert masks("".join(DAYS), max_input_len=15)[0][3:] == (1, True)
     (cut,) = masks("A  b. c d. e f.", strategy="none", max_total_words=4)
     assert cut.inputs == [*ids("A b. ", "c d."), 1]
 

@@ -57,7 +57,7 @@ def kinds(pattern, **values):
 def test_what_is_a_document(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a.txt").write_text("one\n\n")
-    (tmp_path / "a.jsonl").write_text('{"url": "u", "text": "one"}\n{"url": "u", "text": " "}')
+    (tmp_path / "a.jsonl").write_text('{"source": "u", "text": "one"}\n{"url": "u", "text": " "}')
     (tmp_path / "a.csv").write_text("text,summary,body\none,two,three\n")
     support.write_tfrecord(tmp_path / "a.tfrecord", [support.tf_example(text=[b"one"])])
     document, labelled = (True, "one", ""), (False, "one", "two")
@@ -87,7 +87,9 @@ def test_an_epoch_masks_anew_and_a_filtered_row_keeps_its_place(corpus):
     first, second = (
         {e.inputs.tobytes() for after, e in taken if (after - 1) // 30 == epoch} for epoch in (0, 1)
     )
-    assert first == {encoder(*item.sides).inputs.tobytes() for item in encoder.kept_items(source)}
+    assert first == {
+        encoder(*item.sides).inputs.tobytes() for item in encoder.kept_items(source, 0)
+    }
     assert len(first & second) < len(first) / 2
 
 
@@ -142,7 +144,14 @@ def test_odd_documents_are_counted(tmp_path):
 
 def test_a_filter_that_leaves_nothing(tmp_path):
     (tmp_path / "x.txt").write_text("a. b.\n" * 500)
-    params = pretraining(train_pattern=f"{tmp_path}/x.txt", pretrain_target_filter_min=15)
+    params = pretraining(
+        train_pattern=f"{tmp_path}/x.txt", dev_share=0, pretrain_target_filter_min=15
+    )
     with pytest.raises(UserError, match=r"gave no example\. Lower pretrain_target_filter_min"):
         support.train(tmp_path / "run", params, 1)
+    params.train_pattern, params.dev_pattern = DEV, params.train_pattern
+    with pytest.raises(UserError, match="No document of dev gives an example"):
+        support.train(tmp_path / "run", params, 1)
     assert not (tmp_path / "run").exists()
+    encoder = ExampleEncoder.from_params(params, support.reference_vocabulary())
+    assert len(list(encoder.kept_items(sources.open_source(DEV, params)))) == 32  # It has labels.

@@ -6,6 +6,7 @@ import pytest
 
 from pegasus import redaction
 from pegasus.backend import tf
+from pegasus.params import saved
 from tests import support
 from tests.support import PEGASUS, TINY, run
 
@@ -109,3 +110,8 @@ def test_ordinary_text_is_left_alone(monkeypatch):
     assert redaction.redacted(f"{code} /data/models") == f"{code} /data/models"
     text = "eos_token=1,max_tokens=5,parser_mask_word_by_msk_token_prob=0.8 gs://b/a@1 key=3"
     assert redaction.redacted(text) == text
+
+
+def test_a_path_is_saved_as_it_is():
+    for path in ("sk-news-summaries-2024.csv", "gs://b/day_key=2026-01-01T10/is_secret=no/a.csv"):
+        assert saved.recorded(support.reference_params(dev_pattern=path))["dev_pattern"] == path

@@ -50,8 +50,11 @@ def main(_: list[str]) -> None:
     if FLAGS.limit is None:
         _report(source, params)
         return
+    pair = None
     for pair in itertools.islice(_examples(source, params), FLAGS.limit):
         _program.say(display.json_line(pair._asdict()))
+    if FLAGS.limit and not pair:
+        raise UserError("No document gives an example. Lower pretrain_target_filter_min.")
 
 
 def _examples(source: Source, params: Params) -> Iterator[TextPair]:
@@ -61,13 +64,11 @@ def _examples(source: Source, params: Params) -> Iterator[TextPair]:
     first = _encoder(source, params)
     for task, of_task in enumerate([member.source for member in source.members] or [source]):
         encoder = dataclasses.replace(first, task_id=task)
-        for item in encoder.kept_items(of_task):
-            pair = encoder.readable(item)
+        for item in encoder.kept_items(of_task, epoch=0):
+            inputs, targets = encoder.readable(item)
             if item.masked:
-                pair = pair._replace(
-                    targets=encoder.vocabulary.decode(encoder(*item.sides).targets)
-                )
-            yield pair
+                targets = encoder.vocabulary.decode(item.masked.targets[: params.max_target_len])
+            yield TextPair(inputs, targets)
 
 
 def _encoder(source: Source, params: Params) -> ExampleEncoder:

@@ -81,21 +81,20 @@ class ExampleEncoder:
         # With one id too many, only the EOS is lost.
         return np.array(ids[: self.max_input_len], np.int32), len(ids) > self.max_input_len + 1
 
-    def items(self, block: RawBlock, epoch: int = 0) -> Iterator[Item]:
+    def items(self, block: RawBlock, epoch: int | None = 0) -> Iterator[Item]:
+        """Without an epoch, as in evaluation, a document's gaps do not depend on its place."""
         for number, row in enumerate(block.texts(), block.first_number):
-            masked = None
-            if self.masker and isinstance(row, Document):
-                masked = self.masker(row.inputs, epoch, number)
-            is_filtered = masked is not None and not masked.sentences
-            if self.target_filter_min and not is_filtered:
-                targets = self._ids(masked.targets if masked else row.targets, self.max_target_len)
-                is_filtered = len(targets) <= self.target_filter_min
-            yield Item(row, masked, is_filtered)
+            if not (self.masker and isinstance(row, Document)):
+                yield Item(row, None, is_filtered=False)
+                continue
+            masked = self.masker(row.inputs, *((0, 0) if epoch is None else (epoch, number)))
+            is_short = min(len(masked.targets), self.max_target_len) <= self.target_filter_min
+            yield Item(row, masked, is_filtered=is_short or not masked.sentences)
 
-    def kept_items(self, source: Source) -> Iterator[Item]:
-        """Yields the first epoch's, in the order of the files."""
+    def kept_items(self, source: Source, epoch: int | None = None) -> Iterator[Item]:
+        """In the order of the files."""
         for block in source.blocks():
-            yield from (item for item in self.items(block.read()) if not item.is_filtered)
+            yield from (item for item in self.items(block.read(), epoch) if not item.is_filtered)
 
     def readable(self, item: Item) -> TextPair:
         """Returns a document's input as the model gets it, and the whole text of its gaps."""

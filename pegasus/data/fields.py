@@ -131,4 +131,6 @@ def _likeliest(
     paired = [
         c for c in choices if any(None not in pair and pair.issuperset(c) for pair in present)
     ]
-    return own or paired or choices
+    # Beside a text, `source` usually says where it came from.
+    texts = [choice for choice in choices if list(choice) == [_column("text", columns)]]
+    return own or paired or texts or choices

@@ -17,7 +17,7 @@ from pegasus.gaps import sentences
 
 LONGEST_MEASURED = 16_384
 # What training looks at by itself, which takes a second or two.
-_BLOCKS_TO_COMPARE, _SAMPLE_TO_TOKENISE = 160, 1000
+_BLOCKS_TO_COMPARE, _MOST_ROWS_TOKENISED, _MOST_CHARACTERS = 160, 1000, 3_000_000
 _LEAST_TO_JUDGE = 20
 
 
@@ -55,15 +55,19 @@ class Survey:
     """Keeps 8 bytes for each row."""
 
     def __init__(
-        self, blocks: Iterable[RawBlock], encoder: ExampleEncoder, most_tokenised: float = np.inf
+        self, blocks: Iterable[RawBlock], encoder: ExampleEncoder, is_a_sample: bool = False
     ) -> None:
         self._encoder = encoder
         self.inputs, self.targets = Lengths(encoder.max_input_len), Lengths(encoder.max_target_len)
         self.copies = self.filtered = self.documents = self.one_sentence = self.unpunctuated = 0
+        self.one_fits = characters = 0
         keys = array.array("Q")
         for block in blocks:
-            if len(keys) < most_tokenised:
+            if not is_a_sample or (
+                len(keys) < _MOST_ROWS_TOKENISED and characters < _MOST_CHARACTERS
+            ):
                 rows = list(map(self._measured, encoder.items(block)))
+                characters += sum(len(row.inputs) for row in rows)
             else:
                 rows = block.texts()
             keys.extend(content_key(row.inputs) for row in rows)
@@ -74,15 +78,17 @@ class Survey:
     @classmethod
     def of_a_sample(cls, source: Source, encoder: ExampleEncoder, seed: int) -> "Survey":
         blocks = itertools.islice(stream.sample(source, seed), _BLOCKS_TO_COMPARE)
-        return cls(blocks, encoder, _SAMPLE_TO_TOKENISE)
+        return cls(blocks, encoder, is_a_sample=True)
 
     def _measured(self, item: Item) -> TextPair:
         encoder, vocabulary, row = self._encoder, self._encoder.vocabulary, item.row
         self.filtered += item.is_filtered
         if item.masked:
             self.documents += 1
-            self.one_sentence += item.masked.sentences == 1
-            self.unpunctuated += item.masked.sentences == 1 and not sentences.has_an_end(row.inputs)
+            is_alone = item.masked.sentences == 1 and not item.masked.has_more
+            self.one_fits += item.masked.sentences == 1 and item.masked.has_more
+            self.one_sentence += is_alone
+            self.unpunctuated += is_alone and not sentences.has_an_end(row.inputs)
         in_front = encoder.add_task_id + bool(encoder.length_bucket_size)
         # A document counts with its whole length, and not with that of its input.
         for lengths, side, extra in (
@@ -103,7 +109,7 @@ class Survey:
     def warnings(self, overlaps: Sequence[tuple[str, float]]) -> Iterator[str]:
         """Takes the share of each evaluation set that is in the training data."""
         inputs, targets = self.inputs, self.targets
-        if self.examples < _LEAST_TO_JUDGE:
+        if inputs.counts.total() < _LEAST_TO_JUDGE:
             return
         measured = inputs.counts.total()
         if (share := self.one_sentence / measured) > 0.2:
@@ -111,6 +117,8 @@ class Survey:
                 f"{share:.0%} of the rows are documents of one sentence, which leaves the model "
                 "nothing to read. Put a whole document on each line, or [SEP] between sentences."
             )
+        if (share := self.one_fits / measured) > 0.2:
+            yield f"Of {share:.0%} of the rows, only one sentence fits. Raise max_input_len."
         if (share := self.filtered / measured) > 0.5:
             yield f"{share:.0%} of the rows give no example. Lower pretrain_target_filter_min."
         # A document that is cut loses nothing that its target needs.

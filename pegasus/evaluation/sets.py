@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable
 from typing import Self
 
-from pegasus import redaction
 from pegasus.data import patterns, sources
 from pegasus.data.blocks import Source
 from pegasus.errors import UserError
+from pegasus.params import saved
 from pegasus.params.schema import Params
 
 _OWN = ("train", "dev", "test")
@@ -24,7 +24,7 @@ class EvalSet:
 
     @property
     def shown_pattern(self) -> str:
-        return redaction.redacted(self.pattern)
+        return saved.without_credentials(self.pattern)
 
     def capped(self, most: int) -> Self:
         """Keeps the first `most` examples, or all if that is not above 0."""

@@ -21,6 +21,7 @@ class Masked(NamedTuple):
     targets: list[int]
     target_text: str
     sentences: int  # That could be chosen.
+    has_more: bool  # Sentences, which did not fit.
 
 
 class _Sentence(NamedTuple):
@@ -47,15 +48,17 @@ class Masker:
 
         chosen = self._chooser.choose(strategy, [sentence.text for sentence in fitting], rng)
         inputs = marker + self._with_gaps([sentence.ids for sentence in fitting], chosen, rng)
-        # What follows takes the room that the gaps have made.
-        while len(inputs) <= params.max_input_len and (sentence := next(later, None)):
-            inputs += sentence.ids
+        has_more = False
+        for sentence in later:  # They take the room that the gaps have made.
+            inputs, has_more = inputs + sentence.ids, True
+            if len(inputs) > params.max_input_len:
+                break
         if params.parser_masked_words_ratio:
             self._mask_words(inputs, rng)
         targets = [id_ for at in chosen for id_ in fitting[at].ids]
         target_text = "".join(fitting[at].text for at in chosen).strip()
         eos = [vocabulary.eos_id]
-        return Masked(inputs + eos, targets + eos, target_text, len(fitting))
+        return Masked(inputs + eos, targets + eos, target_text, len(fitting), has_more)
 
     def _sentences(self, text: str) -> Iterator[_Sentence]:
         params = self._params
@@ -63,7 +66,8 @@ class Masker:
             text = sentences.first_words(text, params.max_total_words)
         for sentence in sentences.split(text):
             if ids := self._vocabulary.encode_bare(sentence, params.max_input_len):
-                yield _Sentence(sentence, ids)
+                is_cut = len(ids) == params.max_input_len
+                yield _Sentence(self._vocabulary.decode(ids) if is_cut else sentence, ids)
 
     def _with_gaps(
         self, ids: list[list[int]], chosen: list[int], rng: np.random.Generator

@@ -1,20 +1,32 @@
 """Params as a run records them."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from pegasus import redaction
+from pegasus.params.extensions import DATASETS
 from pegasus.params.pretrain_params import PretrainParams
 from pegasus.params.schema import Params
 
 
 def recorded(params: Params) -> dict[str, Any]:
     """Returns every value but the credentials."""
-    return {
-        name: redaction.redacted(value) if isinstance(value, str) else value
-        for name, value in params.values().items()
-        if not redaction.is_secret(name, value)
-    }
+    values = {}
+    for name, value in params.values().items():
+        if name.endswith("_pattern"):
+            values[name] = without_credentials(value)
+        elif "." not in name or not isinstance(value, str):
+            values[name] = value
+        elif not redaction.is_secret(name, value):
+            values[name] = redaction.redacted(value)
+    return values
+
+
+def without_credentials(pattern: str) -> str:
+    """Only a user's own data set takes any. Other patterns are paths, which must stay exact."""
+    kinds = re.findall(r"(?:^|(?<=[:+]))\s*([^:+]+)(?=:)", pattern)
+    return redaction.redacted(pattern) if any(map(DATASETS.is_a_users, kinds)) else pattern
 
 
 def restored(values: Mapping[str, Any]) -> Params:

@@ -7,6 +7,7 @@ from pegasus.data import patterns
 from pegasus.data.blocks import Source
 from pegasus.data.examples import ExampleEncoder
 from pegasus.data.survey import Survey
+from pegasus.errors import UserError
 from pegasus.evaluation.sets import EvalSet
 from pegasus.params.pretrain_params import PretrainParams
 from pegasus.params.schema import Params
@@ -15,10 +16,17 @@ from pegasus.text.vocabulary import Vocabulary
 _log = logging.getLogger(__name__)
 
 
-def warn(
+def check(
     source: Source, datasets: Sequence[EvalSet], params: Params, vocabulary: Vocabulary
 ) -> None:
-    survey = Survey.of_a_sample(source, ExampleEncoder.from_params(params, vocabulary), params.seed)
+    encoder = ExampleEncoder.from_params(params, vocabulary)
+    for dataset in datasets:
+        if not any(encoder.kept_items(dataset.source)):
+            raise UserError(
+                f"No document of {dataset.name} gives an example. Lower "
+                "pretrain_target_filter_min, or give it more data."
+            )
+    survey = Survey.of_a_sample(source, encoder, params.seed)
     if survey.documents:
         _log.info(
             f"Of {survey.documents:,} sampled documents, {survey.one_sentence:,} have one "

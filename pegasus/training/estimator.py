@@ -154,7 +154,7 @@ class Estimator:
             with self._device.failures_explained(_MEMORY_FIX):
                 learner = self._take_learner(plan, vocabulary)
                 if not step and hosts.is_chief:
-                    data_check.warn(
+                    data_check.check(
                         plan.source, validation.datasets, input_fn.params, learner.vocabulary
                     )
                 Trainer(learner, plan, validation).train(input_fn, log)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import logging
 import math
+import zlib
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -11,7 +12,9 @@ from pegasus.checkpoints import bundles
 from pegasus.checkpoints.origin import Origin
 from pegasus.data.blocks import Source
 from pegasus.errors import UserError
+from pegasus.gaps import stop_words
 from pegasus.params import overrides, saved
+from pegasus.params.pretrain_params import PretrainParams
 from pegasus.params.schema import Params
 from pegasus.training.options import RunOptions
 from pegasus.training.schedule import Schedule
@@ -165,7 +168,11 @@ class Plan:
 
     @functools.cached_property
     def _data(self) -> dict[str, Any]:
-        return {"examples": len(self.source), "fingerprint": self.source.fingerprint()}
+        data = {"examples": len(self.source), "fingerprint": self.source.fingerprint()}
+        if isinstance(self.params, PretrainParams):  # They decide the gaps, and may be in a file.
+            ignored = sorted(stop_words.load(self.params.parser_rouge_stopwords_filename))
+            data["stop_words"] = zlib.crc32(" ".join(ignored).encode())
+        return data
 
     def _has_passed(self, step: object) -> bool:
         return isinstance(step, int) and step <= self.first_step

@@ -27,8 +27,6 @@ from pegasus.training.validation import Validation
 
 _log = logging.getLogger(__name__)
 
-_STREAK = "skipped_in_a_row"
-
 
 class Trainer:
     """Carries one plan out."""
@@ -39,8 +37,7 @@ class Trainer:
         self._options, self._run = plan.options, plan.origin.run
         self._saver = Saver(self._run, plan.options.keep_checkpoint_max)
         self._saved_step = self._state.step if plan.origin.resumes else None
-        streak = plan.origin.counter(bundles.PROGRESS + _STREAK)
-        self._health = Health(plan, learner.model.num_ids, streak)
+        self._health = Health(plan, learner.model.num_ids)
 
     def train(self, input_fn: InputFn, log: LogFile) -> None:
         every_steps = self._validation.every_steps
@@ -56,12 +53,8 @@ class Trainer:
                 stop.honour()
 
     def _begin(self, log: LogFile) -> None:
-        plan, run, step, vocabulary = (
-            self._plan,
-            self._run,
-            self._state.step,
-            self._learner.vocabulary,
-        )
+        plan, run, step = self._plan, self._run, self._state.step
+        vocabulary = self._learner.vocabulary
         if self._hosts.is_chief:
             plan.origin.tidy(vocabulary)
             run.record(plan.params, vocabulary, **plan.facts())
@@ -163,7 +156,7 @@ class Trainer:
             # A finite gradient can still make an update that is not.
             if step and not self._state.is_finite():
                 raise self._health.diverged(self._saved_step)
-            unlogged = dataclasses.asdict(sums) | {_STREAK: self._health.skipped_in_a_row}
+            unlogged = dataclasses.asdict(sums) | self._health.counts()
             self._saver.save(
                 step, lambda: self._state.snapshot(unlogged), self._health.checkpoint_to_keep
             )
