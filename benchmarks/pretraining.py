@@ -37,10 +37,10 @@ _FINE_TUNING: dict[str, Value] = {
     "train_pattern": "tfds:aeslc-train-take_1000",
     "dev_pattern": "tfds:aeslc-validation",
     "max_target_len": 16,
-    "train_steps": 250,
+    "train_steps": 500,
     "eval_max_predictions": 128,
 }
-_SCORES = ("loss", "rouge1-F", "rouge2-F", "rougeL-F", "step")
+_ROUGE = ("rouge1-F", "rouge2-F", "rougeL-F")
 
 
 def pegasus(verb: str, values: dict[str, Value] | None = None, **flags: object) -> None:
@@ -51,14 +51,27 @@ def pegasus(verb: str, values: dict[str, Value] | None = None, **flags: object) 
 
 
 def fine_tuned(model_dir: pathlib.Path, values: dict[str, Value], start: str) -> list[float]:
-    """Each run is scored at its own best checkpoint, since one from scratch overfits sooner."""
-    results = model_dir / "validation.json"
-    if not results.exists():
-        choice = {"eval_every_steps": 50, "best_metric": "loss", "train_init_checkpoint": start}
-        pegasus("train", values, params="small", model_dir=model_dir, **choice)
-        pegasus("evaluate", model_dir=model_dir, best=True, full=True, results=results)
-    scores = json.loads(results.read_text())["dev"]
-    return [scores[name] * (100 if "rouge" in name else 1) for name in _SCORES]
+    """Returns the loss at the run's best checkpoint, and ROUGE at its last.
+
+    The loss is lowest early, when most summaries are still empty, so each score gets its own step.
+    """
+    flags = {"eval_every_steps": 50, "best_metric": "loss", "train_warmup_steps": 12}
+    pegasus(
+        "train", values, params="small", model_dir=model_dir, train_init_checkpoint=start, **flags
+    )
+    scores = {}
+    for best, beams in ((True, 1), (False, 4)):
+        results = model_dir / f"validation-{'best' if best else 'last'}.json"
+        pegasus(
+            "evaluate",
+            {"beam_size": beams},
+            model_dir=model_dir,
+            best=best,
+            full=True,
+            results=results,
+        )
+        scores[best] = json.loads(results.read_text())["dev"]
+    return [scores[True]["loss"], *(100 * scores[False][name] for name in _ROUGE)]
 
 
 def main() -> None:
@@ -85,7 +98,7 @@ def main() -> None:
         rows |= runs | {
             f"{name}, mean": list(map(statistics.mean, zip(*runs.values(), strict=True)))
         }
-    print(f"{'':20}{''.join(f'{name:>10}' for name in _SCORES)}")
+    print(f"{'':20}{''.join(f'{name:>10}' for name in ('loss', *_ROUGE))}")
     for name, scores in rows.items():
         print(f"{name:20}{''.join(f'{score:10.3f}' for score in scores)}")
 

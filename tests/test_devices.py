@@ -1,11 +1,14 @@
 """Choosing devices. There are no GPUs here, so TensorFlow's list of them is replaced."""
 
 import json
+import threading
+import types
 
 import pytest
 
 from pegasus.backend import tf
 from pegasus.devices import selection
+from pegasus.devices.device import Spread
 from pegasus.devices.hosts import Hosts
 from pegasus.devices.options import DeviceOptions
 from pegasus.errors import UserError
@@ -77,3 +80,9 @@ def test_the_chief_is_the_first_host(monkeypatch):
     assert Hosts.from_environment() == Hosts(("c:1", "a:1", "b:1"), 2)
     monkeypatch.setenv("TF_CONFIG", "{}")
     assert len(Hosts.from_environment()) == 1
+
+
+def test_of_several_devices_each_gets_one_thread():
+    device = types.SimpleNamespace(names=["CPU:0", "/device:CPU:0"], tasks_at_once=2)
+    threads = Spread(device, {}).map(lambda weights, task: threading.get_ident(), range(8))
+    assert len(set(threads)) == 2

@@ -116,8 +116,8 @@ def test_named_sets_caps_and_tags(tmp_path):
     assert "Pass --full" in result.stderr
     assert support.snapshot(model_dir) == before
     results = json.loads((tmp_path / "r").read_text())
-    assert {name: scores["examples"] for name, scores in results.items()} == {"test": 3, "mine": 2}
-    assert results["mine"]["empty-P"] == 0.5
+    assert {name: scores["examples"] for name, scores in results.items()} == {"test": 3, "mine": 1}
+    assert "Skipped 1 rows" in result.stderr
     assert dump(tmp_path / "out/inputs-1500-v2.mine.txt") == ["a\n -----:1\nb\n", "\n"]
     assert dump(tmp_path / "out/predictions-1500-v2.mine.txt")[1] == "\n"
     assert (tmp_path / "out/report-1500-v2.test+mine.html").exists()

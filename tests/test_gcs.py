@@ -39,7 +39,7 @@ def test_a_run_lives_in_a_bucket(cloud, tmp_path):
     ]
     lines = [json.loads(line) for line in storage.objects["run/metrics.jsonl"].splitlines()]
     assert [line["step"] for line in lines] == [2, 5]
-    support.train(tmp_path / "local", support.reference_params(**support.TINY), 5)
+    support.train(tmp_path / "local", support.reference_params(**support.TINY, dev_share=0), 5)
     name = "model.ckpt-5.data-00000-of-00001"
     assert storage.objects[f"run/{name}"] == (tmp_path / "local" / name).read_bytes()
     assert max(size for name, size in storage.reads if "train" in name) <= 2**20

@@ -56,7 +56,7 @@ def test_the_figures_of_a_known_step(tmp_path, monkeypatch):
     rows = (padded_rows(ids[None]) for ids in example)
     _, gradients = Step(first.model, params, 1).gradients(first.weights, *rows, key_for(0, 0, 0))
     norm = tf.linalg.global_norm([*gradients.values()]) / len(example.targets)
-    assert line["gradient_norm"] == pytest.approx(norm, rel=1e-5)
+    assert line["gradient_norm"] == pytest.approx(float(norm), rel=1e-5)
     assert line["padding_share"] == pytest.approx(1 - sum(map(len, example)) / (64 + 16))
     flops = feed.flops(first.model, [example])
     assert line["flops_per_sec"] == pytest.approx(flops * line["examples_per_sec"])

@@ -131,7 +131,7 @@ def test_a_staged_run_logs_plain_lines_and_no_noise(tmp_path, flags, kernels):
     assert f"Using CPU:0, with {kernels}" in result.stderr
     words = " ".join(line.split()[0] for line in result.stderr.splitlines())
     # Checkpoints are written in the background, so their lines may come later.
-    assert words.replace(" Saved", "") == "Using Training Warning: Building step step step step"
+    assert words.replace(" Saved", "") == "Using Holding Training Warning: Building" + " step" * 4
     assert (words.count("Saved"), words[-5:]) == (3, "Saved")
     assert "warm-up of 10 steps is longer than the run of 7" in result.stderr
     assert saved_steps(tmp_path / "run") == [0, 3, 7]

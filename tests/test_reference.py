@@ -1,5 +1,6 @@
 """Agreement with outputs of the original PEGASUS. These tolerances are never to be widened."""
 
+import itertools
 import json
 
 import numpy as np
@@ -9,7 +10,7 @@ from pegasus import files
 from pegasus.backend import tf
 from pegasus.checkpoints.origin import Origin
 from pegasus.checkpoints.run_directory import RunDirectory
-from pegasus.data import packing, sources
+from pegasus.data import packing, shuffling, sources
 from pegasus.data.examples import ExampleEncoder
 from pegasus.data.stream import ExampleReader
 from pegasus.models.dropout import Dropout
@@ -82,7 +83,8 @@ def test_length_buckets(case):
 def test_ids_from_files_through_the_workers(kind):
     source = sources.open_source(f"{kind}:{REFERENCE}/dev.{kind}")
     with ExampleReader(source, ExampleEncoder(vocabulary(), 48, 16), 2) as reader:
-        examples = list(reader.in_order())
+        shuffled = list(itertools.islice(reader.shuffled(0, 0), len(source)))
+    examples = [shuffled[at] for at in np.argsort(next(shuffling.windows_from(source, 0, 0)).order)]
     assert [pad(example.inputs, 48) for example in examples] == DECODES["inputs"]
     assert [pad(example.targets, 16) for example in examples] == DECODES["targets"]
 

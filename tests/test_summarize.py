@@ -110,7 +110,7 @@ def test_a_reader_that_leaves_causes_no_traceback(model_dir):
     ],
 )
 def test_a_mistake_leaves_every_file_as_it_was(model_dir, tmp_path, flags, message):
-    (tmp_path / "in.txt").write_bytes(b"tea\ncaf\xe9\n")
+    (tmp_path / "in.txt").write_bytes(b"th\xc3\xa9\ncaf\xe9\n")
     (tmp_path / "out").write_text("earlier")
     before = support.snapshot(tmp_path)
     assert_error(summarize(model_dir, *flags, cwd=tmp_path), message)

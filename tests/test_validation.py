@@ -100,7 +100,7 @@ def test_the_best_and_the_patience_last_across_restarts(model_dir, log):
     assert json.loads((model_dir.parent / "again.json").read_text())["dev"]["step"] == 12
 
     train(model_dir, 14, keep_checkpoint_max=1)  # A start that does not evaluate spares it too.
-    assert saved_steps(model_dir) == [3, 14]
+    assert saved_steps(model_dir) == [3, 7, 14]
 
 
 def test_a_resumed_average_goes_on_exactly(model_dir, first_run):

@@ -122,7 +122,8 @@ class Spread:
     """Deals independent tasks out to a process's devices, each with its copy of the weights."""
 
     def __init__(self, device: Device, weights: Mapping[str, tf.Tensor]) -> None:
-        self._names = device.names * device.tasks_at_once
+        # Two threads on one device other than CPU:0 can be handed each other's small arguments.
+        self._names = device.names * (device.tasks_at_once if len(device.names) == 1 else 1)
         self._weights_on = functools.cache(
             lambda _: {k: tf.identity(w) for k, w in weights.items()}
         )
