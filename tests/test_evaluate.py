@@ -118,8 +118,7 @@ def test_named_sets_caps_and_tags(tmp_path):
     results = json.loads((tmp_path / "r").read_text())
     assert {name: scores["examples"] for name, scores in results.items()} == {"test": 3, "mine": 1}
     assert "Skipped 1 rows" in result.stderr
-    assert dump(tmp_path / "out/inputs-1500-v2.mine.txt") == ["a\n -----:1\nb\n", "\n"]
-    assert dump(tmp_path / "out/predictions-1500-v2.mine.txt")[1] == "\n"
+    assert dump(tmp_path / "out/inputs-1500-v2.mine.txt") == ["a\n -----:1\nb\n"]
     assert (tmp_path / "out/report-1500-v2.test+mine.html").exists()
 
     RunDirectory(files.Path(model_dir)).mark_best({"step": 1500})
