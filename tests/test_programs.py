@@ -65,6 +65,8 @@ def test_params_lists_and_shows(no_tensorflow):
     shown = run(*PEGASUS, "params", "base", "--param_overrides=seed=5", PYTHONPATH=no_tensorflow)
     assert re.search(r"(?m)^hidden_size=768 +# Width", shown.stdout)
     assert re.search(r"(?m)^seed=5 ", shown.stdout)
+    accented = ["base", "--param_overrides=input_field=Résumé"]
+    assert "=Résumé" in run(*PEGASUS, "params", *accented, PYTHONIOENCODING="ascii").stdout
 
 
 @pytest.mark.parametrize(

@@ -97,7 +97,7 @@ def say(text: str) -> None:
         files.reported("write to standard output", "Check where it goes."),
         tqdm.external_write_mode(),
     ):
-        sys.stdout.buffer.write(text.encode() + b"\n")
+        sys.stdout.buffer.write(text.encode(errors="surrogateescape") + b"\n")
         sys.stdout.flush()
 
 

@@ -15,6 +15,7 @@ from pegasus.bin import _flags, _program
 from pegasus.errors import UserError
 from pegasus.params import modules, overrides, registry
 from pegasus.params.schema import Params
+from pegasus.text import display
 
 FLAGS = flags.FLAGS
 
@@ -37,7 +38,7 @@ def main(names: list[str]) -> None:
         rows += [_overview(name, registry.get_params(name)(None)) for name in registry.set_names()]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+        _program.say(display.printable("  ".join(map(str.ljust, row, widths)).rstrip()))
 
 
 def _overview(name: str, params: Params) -> list[str]:
