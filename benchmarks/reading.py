@@ -23,14 +23,13 @@ from pegasus.params import public_params
 from pegasus.text.vocabulary import Vocabulary
 
 _KINDS = ("jsonl", "csv", "parquet")
-_CPU_SLOTS = 768  # As `devices.device` has it, whose import would bring TensorFlow.
 
 
 def one_epoch(path: str, vocab: str) -> float:
     """Returns the examples a second, the first pass over the file included."""
     began = time.perf_counter()
     params = public_params.transformer_params(workloads.TRAINING | {"train_pattern": path})
-    source, layout = sources.open_source(path, params), packing.FittedLayout(_CPU_SLOTS)
+    source, layout = sources.open_source(path, params), packing.FittedLayout(packing.CPU_SLOTS)
     vocabulary = Vocabulary.load(files.Path(vocab), params.encoder_type)
     encoder = ExampleEncoder.from_params(params, vocabulary)
     steps = len(source) // params.batch_size

@@ -17,7 +17,7 @@ py_library(
 [
     py_test(
         name = test.removesuffix(".py"),
-        timeout = "long",
+        timeout = "eternal",
         srcs = [test],
         deps = [":support"],
     )

@@ -16,6 +16,7 @@ from pegasus.data.examples import Example
 
 Row = list[Example]
 
+CPU_SLOTS = 768  # A CPU is fastest on small micro-batches.
 # Fitting takes quadratic time, and more examples to choose from gain little.
 _EXAMPLES_AT_ONCE = 64
 _LEAST_INPUT_WIDTH = 64

@@ -22,8 +22,7 @@ from pegasus.params.schema import Params
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
-# A CPU is fastest on small micro-batches, two at a time: each fills the other's serial stretches.
-_CPU_SLOTS = 768
+# A CPU is fastest on two micro-batches at a time: each fills the other's serial stretches.
 _CPU_TASKS_AT_ONCE = 2
 _SAMPLE_STEPS = 32
 _SAMPLE_EXAMPLES = 4096
@@ -84,7 +83,7 @@ class Device:
     def slots(self, params: Params) -> int:
         """Returns how many input tokens a device works on at a time."""
         if self.kind == "CPU" and not params.micro_batch_size:
-            return _CPU_SLOTS
+            return packing.CPU_SLOTS
         return params.examples_at_once * params.max_input_len
 
     def layout(

@@ -295,6 +295,12 @@ class Params:
                 f"hidden_size={self.hidden_size} must be even and a multiple of "
                 f"num_heads={self.num_heads}. Change one of them."
             )
+        choices = {"learning_rate_schedule": extensions.SCHEDULES, "model_name": extensions.MODELS}
+        for choice, registry in choices.items():
+            for name, entry in registry.all().items():
+                idle = entry.defaults.keys() & vars(self).keys()
+                if idle and name != getattr(self, choice):
+                    raise UserError(f"{min(idle)} would do nothing. Set {choice}={name}.")
         for name in ("adam_beta1", "adam_beta2", "adam_epsilon"):
             if self.optimizer_name != "adamw" and getattr(self, name) != self.field(name).default:
                 raise UserError(f"{name} is AdamW's. Set optimizer_name=adamw, or remove it.")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from pegasus.errors import UserError
 from pegasus.params import extensions
-from pegasus.params.extensions import MODELS, SCHEDULES
+from pegasus.params.extensions import SCHEDULES
 from pegasus.params.schema import Params
 
 _FLAT_STEPS = 10_000
@@ -36,13 +36,8 @@ class Schedule:
 
 
 def check(params: Params) -> None:
-    """Refuses an unknown schedule, and params of a schedule or model that is not in use."""
+    """Refuses an unknown schedule. A run that is only being used does not need its own."""
     SCHEDULES.find(params.learning_rate_schedule)
-    for choice, registry in {"learning_rate_schedule": SCHEDULES, "model_name": MODELS}.items():
-        for name, entry in registry.all().items():
-            idle = entry.defaults.keys() & vars(params).keys()
-            if idle and name != getattr(params, choice):
-                raise UserError(f"{min(idle)} would do nothing. Set {choice}={name}, or remove it.")
 
 
 @SCHEDULES.register("rsqrt", built_in=True)
