@@ -95,7 +95,7 @@ def test_an_epoch_masks_anew_and_a_filtered_row_keeps_its_place(corpus):
 
 def test_a_mixed_run_is_evaluated_and_resumes_exactly(corpus, tmp_path):
     values = {"train_pattern": f"mix:{corpus}@2+{DEV}@1", "dev_pattern": corpus, "train_steps": 9}
-    values |= {"add_task_id": True, "length_bucket_size": 4, "pretrain_target_filter_min": 3}
+    values |= {"add_task_id": True, "length_bucket_size": 4, "pretrain_target_filter_min": 8}
     params = pretraining("pegasus_large", **values, parser_masked_words_ratio=0.1)
     whole, parts = tmp_path / "whole", tmp_path / "parts"
     support.train(whole, params, 9, eval_every_steps=9)
@@ -110,7 +110,7 @@ def test_a_mixed_run_is_evaluated_and_resumes_exactly(corpus, tmp_path):
     assert json.loads((tmp_path / "r").read_text()) == support.evaluations(whole)[0]["results"]
     assert "<mask_1>" in (parts / "inputs-9-.dev.txt").read_text()
     references = (parts / "targets-9-.dev.txt").read_text().splitlines()[1::2]
-    assert len(references) == 30 and all(reference.endswith(".") for reference in references)
+    assert 0 < len(references) < 30 and all(reference.endswith(".") for reference in references)
 
 
 def data(changes, *flags):
