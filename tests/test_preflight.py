@@ -72,7 +72,7 @@ def test_a_users_model_with_adamw(tmp_path):
     flags += ["--params=demo", "--tpu_type=v5e-1", f"--results={tmp_path}/r"]
     result = run(*PEGASUS, "preflight", *flags)
     assert result.returncode == 0, result.stderr
-    assert json.loads((tmp_path / "r").read_text())["parameters"] == 115_136 + 503
+    assert json.loads((tmp_path / "r").read_text())["parameters"] == 115_392 + 503  # With the bias.
 
 
 def test_remedies_go_from_the_harmless_to_the_last_resort():

@@ -203,7 +203,7 @@ def test_tpu_strategy_makes_the_step_one_static_program():
     loop = DeviceLoop(step, state, device, FixedLayout(4, 48, 16))
 
     rewritten = tf.mlir.experimental.convert_function(
-        loop._traced, "tf-replicated-clustering-bridge-v2"
+        loop._call, "tf-replicated-clustering-bridge-v2"
     )
     (program,) = re.findall(r'"tf_device.cluster_func".*', rewritten)
     assert "?" not in program.rpartition(" : (")[2]  # The types of its arguments and results.
