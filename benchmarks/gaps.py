@@ -39,7 +39,7 @@ def documents_a_second(path: str, vocab: str, workers: int) -> float:
     """From the start of the workers on. Inputs are long enough to hold every sentence."""
     params = PretrainParams(max_input_len=1024, max_target_len=256)
     source = sources.open_source(path, params)
-    vocabulary = Vocabulary.load(files.Path(vocab), params.encoder_type)
+    vocabulary = Vocabulary.load(files.Path(vocab), params)
     began = time.perf_counter()
     with ExampleReader(source, ExampleEncoder.from_params(params, vocabulary), workers) as reader:
         count = sum(1 for _ in itertools.islice(reader.shuffled(0, 0), _EPOCHS * len(source)))

@@ -30,7 +30,7 @@ def one_epoch(path: str, vocab: str) -> float:
     began = time.perf_counter()
     params = public_params.transformer_params(workloads.TRAINING | {"train_pattern": path})
     source, layout = sources.open_source(path, params), packing.FittedLayout(packing.CPU_SLOTS)
-    vocabulary = Vocabulary.load(files.Path(vocab), params.encoder_type)
+    vocabulary = Vocabulary.load(files.Path(vocab), params)
     encoder = ExampleEncoder.from_params(params, vocabulary)
     steps = len(source) // params.batch_size
     with ExampleReader(source, encoder, DEFAULT_PARALLELISM) as reader:

@@ -10,6 +10,7 @@ _VERBS = {
     "evaluate": "Score a checkpoint, and write a report.",
     "continuous_eval": "Score each new checkpoint of a run.",
     "summarize": "Summarize a text or a file of them.",
+    "export": "Write a model for transformers, TensorFlow Serving or CTranslate2.",
     "data": "Report on the training data, or print its first examples.",
     "vocab": "Train a vocabulary.",
     "preflight": "Find out whether a run fits on a TPU, without one.",

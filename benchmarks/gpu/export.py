@@ -199,7 +199,7 @@ def decode(name: str) -> Export:
 
 def timing(name: str, data: str, vocab: str) -> Export:
     params = _params(*TIMINGS[name])
-    vocabulary = Vocabulary.load(files.Path(vocab), params.encoder_type)
+    vocabulary = Vocabulary.load(files.Path(vocab), params)
     encode, size = ExampleEncoder.from_params(params, vocabulary), params.batch_size
     texts = list(sources.open_source(f"jsonl:{data}").texts())
     examples = [encode(*pair) for pair in random.Random(0).choices(texts, k=_TIMED_STEPS * size)]

@@ -5,12 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
+from pegasus import files
 from pegasus.devices import tpu_runtime
 from pegasus.devices.options import DEVICES, DeviceOptions
 from pegasus.errors import UserError
+from pegasus.hub.location import is_published
 from pegasus.params import modules, overrides, registry
 from pegasus.params.config import Config
 from pegasus.params.schema import Params
+from pegasus.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from pegasus.devices.device import Device
@@ -95,6 +98,30 @@ def chosen_params(name: str | None, default: str = "") -> Params:
     return config.resolve(registry.get_params(name), FLAGS.param_overrides)
 
 
+def define_init_checkpoint_flag() -> None:
+    flags.DEFINE_string(
+        "train_init_checkpoint",
+        None,
+        "Weights to start from: a checkpoint's prefix, a run's directory, or hf:NAME_OR_DIRECTORY.",
+    )
+
+
+def params_at_start() -> tuple[Params, Vocabulary | None]:
+    """Returns what a new run would have. Without a vocabulary, it would train one."""
+    params = chosen_params(FLAGS.params)
+    if not FLAGS.train_init_checkpoint:
+        params.validate()
+        path = params.vocab_filename and files.user_path(params.vocab_filename)
+        return params, Vocabulary.load(path, params) if path else None
+    from pegasus.checkpoints.origin import Origin
+    from pegasus.checkpoints.run_directory import RunDirectory
+
+    origin = Origin.afresh(RunDirectory.nowhere(), FLAGS.train_init_checkpoint)
+    params = origin.settle(params)
+    params.validate()
+    return params, origin.vocabulary(params)
+
+
 def define_model_flags(model_dir: str) -> None:
     flags.DEFINE_string("model_dir", None, model_dir, required=True)
     define_param_flags("A param set. If not given: the config's base, or the params of the run.")
@@ -104,7 +131,7 @@ def define_model_flags(model_dir: str) -> None:
 
 
 def define_checkpoint_flags() -> None:
-    define_model_flags("A run's directory, for its newest checkpoint, or a checkpoint's prefix.")
+    define_model_flags("A run's directory, a checkpoint's prefix, or hf:NAME_OR_DIRECTORY.")
     flags.DEFINE_bool("best", False, "Take the run's best checkpoint instead of its newest.")
 
 
@@ -114,7 +141,9 @@ def model_choice(**others: Any) -> "ModelChoice":
         raise UserError("--model_dir is empty. Name the directory of the run.")
     config = load_config()
     if name := FLAGS.params or config.base:
-        config.resolve(registry.get_params(name), FLAGS.param_overrides).for_evaluation().validate()
+        params = config.resolve(registry.get_params(name), FLAGS.param_overrides)
+        if not is_published(FLAGS.model_dir):  # Or they are not whole yet.
+            params.for_evaluation().validate()
     overrides.parse(FLAGS.param_overrides or "")
     from pegasus.evaluation.choice import ModelChoice
 

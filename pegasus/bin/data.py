@@ -35,6 +35,7 @@ FLAGS = flags.FLAGS
 _log = logging.getLogger("pegasus.data")
 
 _flags.define_param_flags()
+_flags.define_init_checkpoint_flag()
 flags.DEFINE_integer(
     "limit", None, "Print the first so many examples, as JSON lines.", lower_bound=0
 )
@@ -44,24 +45,23 @@ flags.DEFINE_string("results", None, "A JSON file for the figures of the report.
 def main(_: list[str]) -> None:
     if FLAGS.limit is not None and FLAGS.results is not None:
         raise UserError("--limit prints examples in place of the report. Remove it, or --results.")
-    params = _flags.chosen_params(FLAGS.params)
-    params.validate()
+    params, vocabulary = _flags.params_at_start()
     source = sources.open_source(params.train_pattern, params)
     if FLAGS.limit is None:
-        _report(source, params)
+        _report(source, params, vocabulary)
         return
     pair = None
-    for pair in itertools.islice(_examples(source, params), FLAGS.limit):
+    for pair in itertools.islice(_examples(source, params, vocabulary), FLAGS.limit):
         _program.say(display.json_line(pair._asdict()))
     if FLAGS.limit and not pair:
         raise UserError("No document gives an example. Lower pretrain_target_filter_min.")
 
 
-def _examples(source: Source, params: Params) -> Iterator[TextPair]:
+def _examples(source: Source, params: Params, vocabulary: Vocabulary | None) -> Iterator[TextPair]:
     if not isinstance(params, PretrainParams):
         yield from source.texts()
         return
-    first = _encoder(source, params)
+    first = _encoder(source, params, vocabulary)
     for task, of_task in enumerate([member.source for member in source.members] or [source]):
         encoder = dataclasses.replace(first, task_id=task)
         for item in encoder.kept_items(of_task, epoch=0):
@@ -71,15 +71,11 @@ def _examples(source: Source, params: Params) -> Iterator[TextPair]:
             yield TextPair(inputs, targets)
 
 
-def _encoder(source: Source, params: Params) -> ExampleEncoder:
-    if params.vocab_filename:
-        vocabulary = Vocabulary.load(files.user_path(params.vocab_filename), params.encoder_type)
-    else:
-        vocabulary = stream.new_vocabulary(source, params)
-    return ExampleEncoder.from_params(params, vocabulary)
+def _encoder(source: Source, params: Params, vocabulary: Vocabulary | None) -> ExampleEncoder:
+    return ExampleEncoder.from_params(params, vocabulary or stream.new_vocabulary(source, params))
 
 
-def _report(source: Source, params: Params) -> None:
+def _report(source: Source, params: Params, vocabulary: Vocabulary | None) -> None:
     named = {"dev": params.dev_pattern, "test": params.test_pattern}
     others = {name: sources.open_source(p, params) for name, p in named.items() if p}
     if not params.dev_pattern and (held_out := sources.open_held_out(params)):
@@ -88,7 +84,7 @@ def _report(source: Source, params: Params) -> None:
     if FLAGS.results is not None:
         precious = sources.files_of(params.train_pattern, *named.values())
         output = files.Output(FLAGS.results, "--results", precious)
-    encoder = _encoder(source, params)
+    encoder = _encoder(source, params, vocabulary)
     with Progress("example", len(source), fleeting=True) as progress:
         survey = Survey(_counted(source, progress), encoder)
     found = survey_report.figures(source, survey, others)

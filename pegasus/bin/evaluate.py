@@ -20,6 +20,7 @@ from pegasus.bin import _flags, _program
 from pegasus.data import sources
 from pegasus.errors import UserError
 from pegasus.evaluation import sets
+from pegasus.hub.location import is_published
 
 FLAGS = flags.FLAGS
 _log = logging.getLogger("pegasus.evaluate")
@@ -44,7 +45,7 @@ def main(_: list[str]) -> None:
     choice = _flags.model_choice(
         best=FLAGS.best, text_metrics_pattern=FLAGS.text_metrics_pattern, eval_dir=FLAGS.eval_dir
     )
-    from pegasus.checkpoints.run_directory import RunDirectory
+    from pegasus.checkpoints.trained import home_of
     from pegasus.evaluation import console
     from pegasus.evaluation.job import Job
     from pegasus.evaluation.score_files import ScoreFiles, results_json
@@ -52,15 +53,16 @@ def main(_: list[str]) -> None:
     device = _flags.open_device(options)
     if FLAGS.wait:
         choice.wait()
-    prefix = choice.find()
-    score_files = ScoreFiles(choice.output_directory(prefix.parent))
-    score_files.check_writable()
+    place, score_files = choice.find(), None
+    if FLAGS.eval_dir or not is_published(FLAGS.model_dir):
+        score_files = ScoreFiles(choice.output_directory(home_of(place).path))
+        score_files.check_writable()
     # Before the sets, which can be slow to open while a trainer deletes old checkpoints.
-    trained = choice.open(prefix)
+    trained = choice.open(place)
     cap = 0 if FLAGS.full else trained.params.eval_max_predictions
     datasets = [dataset.capped(cap) for dataset in sets.open_all(entries, trained.params)]
     precious = sources.files_of(*(dataset.pattern for dataset in datasets))
-    precious += RunDirectory(prefix.parent).own_files()
+    precious += trained.run.own_files()
     results = None if FLAGS.results is None else files.Output(FLAGS.results, "--results", precious)
     precious += [results.path] if results else []
     report = None if FLAGS.report is None else files.Output(FLAGS.report, "--report", precious)
@@ -84,6 +86,8 @@ def _entries() -> list[str]:
         raise UserError("--text_metrics_pattern is for --best to choose by. Add --best.")
     if re.search(r"[/\0]", FLAGS.eval_tag):
         raise UserError("--eval_tag goes into file names. Remove its slash.")
+    if FLAGS.wait and is_published(FLAGS.model_dir):
+        raise UserError(f"--wait is for a run, and {FLAGS.model_dir} is none. Remove it.")
     entries: list[str] = FLAGS.eval_sets or ["test" if FLAGS.evaluate_test else "dev"]
     sets.parse(entries)
     return entries

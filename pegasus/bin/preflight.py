@@ -28,6 +28,7 @@ _log = logging.getLogger("pegasus.preflight")
 DOES_NOT_FIT = 3
 
 _flags.define_param_flags()
+_flags.define_init_checkpoint_flag()
 flags.DEFINE_string("tpu_type", None, "An accelerator type, such as v4-8 or v5e-8.")
 flags.DEFINE_integer("num_shards", None, "As for train. If not given: the TPU's number of devices.")
 flags.DEFINE_enum("step", "training", ["training", "decoding"], "What to compile.")
@@ -44,7 +45,7 @@ def main(_: list[str]) -> None:
     if not ((FLAGS.params or FLAGS.config) and FLAGS.tpu_type):
         raise UserError("Pass --params and --tpu_type, as in --params=base --tpu_type=v5e-8.")
     require_at_least(FLAGS, num_shards=1)
-    params, tpu = _flags.chosen_params(FLAGS.params), tpu_types.parse(FLAGS.tpu_type)
+    tpu, (params, vocabulary) = tpu_types.parse(FLAGS.tpu_type), _flags.params_at_start()
     if FLAGS.step == "decoding":
         params = params.for_evaluation()
     params.validate()
@@ -53,11 +54,11 @@ def main(_: list[str]) -> None:
     if not toolchain.is_ready():
         raise UserError("The TPU compiler is not installed. Run `pegasus preflight --setup` once.")
 
-    job = check.Check(
-        tpu, FLAGS.num_shards or tpu.devices, FLAGS.step, modules.import_all(FLAGS.import_modules)
-    )
+    num_ids = vocabulary.num_ids if vocabulary else check.most_ids(params)
+    own = modules.import_all(FLAGS.import_modules)
+    job = check.Check(tpu, FLAGS.num_shards or tpu.devices, FLAGS.step, num_ids, own)
     _log.info(
-        f"Compiling the {job.step} step for {tpu.name} with {check.num_ids(params):,} ids, "
+        f"Compiling the {job.step} step for {tpu.name} with {num_ids:,} ids, "
         f"{params.examples_at_once} examples at a time. A large model takes minutes."
     )
     verdict = job.verdict(params)

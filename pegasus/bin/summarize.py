@@ -41,14 +41,13 @@ def main(_: list[str]) -> None:
     options = _flags.device_options()
     _check_flags()
     choice = _flags.model_choice(best=FLAGS.best)
-    from pegasus.checkpoints.run_directory import RunDirectory
     from pegasus.decoding.predictor import Predictor, Tally
 
     device = _flags.open_device(options)
     # Before the input, which can be slow to come while a trainer deletes old checkpoints.
     trained = choice.open(choice.find())
     precious = [files.Path("/dev/stdin"), *sources.files_of(FLAGS.input)]
-    precious += RunDirectory(trained.prefix.parent).own_files()
+    precious += trained.run.own_files()
     output = None if FLAGS.output is None else files.Output(FLAGS.output, "--output", precious)
     batches, count = _documents(trained.params)
     predictor, tally = Predictor(trained, device), Tally()

@@ -17,8 +17,9 @@ from absl import flags
 from pegasus.bin import _flags, _program
 from pegasus.data import infeed, patterns
 from pegasus.errors import UserError
+from pegasus.export import formats
 from pegasus.params import estimator_utils
-from pegasus.training.options import RunOptions
+from pegasus.training.options import ExportOptions, RunOptions
 
 FLAGS = flags.FLAGS
 
@@ -30,9 +31,7 @@ flags.DEFINE_integer(
     infeed.DEFAULT_PARALLELISM,
     "Input worker processes, up to one for each core.",
 )
-flags.DEFINE_string(
-    "train_init_checkpoint", None, "A checkpoint prefix or run directory to take weights from."
-)
+_flags.define_init_checkpoint_flag()
 flags.DEFINE_integer(
     "train_warmup_steps",
     RunOptions.train_warmup_steps,
@@ -67,6 +66,13 @@ flags.DEFINE_integer(
     "early_stopping_patience", 0, "Above 0, stop after so many evaluations without a new best."
 )
 flags.DEFINE_string("results", None, "A JSON file for the scores of the last step.")
+flags.DEFINE_list("export_format", [], f"Formats to export: {', '.join(formats.NAMES)}.")
+flags.DEFINE_enum(
+    "export_when", ExportOptions.export_when, ["end", "best"], "At the end, or at each new best."
+)
+flags.DEFINE_integer(
+    "keep_export_max", ExportOptions.keep_export_max, "Exports to keep of a format; 0 keeps all."
+)
 flags.DEFINE_bool(
     "continue_learning",
     None,
@@ -118,6 +124,9 @@ def main(_: list[str]) -> None:
         overwrite_output=FLAGS.overwrite_output,
         save_profiling_steps=FLAGS.save_profiling_steps,
         eager=FLAGS.eager,
+        export_format=FLAGS.export_format,
+        export_when=FLAGS.export_when,
+        keep_export_max=FLAGS.keep_export_max,
     )
     if FLAGS.benchmark:
         _program.say(
@@ -131,7 +140,7 @@ def _check_benchmark_flags() -> None:
     for name in ("bench_start", "bench_steps"):
         if FLAGS[name].present and not FLAGS.benchmark:
             raise UserError(f"--{name} is for a benchmark. Add --benchmark, or remove it.")
-    for name in ("save_profiling_steps", "results"):
+    for name in ("save_profiling_steps", "results", "export_format"):
         if FLAGS[name].value and FLAGS.benchmark:
             raise UserError(f"--benchmark writes nothing. Remove it, or --{name}.")
 

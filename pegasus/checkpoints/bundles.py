@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Self
+from typing import Protocol, Self
 
 import numpy as np
 
@@ -20,6 +20,14 @@ class DamagedCheckpoint(UserError):
     """Or one that was deleted while it was being read."""
 
 
+class Checkpoint(Protocol):
+    """A bundle, or a published model. Its `str` is what messages call it."""
+
+    shapes: dict[str, tuple[int, ...]]
+
+    def read(self, name: str) -> np.ndarray: ...
+
+
 class Bundle:
     """Reads tensors one at a time, so a large checkpoint is never in memory twice."""
 
@@ -29,6 +37,9 @@ class Bundle:
             self._reader = tf.train.load_checkpoint(str(prefix))
             shapes = self._reader.get_variable_to_shape_map()
         self.shapes: dict[str, tuple[int, ...]] = {k: tuple(v) for k, v in shapes.items()}
+
+    def __str__(self) -> str:
+        return str(self.prefix)
 
     def read(self, name: str) -> np.ndarray:
         with self._reading():

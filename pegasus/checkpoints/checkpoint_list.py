@@ -147,6 +147,10 @@ def find_checkpoint(location: str, flag: str) -> files.Path:
     prefix = files.Path(re.sub(_BUNDLE_SUFFIX + "$", "", str(path)))
     if bundles.index_file(prefix).exists():
         return prefix
+    if (path / "config.json").exists():
+        raise UserError(
+            f"{location} looks like a model of transformers'. Set {flag}=hf:{location}."
+        )
     nearby = CheckpointList(path.parent).newest()
     raise UserError(
         f"There is no checkpoint at {location}. Set {flag} to a run's directory or to a prefix "

@@ -1,36 +1,33 @@
 """Where a run's vocabulary and weights come from: its own checkpoint, another's, or nowhere."""
 
-import collections
 import contextlib
 import dataclasses
 import functools
+import itertools
 import logging
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from pegasus import files
-from pegasus.checkpoints import bundles
+from pegasus.checkpoints import bundles, fit
 from pegasus.checkpoints.bundles import Bundle, DamagedCheckpoint
 from pegasus.checkpoints.checkpoint_list import find_checkpoint
 from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.errors import UserError
+from pegasus.hub.location import is_published
+from pegasus.hub.published import PublishedModel
 from pegasus.models.interface import WeightSpec
+from pegasus.params import saved
 from pegasus.params.schema import Params
 from pegasus.text.vocabulary import Vocabulary
 
 _log = logging.getLogger(__name__)
 
-_LAYER = re.compile(r"(encoder|decoder)/layer_(\d+)/")
-_NOT_A_WEIGHT = re.compile(
-    rf"(/(Adafactor|Adam)(_1)?|{bundles.AVERAGE})$|^(loss_scale/|Adam/|{bundles.PROGRESS})"
-)
-
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
     run: RunDirectory
-    bundle: Bundle | None
+    bundle: Bundle | PublishedModel | None
     resumes: bool
     damaged: Sequence[files.Path] = ()  # Checkpoints of the run that are newer than `bundle`.
     replaces: bool = False  # Whatever the run's directory holds.
@@ -57,15 +54,27 @@ class Origin:
 
     @classmethod
     def afresh(cls, run: RunDirectory, init_checkpoint: str = "") -> Self:
-        prefix = init_checkpoint and find_checkpoint(init_checkpoint, "--train_init_checkpoint")
-        return cls(run, Bundle(prefix) if prefix else None, resumes=False, replaces=True)
+        return cls(run, _open_initial(init_checkpoint), resumes=False, replaces=True)
+
+    @property
+    def prefix(self) -> files.Path | None:
+        """Of a checkpoint that is a bundle."""
+        return self.bundle.prefix if isinstance(self.bundle, Bundle) else None
 
     @functools.cached_property
     def facts(self) -> dict[str, Any]:
         """The run.json of the run that made the checkpoint."""
+        if isinstance(self.bundle, PublishedModel):
+            return self.bundle.facts
         # One beside a checkpoint of the original's says how it was resumed, not made.
         ours = self.bundle and bundles.EXAMPLES_SEEN in self.bundle.shapes
         return self._home().facts() if ours else {}
+
+    def settle(self, params: Params) -> Params:
+        """A published model decides the architecture, for every run that descends from it."""
+        if "published" not in self.facts:
+            return params
+        return saved.adopted(params, self.saved_params, str(self.bundle))
 
     def total(self, name: str, default: float = 0) -> float:
         """Reads a sum of work done, which only a resumed run takes over."""
@@ -81,13 +90,9 @@ class Origin:
         if self.replaces and self.run.facts():
             self.run.clear(vocabulary)
             _log.info("Cleared the earlier run from %s.", self.run.path)
-        if not (self.bundle and self.resumes):
+        checkpoints, prefix, step = self.run.checkpoints, self.prefix, self.counter(bundles.STEP)
+        if not (prefix and self.resumes):
             return
-        checkpoints, prefix, step = (
-            self.run.checkpoints,
-            self.bundle.prefix,
-            self.counter(bundles.STEP),
-        )
         with self.run.writing():
             if self.damaged:
                 checkpoints.set_aside(self.damaged, prefix, "damaged")
@@ -104,64 +109,31 @@ class Origin:
         paths = [files.user_path(params.vocab_filename)] if params.vocab_filename else []
         homes = [] if self.replaces else [self.run]
         # Beside a checkpoint that is not ours, the file may be another model's.
-        if self.bundle and not self.resumes and (not paths or self._saved_params()):
+        if self.prefix and not self.resumes and (not paths or self.saved_params):
             homes.append(self._home())
         paths += [home.vocabulary_file for home in homes if home.vocabulary_file.exists()]
-        if not paths:
-            if self.bundle:
+        found = {str(path): Vocabulary.load(path, params) for path in paths}
+        if isinstance(self.bundle, PublishedModel) and (own := self.bundle.vocabulary(params)):
+            found[str(self.bundle)] = own
+        if not found and self.bundle:
+            file = "vocab.model" if self.prefix else "spiece.model or tokenizer.json"
+            raise UserError(
+                f"{self.bundle} has no {file} beside it. Set vocab_filename to the SentencePiece "
+                "model that it was trained with."
+            )
+        for (first, vocabulary), (other, its) in itertools.pairwise(found.items()):
+            if vocabulary.pieces() != its.pieces():
+                fix = "Remove vocab_filename" if params.vocab_filename else "Remove it"
                 raise UserError(
-                    f"{self.bundle.prefix} has no vocab.model beside it. Set vocab_filename to "
-                    "the SentencePiece model that it was trained with."
+                    f"{first} is a different vocabulary from {other}. {fix}, or choose another "
+                    "--model_dir."
                 )
-            return None
-        first, *others = (Vocabulary.load(path, params.encoder_type) for path in paths)
-        for path, other in zip(paths[1:], others, strict=True):
-            if other.pieces() != first.pieces():
-                fix = f"Set vocab_filename={path}, or" if params.vocab_filename else "Remove it, or"
-                raise UserError(
-                    f"{paths[0]} is a different vocabulary from {path}. {fix} choose "
-                    "another --model_dir."
-                )
-        return first
+        return next(iter(found.values()), None)
 
     def check(self, params: Params, specs: Mapping[str, WeightSpec]) -> None:
-        """Refuses a checkpoint that these params cannot use, naming the params to change."""
-        if not self.bundle:
-            return
-        shapes, saved = self.bundle.shapes, self._saved_params()
-        if self.resumes and saved.get("model_name", params.model_name) != params.model_name:
-            raise UserError(
-                f"{self.bundle.prefix} is another model. Set model_name={saved['model_name']}. "
-                "Or choose another --model_dir."
-            )
-        if not specs.keys() & shapes.keys():
-            raise UserError(
-                f"{self.bundle.prefix} holds none of the model's weights (it has "
-                f"{', '.join(sorted(shapes)[:3])}, ...). Use a PEGASUS checkpoint."
-            )
-        changes = {}
-        for name in sorted(specs.keys() & shapes.keys()):
-            if len(shapes[name]) != len(specs[name].axes):
-                raise UserError(
-                    f"{self.bundle.prefix} has {name} in the shape {shapes[name]}, not "
-                    f"{specs[name].shape}. Use a PEGASUS checkpoint."
-                )
-            for axis, size in zip(specs[name].axes, shapes[name], strict=True):
-                if size != axis.size:
-                    changes[axis.param] = (axis.size, size)
-        wanted = {"num_heads": saved.get("num_heads", params.num_heads)}
-        if self.resumes:
-            wanted |= _layer_counts(shapes)
-        for name, value in wanted.items():
-            if value != getattr(params, name):
-                changes[name] = (getattr(params, name), value)
-        if changes:
-            fixes = ", ".join(_fix(param, *sizes) for param, sizes in changes.items())
-            heads = "" if saved else " Check num_heads too, which it does not record."
-            elsewhere = " Or choose another --model_dir." if self.resumes else ""
-            raise UserError(
-                f"{self.bundle.prefix} is another model. Set {fixes}.{heads}{elsewhere}"
-            )
+        """Refuses a checkpoint that these params cannot use."""
+        if self.bundle:
+            fit.check(self.bundle, self.saved_params, params, specs, whole=self.resumes)
 
     def require(self, names: Iterable[str]) -> None:
         """Refuses to resume from a checkpoint that lacks part of the state."""
@@ -169,7 +141,7 @@ class Origin:
             missing = sorted({*names, bundles.STEP} - self.bundle.shapes.keys())
             if missing:
                 raise UserError(
-                    f"{self.bundle.prefix} cannot be resumed, as it lacks {missing[0]}. Pass it "
+                    f"{self.bundle} cannot be resumed, as it lacks {missing[0]}. Pass it "
                     "as --train_init_checkpoint, with a new --model_dir."
                 )
 
@@ -177,27 +149,33 @@ class Origin:
         """Says what is taken from the checkpoint and what is not."""
         if not self.bundle:
             return
-        saved = self._saved_params()
-        if not saved:
+        if not self.saved_params:
             _log.info("Taking num_heads=%d on trust: it was not recorded.", params.num_heads)
         if self.resumes:
-            _log.info("Resuming from %s, with its optimizer state.", self.bundle.prefix)
+            _log.info("Resuming from %s, with its optimizer state.", self.bundle)
             return
-        wanted = set(weights)
-        offered = {name for name in self.bundle.shapes if not _NOT_A_WEIGHT.search(name)}
-        offered -= {bundles.STEP, bundles.EXAMPLES_SEEN}
+        wanted, offered = set(weights), fit.weights_of(self.bundle)
         counts = len(wanted & offered), len(wanted)
-        _log.info("Warm start: loaded %d of %d weights from %s.", *counts, self.bundle.prefix)
+        _log.info("Warm start: loaded %d of %d weights from %s.", *counts, self.bundle)
         if wanted - offered:
-            _log.warning("Not in the checkpoint, so left random: %s.", _by_layer(wanted - offered))
+            _log.warning(
+                "Not in the checkpoint, so left random: %s.", fit.by_layer(wanted - offered)
+            )
         if offered - wanted:
-            _log.warning("Not in the model, so not loaded: %s.", _by_layer(offered - wanted))
+            _log.warning("Not in the model, so not loaded: %s.", fit.by_layer(offered - wanted))
 
-    def _saved_params(self) -> dict[str, Any]:
+    @property
+    def saved_params(self) -> dict[str, Any]:
         return dict(self.facts.get("params", {}))
 
     def _home(self) -> RunDirectory:
-        return RunDirectory(self.bundle.prefix.parent) if self.bundle else self.run
+        return RunDirectory(self.prefix.parent) if self.prefix else self.run
+
+
+def _open_initial(location: str) -> Bundle | PublishedModel | None:
+    if is_published(location):
+        return PublishedModel(location)
+    return Bundle(find_checkpoint(location, "--train_init_checkpoint")) if location else None
 
 
 def _verified(run: RunDirectory, prefix: files.Path) -> Bundle:
@@ -208,25 +186,3 @@ def _verified(run: RunDirectory, prefix: files.Path) -> Bundle:
         with files.reported(f"read {file}", "Check its permissions."), file.open("rb") as stream:
             stream.read(1)
     return Bundle(prefix).verified()
-
-
-def _layer_counts(names: Iterable[str]) -> dict[str, int]:
-    layers = {match.groups() for match in map(_LAYER.match, names) if match}
-    return collections.Counter(f"num_{stack}_layers" for stack, _ in sorted(layers))
-
-
-def _fix(param: str, given: int, wanted: int) -> str:
-    if param == "vocab_filename":
-        return f"vocab_filename to its own vocabulary of {wanted:,} ids (not {given:,})"
-    return f"{param}={wanted} (not {given})"
-
-
-def _by_layer(names: Iterable[str]) -> str:
-    groups = collections.defaultdict(list)
-    for name in sorted(names):
-        layer = _LAYER.match(name)
-        groups[layer[0] if layer else name].append(name)
-    return ", ".join(
-        members[0] if len(members) == 1 else f"{len(members)} weights of {group.rstrip('/')}"
-        for group, members in groups.items()
-    )

@@ -3,9 +3,10 @@
 import contextlib
 import dataclasses
 import json
+import os
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 from pegasus import files
 from pegasus.backend import tf
@@ -27,6 +28,7 @@ _RECORD_TYPES = {
     "warmup_steps": int,
     "data": dict,
     "batch_size_since": list,
+    "published": dict,
 }
 _EVENTS = "events.out.tfevents.*"
 # What training and evaluation make, in an order that never leaves a checkpoint half there.
@@ -43,6 +45,11 @@ _PRODUCTS = (
 @dataclasses.dataclass(frozen=True)
 class RunDirectory:
     path: files.Path
+
+    @classmethod
+    def nowhere(cls) -> Self:
+        """Returns one that holds nothing, and that nothing can be written to."""
+        return cls(files.Path(os.devnull))
 
     @property
     def checkpoints(self) -> CheckpointList:

@@ -14,16 +14,14 @@ from pegasus.checkpoints.checkpoint_list import step_in_name
 from pegasus.checkpoints.origin import Origin
 from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.errors import UserError
+from pegasus.hub.published import PublishedModel
 from pegasus.models.interface import Model, Weights
 from pegasus.models.selection import build_model
-from pegasus.params import saved
-from pegasus.params.schema import Params
+from pegasus.params import overrides, saved
+from pegasus.params.schema import INPUT_FORM, Params
 from pegasus.text.vocabulary import Vocabulary
 
 _log = logging.getLogger(__name__)
-
-# They change no shape, but a model does badly on inputs unlike those that it was trained on.
-_INPUT_FORM = ("encoder_type", "length_bucket_size", "add_task_id")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,39 +31,52 @@ class TrainedModel:
     model: Model
     weights: Weights
     averaged: bool
-    prefix: files.Path
+    place: files.Path | PublishedModel  # A bundle's prefix.
     step: int
 
     @classmethod
-    def open(cls, prefix: files.Path, params: Params, averaged: bool | None = None) -> Self:
+    def open(
+        cls, place: files.Path | PublishedModel, params: Params, averaged: bool | None = None
+    ) -> Self:
         """Reads every weight now, so the checkpoint may be deleted afterwards.
 
         Takes the averaged weights if there are any, unless `averaged` says which.
         """
+        bundle = place if isinstance(place, PublishedModel) else Bundle(place)
+        origin = Origin(home_of(place), bundle, resumes=True)
+        params = origin.settle(params)
         params.validate()
-        bundle = Bundle(prefix)
-        origin = Origin(RunDirectory(prefix.parent), bundle, resumes=True)
         vocabulary = origin.vocabulary(params)
         assert vocabulary  # There is always one, or an error, where there is a checkpoint.
         model = build_model(params, vocabulary.num_ids)
         specs = model.weight_specs()
         origin.check(params, specs)
-        _warn_of_other_inputs(params, origin.run.saved_params() or {})
+        _warn_of_other_inputs(params, origin.run.saved_params() or origin.saved_params)
         has_average = all(name + bundles.AVERAGE in bundle.shapes for name in specs)
         if averaged and not has_average:
             raise UserError(
-                f"{prefix} has no averaged weights. Remove --averaged, or train with "
+                f"{bundle} has no averaged weights. Remove --averaged, or train with "
                 "weight_averaging_decay above 0."
             )
         suffix = bundles.AVERAGE if has_average and averaged is not False else ""
         weights = {name: _weight(bundle, name + suffix) for name in specs}
-        step = step_in_name(prefix)
+        step = step_in_name(origin.prefix) if origin.prefix else None
         if step is None:
             step = origin.counter(bundles.STEP)
-        return cls(params, vocabulary, model, weights, bool(suffix), prefix, step)
+        return cls(params, vocabulary, model, weights, bool(suffix), place, step)
+
+    @property
+    def run(self) -> RunDirectory:
+        return home_of(self.place)
 
     def __str__(self) -> str:
-        return f"{self.prefix}{' (averaged weights)' if self.averaged else ''}"
+        return f"{self.place}{' (averaged weights)' if self.averaged else ''}"
+
+
+def home_of(place: files.Path | PublishedModel) -> RunDirectory:
+    return (
+        RunDirectory.nowhere() if isinstance(place, PublishedModel) else RunDirectory(place.parent)
+    )
 
 
 def saved_params(run: RunDirectory) -> Params:
@@ -86,19 +97,20 @@ def saved_params(run: RunDirectory) -> Params:
     return params
 
 
-def _weight(bundle: Bundle, name: str) -> tf.Tensor:
+def _weight(bundle: bundles.Checkpoint, name: str) -> tf.Tensor:
     if name not in bundle.shapes:
-        raise UserError(f"{bundle.prefix} lacks the weight {name}. Use a whole PEGASUS checkpoint.")
+        raise UserError(f"{bundle} lacks the weight {name}. Use a whole PEGASUS checkpoint.")
     value = bundle.read(name).astype(np.float32, copy=False)
     if not np.isfinite(value).all():
         raise DamagedCheckpoint(
-            f"The checkpoint {bundle.prefix} is damaged: {name} is not finite. Use an earlier one."
+            f"The checkpoint {bundle} is damaged: {name} is not finite. Use an earlier one."
         )
     return tf.constant(value)
 
 
 def _warn_of_other_inputs(params: Params, before: dict[str, Any]) -> None:
-    for name in _INPUT_FORM:
+    for name in INPUT_FORM:
         value = getattr(params, name)
         if before.get(name, value) != value:
-            _log.warning("The run was trained with %s=%s, not %s.", name, before[name], value)
+            spelled = map(overrides.spell, (before[name], value))
+            _log.warning("The model was trained with %s=%s, not %s.", name, *spelled)

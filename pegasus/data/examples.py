@@ -11,11 +11,8 @@ from pegasus.data.records import Document, TextPair
 from pegasus.gaps.masking import Masked, Masker
 from pegasus.params.pretrain_params import PretrainParams
 from pegasus.params.schema import Params
+from pegasus.text.front import Front
 from pegasus.text.vocabulary import Vocabulary
-
-_FIRST_BUCKET_ID = 20
-_LAST_BUCKET_ID = 49
-_FIRST_TASK_ID = 50
 
 # A text, or its ids and EOS.
 Side = str | list[int]
@@ -45,8 +42,7 @@ class ExampleEncoder:
     vocabulary: Vocabulary
     max_input_len: int
     max_target_len: int
-    length_bucket_size: int = 0
-    add_task_id: bool = False
+    front: Front
     task_id: int = 0
     masker: Masker | None = None
     target_filter_min: int = 0
@@ -58,8 +54,7 @@ class ExampleEncoder:
             vocabulary,
             params.max_input_len,
             params.max_target_len,
-            params.length_bucket_size,
-            params.add_task_id,
+            Front.from_params(params, vocabulary),
             params.task_id,
             Masker(pretraining, vocabulary) if pretraining else None,
             pretraining.pretrain_target_filter_min if pretraining else 0,
@@ -72,14 +67,10 @@ class ExampleEncoder:
 
     def encode_input(self, inputs: Side, target_len: int) -> tuple[np.ndarray, bool]:
         """Returns the ids, and whether any of the text was cut off."""
-        ids = self._ids(inputs, self.max_input_len + 2)
-        if self.length_bucket_size:
-            bucket = _FIRST_BUCKET_ID + target_len // self.length_bucket_size
-            ids.insert(0, min(bucket, _LAST_BUCKET_ID))
-        if self.add_task_id:
-            ids.insert(0, _FIRST_TASK_ID + self.task_id)
-        # With one id too many, only the EOS is lost.
-        return np.array(ids[: self.max_input_len], np.int32), len(ids) > self.max_input_len + 1
+        ids = self.front.ids(self.task_id, target_len) + self._ids(inputs, self.max_input_len + 2)
+        kept = self.vocabulary.cut(ids, self.max_input_len)
+        has_eos = kept[-1] == self.vocabulary.eos_id
+        return np.array(kept, np.int32), len(kept) - has_eos < len(ids) - 1
 
     def items(self, block: RawBlock, epoch: int | None = 0) -> Iterator[Item]:
         """Without an epoch, as in evaluation, a document's gaps do not depend on its place."""
@@ -104,4 +95,6 @@ class ExampleEncoder:
         return TextPair(inputs.strip(" "), item.masked.target_text)
 
     def _ids(self, side: Side, max_len: int) -> list[int]:
-        return self.vocabulary.encode(side, max_len) if isinstance(side, str) else side[:max_len]
+        if isinstance(side, str):
+            return self.vocabulary.encode(side, max_len)
+        return self.vocabulary.cut(side, max_len)

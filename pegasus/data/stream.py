@@ -90,7 +90,8 @@ def sample(source: Source, seed: int) -> Iterator[RawBlock]:
 def new_vocabulary(source: Source, params: Params) -> Vocabulary:
     _log.info("Training a vocabulary of up to %d pieces.", params.vocab_size)
     texts = (text for block in sample(source, params.seed) for row in block.texts() for text in row)
-    return train_vocabulary(texts, params.vocab_size, params.encoder_type)
+    model = train_vocabulary(texts, params.vocab_size, params.encoder_type).model
+    return Vocabulary.parse(model, params, "The new vocabulary")
 
 
 def _load(block: Block, task: int, epoch: int) -> tuple[RawBlock, int, int]:

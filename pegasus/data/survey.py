@@ -89,10 +89,9 @@ class Survey:
             self.one_fits += item.masked.sentences == 1 and item.masked.has_more
             self.one_sentence += is_alone
             self.unpunctuated += is_alone and not sentences.has_an_end(row.inputs)
-        in_front = encoder.add_task_id + bool(encoder.length_bucket_size)
         # A document counts with its whole length, and not with that of its input.
         for lengths, side, extra in (
-            (self.inputs, row.inputs, in_front),
+            (self.inputs, row.inputs, encoder.front.length),
             (self.targets, item.sides[1], 0),
         ):
             most = max(LONGEST_MEASURED, lengths.limit + 1)

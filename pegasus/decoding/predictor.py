@@ -35,8 +35,7 @@ class Predictor:
         _warn_of_idle_params(params)
         self._vocabulary = trained.vocabulary
         self._encoder = ExampleEncoder.from_params(params, trained.vocabulary, masks=False)
-        # Never the reference's length, which the model would otherwise be told.
-        self._asked_length = params.bucket_decode_len or params.max_target_len // 2
+        self._asked_length = params.asked_length
         if params.length_bucket_size and not params.bucket_decode_len:
             _log.info("Asking for %d ids. bucket_decode_len changes that.", self._asked_length)
         self._device, self._batch_size = device, params.examples_at_once

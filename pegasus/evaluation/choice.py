@@ -1,5 +1,6 @@
 """Which checkpoint a user means, and with which params."""
 
+import copy
 import dataclasses
 import logging
 import re
@@ -11,6 +12,8 @@ from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.checkpoints.trained import TrainedModel, saved_params
 from pegasus.errors import UserError
 from pegasus.evaluation import names, text_metrics
+from pegasus.hub.location import is_published
+from pegasus.hub.published import PublishedModel
 from pegasus.params import overrides, registry
 from pegasus.params.config import Config
 from pegasus.params.schema import Params
@@ -39,7 +42,11 @@ class ModelChoice:
     eval_dir: str | None = None
     config: Config = dataclasses.field(default_factory=Config)
 
-    def find(self) -> files.Path:
+    def find(self) -> files.Path | PublishedModel:
+        if is_published(self.model_dir):
+            if self.best:
+                raise UserError(f"{self.model_dir} has only one set of weights. Remove --best.")
+            return PublishedModel(self.model_dir)
         newest = find_checkpoint(self.model_dir, "--model_dir")
         if not self.best:
             return newest
@@ -67,18 +74,20 @@ class ModelChoice:
                 said = True
                 time.sleep(POLL_SECONDS)
 
-    def params_at(self, prefix: files.Path) -> Params:
+    def params_at(self, place: files.Path | PublishedModel) -> Params:
         """Returns the named set, or else the run's own params, with the changes on top."""
 
         def of_the_run(changes: str) -> Params:
-            return overrides.apply(saved_params(RunDirectory(prefix.parent)), changes)
+            if isinstance(place, PublishedModel):
+                return overrides.apply(copy.copy(place.params), changes)
+            return overrides.apply(saved_params(RunDirectory(place.parent)), changes)
 
         name = self.params or self.config.base
         base = registry.get_params(name) if name else of_the_run
         return self.config.resolve(base, self.param_overrides).for_evaluation()
 
-    def open(self, prefix: files.Path) -> TrainedModel:
-        return TrainedModel.open(prefix, self.params_at(prefix), self.averaged)
+    def open(self, place: files.Path | PublishedModel) -> TrainedModel:
+        return TrainedModel.open(place, self.params_at(place), self.averaged)
 
     def output_directory(self, model_dir: files.Path) -> files.Path:
         return files.user_path(self.eval_dir) if self.eval_dir else model_dir

@@ -16,6 +16,7 @@ from pegasus.evaluation.choice import ModelChoice
 from pegasus.evaluation.evaluator import Evaluation
 from pegasus.evaluation.job import Job
 from pegasus.evaluation.score_files import ScoreFiles
+from pegasus.hub.location import is_published
 from pegasus.params.schema import Params
 
 _log = logging.getLogger(__name__)
@@ -29,7 +30,8 @@ class Follower:
     ) -> None:
         self._choice, self._device, self._entries, self._dumps = choice, device, eval_sets, dumps
         self._run = RunDirectory(files.user_path(choice.model_dir))
-        if index_file(self._run.path).exists() or self._run.path.is_file():
+        is_one = is_published(choice.model_dir) or index_file(self._run.path).exists()
+        if is_one or self._run.path.is_file():
             raise UserError(f"{choice.model_dir} is no directory. Set --model_dir to the run's.")
         self._files = ScoreFiles(choice.output_directory(self._run.path))
         self._files.check_writable()

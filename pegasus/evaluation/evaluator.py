@@ -26,6 +26,7 @@ _log = logging.getLogger(__name__)
 _OTHER_SETTINGS = (
     "max_input_len",
     "max_target_len",
+    "input_prefix",
     "length_bucket_size",
     "bucket_decode_len",
     "label_smoothing",

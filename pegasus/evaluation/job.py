@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 
 from pegasus import files
 from pegasus.checkpoints.boards import Boards
-from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.checkpoints.trained import TrainedModel
 from pegasus.devices.device import Device
 from pegasus.evaluation import console, curves, report
@@ -18,24 +17,27 @@ _log = logging.getLogger(__name__)
 
 
 class Job:
-    """Serves every checkpoint that has the params of the first."""
+    """Serves every checkpoint that has the params of the first. Files are optional."""
 
     def __init__(
-        self, first: TrainedModel, device: Device, score_files: ScoreFiles, dumps: bool
+        self, first: TrainedModel, device: Device, score_files: ScoreFiles | None, dumps: bool
     ) -> None:
         self._evaluator = Evaluator(first, device)
         self._files, self._dumps = score_files, dumps
-        self._boards = Boards(score_files.directory)
+        self._boards = Boards(score_files.directory) if score_files else None
 
     def evaluate(self, trained: TrainedModel, dataset: EvalSet, tag: str) -> Evaluation:
         _log.info(
             f"Evaluating %s on {len(dataset.source):,} examples of %s.", trained, dataset.pattern
         )
-        with self._files.dumps(trained.step, tag, self._dumps) as dump:
-            evaluation = self._evaluator.evaluate(trained, dataset, dump)
-            samples = evaluation.gallery.samples() if self._dumps else ()
-            self._boards.write(tag, trained.step, tagged(evaluation.scores, samples))
-        self._files.write_scores(evaluation, tag)
+        if self._files and self._boards:
+            with self._files.dumps(trained.step, tag, self._dumps) as dump:
+                evaluation = self._evaluator.evaluate(trained, dataset, dump)
+                samples = evaluation.gallery.samples() if self._dumps else ()
+                self._boards.write(tag, trained.step, tagged(evaluation.scores, samples))
+            self._files.write_scores(evaluation, tag)
+        else:
+            evaluation = self._evaluator.evaluate(trained, dataset)
         if self._dumps:
             _log.info(console.samples(evaluation))
         _log.info(evaluation.tally.describe(trained.params))
@@ -46,8 +48,9 @@ class Job:
         return self._evaluator.likelihood.measure(trained.weights, dataset.source)
 
     def plot(self, name: str, step: int, figures: Mapping[str, float]) -> None:
-        with self._files.writing():
-            self._boards.write(name, step, tagged(figures))
+        if self._files and self._boards:
+            with self._files.writing():
+                self._boards.write(name, step, tagged(figures))
 
     def write_report(
         self,
@@ -57,14 +60,15 @@ class Job:
         output: files.Output | None = None,
     ) -> None:
         """Without an `output`, only if dumps are wanted, since it holds the texts too."""
-        if not (output or self._dumps):
+        if not output and self._files and self._dumps:
+            path = self._files.path("report", trained.step, tag, "html")
+            output = files.Output(str(path), "--report")
+        if not output:
             return
-        output = output or files.Output(
-            str(self._files.path("report", trained.step, tag, "html")), "--report"
-        )
-        charts = curves.of_run(RunDirectory(trained.prefix.parent), self._files, evaluations)
+        charts = curves.of_run(trained.run, self._files, evaluations) if self._files else []
         output.write(report.render(str(trained), evaluations, charts))
         _log.info("The report is %s.", output.path)
 
     def close(self) -> None:
-        self._boards.close()
+        if self._boards:
+            self._boards.close()

@@ -74,7 +74,10 @@ class ScoreFiles:
             self.path("results", trained.step, tag, "json"),
         )
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            if lines.stat().mtime >= index_file(trained.prefix).stat().mtime:
+            if (
+                lines.stat().mtime
+                >= index_file(trained.run.checkpoints.at(trained.step)).stat().mtime
+            ):
                 with results.open("rb") as file:
                     stored = json.load(file)[dataset.name]["settings"]
                 return evaluator.comparable(stored, wanted)

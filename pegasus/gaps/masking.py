@@ -9,6 +9,7 @@ import numpy as np
 
 from pegasus.gaps import sentences, stop_words, strategies
 from pegasus.params.pretrain_params import PretrainParams
+from pegasus.text.front import Front
 from pegasus.text.vocabulary import Vocabulary
 
 _HYBRID_IDS = {"random": 5, "lead": 6, "rouge": 7}
@@ -32,6 +33,7 @@ class _Sentence(NamedTuple):
 class Masker:
     def __init__(self, params: PretrainParams, vocabulary: Vocabulary) -> None:
         self._params, self._vocabulary = params, vocabulary
+        self._in_front = Front.from_params(params, vocabulary).length
         ignored = stop_words.load(params.parser_rouge_stopwords_filename)
         self._chooser = strategies.Chooser(params, ignored)
 
@@ -42,8 +44,8 @@ class Masker:
         strategy, marker = params.parser_strategy, []
         if strategy == "hybrid":
             strategy = list(_HYBRID_IDS)[rng.integers(len(_HYBRID_IDS))]
-            marker = [_HYBRID_IDS[strategy]]
-        in_front = len(marker) + params.add_task_id + bool(params.length_bucket_size)
+            marker = [vocabulary.reserved_id(_HYBRID_IDS[strategy])]
+        in_front = len(marker) + self._in_front
         fitting, later = _fitting(self._sentences(text), params.max_input_len - in_front)
 
         chosen = self._chooser.choose(strategy, [sentence.text for sentence in fitting], rng)
@@ -75,7 +77,7 @@ class Masker:
         ways = ("msk_token", "random_sentence", "intact", "remove")
         for at, way in zip(chosen, self._draw("sentence", ways, len(chosen), rng), strict=True):
             if way == "msk_token":
-                ids[at] = [Vocabulary.SENTENCE_MASK_ID]
+                ids[at] = [self._vocabulary.reserved_id(Vocabulary.SENTENCE_MASK)]
             elif way == "random_sentence":
                 ids[at] = ids[rng.integers(len(ids))]
             elif way == "remove":
@@ -90,9 +92,9 @@ class Masker:
         for at, way in zip(picked, self._draw("word", ways, count, rng), strict=True):
             start, end = words[at]
             if way == "msk_token":
-                ids[start:end] = [Vocabulary.WORD_MASK_ID] * (end - start)
+                ids[start:end] = [vocabulary.reserved_id(Vocabulary.WORD_MASK)] * (end - start)
             elif way == "random_token":
-                bounds = Vocabulary.FIRST_TEXT_ID, vocabulary.num_ids
+                bounds = vocabulary.text_ids.start, vocabulary.text_ids.stop
                 ids[start:end] = rng.integers(*bounds, end - start).tolist()
 
     def _draw(

@@ -3,8 +3,9 @@
 Shapes in names: R rows, Q query width, K key width, N = rows * width, D features, H heads.
 """
 
-import math
 from collections.abc import Callable
+
+import numpy as np
 
 from pegasus.backend import tf
 from pegasus.models.dropout import Dropout
@@ -15,7 +16,7 @@ _FORBIDDEN = -1e9
 
 
 def embed(table_VxD: tf.Tensor, ids_N: tf.Tensor) -> tf.Tensor:
-    """Looks ids up. The gradient is dense, because the table is the output projection too."""
+    """Looks ids up. The gradient is dense, since the table often makes the logits too."""
 
     @tf.custom_gradient
     def lookup(table: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
@@ -32,32 +33,40 @@ def project(x_NxI: tf.Tensor, kernel_IxO: tf.Tensor) -> tf.Tensor:
     return tf.einsum("ni,io->no", x_NxI, tf.cast(kernel_IxO, x_NxI.dtype))
 
 
-def position_signal(positions: tf.Tensor, depth: int) -> tf.Tensor:
-    """Returns [N, depth]: all the sines, then all the cosines."""
-    half = depth // 2
-    frequencies = tf.exp(tf.range(half, dtype=tf.float32) * (-math.log(10000) / max(half - 1, 1)))
-    angles = tf.cast(tf.reshape(positions, [-1, 1]), tf.float32) * frequencies
+def position_signal(positions_N: tf.Tensor, frequencies: np.ndarray) -> tf.Tensor:
+    """Returns all the sines, then all the cosines."""
+    angles = tf.cast(positions_N[:, None], tf.float32) * frequencies.astype(np.float32)
     return tf.concat([tf.sin(angles), tf.cos(angles)], axis=1)
 
 
 def layer_norm(x_NxD: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor, epsilon: float) -> tf.Tensor:
-    return _normalize(x_NxD, epsilon) * gamma + beta
+    return _normalize(x_NxD, epsilon, _centred) * gamma + beta
 
 
-def _normalize(x_NxD: tf.Tensor, epsilon: float) -> tf.Tensor:
+def rms_norm(x_NxD: tf.Tensor, gamma: tf.Tensor, epsilon: float) -> tf.Tensor:
+    return _normalize(x_NxD, epsilon, lambda x: x) * gamma
+
+
+def _normalize(
+    x_NxD: tf.Tensor, epsilon: float, shift: Callable[[tf.Tensor], tf.Tensor]
+) -> tf.Tensor:
     # The closed-form gradient makes half as many passes over memory as the automatic one.
     @tf.custom_gradient
     def normalize(x: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
-        centred = x - _row_mean(x)
-        scale = tf.math.rsqrt(_row_mean(tf.square(centred)) + epsilon)
-        y = centred * scale
+        x = shift(x)
+        scale = tf.math.rsqrt(_row_mean(tf.square(x)) + epsilon)
+        y = x * scale
 
         def gradient(dy: tf.Tensor) -> tf.Tensor:
-            return (dy - _row_mean(dy) - y * _row_mean(dy * y)) * scale
+            return (shift(dy) - y * _row_mean(dy * y)) * scale
 
         return y, gradient
 
     return normalize(x_NxD)
+
+
+def _centred(x_NxD: tf.Tensor) -> tf.Tensor:
+    return x_NxD - _row_mean(x_NxD)
 
 
 def _row_mean(x_NxD: tf.Tensor) -> tf.Tensor:

@@ -3,11 +3,13 @@
 import contextlib
 
 from pegasus.models.interface import Model
+from pegasus.models.t5 import T5
 from pegasus.models.transformer import Transformer
 from pegasus.params import extensions
 from pegasus.params.schema import Params
 
 extensions.MODELS.register("transformer", built_in=True)(Transformer.from_params)
+extensions.MODELS.register("t5", built_in=True)(T5.from_params)
 
 
 def build_model(params: Params, num_ids: int) -> Model:

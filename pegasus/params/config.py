@@ -18,7 +18,7 @@ _MOST_BYTES = 2**20
 _MOST_DEPTH = 8
 # Each section, and the uses of the params that it may hold.
 _SECTIONS = {
-    "values": ("training", "evaluation", "shared", "either"),
+    "values": ("training", "evaluation", "shared", "either", "architecture"),
     "train": ("training", "either"),
     "eval": ("evaluation", "either"),
 }

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 
 from pegasus.devices import tpu_runtime
 from pegasus.devices.options import DeviceOptions
+from pegasus.hub.location import is_published
 from pegasus.params.schema import Params
 from pegasus.training import schedule
-from pegasus.training.options import RunOptions, ValidationOptions
+from pegasus.training.options import ExportOptions, RunOptions, ValidationOptions
 
 if TYPE_CHECKING:
     from pegasus.training.estimator import Estimator
@@ -45,6 +46,9 @@ def create_estimator(
     overwrite_output: bool = False,
     save_profiling_steps: int = 0,
     eager: bool = False,
+    export_format: Sequence[str] = (),
+    export_when: str = ExportOptions.export_when,
+    keep_export_max: int = ExportOptions.keep_export_max,
 ) -> "Estimator":
     """Each argument means what the train flag of its name does. Nothing is written yet."""
     options = RunOptions(
@@ -63,13 +67,14 @@ def create_estimator(
         ),
         validation=ValidationOptions(
             eval_every_steps=eval_every_steps,
-            eval_sets=[eval_sets] if isinstance(eval_sets, str) else list(eval_sets),
+            eval_sets=_listed(eval_sets),
             best_set=best_set or "",
             best_metric=best_metric or "",
             best_direction=best_direction or "",
             early_stopping_patience=early_stopping_patience,
             results=os.fspath(results or ""),
         ),
+        exports=ExportOptions(_listed(export_format), export_when, keep_export_max),
         train_init_checkpoint=os.fspath(train_init_checkpoint or ""),
         train_warmup_steps=train_warmup_steps,
         save_checkpoints_steps=save_checkpoints_steps,
@@ -81,8 +86,9 @@ def create_estimator(
         overwrite_params=overwrite_params,
         overwrite_output=overwrite_output,
     )
-    params.validate()
-    params.for_evaluation().validate()
+    if not is_published(options.train_init_checkpoint):  # Or they are not whole yet.
+        params.validate()
+        params.for_evaluation().validate()
     schedule.check(params)
     if use_tpu:
         tpu_runtime.check_params(params)
@@ -91,3 +97,7 @@ def create_estimator(
     from pegasus.training.estimator import Estimator
 
     return Estimator(params, options)
+
+
+def _listed(names: Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)

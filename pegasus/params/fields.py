@@ -11,7 +11,8 @@ from pegasus.errors import UserError
 
 Value = bool | int | float | str
 # Who reads a param. A `shared` one must be the same for both, and an `either` one need not be.
-Use = Literal["training", "evaluation", "shared", "either"]
+# Those of the `architecture` are shared too, and are what a set of weights was made for.
+Use = Literal["training", "evaluation", "shared", "either", "architecture"]
 
 _BOUNDS = {
     "at least": operator.ge,
@@ -39,8 +40,12 @@ def param(
     below: float | None = None,
     choices: tuple[str, ...] = (),
     free: bool = False,
+    of: str = "",
 ) -> Any:
-    """Declares a param of the same type as `default`. A resume may change a `free` one."""
+    """Declares a param of the same type as `default`.
+
+    A resume may change a `free` one. `of` names the one built-in model that reads it.
+    """
     limits = {"at least": at_least, "above": above, "at most": at_most, "below": below}
     metadata = {
         "use": use,
@@ -48,6 +53,7 @@ def param(
         "bounds": {name: limit for name, limit in limits.items() if limit is not None},
         "choices": choices,
         "free": free or use == "evaluation",
+        "of": of,
     }
     return dataclasses.field(default=default, metadata=metadata)
 

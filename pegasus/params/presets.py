@@ -1,4 +1,6 @@
-"""Sets by model size, for one's own data, and the demo."""
+"""Sets for one's own data, by model size or for published weights, and the demo."""
+
+import dataclasses
 
 from pegasus.params import registry
 from pegasus.params.schema import Params
@@ -27,6 +29,17 @@ SIZES = {
 }
 for _name, _params in SIZES.items():
     registry.register_built_in(_name, _params)
+# The checkpoint brings the architecture, so the rate must suit weights of any size.
+registry.register_built_in(
+    "fine_tune",
+    dataclasses.replace(
+        SIZES["large"],
+        adafactor_relative_rate=False,
+        learning_rate_schedule="linear",
+        label_smoothing=0.0,
+        beam_size=4,
+    ),
+)
 registry.register_built_in(
     "demo",
     Params(

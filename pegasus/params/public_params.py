@@ -38,6 +38,7 @@ def transformer_params(patterns: Mapping[str, Any], param_overrides: str | None 
     for key, value in patterns.items():
         for name in _ALIASES.get(key, (key,)):
             setattr(params, name, value)
+    params.forget_assignments()
     return overrides.apply(params, param_overrides)
 
 

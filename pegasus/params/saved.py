@@ -1,13 +1,16 @@
 """Params as a run records them."""
 
+import copy
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from pegasus import redaction
+from pegasus.errors import UserError
+from pegasus.params import overrides
 from pegasus.params.extensions import DATASETS
 from pegasus.params.pretrain_params import PretrainParams
-from pegasus.params.schema import Params
+from pegasus.params.schema import ARCHITECTURE, INPUT_FORM, Params
 
 
 def recorded(params: Params) -> dict[str, Any]:
@@ -36,6 +39,7 @@ def restored(values: Mapping[str, Any]) -> Params:
             vars(params)[name] = value  # A run can be used without its schedule's or data's module.
         else:
             setattr(params, name, value)
+    params.forget_assignments()
     return params
 
 
@@ -48,3 +52,22 @@ def differences(params: Params, saved: Mapping[str, Any]) -> dict[str, tuple[Any
         if value != before and not field.metadata["free"]:
             found[name] = value, before
     return found
+
+
+def adopted(params: Params, saved: Mapping[str, Any], owner: str) -> Params:
+    """Returns a copy with the saved architecture, and the saved form of input unless it has one."""
+    result = copy.copy(params)
+    for name in (*ARCHITECTURE, *INPUT_FORM):
+        default, given = params.field(name).default, getattr(params, name)
+        theirs, is_meant = saved.get(name, default), name in params.assigned
+        if name in ARCHITECTURE and is_meant and given != theirs:
+            raise UserError(
+                f"{owner} has {name}={overrides.spell(theirs)}, not {overrides.spell(given)}. "
+                f"Remove {name} from the overrides or the config."
+            )
+        if name in ARCHITECTURE or (given == default and not is_meant):
+            setattr(result, name, theirs)
+    result.forget_assignments(but=params.assigned)
+    result.validate()
+    result.for_evaluation().validate()
+    return result

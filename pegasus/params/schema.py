@@ -14,6 +14,14 @@ from pegasus.params.fields import param
 # Two ways to say one thing, so setting either turns the other off.
 ALTERNATIVES = {"train_steps": "num_epochs", "num_epochs": "train_steps"}
 MOST_TASKS = 55  # Their ids are 50 to 104.
+BUILT_IN_MODELS = frozenset({"transformer", "t5"})
+# They change no weight's shape, but a model does badly on inputs unlike those it was trained on.
+INPUT_FORM = ("encoder_type", "input_prefix", "length_bucket_size", "add_task_id")
+_ASSIGNED = "_assigned"
+_OPTIMIZERS_OWN = {
+    "adamw": ("adam_beta1", "adam_beta2", "adam_epsilon"),
+    "adafactor": ("adafactor_relative_rate",),
+}
 _PUBLIC_SOURCE = re.compile(r"synthetic:|tfds(_transformed)?:[^-]+-")
 
 
@@ -49,6 +57,7 @@ class Params:
         at_least=0,
     )
     add_task_id: bool = param("shared", False, "Start each input with the id of its data set.")
+    input_prefix: str = param("shared", "", "Words to put before each input, such as summarize:.")
 
     vocab_filename: str = param(
         "shared", "", "SentencePiece model. Empty: the checkpoint's, or a new one.", free=True
@@ -62,13 +71,73 @@ class Params:
         "Whether line feeds are kept (as <n>) or read as spaces.",
         choices=("sentencepiece_newline", "sentencepiece"),
     )
+    vocab_convention: str = param(
+        "architecture",
+        "pegasus",
+        "Whose ids, cuts and special tokens: pegasus, its port in transformers, or t5.",
+        choices=("pegasus", "transformers", "t5"),
+    )
+    vocab_rows: int = param(
+        "architecture", 0, "Above 0, the number of ids, with unused ones at the end.", at_least=0
+    )
 
-    model_name: str = param("shared", "transformer", "The architecture.")
-    hidden_size: int = param("shared", 1024, "Width of the model.", at_least=2)
-    filter_size: int = param("shared", 4096, "Width inside the feed-forward layers.", at_least=1)
-    num_heads: int = param("shared", 16, "Attention heads.", at_least=1)
-    num_encoder_layers: int = param("shared", 16, "Depth of the encoder.", at_least=1)
-    num_decoder_layers: int = param("shared", 16, "Depth of the decoder.", at_least=1)
+    model_name: str = param("architecture", "transformer", "transformer, t5 or your own.")
+    hidden_size: int = param("architecture", 1024, "Width of the model.", at_least=2)
+    filter_size: int = param(
+        "architecture", 4096, "Width inside the feed-forward layers.", at_least=1
+    )
+    num_heads: int = param("architecture", 16, "Attention heads.", at_least=1)
+    num_encoder_layers: int = param("architecture", 16, "Depth of the encoder.", at_least=1)
+    num_decoder_layers: int = param("architecture", 16, "Depth of the decoder.", at_least=1)
+    activation: str = param(
+        "architecture",
+        "relu",
+        "Of the feed-forward layers.",
+        choices=("relu", "gelu", "gelu_tanh", "silu"),
+    )
+    layer_norm_epsilon: float = param("architecture", 1e-12, "Added to each variance.", above=0)
+
+    scale_embeddings: bool = param(
+        "architecture", True, "Multiply embeddings by the root of the width.", of="transformer"
+    )
+    sinusoid_form: str = param(
+        "architecture",
+        "pegasus",
+        "Whose frequencies the position signal has: pegasus or transformers.",
+        choices=("pegasus", "transformers"),
+        of="transformer",
+    )
+    learned_positions: int = param(
+        "architecture",
+        0,
+        "Above 0, the signal of so many positions is trained.",
+        at_least=0,
+        of="transformer",
+    )
+    decoder_start: str = param(
+        "architecture",
+        "zeros",
+        "What the decoder starts from: zeros, or the embedding of pad.",
+        choices=("zeros", "pad"),
+        of="transformer",
+    )
+    extra_biases: bool = param(
+        "architecture", False, "Attention and the logits have biases.", of="transformer"
+    )
+
+    head_size: int = param(
+        "architecture", 0, "Width of a head. 0: its share of hidden_size.", at_least=0, of="t5"
+    )
+    gated_ffn: bool = param("architecture", False, "Feed-forward layers have a gate.", of="t5")
+    tie_embeddings: bool = param(
+        "architecture", True, "The embedding makes the logits too.", of="t5"
+    )
+    relative_buckets: int = param(
+        "architecture", 32, "Distances that attention tells apart.", at_least=4, of="t5"
+    )
+    relative_max_distance: int = param(
+        "architecture", 128, "From here on, all distances are alike.", at_most=10**6, of="t5"
+    )
 
     train_steps: int = param(
         "training", 0, "Length of the run in steps. Turns num_epochs off.", at_least=0, free=True
@@ -82,7 +151,7 @@ class Params:
     )
     batch_size: int = param("either", 8, "Examples for each shard in each step.", at_least=1)
     learning_rate: float = param(
-        "training", 1e-4, "Peak rate; with adafactor, relative to each weight's size.", at_least=0
+        "training", 1e-4, "Peak rate; see adafactor_relative_rate.", at_least=0
     )
     learning_rate_schedule: str = param(
         "training", "rsqrt", "After the warm-up: rsqrt, constant, linear, cosine or your own."
@@ -96,6 +165,9 @@ class Params:
     )
     optimizer_name: str = param(
         "training", "adafactor", "The optimizer.", choices=("adafactor", "adamw")
+    )
+    adafactor_relative_rate: bool = param(
+        "training", True, "Adafactor's steps are in proportion to each weight's size."
     )
     adam_beta1: float = param(
         "training", 0.9, "AdamW's decay of the gradient's mean.", at_least=0, below=1
@@ -194,6 +266,17 @@ class Params:
         choices=("auto", "ascii", "unicode"),
     )
 
+    def __post_init__(self) -> None:
+        self.forget_assignments()
+
+    def forget_assignments(self, but: Iterable[str] = ()) -> None:
+        """Makes the present values count as the set's own, which no user has insisted on."""
+        vars(self)[_ASSIGNED] = frozenset(but)
+
+    @property
+    def assigned(self) -> frozenset[str]:
+        return frozenset(vars(self).get(_ASSIGNED, ()))
+
     def __setattr__(self, name: str, value: Any) -> None:
         value = fields.checked(self.field(name), value)
         if value and name in ALTERNATIVES:
@@ -201,6 +284,7 @@ class Params:
         if name == "train_pattern":
             self._leave_public_data(value)
         super().__setattr__(name, value)
+        vars(self)[_ASSIGNED] = self.assigned | {name}
 
     def _leave_public_data(self, train_pattern: str) -> None:
         """A public corpus's dev and test sets go with it, so that no other is scored on them."""
@@ -253,6 +337,11 @@ class Params:
         return min(self.micro_batch_size or self.batch_size, self.batch_size)
 
     @property
+    def asked_length(self) -> int:
+        """What length buckets ask for in use. Never the reference's, which would give it away."""
+        return self.bucket_decode_len or self.max_target_len // 2
+
+    @property
     def held_out_share(self) -> float:
         is_named = f"heldout:{self.train_pattern}" in (self.dev_pattern, self.test_pattern)
         return self.dev_share if is_named or not self.dev_pattern else 0.0
@@ -275,7 +364,7 @@ class Params:
         for registry, name in chosen:
             if entry := registry.all().get(name):
                 values |= entry.defaults
-        return values | vars(self)
+        return values | {name: value for name, value in vars(self).items() if name != _ASSIGNED}
 
     def for_evaluation(self) -> Self:
         """Returns a copy in which each eval.NAME has taken the place of NAME."""
@@ -290,20 +379,19 @@ class Params:
 
     def validate(self) -> None:
         """Checks the params against each other."""
-        if self.hidden_size % 2 or self.hidden_size % self.num_heads:
-            raise UserError(
-                f"hidden_size={self.hidden_size} must be even and a multiple of "
-                f"num_heads={self.num_heads}. Change one of them."
-            )
+        self._validate_architecture()
         choices = {"learning_rate_schedule": extensions.SCHEDULES, "model_name": extensions.MODELS}
         for choice, registry in choices.items():
             for name, entry in registry.all().items():
                 idle = entry.defaults.keys() & vars(self).keys()
                 if idle and name != getattr(self, choice):
                     raise UserError(f"{min(idle)} would do nothing. Set {choice}={name}.")
-        for name in ("adam_beta1", "adam_beta2", "adam_epsilon"):
-            if self.optimizer_name != "adamw" and getattr(self, name) != self.field(name).default:
-                raise UserError(f"{name} is AdamW's. Set optimizer_name=adamw, or remove it.")
+        for optimizer, names in _OPTIMIZERS_OWN.items():
+            for name in names if self.optimizer_name != optimizer else ():
+                if getattr(self, name) != self.field(name).default:
+                    raise UserError(
+                        f"{name} would do nothing. Set optimizer_name={optimizer}, or remove it."
+                    )
         try:
             b"text".decode(self.text_encoding or "ascii", "replace")
         except (LookupError, ValueError):
@@ -322,3 +410,30 @@ class Params:
                 f"min_decode_len={self.min_decode_len} is above "
                 f"max_decode_len={self.max_decode_len}. Change one of them."
             )
+
+    def _validate_architecture(self) -> None:
+        for name in ARCHITECTURE:
+            field = self.field(name)
+            is_idle = {field.metadata["of"], self.model_name} == BUILT_IN_MODELS
+            if is_idle and getattr(self, name) != field.default:
+                raise UserError(f"{name} would do nothing. Set model_name={field.metadata['of']}.")
+        if not self.head_size and (self.hidden_size % 2 or self.hidden_size % self.num_heads):
+            raise UserError(
+                f"hidden_size={self.hidden_size} must be even and a multiple of "
+                f"num_heads={self.num_heads}. Change one of them."
+            )
+        if self.relative_max_distance <= self.relative_buckets // 2:
+            raise UserError(
+                "relative_max_distance must be above half of relative_buckets. Raise it."
+            )
+        for name in ("max_input_len", "max_target_len", "max_decode_len"):
+            if 0 < self.learned_positions < getattr(self, name):
+                raise UserError(
+                    f"The model has learned {self.learned_positions} positions. Set {name} to "
+                    "that or less."
+                )
+
+
+ARCHITECTURE = tuple(
+    field.name for field in dataclasses.fields(Params) if field.metadata["use"] == "architecture"
+)

@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from pegasus import files
 from pegasus.params import extensions, overrides
 from pegasus.params.fields import Value
 from pegasus.params.schema import Params
@@ -33,6 +32,7 @@ class Check:
     tpu: TpuType
     num_shards: int
     step: str  # training or decoding.
+    num_ids: int
     modules: Sequence[str] = ()  # The user's, imported here already.
 
     def verdict(self, params: Params) -> Verdict:
@@ -44,7 +44,7 @@ class Check:
                 "step": self.step,
                 "params": params.values(),
                 "modules": modules,
-                "num_ids": num_ids(params),
+                "num_ids": self.num_ids,
                 "num_shards": self.num_shards,
                 "devices": self.tpu.devices,
                 "compiled_devices": self.tpu.compiled_devices if training else 1,
@@ -89,10 +89,9 @@ class Check:
                 yield {"micro_batch_size": 1, "remat": True, "use_bfloat16": True}
 
 
-def num_ids(params: Params) -> int:
-    if params.vocab_filename:
-        return Vocabulary.load(files.user_path(params.vocab_filename), params.encoder_type).num_ids
-    return params.vocab_size + Vocabulary.ID_OFFSET
+def most_ids(params: Params) -> int:
+    """Of a vocabulary that is yet to be trained."""
+    return params.vocab_rows or params.vocab_size + len(Vocabulary.RESERVED)
 
 
 def spelled(changes: dict[str, Value]) -> str:

@@ -1,18 +1,21 @@
-"""A SentencePiece model under PEGASUS's numbering."""
+"""A SentencePiece model under the numbering of PEGASUS or of T5."""
 
 import functools
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import sentencepiece
 
 from pegasus import files
 from pegasus.errors import UserError
+from pegasus.params.schema import Params
 from pegasus.text import words
 
 NEWLINE = "<n>"
-_SPACE_MARK = "\u2581"
+SPACE_MARK = "\u2581"
+T5_SENTINELS = 100
+_FIX = "Set vocab_filename to a SentencePiece .model file."
 _CHARACTERS_A_PIECE = 8  # More than most text has.
 _MARGIN_PIECES = 32
 
@@ -23,68 +26,95 @@ def newline_text(encoder_type: str) -> str:
 
 
 class Vocabulary:
-    """Ids 0 and 1 are pad and EOS, 2 to 104 are reserved, and piece p >= 2 is id p + 103."""
+    """Ids 0 and 1 are pad and EOS, and 103 more are reserved for masks and markers.
+
+    PEGASUS has those as 2 to 104, so that piece p >= 2 is id p + 103. T5 has them after its pieces.
+    """
 
     pad_id = 0
     eos_id = 1
-    ID_OFFSET = 103
-    SENTENCE_MASK_ID = 2
-    WORD_MASK_ID = 3
-    FIRST_TEXT_ID = 105
-    _MASK_NAMES: ClassVar = {SENTENCE_MASK_ID: "mask_1", WORD_MASK_ID: "mask_2"}
+    RESERVED = range(2, 105)  # As PEGASUS numbers them. `reserved_id` gives any vocabulary's.
+    SENTENCE_MASK = 2
+    WORD_MASK = 3
 
-    def __init__(self, model: bytes, encoder_type: str) -> None:
-        self.model = model
-        self.encoder_type = encoder_type
-        self._keeps_newlines = newline_text(encoder_type) == NEWLINE
+    def __init__(
+        self, model: bytes, encoder_type: str, convention: str = "pegasus", rows: int = 0
+    ) -> None:
+        self.model, self.encoder_type, self.convention = model, encoder_type, convention
+        self.keeps_newlines = newline_text(encoder_type) == NEWLINE
+        # Otherwise a cut keeps the EOS, and summaries leave out all that is not text.
+        self.follows_the_original = convention == "pegasus"
         self._processor = sentencepiece.SentencePieceProcessor()
         self._processor.load_from_serialized_proto(model)
+        self.offset = 0 if convention == "t5" else len(self.RESERVED)
+        self.text_ids = range(2 + self.offset, len(self._processor) + self.offset)
+        self.num_ids = rows or len(self._processor) + len(self.RESERVED)
 
     @classmethod
-    def load(cls, path: files.Path, encoder_type: str) -> Self:
-        fix = "Set vocab_filename to a SentencePiece .model file."
-        with files.reported(f"read the vocabulary {path}", fix):
-            model = path.read_bytes()
+    def load(cls, path: files.Path, params: Params) -> Self:
+        with files.reported(f"read the vocabulary {path}", _FIX):
+            return cls.parse(path.read_bytes(), params, str(path))
+
+    @classmethod
+    def parse(cls, model: bytes, params: Params, name: str) -> Self:
         try:
-            vocabulary = cls(model, encoder_type)
+            vocabulary = cls(model, params.encoder_type, params.vocab_convention, params.vocab_rows)
         except (RuntimeError, ValueError):
-            raise UserError(f"{path} is not a SentencePiece model. {fix}") from None
+            raise UserError(f"{name} is not a SentencePiece model. {_FIX}") from None
         processor = vocabulary._processor
         if (processor.pad_id(), processor.eos_id()) != (cls.pad_id, cls.eos_id):
             raise UserError(
-                f"{path} has pad_id={processor.pad_id()} and eos_id={processor.eos_id()}, but "
-                "PEGASUS needs 0 and 1. Set vocab_filename to a model trained with "
+                f"{name} has pad_id={processor.pad_id()} and eos_id={processor.eos_id()}, but "
+                "PEGASUS and T5 need 0 and 1. Set vocab_filename to a model trained with "
                 "pad_id=0, eos_id=1, unk_id=2 and bos_id=-1."
+            )
+        if vocabulary.num_ids < vocabulary.text_ids.stop:
+            raise UserError(
+                f"{name} needs {vocabulary.text_ids.stop:,} ids, and the model has "
+                f"vocab_rows={vocabulary.num_ids}. Use the model's own vocabulary."
             )
         return vocabulary
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.model, self.encoder_type)
-
-    @property
-    def num_ids(self) -> int:
-        return len(self._processor) + self.ID_OFFSET
+        return type(self), (self.model, self.encoder_type, self.convention, self.num_ids)
 
     @property
     def unknown_id(self) -> int:
-        return int(self._processor.unk_id()) + self.ID_OFFSET
+        return int(self._processor.unk_id()) + self.offset
+
+    def reserved_id(self, number: int) -> int:
+        """T5 counts its hundred sentinels down from the top. The last three come after those."""
+        if self.offset:
+            return number
+        id_ = self.text_ids.stop + (T5_SENTINELS + 1 - number) % len(self.RESERVED)
+        if id_ >= self.num_ids:
+            raise UserError(
+                "The model has too few spare ids for masks, task ids or length buckets. Do without."
+            )
+        return id_
 
     def pieces(self) -> list[str]:
         return [self._processor.id_to_piece(piece) for piece in range(len(self._processor))]
 
     def encode(self, text: str, max_len: int) -> list[int]:
         """Returns the text's ids and EOS, cut to `max_len`."""
-        return [*self.encode_bare(text, max_len), self.eos_id][:max_len]
+        return self.cut([*self.encode_bare(text, max_len), self.eos_id], max_len)
 
     def encode_bare(self, text: str, max_len: int) -> list[int]:
         """Without EOS."""
-        return [piece + self.ID_OFFSET for piece in self._first_pieces(text, max_len)[:max_len]]
+        return [piece + self.offset for piece in self._first_pieces(text, max_len)[:max_len]]
+
+    def cut(self, ids: list[int], max_len: int) -> list[int]:
+        """Takes ids that end with EOS."""
+        if self.follows_the_original or len(ids) <= max_len:
+            return ids[:max_len]
+        return [*ids[: max_len - 1], self.eos_id]
 
     def word_spans(self, ids: Sequence[int]) -> list[list[int]]:
         """Returns where each word starts and ends. Reserved ids belong to none."""
         spans: list[list[int]] = []
         for at, id_ in enumerate(ids):
-            if id_ >= self.FIRST_TEXT_ID:
+            if id_ in self.text_ids:
                 if id_ in self._word_starts or not spans or spans[-1][1] < at:
                     spans.append([at, at])
                 spans[-1][1] = at + 1
@@ -93,9 +123,9 @@ class Vocabulary:
     @functools.cached_property
     def _word_starts(self) -> frozenset[int]:
         return frozenset(
-            number + self.ID_OFFSET
+            number + self.offset
             for number, piece in enumerate(self.pieces())
-            if piece.startswith(_SPACE_MARK) or words.is_unspaced(piece[0])
+            if piece.startswith(SPACE_MARK) or words.is_unspaced(piece[0])
         )
 
     def _first_pieces(self, text: str, count: int) -> list[int]:
@@ -106,29 +136,32 @@ class Vocabulary:
             end = text.rfind(" ", size // 2, size) if size < len(text) else -1
             start = text[: end if end > 0 else size]
             pieces: list[int] = self._processor.encode(
-                start.replace("\n", NEWLINE) if self._keeps_newlines else start
+                start.replace("\n", NEWLINE) if self.keeps_newlines else start
             )
             if size >= len(text) or len(pieces) >= count + _MARGIN_PIECES:
                 return pieces
             size *= 4
 
     def decode(self, ids: Iterable[int], names_masks: bool = False) -> str:
-        """Returns the text before the first EOS, with a reserved id k written as <k>."""
-        before_eos = itertools.takewhile(lambda id_: id_ != self.eos_id, map(int, ids))
-        parts, names = [], self._MASK_NAMES if names_masks else {}
-        runs = [
-            (is_text, list(run))
-            for is_text, run in itertools.groupby(before_eos, self.FIRST_TEXT_ID.__le__)
-        ]
-        for is_text, run in runs:
+        """Returns the text before the first EOS. The original writes a reserved id k as <k>."""
+        kept = list(itertools.takewhile(lambda id_: id_ != self.eos_id, map(int, ids)))
+        names = {self.reserved_id(k): name for k, name in _MASK_NAMES.items() if names_masks}
+        if not (self.follows_the_original or names_masks):
+            unknown_id = self.unknown_id
+            kept = [id_ for id_ in kept if id_ in self.text_ids and id_ != unknown_id]
+        parts = []
+        for is_text, run in itertools.groupby(kept, self.text_ids.__contains__):
             if is_text:
-                parts.append(self._processor.decode([id_ - self.ID_OFFSET for id_ in run]))
+                parts.append(self._processor.decode([id_ - self.offset for id_ in run]))
             else:
                 parts.extend(f"<{names.get(id_, id_)}>" for id_ in run)
         # The original leaves a space outside a reserved id at either end.
-        if runs and not runs[0][0]:
+        if kept and kept[0] not in self.text_ids:
             parts.insert(0, "")
-        if runs and not runs[-1][0]:
+        if kept and kept[-1] not in self.text_ids:
             parts.append("")
         text = " ".join(parts)
-        return text.replace(NEWLINE, "\n") if self._keeps_newlines else text
+        return text.replace(NEWLINE, "\n") if self.keeps_newlines else text
+
+
+_MASK_NAMES = {Vocabulary.SENTENCE_MASK: "mask_1", Vocabulary.WORD_MASK: "mask_2"}

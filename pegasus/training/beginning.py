@@ -35,7 +35,7 @@ def _replacing(run: RunDirectory, init_checkpoint: str) -> Origin:
             "yourself, or choose another --model_dir."
         )
     origin = Origin.afresh(run, init_checkpoint)
-    home = origin.bundle and origin.bundle.prefix.parent
+    home = origin.prefix and origin.prefix.parent
     if home and os.path.realpath(home) == os.path.realpath(run.path):
         raise UserError(
             "--overwrite_output would delete --train_init_checkpoint. Choose another --model_dir."

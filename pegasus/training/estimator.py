@@ -31,6 +31,7 @@ from pegasus.provenance.log_file import LogFile
 from pegasus.text.vocabulary import Vocabulary
 from pegasus.training import benchmark, data_check
 from pegasus.training.beginning import find_origin
+from pegasus.training.exports import Exports
 from pegasus.training.learner import Learner
 from pegasus.training.options import RunOptions
 from pegasus.training.plan import Plan
@@ -53,6 +54,7 @@ class Estimator:
         self._options = options
         self._run = RunDirectory(files.user_path(options.model_dir))
         self._device = open_device(options.device, join_hosts=True)
+        self._exports = Exports(self._run, options.exports, self._device.hosts.is_chief)
         self._sources: dict[str, Source] = {}
         self._learner: Learner | None = None
 
@@ -70,7 +72,9 @@ class Estimator:
             raise UserError(f"max_steps must be at least 1, not {ends[-1]}.")
         is_chief, log = self._device.hosts.is_chief, LogFile()
         with lock.claimed(self._run) if is_chief else contextlib.nullcontext(), log.listening():
-            plan, vocabulary = self._plan(input_fn, find_origin(self._run, self._options), ends)
+            origin = find_origin(self._run, self._options)
+            input_fn = self._settle(origin, input_fn)
+            plan, vocabulary = self._plan(input_fn, origin, ends)
             plan.check_against_the_run()
             with contextlib.closing(self._validation):
                 self._carry_out(input_fn, plan, vocabulary, log)
@@ -82,6 +86,7 @@ class Estimator:
     def benchmark(self, input_fn: InputFn, untimed_steps: int, steps: int) -> dict[str, float]:
         """Times the steps of a new run, and leaves the directory alone."""
         origin = Origin.afresh(self._run, self._options.train_init_checkpoint)
+        input_fn = self._settle(origin, input_fn)
         plan, vocabulary = self._plan(input_fn, origin, [untimed_steps, untimed_steps + steps])
         with self._device.failures_explained(_MEMORY_FIX):
             figures = benchmark.time_steps(self._take_learner(plan, vocabulary), input_fn, plan)
@@ -113,6 +118,11 @@ class Estimator:
     def _validation(self) -> Validation:
         return Validation(self._run, self._params.for_evaluation(), self._options, self._device)
 
+    def _settle(self, origin: Origin, input_fn: InputFn) -> InputFn:
+        self._params = origin.settle(self._params)
+        self._params.validate()
+        return dataclasses.replace(input_fn, params=origin.settle(input_fn.params))
+
     def _plan(
         self, input_fn: InputFn, origin: Origin, ends: list[int]
     ) -> tuple[Plan, Vocabulary | None]:
@@ -139,8 +149,8 @@ class Estimator:
             "Give every host the same command, and the same files on storage that they share.",
         )
         # A kill can fall between a save and its evaluation, or between that and its record.
-        if plan.origin.bundle and validation.is_due(step):
-            validation.evaluate(self._open(plan.origin.bundle.prefix))
+        if plan.origin.prefix and validation.is_due(step):
+            validation.evaluate(self._open(plan.origin.prefix))
         validation.keep_best()
         if step >= plan.end:
             _log.info("%s is at step %d already: nothing to do.", self._run.path, step)
@@ -153,14 +163,17 @@ class Estimator:
             plan.warn_of_rates()
             with self._device.failures_explained(_MEMORY_FIX):
                 learner = self._take_learner(plan, vocabulary)
+                self._exports.check(self._params, learner.vocabulary)
                 if not step and hosts.is_chief:
                     data_check.check(
                         plan.source, validation.datasets, input_fn.params, learner.vocabulary
                     )
-                Trainer(learner, plan, validation).train(input_fn, log)
+                Trainer(learner, plan, validation, self._exports).train(input_fn, log)
             self._learner, step = learner, learner.state.step
         hosts.part()
         validation.finish(step)
+        self._exports.of_the_best(self._open)
+        self._exports.of_the_end(step, self._open)
 
     def _take_learner(self, plan: Plan, vocabulary: Vocabulary | None) -> Learner:
         """The caller puts it back on success. After a failure, its weights are those of no step."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pegasus.devices.options import DeviceOptions
 from pegasus.errors import UserError, require_at_least, suggest
 from pegasus.evaluation import names, sets
+from pegasus.export import formats
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,12 +53,32 @@ class ValidationOptions:
 
 
 @dataclasses.dataclass(frozen=True)
+class ExportOptions:
+    """Each field is the train flag of the same name."""
+
+    export_format: Sequence[str] = ()
+    export_when: str = "end"
+    keep_export_max: int = 3
+
+    def __post_init__(self) -> None:
+        require_at_least(self, keep_export_max=0)
+        for name in self.export_format:
+            formats.check_name(name)
+        if self.export_when not in ("end", "best"):
+            raise UserError(f"--export_when must be end or best, not {self.export_when}.")
+        for name in () if self.export_format else ("export_when", "keep_export_max"):
+            if getattr(self, name) != getattr(ExportOptions, name):
+                raise UserError(f"--{name} is for exports. Add --export_format, or remove it.")
+
+
+@dataclasses.dataclass(frozen=True)
 class RunOptions:
     """Each plain field is the train flag of the same name."""
 
     model_dir: str
     device: DeviceOptions = dataclasses.field(default_factory=DeviceOptions)
     validation: ValidationOptions = dataclasses.field(default_factory=ValidationOptions)
+    exports: ExportOptions = dataclasses.field(default_factory=ExportOptions)
     train_init_checkpoint: str = ""
     train_warmup_steps: int | None = None
     save_checkpoints_steps: int = 1000

@@ -93,6 +93,7 @@ class Plan:
             "batch_size_since": _batch_size_since(self.origin, self.global_batch_size),
             "warmup_steps": self.schedule.warmup_steps,
             "data": self._data,
+            **{key: value for key, value in self.origin.facts.items() if key == "published"},
         }
 
     def check_against_the_run(self) -> None:

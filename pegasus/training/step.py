@@ -14,7 +14,8 @@ from pegasus.models import loss
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Model, Rows, Weights
 from pegasus.params.schema import Params
-from pegasus.training import adafactor, averaging, loss_scale
+from pegasus.training import averaging, loss_scale
+from pegasus.training.adafactor import Adafactor
 from pegasus.training.adamw import AdamW
 
 State = Mapping[str, tf.Tensor]
@@ -41,7 +42,7 @@ class Step:
         params = self.params
         if params.optimizer_name == "adamw":
             return AdamW(params.adam_beta1, params.adam_beta2, params.adam_epsilon)
-        return adafactor
+        return Adafactor(params.adafactor_relative_rate)
 
     def state_shapes(self) -> dict[str, tuple[int, ...]]:
         """Of all that `update` changes, in float32, under the names that checkpoints have."""

@@ -6,6 +6,7 @@ import functools
 import logging
 from collections.abc import Iterator
 
+from pegasus import files
 from pegasus.backend import quietly, tf
 from pegasus.checkpoints import bundles
 from pegasus.checkpoints.saver import Saver
@@ -15,6 +16,7 @@ from pegasus.data.infeed import InputFn
 from pegasus.progress import Progress
 from pegasus.provenance import start
 from pegasus.provenance.log_file import LogFile
+from pegasus.training.exports import Exports
 from pegasus.training.feed import Feeder
 from pegasus.training.health import Health
 from pegasus.training.learner import Learner
@@ -31,7 +33,10 @@ _log = logging.getLogger(__name__)
 class Trainer:
     """Carries one plan out."""
 
-    def __init__(self, learner: Learner, plan: Plan, validation: Validation) -> None:
+    def __init__(
+        self, learner: Learner, plan: Plan, validation: Validation, exports: Exports
+    ) -> None:
+        self._exports = exports
         self._learner, self._plan, self._validation = learner, plan, validation
         self._state, self._hosts = learner.state, learner.device.hosts
         self._options, self._run = plan.options, plan.origin.run
@@ -56,9 +61,12 @@ class Trainer:
         plan, run, step = self._plan, self._run, self._state.step
         vocabulary = self._learner.vocabulary
         if self._hosts.is_chief:
+            if plan.origin.replaces and run.facts():
+                self._exports.clear()
             plan.origin.tidy(vocabulary)
             run.record(plan.params, vocabulary, **plan.facts())
             run.forget_after(step)
+            self._exports.forget_after(step)
             with run.writing():
                 index_cache.write(run.data_index_file, plan.source)
             start.record(run, step, self._learner.device, dataclasses.asdict(self._options), log)
@@ -147,8 +155,14 @@ class Trainer:
             self._run.checkpoints.at(state.step),
             state.step,
         )
+
+        def open_model(prefix: files.Path) -> TrainedModel:
+            is_now = prefix == trained.place
+            return trained if is_now else TrainedModel.open(prefix, trained.params, state.averaged)
+
         with speed.paused():
             stop.unless_received(lambda: self._validation.evaluate(trained))
+            stop.unless_received(lambda: self._exports.of_the_best(open_model))
 
     def _save(self, sums: Sums) -> None:
         step = self._state.step

@@ -173,6 +173,7 @@ class Validation:
 def _is_periodic(params: Params, options: RunOptions) -> bool:
     flags = options.validation
     needy = flags.flags_that_need_periodic()
+    needy += ["--export_when=best"] * (options.exports.export_when == "best")
     if flags.eval_every_steps is not None:
         periodic = flags.eval_every_steps > 0
     elif params.eval_every_ratio and not (

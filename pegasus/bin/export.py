@@ -1,0 +1,41 @@
+"""Writes a model for transformers, TensorFlow Serving or CTranslate2.
+
+Usage: pegasus export --model_dir=DIR --format=FORMAT --output=DIR [--best]
+"""
+
+import os
+import sys
+
+if not __package__:  # Run as a file: the checkout need not be installed.
+    sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
+
+from absl import flags
+
+from pegasus import files
+from pegasus.bin import _flags, _program
+from pegasus.errors import UserError
+from pegasus.export import formats
+
+FLAGS = flags.FLAGS
+
+_flags.define_checkpoint_flags()
+flags.DEFINE_enum("format", None, formats.NAMES, "What to write.", required=True)
+flags.DEFINE_string("output", None, "A new directory, or an export to replace.", required=True)
+
+
+def main(_: list[str]) -> None:
+    if not FLAGS.output:
+        raise UserError("--output is empty. Name a directory.")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # A trainer may be using them, and none is needed.
+    choice = _flags.model_choice(best=FLAGS.best)
+    from pegasus.export.destination import Destination
+    from pegasus.export.exporting import export
+
+    destination = Destination(files.user_path(FLAGS.output), "--output")
+    destination.check()
+    formats.writer(FLAGS.format)
+    export(choice.open(choice.find()), FLAGS.format, destination)
+
+
+if __name__ == "__main__":
+    _program.run(main)

@@ -1,0 +1,53 @@
+"""What the formats share whose consumer brings the architecture, the tokenizer and the search."""
+
+import json
+import logging
+import pathlib
+from collections.abc import Mapping
+from typing import Any
+
+from pegasus.errors import UserError
+from pegasus.hub import tokenizer_json
+from pegasus.params import extensions
+from pegasus.params.schema import Params
+from pegasus.text.front import Front
+from pegasus.text.vocabulary import Vocabulary
+
+_log = logging.getLogger(__name__)
+
+
+def check(params: Params, vocabulary: Vocabulary) -> None:
+    if extensions.MODELS.is_a_users(params.model_name):
+        raise UserError(
+            f'This format cannot hold your model "{params.model_name}". Use saved_model.'
+        )
+    tokenizer_json.check(vocabulary)
+
+
+def warn_of_the_search(params: Params) -> None:
+    if params.beam_size > 1 and (params.beam_start or params.beam_min or params.beam_max > 0):
+        _log.warning(
+            "This format has no beam_start, beam_min or beam_max, so some of its beams will differ "
+            "from those of `summarize`. Set beam_start=0 to evaluate what it does."
+        )
+
+
+def prefix(params: Params, vocabulary: Vocabulary) -> str:
+    """Returns the text that gives the ids in front of an input."""
+    names, words = tokenizer_json.tokens(vocabulary), params.input_prefix.strip(" ")
+    return "".join(names[id_] for id_ in _markers(params, vocabulary)) + (words and words + " ")
+
+
+def write_tokenizer(params: Params, vocabulary: Vocabulary, directory: pathlib.Path) -> None:
+    markers = _markers(params, vocabulary)
+    tokenizer = tokenizer_json.from_vocabulary(vocabulary, params.max_input_len, markers)
+    write_json(directory / tokenizer_json.FILE, tokenizer, indent=None)
+    (directory / tokenizer_json.SENTENCEPIECE_FILE).write_bytes(vocabulary.model)
+
+
+def write_json(path: pathlib.Path, record: Mapping[str, Any], indent: int | None = 2) -> None:
+    path.write_text(json.dumps(record, indent=indent, ensure_ascii=False), encoding="utf-8")
+
+
+def _markers(params: Params, vocabulary: Vocabulary) -> list[int]:
+    return Front.from_params(params, vocabulary).markers(params.task_id, params.asked_length)

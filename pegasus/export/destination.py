@@ -1,0 +1,117 @@
+"""A directory that holds one whole export, or none."""
+
+import contextlib
+import json
+import os
+import pathlib
+import shutil
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+from pegasus import files
+from pegasus.errors import UserError
+from pegasus.hub.published import EXPORT_RECORD, EXPORT_VERSION
+
+# What loaders look for first.
+_ENTRY_FILES = ("config.json", "saved_model.pb")
+
+
+class Destination:
+    """It replaces only an earlier export, and only one that nothing has been added to."""
+
+    def __init__(self, path: files.Path, flag: str) -> None:
+        self.path = path if files.is_remote(path) else files.Path(os.path.realpath(path))
+        self._flag = flag
+
+    def check(self) -> None:
+        with self._reported():
+            if self.path.exists() and not self.path.is_dir():
+                raise UserError(f"{self.path} is a file. Set {self._flag} to a new directory.")
+            if others := self.foreign_files():
+                raise UserError(
+                    f"{self.path} holds {others[0]}, which is not of an export. Move that away, "
+                    f"or choose another {self._flag}."
+                )
+            if str(self.path) == os.getcwd() or os.path.ismount(self.path):
+                raise UserError(
+                    f"{self.path} cannot be replaced. Set {self._flag} to one inside it."
+                )
+            files.check_writable(self.path.parent)
+
+    def foreign_files(self) -> list[str]:
+        own = {EXPORT_RECORD, *listed} if (listed := self._listed()) else set()
+        return sorted(set(_files_in(self.path)) - own)
+
+    def is_whole(self) -> bool:
+        return bool(listed := self._listed()) and set(listed) <= set(_files_in(self.path))
+
+    @contextlib.contextmanager
+    def replacing(self, record: dict[str, Any]) -> Iterator[pathlib.Path]:
+        """Yields a local directory, which takes this one's place if the block succeeds."""
+        self.check()
+        remote = files.is_remote(self.path)
+        with self._reported():
+            if not remote:
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+            beside = None if remote else self.path.parent
+            with tempfile.TemporaryDirectory(
+                ".partial", f".{self.path.name[:200]}.", beside
+            ) as room:
+                new = pathlib.Path(room, "new")
+                new.mkdir()
+                yield new
+                whole = {"export_version": EXPORT_VERSION, **record, "files": _files_in(new)}
+                (new / EXPORT_RECORD).write_text(json.dumps(whole, indent=2))
+                self.check()
+                if remote:
+                    self._upload(new)
+                else:
+                    self._swap(new, pathlib.Path(room, "old"))
+
+    def _swap(self, new: pathlib.Path, old: pathlib.Path) -> None:
+        for path in (*new.rglob("*"), new):
+            if path.is_file():
+                shutil.copymode(new / EXPORT_RECORD, path)  # Some writers ignore the umask.
+            files.sync(files.Path(path))
+        if self.path.exists():
+            os.rename(self.path, old)
+        try:
+            os.rename(new, self.path)
+        except BaseException:
+            if old.exists() and not self.path.exists():
+                os.rename(old, self.path)
+            raise
+        files.sync(self.path.parent)
+
+    def _upload(self, new: pathlib.Path) -> None:
+        """A bucket cannot rename a directory, so no loader finds its entry until all is there."""
+        for name in sorted(_files_in(self.path), key=_turn, reverse=True):
+            (self.path / name).unlink()
+        for name in sorted(_files_in(new), key=_turn):
+            files.Path(new / name).copy(self.path / name)
+
+    def _listed(self) -> list[str]:
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            if (file := self.path / EXPORT_RECORD).exists():
+                record = json.loads(file.read_bytes())
+                return list(map(str, record["files"])) if record["export_version"] else []
+        return []
+
+    def _reported(self) -> contextlib.AbstractContextManager[None]:
+        return files.reported(
+            f"write {self.path}", f"Set {self._flag} to a writable place with room."
+        )
+
+
+def _turn(name: str) -> int:
+    return 0 if name == EXPORT_RECORD else 2 if name in _ENTRY_FILES else 1
+
+
+def _files_in(directory: os.PathLike[str]) -> list[str]:
+    found = []
+    for path in files.named(files.Path(directory), "*"):
+        name = path.name.rstrip("/")
+        is_directory = files.is_own_directory(path)
+        found += [f"{name}/{inner}" for inner in _files_in(path)] if is_directory else [name]
+    return found

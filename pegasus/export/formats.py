@@ -1,0 +1,53 @@
+"""The formats, and what each needs. This imports no TensorFlow."""
+
+import importlib
+from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
+
+from pegasus import extras
+from pegasus.errors import UserError, suggest
+
+if TYPE_CHECKING:
+    import pathlib
+
+    from pegasus.checkpoints.trained import TrainedModel
+    from pegasus.params.schema import Params
+    from pegasus.text.vocabulary import Vocabulary
+
+
+class Writer(Protocol):
+    """Each format's module."""
+
+    def check(self, params: "Params", vocabulary: "Vocabulary") -> None:
+        """Refuses a model that the format cannot hold."""
+
+    def write(self, trained: "TrainedModel", directory: "pathlib.Path", name: str) -> None:
+        """Fills an empty local directory. `name` is the format's."""
+
+
+class _Format(NamedTuple):
+    module: str
+    library: str
+    extra: str
+
+
+_CTRANSLATE2 = _Format("ctranslate2", "ctranslate2", "ctranslate2")
+_FORMATS = {
+    "huggingface": _Format("huggingface", "safetensors", "hub"),
+    "saved_model": _Format("saved_model", "tensorflow_text", "saved-model"),
+    "ctranslate2": _CTRANSLATE2,
+    "ctranslate2_int8": _CTRANSLATE2,
+}
+NAMES = tuple(_FORMATS)
+
+
+def check_name(name: str) -> None:
+    if name not in NAMES:
+        raise UserError(f'There is no export format "{name}". {suggest(name, NAMES)}')
+
+
+def writer(name: str) -> Writer:
+    import pegasus.backend  # noqa: F401  Before tensorflow_text imports TensorFlow, untuned.
+
+    module, library, extra = _FORMATS[name]
+    extras.require(library, extra, f"The format {name}")
+    return cast(Writer, importlib.import_module(f"{__package__}.{module}"))

@@ -1,0 +1,1 @@
+"""Models as transformers stores them. None of this imports PyTorch or transformers."""

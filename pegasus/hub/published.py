@@ -1,0 +1,162 @@
+"""A model of transformers', which answers as a checkpoint of ours does."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from pegasus.errors import UserError
+from pegasus.hub import generation, port, ports, tokenizer_json, weight_files
+from pegasus.hub.port import Port, Unsupported
+from pegasus.hub.repository import CONFIG, open_repository
+from pegasus.params import saved
+from pegasus.params.fields import Value
+from pegasus.params.schema import ARCHITECTURE, Params
+from pegasus.text.vocabulary import Vocabulary
+
+_log = logging.getLogger(__name__)
+
+EXPORT_RECORD, EXPORT_VERSION = "export.json", 1
+# A file may hold the embedding under any of these, the first of which we use.
+_EMBEDDINGS = (
+    "shared.weight",
+    "encoder.embed_tokens.weight",
+    "decoder.embed_tokens.weight",
+    "lm_head.weight",
+)
+_NO_LIMIT = 10**6  # A tokenizer without one records a huge length.
+# What transformers has no field for, or a coarser one, and an export's record therefore decides.
+_RECORDED_ARCHITECTURE = ("layer_norm_epsilon", "vocab_convention")
+
+
+class PublishedModel:
+    """`params` describe it whole: the architecture, the form of its input, and its decoding."""
+
+    def __init__(self, location: str) -> None:
+        self._repository = repository = open_repository(location)
+        self._config, self._tokenizer = (
+            repository.json(CONFIG),
+            repository.json(tokenizer_json.FILE),
+        )
+        with self._understood():
+            self._port = self._find_port()
+            self._tensors = weight_files.open_weights(repository)
+            self._share_embeddings()
+            self.params = saved.restored(self._values())
+            self.params.validate()
+        self._names = self._port.names(self.params)
+        if missing := [name for name in self._names.values() if name not in self._tensors]:
+            raise UserError(
+                f"{self} lacks {len(missing)} of the weights that its {CONFIG} calls for, such as "
+                f"{missing[0]}. Name a whole encoder-decoder."
+            )
+        self.shapes = {name: self._shape(name) for name in self._names}
+
+    def __str__(self) -> str:
+        return self._repository.location
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """In the form of a run's."""
+        source = {"location": str(self), "revision": self._repository.revision}
+        return {"params": self.params.values(), "published": source}
+
+    def read(self, name: str) -> np.ndarray:
+        value = self._tensors[self._names[name]].read()
+        value = value.T if name.endswith("/kernel") else value
+        return np.ascontiguousarray(self._port.imported(name, value, self.params, self._config))
+
+    def vocabulary(self, params: Params) -> Vocabulary | None:
+        if tokenizer_json.SENTENCEPIECE_FILE in self._repository.names:
+            model = self._repository.read(tokenizer_json.SENTENCEPIECE_FILE)
+        elif self._tokenizer:
+            with self._understood(tokenizer_json.FILE):
+                model = tokenizer_json.to_sentencepiece(self._tokenizer, params.vocab_convention)
+        else:
+            return None
+        vocabulary = Vocabulary.parse(model, params, f"The vocabulary of {self}")
+        with self._understood(tokenizer_json.FILE):
+            foreign = tokenizer_json.foreign_tokens(self._tokenizer, vocabulary)
+        if foreign:
+            _log.warning(
+                f"{self} has {len(foreign)} added tokens, such as {foreign[0]!r:.40}. Here they "
+                "are read as plain text, and left out of summaries."
+            )
+        return vocabulary
+
+    def _find_port(self) -> Port:
+        if (made_as := self._record().get("format", "huggingface")) != "huggingface":
+            raise UserError(
+                f"{self} is a {made_as} export. Only a huggingface one can be imported."
+            )
+        self._repository.fetch(CONFIG)
+        kind = self._config.get("model_type")
+        if kind not in ports.BY_MODEL_TYPE:
+            raise Unsupported(f"the architecture {kind!r:.40}")
+        for name, id_ in generation.IDS.items():
+            if self._config.get(name) not in (id_, [id_], None):
+                raise Unsupported(f"{name}={self._config[name]}")
+        if "quantization_config" in self._config:
+            raise Unsupported("quantized weights")
+        return ports.BY_MODEL_TYPE[kind]
+
+    def _share_embeddings(self) -> None:
+        present = [name for name in _EMBEDDINGS if name in self._tensors]
+        if not present:
+            raise UserError(f"{self} has no {_EMBEDDINGS[0]}. Name a whole encoder-decoder.")
+        embedding = self._tensors.setdefault(_EMBEDDINGS[0], self._tensors[present[0]])
+        if any(port.differ(self._tensors, name, _EMBEDDINGS[0]) for name in _EMBEDDINGS[1:3]):
+            raise Unsupported("different embeddings in its encoder and decoder")
+        if self._config.get("tie_word_embeddings") is not False:
+            self._tensors.setdefault(_EMBEDDINGS[-1], embedding)
+
+    def _values(self) -> dict[str, Value]:
+        config, repository = self._config, self._repository
+        limits = [
+            repository.json(tokenizer_json.SETTINGS_FILE).get("model_max_length"),
+            config.get("max_position_embeddings"),
+        ]
+        task = (config.get("task_specific_params") or {}).get("summarization", {})
+        newlines = tokenizer_json.keeps_newlines(self._tokenizer)
+        recorded = self._record().get("params", {})
+        return {
+            **generation.to_params(repository.json(generation.FILE) or config),
+            "max_input_len": min(
+                (int(n) for n in limits if n and n < _NO_LIMIT), default=Params.max_input_len
+            ),
+            "input_prefix": (task.get("prefix") or config.get("prefix") or "").strip(" "),
+            "encoder_type": "sentencepiece_newline" if newlines else "sentencepiece",
+            "model_name": self._port.MODEL_NAME,
+            **self._port.architecture(config, self._tensors),
+            **{
+                k: v
+                for k, v in recorded.items()
+                if k in _RECORDED_ARCHITECTURE or k not in ARCHITECTURE
+            },
+        }
+
+    def _record(self) -> dict[str, Any]:
+        record = self._repository.json(EXPORT_RECORD)
+        if record.get("export_version", 0) > EXPORT_VERSION:
+            raise UserError(f"A newer release exported {self}. Upgrade pegasus-trainer.")
+        return record if "export_version" in record else {}
+
+    def _shape(self, name: str) -> tuple[int, ...]:
+        shape = self._tensors[self._names[name]].shape
+        return shape[::-1] if name.endswith("/kernel") else shape[-1:] if "/bias" in name else shape
+
+    @contextlib.contextmanager
+    def _understood(self, name: str = CONFIG) -> Iterator[None]:
+        try:
+            with self._repository.reading(name):
+                yield
+        except Unsupported as what:
+            raise UserError(
+                f"{self} has {what}, which is not supported. Name a PEGASUS, T5 or FLAN-T5 model."
+            ) from None
+        except UserError as error:
+            if str(self) in str(error):
+                raise
+            raise UserError(f"{self}: {error}") from error

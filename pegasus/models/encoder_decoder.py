@@ -1,0 +1,194 @@
+"""Two stacks of pre-norm layers, which is all that PEGASUS and T5 have in common."""
+
+import abc
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Self
+
+import numpy as np
+
+from pegasus.backend import tf
+from pegasus.models import layers, remat
+from pegasus.models.blocks import Blocks
+from pegasus.models.dropout import Dropout
+from pegasus.models.interface import Cache, Rows, Weights, WeightSpec
+from pegasus.params.schema import ARCHITECTURE, Params
+
+EMBEDDING = "embeddings/weights"
+STACKS = ("encoder", "decoder")
+_ATTENTIONS = {"encoder": ["self_attention"], "decoder": ["self_attention", "memory_attention"]}
+_OF_THE_MEMORY = ("memory_attention/k_proj/kernel", "memory_attention/v_proj/kernel")
+
+
+@dataclasses.dataclass(frozen=True)
+class EncoderDecoder(abc.ABC):
+    """Implements `interface.Model`, but for the weights and the two ends of each stack."""
+
+    num_ids: int
+    hidden_size: int
+    filter_size: int
+    num_heads: int
+    num_encoder_layers: int
+    num_decoder_layers: int
+    _: dataclasses.KW_ONLY
+    activation: str = Params.activation
+    layer_norm_epsilon: float = Params.layer_norm_epsilon
+    dtype: tf.DType = tf.float32
+    remat: bool = False
+
+    @classmethod
+    def from_params(cls, params: Params, num_ids: int) -> Self:
+        names = (field.name for field in dataclasses.fields(cls) if field.name in ARCHITECTURE)
+        return cls(num_ids, **{name: getattr(params, name) for name in names})
+
+    def for_training(self, dtype: tf.DType, remat: bool) -> Self:
+        return dataclasses.replace(self, dtype=dtype, remat=remat)
+
+    @abc.abstractmethod
+    def weight_specs(self) -> dict[str, WeightSpec]: ...
+
+    def encode(self, weights: Weights, inputs: Rows, dropout: Dropout) -> tf.Tensor:
+        blocks = self._blocks(weights, inputs.segments, dropout)
+        bias = self._self_bias(weights, "encoder", inputs)
+        x_NxD = blocks.drop(
+            self._embed(weights, "encoder", inputs.ids, inputs.positions), "encoder"
+        )
+
+        def one_layer(blocks: Blocks, layer: str, x_NxD: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
+            x_NxD += blocks.attention(x_NxD, None, bias, f"{layer}/self_attention")
+            return x_NxD + blocks.feed_forward(x_NxD, f"{layer}/ffn")
+
+        for layer in self._layers("encoder"):
+            x_NxD = self._apply(one_layer, blocks, layer, x_NxD, bias)
+        return self._finish(blocks, "encoder", x_NxD)
+
+    def decode(
+        self, weights: Weights, memory: tf.Tensor, inputs: Rows, targets: Rows, dropout: Dropout
+    ) -> tf.Tensor:
+        blocks = self._blocks(weights, targets.segments, dropout)
+        self_bias = self._self_bias(weights, "decoder", targets)
+        memory_bias = layers.attention_bias(targets, inputs)
+        # Each example starts from the pad id, not from its neighbour's last one.
+        previous_ids = tf.pad(targets.ids[:, :-1], [[0, 0], [1, 0]])
+        previous_ids *= tf.cast(targets.positions > 0, tf.int32)
+        x_NxD = self._embed(weights, "decoder", previous_ids, targets.positions)
+        x_NxD = blocks.drop(x_NxD, "decoder")
+
+        def one_layer(
+            blocks: Blocks, layer: str, x_NxD: tf.Tensor, self_bias: tf.Tensor, memory: tf.Tensor
+        ) -> tf.Tensor:
+            x_NxD += blocks.attention(x_NxD, None, self_bias, f"{layer}/self_attention")
+            x_NxD += blocks.attention(x_NxD, memory, memory_bias, f"{layer}/memory_attention")
+            return x_NxD + blocks.feed_forward(x_NxD, f"{layer}/ffn")
+
+        for layer in self._layers("decoder"):
+            x_NxD = self._apply(one_layer, blocks, layer, x_NxD, self_bias, memory)
+        return self._finish(blocks, "decoder", x_NxD)
+
+    def project_memory(self, weights: Weights, memory: tf.Tensor, inputs: Rows) -> list[tf.Tensor]:
+        blocks = self._blocks(weights, inputs.segments, Dropout())
+        return [
+            projection
+            for layer in self._layers("decoder")
+            for projection in blocks.keys_and_values(memory, f"{layer}/memory_attention")
+        ]
+
+    def decode_next(
+        self,
+        weights: Weights,
+        memory: Cache,
+        past: Cache,
+        previous_ids_BxM: tf.Tensor,
+        position: tf.Tensor,
+    ) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        # An input's beams are one row of queries, so they share its keys without a copy.
+        blocks = self._blocks(weights, tf.ones_like(previous_ids_BxM), Dropout())
+        past_bias = self._past_bias(weights, past.visible, position)
+        memory_bias = layers.bias_from(memory.visible)
+        x_NxD = self._embed(weights, "decoder", previous_ids_BxM, position)
+        written: list[tf.Tensor] = []
+        for number, layer in enumerate(self._layers("decoder")):
+            own, scope = slice(2 * number, 2 * number + 2), f"{layer}/self_attention"
+            normed_NxD = blocks.norm(x_NxD, scope)
+            pairs = zip(
+                past.projections[own], blocks.keys_and_values(normed_NxD, scope), strict=True
+            )
+            written += [layers.write_slots(old, new, position) for old, new in pairs]
+            x_NxD += blocks.attend(normed_NxD, written[own], past_bias, scope)
+            scope = f"{layer}/memory_attention"
+            normed_NxD = blocks.norm(x_NxD, scope)
+            x_NxD += blocks.attend(normed_NxD, memory.projections[own], memory_bias, scope)
+            x_NxD += blocks.feed_forward(x_NxD, f"{layer}/ffn")
+        return self._finish(blocks, "decoder", x_NxD), written
+
+    def forward_flops(self, input_lengths: np.ndarray, target_lengths: np.ndarray) -> float:
+        inputs, targets = input_lengths, target_lengths
+        of_an_input, of_a_target = self._products_a_token
+        pairs = self.num_encoder_layers * inputs**2
+        pairs += self.num_decoder_layers * targets * (targets + inputs)
+        dense = inputs * of_an_input + targets * of_a_target
+        return float(2 * (dense + 2 * pairs * self._attention_size).sum())
+
+    @functools.cached_property
+    def _products_a_token(self) -> tuple[int, int]:
+        """In the dense layers, for a token of the input and for one of the target."""
+        products = [0, self.num_ids * self.hidden_size]
+        for name, spec in self.weight_specs().items():
+            if name.endswith("/kernel"):
+                of_targets = name.startswith("decoder") and not name.endswith(_OF_THE_MEMORY)
+                products[of_targets] += math.prod(spec.shape)
+        return products[0], products[1]
+
+    @abc.abstractmethod
+    def _embed(
+        self, weights: Weights, stack: str, ids: tf.Tensor, positions: tf.Tensor
+    ) -> tf.Tensor:
+        """Returns a stack's input. `positions` has the shape of `ids`, or is one for them all."""
+
+    @property
+    def _attention_size(self) -> int:
+        """Of all the heads together."""
+        return self.hidden_size
+
+    @property
+    def _query_scale(self) -> float:
+        return float((self._attention_size // self.num_heads) ** -0.5)
+
+    def _self_bias(self, weights: Weights, stack: str, rows: Rows) -> tf.Tensor:
+        return layers.attention_bias(rows, rows, causal=stack == "decoder")
+
+    def _past_bias(self, weights: Weights, visible: tf.Tensor, position: tf.Tensor) -> tf.Tensor:
+        return layers.bias_from(visible)
+
+    def _finish(self, blocks: Blocks, stack: str, x_NxD: tf.Tensor) -> tf.Tensor:
+        return blocks.norm(x_NxD, stack)
+
+    def _scores(self, states_NxD: tf.Tensor, table_VxD: tf.Tensor) -> tf.Tensor:
+        factors = (tf.cast(x, self.dtype) for x in (states_NxD, table_VxD))
+        return tf.cast(tf.einsum("nd,vd->nv", *factors), tf.float32)
+
+    def _sublayers(self, stack: str) -> Iterator[str]:
+        for layer in self._layers(stack):
+            yield from (f"{layer}/{name}" for name in (*_ATTENTIONS[stack], "ffn"))
+
+    def _layers(self, stack: str) -> list[str]:
+        count = self.num_encoder_layers if stack == "encoder" else self.num_decoder_layers
+        return [f"{stack}/layer_{n}" for n in range(count)]
+
+    def _blocks(self, weights: Weights, segments: tf.Tensor, dropout: Dropout) -> Blocks:
+        form = self.num_heads, self._query_scale, self.activation, self.layer_norm_epsilon
+        return Blocks(weights, segments, dropout, *form, self.dtype)
+
+    def _apply(
+        self, one_layer: Callable[..., tf.Tensor], blocks: Blocks, layer: str, *inputs: tf.Tensor
+    ) -> tf.Tensor:
+        if not self.remat:
+            return one_layer(blocks, layer, *inputs)
+
+        def with_weights(weights: Weights, *inputs: tf.Tensor) -> tf.Tensor:
+            return one_layer(dataclasses.replace(blocks, weights=weights), layer, *inputs)
+
+        own = {name: w for name, w in blocks.weights.items() if name.startswith(f"{layer}/")}
+        return remat.recomputed(with_weights, own, *inputs)
