@@ -2,8 +2,10 @@
 
 import contextlib
 import csv
+import gzip
 import importlib.metadata
 import io
+import itertools
 import json
 import os
 import pathlib
@@ -158,7 +160,7 @@ def reference_run(directory, steps=(1500,), last_step=1500, **values):
     from pegasus.text.vocabulary import Vocabulary
 
     params = reference_params(**{"dev_pattern": DEV, "test_pattern": DEV} | values)
-    vocabulary = Vocabulary.load(files.Path(params.vocab_filename), params.encoder_type)
+    vocabulary = Vocabulary.load(files.Path(params.vocab_filename), params)
     params.vocab_filename = "/moved/since/vocab.model"
     RunDirectory(files.Path(directory)).record(params, vocabulary, last_step)
     for step in steps:
@@ -299,7 +301,7 @@ def padded_rows(ids):
 def reference_vocabulary(encoder_type="sentencepiece_newline"):
     from pegasus.text.vocabulary import Vocabulary
 
-    return Vocabulary.load(REFERENCE / "vocab.model", encoder_type)
+    return Vocabulary.load(REFERENCE / "vocab.model", reference_params(encoder_type=encoder_type))
 
 
 def reference_model():
@@ -309,3 +311,63 @@ def reference_model():
 
     model, saved = Transformer.from_params(reference_params(), 454), tensors(CHECKPOINT)
     return model, {name: tf.constant(saved[name]) for name in model.weight_specs()}
+
+
+def encoder(**values):
+    from pegasus.data.examples import ExampleEncoder
+
+    return ExampleEncoder.from_params(reference_params(**values), reference_vocabulary())
+
+
+def dev_pairs():
+    return [(row["inputs"], row["targets"]) for row in json_lines(REFERENCE / "dev.jsonl")]
+
+
+def aeslc_pairs(count):
+    with gzip.open(AESLC / "validation.jsonl.gz") as lines:
+        rows = map(json.loads, itertools.islice(lines, count))
+        return [(row["inputs"].strip(), row["targets"].strip()) for row in rows]
+
+
+def opened(model_dir, param_overrides=None):
+    from pegasus.evaluation.choice import ModelChoice
+
+    choice = ModelChoice(str(model_dir), param_overrides=param_overrides)
+    return choice.open(choice.find())
+
+
+def exported(trained, format_, output):
+    from pegasus import files
+    from pegasus.export.destination import Destination
+    from pegasus.export.exporting import export
+
+    export(trained, format_, Destination(files.user_path(str(output)), "--output"))
+    return output
+
+
+def export_example(format_):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.DOTALL)
+    return examples[["huggingface", "saved_model", "ctranslate2"].index(format_.removesuffix("_int8"))]
+
+
+def encoded(trained, pairs):
+    from pegasus.data.examples import ExampleEncoder
+
+    return list(itertools.starmap(ExampleEncoder.from_params(trained.params, trained.vocabulary), pairs))
+
+
+def logits(trained, examples):
+    """Of all the target tokens, one after another. The examples are packed two to a row."""
+    from pegasus.backend import tf
+    from pegasus.data import packing
+    from pegasus.models.dropout import Dropout
+    from pegasus.models.interface import Rows
+
+    rows = [examples[at : at + 2] for at in range(0, len(examples), 2)]
+    widths = (2 * max(len(example[side]) for example in examples) for side in (0, 1))
+    batch = packing.to_arrays(rows, len(rows), *widths)
+    inputs, targets = (Rows(*map(tf.constant, side)) for side in batch)
+    model, weights = trained.model, trained.weights
+    memory = model.encode(weights, inputs, Dropout())
+    states = model.decode(weights, memory, inputs, targets, Dropout())
+    return model.logits(weights, states[batch.targets[1].ravel() > 0]).numpy()

@@ -11,6 +11,7 @@ from pegasus.data.blocks import Block, DataFile, Part, Source
 from pegasus.data.examples import ExampleEncoder
 from pegasus.data.sources import open_source
 from pegasus.data.stream import ExampleReader
+from tests import support
 from tests.support import reference_vocabulary, write_jsonl
 
 file_sizes = st.lists(st.integers(0, 5000), min_size=1, max_size=6).filter(any)
@@ -85,7 +86,7 @@ def test_a_mixture_gives_each_set_its_task_id_and_resumes_late_at_once(tmp_path)
     first = write_jsonl(tmp_path / "a.jsonl", [(f"{n}", "budget") for n in range(7)])
     (tmp_path / "b.csv").write_text("body,title\n" + "".join(f"{n},due\n" for n in range(300)))
     source = open_source(f"mix:{first}@3+{tmp_path}/b.csv#body:title@1")
-    encoder = ExampleEncoder(reference_vocabulary(), 9, 9, add_task_id=True)
+    encoder = support.encoder(max_input_len=9, max_target_len=9, add_task_id=True)
     with ExampleReader(source, encoder, 1) as reader:
         late = list(itertools.islice(reader.shuffled(0, 256 * 10**9), 1024))
         later = list(itertools.islice(reader.shuffled(0, 256 * 10**9 + 1000), 24))
@@ -99,7 +100,7 @@ def test_reading_is_streamed_and_does_not_depend_on_the_workers(tmp_path, monkey
     reads, read = [], Block.read
     monkeypatch.setattr(Block, "read", lambda block: reads.append(block) or read(block))
     position = 5 * 60_000 + 55_000
-    encoder = ExampleEncoder(reference_vocabulary(), 9, 9)
+    encoder = support.encoder(max_input_len=9, max_target_len=9)
     places = order(fake_source([60_000]), 7, position, 100)
     expected = [encoder(f"{n} ", "t") for _, n in places]
     for parallelism in (1, 2):

@@ -63,12 +63,11 @@ def default_sentencepiece_model(**ids):
 def test_an_unusable_file_is_refused(tmp_path, content, message):
     (tmp_path / "v").write_bytes(content())
     with pytest.raises(UserError, match=message):
-        Vocabulary.load(files.Path(tmp_path / "v"), NEWLINES)
+        Vocabulary.load(files.Path(tmp_path / "v"), support.reference_params())
 
 
 def test_the_task_id_comes_before_the_bucket():
-    vocabulary = Vocabulary.load(files.Path(REFERENCE / "vocab.model"), NEWLINES)
-    encoder = ExampleEncoder(vocabulary, 4, 8, length_bucket_size=1, add_task_id=True)
+    encoder = support.encoder(max_input_len=4, length_bucket_size=1, add_task_id=True)
     assert encoder("budget due Monday", "budget").inputs.tolist() == [50, 22, 353, 276]
 
 

@@ -1,0 +1,83 @@
+"""Runs in the peers' environment: reads calls as JSON, and prints their results as JSON."""
+
+import json
+import pathlib
+import shutil
+import sys
+
+import numpy as np
+import torch
+import transformers
+
+PEGASUS = {"d_model": 32, "encoder_layers": 2, "decoder_layers": 3, "max_position_embeddings": 128}
+PEGASUS |= {f"{stack}_ffn_dim": 48 for stack in ("encoder", "decoder")}
+PEGASUS |= {f"{stack}_attention_heads": 4 for stack in ("encoder", "decoder")}
+T5 = {"d_model": 32, "d_ff": 48, "d_kv": 6, "num_heads": 3, "num_layers": 2}
+
+
+def make(path, kind, vocabulary, config, trained_positions=False, weights="safetensors"):
+    """Saves a model none of whose weights has its usual first value."""
+    torch.manual_seed(0)
+    path, staging = pathlib.Path(path), pathlib.Path(f"{path}-vocabulary")
+    staging.mkdir()
+    shutil.copy(vocabulary, staging / "spiece.model")
+    tokenizer = getattr(transformers, f"{kind}Tokenizer").from_pretrained(staging)
+    sizes = {"vocab_size": len(tokenizer) + 3, "decoder_start_token_id": 0}
+    sizes |= T5 if kind == "T5" else PEGASUS
+    model = transformers.AutoModelForSeq2SeqLM.from_config(
+        getattr(transformers, f"{kind}Config")(**sizes | config)
+    )
+    for name, weight in model.state_dict().items():
+        if trained_positions or "embed_positions" not in name:
+            weight += torch.randn_like(weight) * (0.03 if "shared" in name else 0.15)
+    tokenizer.save_pretrained(path)
+    model = model.to(torch.bfloat16 if weights.endswith("bfloat16") else torch.float32)
+    model.save_pretrained(path, max_shard_size="40KB" if weights == "shards" else "1GB")
+    if weights.startswith("pickle"):
+        (path / "model.safetensors").unlink()
+        is_zip = weights != "pickle_before_zip"
+        state = model.state_dict()
+        torch.save(state, path / "pytorch_model.bin", _use_new_zipfile_serialization=is_zip)
+
+
+def resave(path, output):
+    transformers.AutoModelForSeq2SeqLM.from_pretrained(path).save_pretrained(output)
+    transformers.AutoTokenizer.from_pretrained(path).save_pretrained(output)
+
+
+def ids(path, texts, max_len):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(path)
+    return tokenizer(texts, truncation=True, max_length=max_len).input_ids
+
+
+def logits(path, inputs, targets, output):
+    """Takes ids. Saves the logits of all the target tokens, one after another."""
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(path, dtype=torch.float32)
+    each = (
+        model(input_ids=torch.tensor([x]), labels=torch.tensor([y])).logits[0]
+        for x, y in zip(inputs, targets, strict=True)
+    )
+    np.save(output, torch.cat(list(each)).numpy())
+
+
+def greedy(path, texts, max_input_len, max_decode_len):
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(path, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(path)
+    batch = tokenizer(
+        texts, truncation=True, max_length=max_input_len, padding=True, return_tensors="pt"
+    )
+    outputs = model.generate(**batch, max_new_tokens=max_decode_len, forced_eos_token_id=None)
+    return tokenizer.batch_decode(outputs, skip_special_tokens=True)
+
+
+def example(code, path, texts):
+    scope = {"path": path, "texts": texts}
+    exec(code, scope)
+    return scope["summaries"]
+
+
+if __name__ == "__main__":
+    torch.set_grad_enabled(False)
+    for line in sys.stdin:
+        name, arguments = json.loads(line)
+        print(json.dumps(globals()[name](**arguments)), flush=True)

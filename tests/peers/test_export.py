@@ -1,0 +1,83 @@
+"""Exports give our summaries when their consumers run the code in docs/export.md."""
+
+import numpy as np
+import pytest
+from rouge_score import rouge_scorer
+
+import pegasus
+from tests import support
+from tests.support import PEGASUS, needs_aeslc, opened, reference_run, run
+
+pytestmark = pytest.mark.peers
+
+TEXTS, TARGETS = map(list, zip(*support.dev_pairs(), strict=True))
+
+
+def theirs(peer, model_dir, format_, output, changes="", texts=TEXTS):
+    flags = [f"--model_dir={model_dir}", f"--format={format_}", f"--output={output}"]
+    result = run(*PEGASUS, "export", *flags, f"--param_overrides={changes}")
+    assert result.returncode == 0, result.stderr
+    return peer("example", code=support.export_example(format_), path=output, texts=texts)
+
+
+def rouge1(summaries):
+    score = rouge_scorer.RougeScorer(["rouge1"], use_stemmer=True).score
+    return 100 * np.mean([score(*pair)["rouge1"].fmeasure for pair in zip(TARGETS, summaries, strict=True)])
+
+
+@pytest.mark.parametrize("format_", ["huggingface", "ctranslate2"])
+@pytest.mark.parametrize(
+    "changes",
+    ["", "add_task_id=true,task_id=2,length_bucket_size=3,input_prefix=budget due:,min_decode_len=5"],
+)
+def test_the_reference_checkpoint(peer, format_, changes, tmp_path):
+    model_dir = reference_run(tmp_path / "run")
+    ours = pegasus.load(model_dir, param_overrides=changes).summarize(TEXTS)
+    assert len(ours) == 32
+    assert theirs(peer, model_dir, format_, tmp_path / "out", changes) == ours
+
+
+def test_beams_in_transformers(peer, tmp_path):
+    model_dir, changes = reference_run(tmp_path / "run"), "beam_size=4,beam_start=0"
+    ours = pegasus.load(model_dir, param_overrides=changes).summarize(TEXTS)
+    assert theirs(peer, model_dir, "huggingface", tmp_path / "out", changes) == ours
+
+
+def test_int8_is_small_and_nearly_as_good(peer, tmp_path):
+    model_dir = reference_run(tmp_path / "run")
+    full, small = (
+        theirs(peer, model_dir, name, tmp_path / name) for name in ("ctranslate2", "ctranslate2_int8")
+    )
+    print(f"ROUGE-1 {rouge1(full):.2f}, int8 {rouge1(small):.2f}")
+    assert abs(rouge1(small) - rouge1(full)) < 3
+    sizes = [(tmp_path / f"ctranslate2{n}/model.bin").stat().st_size for n in ("", "_int8")]
+    assert sizes[1] < 0.7 * sizes[0]
+
+
+def test_an_export_that_transformers_has_saved_again(peer, tmp_path):
+    trained = opened(reference_run(tmp_path / "run"))
+    output = support.exported(trained, "huggingface", tmp_path / "out")
+    peer("resave", path=output, output=tmp_path / "again")
+    again = opened(f"hf:{tmp_path}/again")
+    examples = support.encoded(trained, support.dev_pairs())
+    assert again.params.encoder_type == "sentencepiece_newline"
+    assert again.vocabulary.pieces() == trained.vocabulary.pieces()
+    np.testing.assert_allclose(*(support.logits(m, examples) for m in (again, trained)), atol=1e-3)
+
+
+@needs_aeslc
+def test_the_tokenizer_on_real_mail(peer, tmp_path):
+    trained = opened(reference_run(tmp_path / "run"), "max_input_len=200")
+    output = support.exported(trained, "huggingface", tmp_path / "out")
+    texts = [text for text, _ in support.aeslc_pairs(500) + support.PAIRS] + [" a  b\r\nc ", "ﬁ\n"]
+    ours = [trained.vocabulary.encode(text, 200) for text in texts]
+    assert peer("ids", path=output, texts=texts, max_len=200) == ours
+
+
+@needs_aeslc
+@pytest.mark.parametrize("format_", ["huggingface", "ctranslate2"])
+def test_real_flan_t5(peer, format_, tmp_path):
+    name, changes = "hf:google/flan-t5-small", "max_input_len=128,max_decode_len=12"
+    texts = [text for text, _ in support.aeslc_pairs(8)]
+    ours = pegasus.load(name, param_overrides=changes).summarize(texts)
+    assert theirs(peer, name, format_, tmp_path / "out", changes, texts) == ours

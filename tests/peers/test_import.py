@@ -1,0 +1,101 @@
+"""Models of transformers' compute the same here."""
+
+import numpy as np
+import pytest
+
+import pegasus
+from tests import support
+from tests.support import AESLC, PEGASUS, REFERENCE, needs_aeslc, opened, run
+
+pytestmark = pytest.mark.peers
+
+RANDOM = {
+    "pegasus_with_their_defaults": {"kind": "Pegasus", "config": {}},
+    "pegasus_as_published": {
+        "kind": "Pegasus",
+        "config": {"activation_function": "relu", "scale_embedding": True},
+        "weights": "pickle_before_zip",
+    },
+    "trained_positions": {
+        "kind": "Pegasus",
+        "config": {"activation_function": "swish"},
+        "trained_positions": True,
+        "weights": "pickle",
+    },
+    "bfloat16": {"kind": "Pegasus", "config": {}, "weights": "bfloat16"},
+    "t5_in_shards": {
+        "kind": "T5",
+        "config": {"relative_attention_num_buckets": 12, "relative_attention_max_distance": 48},
+        "weights": "shards",
+    },
+    "t5_tied_and_unscaled": {
+        "kind": "T5",
+        "config": {"feed_forward_proj": "gated-silu", "tie_word_embeddings": False},
+        "weights": "pickle_bfloat16",
+    },
+}
+
+
+def assert_same_logits(peer, path, pairs, tmp_path):
+    trained = opened(f"hf:{path}", "max_input_len=128,max_target_len=16")
+    examples = support.encoded(trained, pairs)
+    inputs, targets = ([example[side].tolist() for example in examples] for side in (0, 1))
+    peer("logits", path=path, inputs=inputs, targets=targets, output=tmp_path / "logits.npy")
+    difference = np.abs(support.logits(trained, examples) - np.load(tmp_path / "logits.npy")).max()
+    print(f"{path}: logits differ by {difference:.1e}")
+    assert difference < 1e-3
+
+
+def assert_same_summaries(peer, path, pairs, tmp_path, prefix="", max_input_len=128):
+    pattern, output = support.write_jsonl(tmp_path / "in.jsonl", pairs), tmp_path / "out.jsonl"
+    flags = [f"--model_dir=hf:{path}", f"--input={pattern}", f"--output={output}"]
+    changes = f"--param_overrides=max_input_len={max_input_len},max_decode_len=16"
+    result = run(*PEGASUS, "summarize", *flags, changes)
+    assert result.returncode == 0, result.stderr
+    texts = [prefix + text for text, _ in pairs]
+    theirs = peer("greedy", path=path, texts=texts, max_input_len=max_input_len, max_decode_len=16)
+    ours = [line["summary"] for line in support.json_lines(output)]
+    # Each side drops a different number of the spaces that random ids can begin with.
+    assert [text.lstrip() for text in ours] == [text.lstrip() for text in theirs]
+    assert len(set(ours)) > len(ours) / 2
+
+
+@needs_aeslc
+@pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small"])
+def test_real_t5(peer, name, tmp_path):
+    pairs = support.aeslc_pairs(32)
+    assert_same_logits(peer, name, pairs[:8], tmp_path)
+    assert_same_summaries(peer, name, pairs, tmp_path, "summarize: ", max_input_len=256)
+
+
+@needs_aeslc
+def test_a_random_pegasus_on_real_mail(peer, tmp_path):
+    path, pairs = tmp_path / "model", support.aeslc_pairs(32)
+    peer("make", path=path, vocabulary=AESLC / "vocab8k.model", kind="Pegasus", config={})
+    assert opened(f"hf:{path}").params.extra_biases
+    assert_same_logits(peer, path, pairs, tmp_path)
+    assert_same_summaries(peer, path, pairs, tmp_path)
+
+
+@pytest.mark.parametrize("name", RANDOM)
+def test_each_form_in_and_out(peer, name, tmp_path):
+    path, pairs = tmp_path / "model", support.dev_pairs()
+    peer("make", path=path, vocabulary=REFERENCE / "vocab.model", **RANDOM[name])
+    assert_same_logits(peer, path, pairs, tmp_path)
+    texts, changes = [text for text, _ in pairs], "max_input_len=48,max_decode_len=8"
+    trained = opened(f"hf:{path}", changes)
+    assert [trained.vocabulary.encode(text.strip(), 48) for text in texts] == peer(
+        "ids", path=path, texts=[text.strip() for text in texts], max_len=48
+    )
+    ours = pegasus.load(f"hf:{path}", param_overrides=changes).summarize(texts)
+    for format_ in ("huggingface", "ctranslate2"):
+        output = support.exported(trained, format_, tmp_path / format_)
+        theirs = peer("example", code=support.export_example(format_), path=output, texts=texts)
+        assert [text.lstrip() for text in theirs] == [text.lstrip() for text in ours], format_
+
+
+def test_the_example_of_the_docs(tmp_path):
+    (tmp_path / "data").symlink_to(support.ROOT / "data")
+    result = support.run_example("published.md", tmp_path)
+    assert "loaded 190 of 190 weights from hf:google/flan-t5-small" in result.stderr
+    assert support.saved_steps(tmp_path / "runs/tuned") == [0, 1]
