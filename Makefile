@@ -7,7 +7,7 @@ REQUIREMENTS := $(shell PEGASUS_TPU=$(PEGASUS_TPU) $(PYTHON) pegasus/devices/tpu
 INSTALLED := $(VENV)/has-$(REQUIREMENTS)
 PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
-.PHONY: install demo test test-slow test-tpu lint bench
+.PHONY: install demo test test-slow test-peers test-tpu lint bench
 
 install: $(INSTALLED)
 
@@ -26,9 +26,11 @@ $(VENV)/installed-%: tools/requirements-%.txt $(INSTALLED)
 	$(BIN)/python $(PIP) install -r $<
 	@touch $@
 
-.venv-peer/installed: benchmarks/requirements.txt
+# The `peers` extra alone, since consumers of an export must do without this package.
+.venv-peer/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-peer
-	.venv-peer/bin/python $(PIP) install -r $<
+	.venv-peer/bin/python $(PIP) install $$($(PYTHON) -c 'import tomllib; \
+	  print(*tomllib.load(open("$<", "rb"))["project"]["optional-dependencies"]["peers"])')
 	@touch $@
 
 demo: install
@@ -38,17 +40,21 @@ demo: install
 	  --text="After the storm, the museum in Lima will stay shut until Friday."
 
 test: $(VENV)/installed-test
-	$(PYTEST) -m "not slow and not tpu_compiler"
+	$(PYTEST) -m "not slow and not peers and not tpu_compiler"
 
 test-slow: $(VENV)/installed-test
 	$(BIN)/pytest -m slow
+
+# Downloads t5-small and flan-t5-small, 550 MB in all.
+test-peers: $(VENV)/installed-test .venv-peer/installed
+	$(PYTEST) -m peers
 
 # The core tests on TensorFlow's TPU build, and the real TPU compiler. Neither needs a TPU.
 test-tpu:
 	$(MAKE) VENV=.venv-tpu PEGASUS_TPU=1 .venv-tpu/installed-test
 	.venv-tpu/bin/pegasus preflight --setup
 	.venv-tpu/bin/pytest --numprocesses=2 --dist=loadfile \
-	  $(patsubst %,tests/test_%.py,preflight tpu reference model search estimator distribution gcs)
+	  $(patsubst %,tests/test_%.py,preflight tpu reference model t5 search estimator distribution gcs)
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .

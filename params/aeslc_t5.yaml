@@ -8,6 +8,6 @@ values:
   max_target_len: 32
   eval_every_ratio: 0
 train:
-  train_steps: 250
+  train_steps: 300
 eval:
   max_decode_len: 16

@@ -9,11 +9,11 @@ py_library(
         "mock_gcs.py",
         "support.py",
     ],
-    data = glob(["reference/*", "formats/**"]) + ["//:test_inputs"],
+    data = glob(["reference/*", "formats/**", "published/**"]) + ["//:test_inputs"],
     deps = ["//pegasus/bin"],
 )
 
-# Not those in slow/, which need a whole checkout and run under `make test-slow`.
+# Not those in slow/ and peers/, which need a whole checkout and have targets in the Makefile.
 [
     py_test(
         name = test.removesuffix(".py"),

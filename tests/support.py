@@ -345,15 +345,36 @@ def exported(trained, format_, output):
     return output
 
 
+def arrays(trained):
+    return {name: np.asarray(weight) for name, weight in trained.weights.items()}
+
+
 def export_example(format_):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.DOTALL)
-    return examples[["huggingface", "saved_model", "ctranslate2"].index(format_.removesuffix("_int8"))]
+    return examples[
+        ["huggingface", "saved_model", "ctranslate2"].index(format_.removesuffix("_int8"))
+    ]
+
+
+def served(path, batches):
+    """Runs the docs' code for a SavedModel on each batch, where this package cannot be imported."""
+    script = f"""import json, sys
+sys.modules["pegasus"] = None
+path, batches = json.load(sys.stdin)
+for texts in batches:
+    exec({export_example("saved_model")!r})
+    print(json.dumps(summaries))"""
+    result = run(sys.executable, "-I", "-c", script, stdin=json.dumps([str(path), batches]))
+    assert result.returncode == 0, result.stderr
+    return list(map(json.loads, result.stdout.splitlines()))
 
 
 def encoded(trained, pairs):
     from pegasus.data.examples import ExampleEncoder
 
-    return list(itertools.starmap(ExampleEncoder.from_params(trained.params, trained.vocabulary), pairs))
+    return list(
+        itertools.starmap(ExampleEncoder.from_params(trained.params, trained.vocabulary), pairs)
+    )
 
 
 def logits(trained, examples):

@@ -25,11 +25,12 @@ def test_the_api_example(checkout):
 
 def test_the_examples_of_data_summarizing_and_evaluation(checkout):
     shutil.copy(ROOT / "README.md", checkout)
-    for page in ("data.md", "summarizing.md", "evaluation.md"):
+    for page in ("data.md", "summarizing.md", "evaluation.md", "export.md"):
         run_example(page, checkout)
     assert saved_steps(checkout / "runs/sample") == [0, 3]
     assert len(json_lines(checkout / "summaries.jsonl")) == 8
     assert list(json.loads((checkout / "scores.json").read_text())) == ["train", "mine"]
+    assert (checkout / "exports/sample/model.safetensors").exists()
 
 
 def test_the_flag_file(checkout):
@@ -39,7 +40,8 @@ def test_the_flag_file(checkout):
 
 def test_every_flag_is_documented_and_no_other():
     pages = {
-        "train": ["training"],
+        "train": ["training", "export"],
+        "export": ["export", "summarizing"],
         "preflight": ["memory"],
         "data": ["data"],
         "vocab": ["pretraining"],

@@ -54,6 +54,13 @@ def test_a_run_lives_in_a_bucket(cloud, tmp_path):
     assert result.returncode == 0, result.stderr
     assert len(storage.objects["out/x"].splitlines()) == 32
     assert sum(name.startswith("out/.x") for name in storage.uploads) == 1
+    result = pegasus("export", *model, "--format=huggingface", "--output=gs://bucket/shipped")
+    assert result.returncode == 0, result.stderr
+    assert storage.uploads[-1] == "shipped/config.json"
+    result = pegasus(
+        "summarize", "--model_dir=hf:gs://bucket/shipped", f"--text={support.dev_pairs()[0][0]}"
+    )
+    assert result.stdout[:-1] == json.loads(storage.objects["out/x"].splitlines()[0])["summary"]
     assert not [name for name in storage.objects if "partial" in name or "temp" in name]
     assert not (tmp_path / "gs:").exists()
 

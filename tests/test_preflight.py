@@ -27,6 +27,7 @@ def preflight(directory, tpu_type, changes, *flags):
     ("tpu_type", "devices", "changes", "passes"),
     [
         ("v4-8", 4, "weight_averaging_decay=0.9", 3),
+        ("v4-8", 4, "model_name=t5", 3),
         ("v5e-16", 16, "use_bfloat16=1,remat=1,micro_batch_size=8", 4),
     ],
 )
@@ -46,6 +47,7 @@ def test_the_training_step_compiles(tmp_path, tpu_type, devices, changes, passes
     ("tpu_type", "changes"),
     [
         ("v4-8", "beam_size=4,min_decode_len=2,no_repeat_ngram_size=3"),
+        ("v4-8", "model_name=t5,gated_ffn=true,tie_embeddings=false,beam_size=4"),
         ("v5e-8", "temperature=1,top_p=0.9"),
     ],
 )
@@ -77,7 +79,7 @@ def test_a_users_model_with_adamw(tmp_path):
 
 def test_remedies_go_from_the_harmless_to_the_last_resort():
     job, params = (
-        check.Check(tpu_types.parse("v5e-8"), 8, "training"),
+        check.Check(tpu_types.parse("v5e-8"), 8, "training", 96_103),
         registry.get_params("large")(),
     )
     verdict = check.Verdict(False, 30 * 2**30, 0, 568_503_296)

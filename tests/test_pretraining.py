@@ -40,7 +40,7 @@ def test_the_documented_path(tmp_path):
     assert len(shown) == 2 and all("<mask_1>" in row["inputs"] for row in shown)
     assert "Of 8 sampled documents, 0 have one sentence" in result.stderr
     assert "Warm start: loaded 95 of 95 weights" in result.stderr
-    vocabulary = Vocabulary.load(tmp_path / "runs/tuned/vocab.model", reference_params())
+    vocabulary = Vocabulary.load(tmp_path / "runs/tuned/vocab.model", support.reference_params())
     assert vocabulary.model == (tmp_path / "runs/mine.model").read_bytes()
     assert vocabulary.pieces()[:4] == ["<pad>", "</s>", "<unk>", "<n>"]
     again = run(

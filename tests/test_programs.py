@@ -41,7 +41,7 @@ def no_tensorflow(tmp_path):
 
 @pytest.mark.parametrize(
     "verb",
-    ["train", "evaluate", "continuous_eval", "summarize", "data", "vocab", "preflight", "params"],
+    [path.stem for path in sorted(ROOT.glob("pegasus/bin/[a-z]*.py"))],
 )
 def test_every_way_to_start_is_one_program(verb, no_tensorflow, tmp_path):
     paths = {"verb": no_tensorflow, "module": no_tensorflow, "file": tmp_path}

@@ -11,13 +11,11 @@ from pegasus.backend import tf
 from pegasus.checkpoints.origin import Origin
 from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.data import packing, shuffling, sources
-from pegasus.data.examples import ExampleEncoder
 from pegasus.data.stream import ExampleReader
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Rows
 from pegasus.models.loss import summed_loss
-from pegasus.text.vocabulary import Vocabulary
-from pegasus.training import adafactor
+from pegasus.training.adafactor import Adafactor
 from pegasus.training.device_loop import DeviceLoop
 from pegasus.training.feed import make_feed
 from pegasus.training.schedule import Schedule
@@ -28,10 +26,12 @@ from tests.support import (
     REFERENCE,
     cpu,
     decode,
+    encoder,
     needs_xla,
     padded_rows,
     reference_model,
     reference_params,
+    reference_vocabulary,
     tensors,
     unpadded,
     up_to_eos,
@@ -44,17 +44,13 @@ STEPS = np.load(REFERENCE / "steps.npz")
 both_encoders = pytest.mark.parametrize("encoder_type", ["sentencepiece", "sentencepiece_newline"])
 
 
-def vocabulary(encoder_type="sentencepiece_newline"):
-    return Vocabulary.load(files.Path(REFERENCE / "vocab.model"), encoder_type)
-
-
 def pad(ids, length):
     return [*map(int, ids), *[0] * (length - len(ids))]
 
 
 @both_encoders
 def test_token_ids(encoder_type):
-    vocab = vocabulary(encoder_type)
+    vocab = reference_vocabulary(encoder_type)
     assert vocab.num_ids == TOKENS["vocab_size"]
     for case in TOKENS["encode"]:
         ids = vocab.encode(case["text"], case["max_len"])
@@ -63,7 +59,7 @@ def test_token_ids(encoder_type):
 
 @both_encoders
 def test_ids_to_text(encoder_type):
-    vocab = vocabulary(encoder_type)
+    vocab = reference_vocabulary(encoder_type)
     for case in TOKENS["ids_to_text"]:
         # The original's defect: it writes an empty prediction as " <1> <0> <0> ".
         expected = "" if case["name"] == "eos_first_only" else case[encoder_type]
@@ -74,15 +70,15 @@ def test_ids_to_text(encoder_type):
 def test_length_buckets(case):
     row = json.loads((REFERENCE / "dev.jsonl").read_text().splitlines()[case["dev_index"]])
     lengths = case["max_input_len"], case["max_target_len"]
-    encoder = ExampleEncoder(vocabulary(), *lengths, case["length_bucket_size"])
-    example = encoder(row["inputs"], row["targets"])
+    names = "max_input_len", "max_target_len", "length_bucket_size"
+    example = encoder(**{name: case[name] for name in names})(row["inputs"], row["targets"])
     assert list(map(pad, example, lengths)) == [case["inputs"], case["targets"]]
 
 
 @pytest.mark.parametrize("kind", ["tfrecord", "jsonl"])
 def test_ids_from_files_through_the_workers(kind):
     source = sources.open_source(f"{kind}:{REFERENCE}/dev.{kind}")
-    with ExampleReader(source, ExampleEncoder(vocabulary(), 48, 16), 2) as reader:
+    with ExampleReader(source, encoder(), 2) as reader:
         shuffled = list(itertools.islice(reader.shuffled(0, 0), len(source)))
     examples = [shuffled[at] for at in np.argsort(next(shuffling.windows_from(source, 0, 0)).order)]
     assert [pad(example.inputs, 48) for example in examples] == DECODES["inputs"]
@@ -92,7 +88,7 @@ def test_ids_from_files_through_the_workers(kind):
 def test_variable_names_and_shapes():
     shapes = {"global_step": ()}
     for name, spec in reference_model()[0].weight_specs().items():
-        shapes |= {name: spec.shape, **adafactor.slot_shapes({name: spec.shape})}
+        shapes |= {name: spec.shape, **Adafactor().slot_shapes({name: spec.shape})}
     expected = json.loads((REFERENCE / "variables.json").read_text())
     assert shapes == {name: tuple(shape) for name, shape in expected.items()}
 
@@ -144,7 +140,7 @@ def assert_decodes(name, batch_size, xla):
     inputs = [row[row > 0] for row in np.array(DECODES["inputs"], np.int32)]
     ids = decode(model, weights, inputs, batch_size, xla=xla, **run["params"])
     assert ids.tolist() == [pad(up_to_eos(row), len(row)) for row in run["ids"]]
-    assert list(map(vocabulary().decode, ids)) == run["text"]
+    assert list(map(reference_vocabulary().decode, ids)) == run["text"]
 
 
 @pytest.mark.parametrize("path", ["padded", "tuned", pytest.param("tuned_xla", marks=needs_xla)])

@@ -8,11 +8,10 @@ from hypothesis import strategies as st
 
 from pegasus.data import mixing, shuffling
 from pegasus.data.blocks import Block, DataFile, Part, Source
-from pegasus.data.examples import ExampleEncoder
 from pegasus.data.sources import open_source
 from pegasus.data.stream import ExampleReader
 from tests import support
-from tests.support import reference_vocabulary, write_jsonl
+from tests.support import write_jsonl
 
 file_sizes = st.lists(st.integers(0, 5000), min_size=1, max_size=6).filter(any)
 

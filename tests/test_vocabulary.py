@@ -7,12 +7,10 @@ from hypothesis import strategies as st
 
 from pegasus import files
 from pegasus.data import synthetic
-from pegasus.data.examples import ExampleEncoder
 from pegasus.errors import UserError
 from pegasus.text.vocabulary import Vocabulary
 from pegasus.text.vocabulary_training import train_vocabulary
 from tests import support
-from tests.support import REFERENCE
 
 NEWLINES = "sentencepiece_newline"
 TEXTS = [pair.inputs for pair in synthetic.generate("test")]

@@ -50,8 +50,11 @@ def pin(name: str, purpose: str, wanted: list[str], target: str, override: str =
 
 def main() -> None:
     project = tomllib.loads((_ROOT / "pyproject.toml").read_text())["project"]
-    wanted = project["dependencies"] + project["optional-dependencies"]["tpu"]
-    pin("requirements.txt", "Every package for a CPU, pinned.", wanted, "--universal")
+    extras = project["optional-dependencies"]
+    wanted = project["dependencies"] + extras["tpu"] + extras["hub"] + extras["ctranslate2"]
+    # tensorflow-text requires stock TensorFlow, which would overwrite the TPU build.
+    with_text = wanted + extras["saved-model"]
+    pin("requirements.txt", "Every package for a CPU, pinned.", with_text, "--universal")
     others = [requirement for requirement in wanted if not requirement.startswith("tensorflow>")]
     purpose = "For a TPU, on Python 3.11 or 3.12. Add pegasus-trainer with --no-deps."
     pin("requirements-tpu.txt", purpose, [_TPU_BUILD, *others], _LINUX)

@@ -70,6 +70,15 @@ def greedy(path, texts, max_input_len, max_decode_len):
     return tokenizer.batch_decode(outputs, skip_special_tokens=True)
 
 
+def beam_scores(path, text, of):
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(path)
+    inputs = tokenizer(text, truncation=True, return_tensors="pt")
+    labels = [tokenizer(summary, return_tensors="pt").input_ids for summary in of]
+    power = 1 - model.generation_config.length_penalty
+    return [-model(**inputs, labels=ids).loss.item() * ids.numel() ** power for ids in labels]
+
+
 def example(code, path, texts):
     scope = {"path": path, "texts": texts}
     exec(code, scope)

@@ -22,13 +22,18 @@ def theirs(peer, model_dir, format_, output, changes="", texts=TEXTS):
 
 def rouge1(summaries):
     score = rouge_scorer.RougeScorer(["rouge1"], use_stemmer=True).score
-    return 100 * np.mean([score(*pair)["rouge1"].fmeasure for pair in zip(TARGETS, summaries, strict=True)])
+    return 100 * np.mean(
+        [score(*pair)["rouge1"].fmeasure for pair in zip(TARGETS, summaries, strict=True)]
+    )
 
 
 @pytest.mark.parametrize("format_", ["huggingface", "ctranslate2"])
 @pytest.mark.parametrize(
     "changes",
-    ["", "add_task_id=true,task_id=2,length_bucket_size=3,input_prefix=budget due:,min_decode_len=5"],
+    [
+        "",
+        "add_task_id=true,task_id=2,length_bucket_size=3,input_prefix=budget due:,min_decode_len=5",
+    ],
 )
 def test_the_reference_checkpoint(peer, format_, changes, tmp_path):
     model_dir = reference_run(tmp_path / "run")
@@ -40,13 +45,20 @@ def test_the_reference_checkpoint(peer, format_, changes, tmp_path):
 def test_beams_in_transformers(peer, tmp_path):
     model_dir, changes = reference_run(tmp_path / "run"), "beam_size=4,beam_start=0"
     ours = pegasus.load(model_dir, param_overrides=changes).summarize(TEXTS)
-    assert theirs(peer, model_dir, "huggingface", tmp_path / "out", changes) == ours
+    found = theirs(peer, model_dir, "huggingface", tmp_path / "out", changes)
+    differing = [row for row in zip(TEXTS, ours, found, strict=True) if row[1] != row[2]]
+    assert len(differing) <= 1
+    # It lets only its best 4 candidates end, and we the best 8. By its own measure ours is better.
+    for text, *summaries in differing:
+        our_score, its_score = peer("beam_scores", path=tmp_path / "out", text=text, of=summaries)
+        assert our_score > its_score
 
 
 def test_int8_is_small_and_nearly_as_good(peer, tmp_path):
     model_dir = reference_run(tmp_path / "run")
     full, small = (
-        theirs(peer, model_dir, name, tmp_path / name) for name in ("ctranslate2", "ctranslate2_int8")
+        theirs(peer, model_dir, name, tmp_path / name)
+        for name in ("ctranslate2", "ctranslate2_int8")
     )
     print(f"ROUGE-1 {rouge1(full):.2f}, int8 {rouge1(small):.2f}")
     assert abs(rouge1(small) - rouge1(full)) < 3

@@ -4,7 +4,7 @@ import tarfile
 import psutil
 import pytest
 
-from tests.support import AESLC, PEGASUS, REFERENCE, ROOT, metrics, needs_aeslc, run
+from tests.support import AESLC, PEGASUS, REFERENCE, ROOT, metrics, needs_aeslc, run, served
 
 pytestmark = pytest.mark.slow
 
@@ -40,19 +40,23 @@ def test_real_aeslc_from_tfds_with_a_new_vocabulary(tmp_path):
 
 
 @pytest.mark.skipif(psutil.virtual_memory().total < 20e9, reason="needs 20 GB of memory")
-def test_the_full_size_model_takes_steps(tmp_path):
+def test_the_full_size_model_takes_steps_and_is_served(tmp_path):
     # Appending to a serialized proto extends its list, here of pieces with ten-byte names.
     unused = b"".join(b"\n\x0c\n\x0a%010d" % number for number in range(351, 96_000))
     (tmp_path / "vocab.model").write_bytes((REFERENCE / "vocab.model").read_bytes() + unused)
-    changes = f"train_pattern=jsonl:{ROOT}/data/sample.jsonl,train_steps=3,dropout=0"
+    changes = (
+        f"train_pattern=jsonl:{ROOT}/data/sample.jsonl,train_steps=3,dropout=0,max_decode_len=4"
+    )
     flags = ["--params=aeslc_transformer", f"--param_overrides={changes}"]
     flags += [f"--model_dir={tmp_path}", "--save_summary_steps=1", "--keep_checkpoint_max=1"]
     try:
-        result = run(*PEGASUS, "train", *flags, timeout=1800)
+        result = run(*PEGASUS, "train", *flags, "--export_format=saved_model", timeout=1800)
+        assert result.returncode == 0, result.stderr
+        summary = run(*PEGASUS, "summarize", f"--model_dir={tmp_path}", "--text=A note.").stdout
+        assert served(tmp_path / "export/saved_model/3", [["A note."]]) == [[summary[:-1]]]
     finally:
-        for checkpoint in tmp_path.glob("model.ckpt-*.data*"):
-            checkpoint.unlink()  # 2.3 GB each.
-    assert result.returncode == 0, result.stderr
+        for weights in tmp_path.rglob("*.data-*"):
+            weights.unlink()  # 2.3 GB each.
     assert "568,503,296 parameters" in result.stderr
     first, second, third = (line["loss"] for line in metrics(tmp_path))
     assert first > second > third  # Each step sees the same eight examples.
