@@ -67,11 +67,12 @@ ifeq ($(and $(DATA),$(VOCAB)),)
 $(error Name the data, as in: make bench DATA=train.jsonl.gz VOCAB=vocab.model)
 endif
 endif
+BENCH := $(BIN)/python -m benchmarks
+PEERS := --peer_python=.venv-peer/bin/python
 bench: install .venv-peer/installed
-	for workload in training decoding; do \
-	  $(BIN)/python -m benchmarks.$$workload --data="$(DATA)" --vocab="$(VOCAB)" \
-	    --peer_python=.venv-peer/bin/python || exit; \
-	done
-	for workload in reading gaps; do \
-	  $(BIN)/python -m benchmarks.$$workload --data="$(DATA)" --vocab="$(VOCAB)" || exit; \
+	$(BENCH).training --data="$(DATA)" --vocab="$(VOCAB)" $(PEERS)
+	$(BENCH).training --data="$(DATA)" --model=google-t5/t5-small $(PEERS)
+	$(BENCH).decoding --data="$(DATA)" --vocab="$(VOCAB)" $(PEERS)
+	for workload in packing growth reading gaps; do \
+	  $(BENCH).$$workload --data="$(DATA)" --vocab="$(VOCAB)" || exit; \
 	done

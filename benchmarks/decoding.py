@@ -1,51 +1,53 @@
-"""Times beam search beside transformers' `generate`.
+"""Times beam search beside transformers' `generate` and CTranslate2.
 
 Usage: python -m benchmarks.decoding --data=train.jsonl.gz --vocab=vocab.model --peer_python=PYTHON
 """
 
 import argparse
+import functools
 import json
 import sys
 import tempfile
 
-from benchmarks import comparison, workloads
+from benchmarks import comparison, processes, workloads
 from benchmarks.comparison import Result
 
 
 def time_pegasus(args: argparse.Namespace) -> Result:
-    # One step at a rate of 0 leaves a run with random weights.
-    values = workloads.DECODING | {
-        "train_pattern": f"jsonl:{args.data}",
-        "vocab_filename": args.vocab,
-        "train_steps": 1,
-        "learning_rate": 0.0,
-    }
-    with tempfile.TemporaryDirectory() as model_dir:
-        comparison.run_watched([*workloads.TRAIN, *workloads.train_flags(values, model_dir)])
-        return comparison.run_module(
-            sys.executable, "summarize", model_dir=model_dir, data=args.data, inputs=args.inputs
-        )
+    options = {"model_dir": args.model_dir, "data": args.data, "inputs": args.inputs}
+    return Result(*processes.run_module(sys.executable, "summarize", **options))
 
 
-def time_peer(args: argparse.Namespace) -> Result:
-    return comparison.run_module(
-        args.peer_python,
-        "peers.generate",
-        data=args.data,
-        vocab=args.vocab,
-        workload=json.dumps(workloads.DECODING),
-        inputs=args.inputs,
-    )
+def time_peer(args: argparse.Namespace, module: str, **options: object) -> Result:
+    options |= {"data": args.data, "vocab": args.vocab, "inputs": args.inputs}
+    options["workload"] = json.dumps(workloads.DECODING)
+    return Result(*processes.run_module(args.peer_python, f"peers.{module}", **options))
 
 
-SYSTEMS: comparison.Systems = {"pegasus": time_pegasus, "generate": time_peer}
+def time_ctranslate2(args: argparse.Namespace, format_: str) -> Result:
+    return time_peer(args, "translate", export=f"{args.model_dir}/export/{format_}/1")
+
+
+_EXPORTS = ("ctranslate2", "ctranslate2_int8")
+SYSTEMS: comparison.Systems = {
+    "pegasus": time_pegasus,
+    "generate": functools.partial(time_peer, module="generate"),
+    **{name: functools.partial(time_ctranslate2, format_=name) for name in _EXPORTS},
+}
 
 
 def main() -> None:
     parser = workloads.argument_parser(__doc__)
-    comparison.add_arguments(parser, SYSTEMS)
+    comparison.add_arguments(parser, SYSTEMS, usual=list(SYSTEMS))
     parser.add_argument("--inputs", type=int, default=64, help="the data's first so many")
-    comparison.compare(SYSTEMS, parser.parse_args(), baseline="generate")
+    args = parser.parse_args()
+    # One step at a rate of 0 leaves a run with random weights.
+    values = workloads.DECODING | {"train_steps": 1, "learning_rate": 0.0}
+    values |= {"train_pattern": f"jsonl:{args.data}", "vocab_filename": args.vocab}
+    with tempfile.TemporaryDirectory() as args.model_dir:
+        flags = workloads.train_flags(values, args.model_dir)
+        processes.run_watched([*workloads.TRAIN, *flags, f"--export_format={','.join(_EXPORTS)}"])
+        comparison.compare(SYSTEMS, args, baseline="generate")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from benchmarks import workloads
 from pegasus import files
 from pegasus.data import sources
 from pegasus.data.examples import ExampleEncoder
-from pegasus.data.stream import ExampleReader
+from pegasus.data.reader import ExampleReader
 from pegasus.gaps import sentences, stop_words
 from pegasus.gaps.strategies import Chooser
 from pegasus.params.pretrain_params import PretrainParams
@@ -55,7 +55,6 @@ def microseconds_a_word(strategy: str, data: str, words: int) -> float:
 
 def main() -> None:
     parser = workloads.argument_parser(__doc__)
-    parser.add_argument("--data", required=True, help="JSON lines with inputs and targets")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as directory:
         path = pathlib.Path(directory, "documents.jsonl")

@@ -10,7 +10,7 @@ from benchmarks import workloads
 
 
 def main() -> None:
-    parser = workloads.argument_parser(__doc__)
+    parser = workloads.argument_parser(__doc__, has_data=False)
     parser.add_argument("--model_dir", required=True)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(

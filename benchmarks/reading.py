@@ -13,12 +13,12 @@ import tempfile
 import time
 from collections.abc import Iterator
 
-from benchmarks import comparison, workloads
+from benchmarks import processes, workloads
 from pegasus import files
 from pegasus.data import packing, sources
 from pegasus.data.examples import ExampleEncoder
 from pegasus.data.infeed import DEFAULT_PARALLELISM
-from pegasus.data.stream import ExampleReader
+from pegasus.data.reader import ExampleReader
 from pegasus.params import public_params
 from pegasus.text.vocabulary import Vocabulary
 
@@ -70,15 +70,15 @@ def compare(args: argparse.Namespace) -> None:
     for kind, copies in itertools.product(args.kinds, args.copies):
         with tempfile.TemporaryDirectory() as directory:
             write(path := pathlib.Path(directory, f"corpus.{kind}"), args.data, copies)
-            speed, peak = comparison.run_module(
+            speed, peak = processes.run_module(
                 sys.executable, "reading", one=path, vocab=args.vocab
             )
             size = path.stat().st_size / 1e6
-        print(f"{kind:8} {copies:6} {size:6.0f} {speed:10.0f} {peak / 1e6:8.0f}", flush=True)
+        print(f"{kind:8} {copies:6} {size:6.0f} {speed:10.0f} {peak * 1000:8.0f}", flush=True)
 
 
 def main() -> None:
-    parser = workloads.argument_parser(__doc__)
+    parser = workloads.argument_parser(__doc__, has_data=False)
     what = parser.add_mutually_exclusive_group(required=True)
     what.add_argument("--data", help="JSON lines with inputs and targets")
     what.add_argument("--one", help="time this file alone, in this process")

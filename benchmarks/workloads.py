@@ -23,6 +23,15 @@ TRAINING: dict[str, Value] = {
 # Random weights would end anywhere, so every output is forced to the full length.
 DECODING: dict[str, Value] = TRAINING | {"beam_size": 4, "min_decode_len": 32, "max_decode_len": 32}
 
+FINE_TUNING: dict[str, Value] = {
+    "input_prefix": "summarize:",
+    "max_input_len": 256,
+    "max_target_len": 32,
+    "batch_size": 16,
+    "dropout": 0.1,
+    "label_smoothing": 0.0,
+}
+
 QUALITY: dict[str, Value] = TRAINING | {
     "hidden_size": 128,
     "filter_size": 512,
@@ -37,17 +46,23 @@ QUALITY: dict[str, Value] = TRAINING | {
 }
 
 
-def argument_parser(description: str | None) -> argparse.ArgumentParser:
+def argument_parser(
+    description: str | None, has_data: bool = True, or_model: bool = False
+) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--vocab", required=True, help="a SentencePiece model")
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--vocab", help="a SentencePiece model")
+    if or_model:
+        source.add_argument("--model", help="a T5 on the Hugging Face hub")
+    if has_data:
+        parser.add_argument("--data", required=True, help="JSON lines with inputs and targets")
     return parser
 
 
 def train_flags(values: Mapping[str, Value], model_dir: str) -> list[str]:
-    changes = ",".join(f"{name}={overrides.spell(value)}" for name, value in values.items())
     return [
         "--params=aeslc_transformer",
-        f"--param_overrides={changes}",
+        f"--param_overrides={overrides.join(values)}",
         f"--model_dir={model_dir}",
     ]
 

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fnmatch
+import json
 import os
 import shutil
 import sys
@@ -69,7 +70,7 @@ def reported(action: str, fix: str) -> Iterator[None]:
         raise kind(f"Cannot {action}: {' '.join(cause.split())}. {fix}") from error
 
 
-def is_remote(path: Path) -> bool:
+def is_remote(path: Path | str) -> bool:
     return "://" in str(path)
 
 
@@ -140,6 +141,10 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 def replaced_by(partial: Path) -> Path:
     """Returns the file that `replacing` was writing when it left this one."""
     return partial.with_name(partial.name[1:].rsplit(".", 2)[0] or partial.name)
+
+
+def json_text(record: object) -> str:
+    return json.dumps(record, indent=2) + "\n"
 
 
 def write_atomically(path: Path, data: bytes) -> None:

@@ -57,7 +57,7 @@ PEGASUS = [sys.executable, "-m", "pegasus"]
 
 
 def override_string(**values):
-    return ",".join(f"{k}={overrides.spell(v)}" for k, v in (REFERENCE_VALUES | values).items())
+    return overrides.join(REFERENCE_VALUES | values)
 
 
 def reference_params(**values):
@@ -184,7 +184,7 @@ def cpu(xla=False, **options):
 def decode(model, weights, inputs, batch_size, xla=False, most_steps=1000, **values):
     from pegasus.decoding import decoder
     from pegasus.decoding.search import Search, Settings
-    from pegasus.devices.device import Spread
+    from pegasus.devices.spread import Spread
 
     params, device = (
         reference_params(batch_size=batch_size, **values),

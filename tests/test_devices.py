@@ -8,9 +8,9 @@ import pytest
 
 from pegasus.backend import tf
 from pegasus.devices import selection
-from pegasus.devices.device import Spread
 from pegasus.devices.hosts import Hosts
 from pegasus.devices.options import DeviceOptions
+from pegasus.devices.spread import Spread
 from pegasus.errors import UserError
 
 

@@ -137,6 +137,10 @@ def test_a_run_exports_its_end_and_keeps_the_latest(tmp_path):
     shutil.rmtree(newest)  # As if it had been killed after its last checkpoint.
     support.train(tmp_path, params, 3, **options)
     assert steps_of(tmp_path) == ["2", "3"]
+    with pytest.raises(UserError, match="would delete --train_init_checkpoint"):
+        support.train(
+            tmp_path, params, 1, overwrite_output=True, train_init_checkpoint=f"hf:{newest}"
+        )
     support.train(tmp_path, params, 1, overwrite_output=True, **options)
     assert steps_of(tmp_path) == ["1"]
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from pegasus.errors import UserError
-from pegasus.params import registry
+from pegasus.params import overrides, registry
 from pegasus.preflight import check, toolchain, tpu_types
 from tests.support import PEGASUS, ROOT, assert_error, run
 
@@ -83,7 +83,7 @@ def test_remedies_go_from_the_harmless_to_the_last_resort():
         registry.get_params("large")(),
     )
     verdict = check.Verdict(False, 30 * 2**30, 0, 568_503_296)
-    assert list(map(check.spelled, job._candidates(params, verdict))) == [
+    assert list(map(overrides.join, job._candidates(params, verdict))) == [
         "micro_batch_size=4",
         "micro_batch_size=2",
         "micro_batch_size=1",

@@ -9,8 +9,8 @@ import pytest
 
 from pegasus.data import sources
 from pegasus.data.examples import ExampleEncoder
+from pegasus.data.reader import ExampleReader
 from pegasus.data.records import Document
-from pegasus.data.stream import ExampleReader
 from pegasus.errors import UserError
 from pegasus.params import registry
 from pegasus.text.vocabulary import Vocabulary

@@ -13,6 +13,7 @@ import safetensors.numpy
 import pegasus
 from pegasus.data.examples import Example
 from pegasus.errors import UserError
+from pegasus.params import registry
 from tests import mock_hub, support
 from tests.support import DEV, PEGASUS, REFERENCE, ROOT, assert_error, opened, run
 
@@ -168,3 +169,20 @@ def test_a_run_starts_from_the_hub_and_resumes_without_it(tmp_path):
     assert facts["published"] == {"location": "hf:owner/tiny", "revision": mock_hub.COMMIT}
     assert (facts["params"]["model_name"], facts["params"]["hidden_size"]) == ("t5", 8)
     assert support.saved_steps(model_dir) == [0, 2, 4]
+
+
+def test_an_edited_generation_config_counts_and_the_record_names_no_data(exported, tmp_path, log):
+    path = shutil.copytree(exported, tmp_path / "model")
+    record = json.loads((path / "export.json").read_text())
+    record["params"]["dev_pattern"] = "jsonl:private.jsonl"
+    (path / "export.json").write_text(json.dumps(record))
+    (path / "generation_config.json").write_text('{"num_beams": 5, "repetition_penalty": 2}')
+    params = opened(f"hf:{path}").params
+    assert (params.beam_size, params.dev_pattern) == (5, "")
+    assert "sets repetition_penalty, which decoding here ignores" in log.text
+
+
+def test_the_fine_tune_set_takes_either_optimizer():
+    registry.get_params("fine_tune")("optimizer_name=adamw").validate()
+    with pytest.raises(UserError, match="would do nothing"):
+        registry.get_params("small")("optimizer_name=adamw,adafactor_relative_rate=0").validate()

@@ -11,7 +11,7 @@ from pegasus.backend import tf
 from pegasus.checkpoints.origin import Origin
 from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.data import packing, shuffling, sources
-from pegasus.data.stream import ExampleReader
+from pegasus.data.reader import ExampleReader
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Rows
 from pegasus.models.loss import summed_loss

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from pegasus.data import stream, workers  # noqa: F401  All that a real worker imports.
+from pegasus.data import reader, workers  # noqa: F401  All that a real worker imports.
 from pegasus.errors import UserError
 
 

@@ -226,7 +226,6 @@ def timing(name: str, data: str, vocab: str) -> Export:
 
 def main() -> None:
     parser = workloads.argument_parser(__doc__)
-    parser.add_argument("--data", required=True, help="JSON lines, for the timings")
     parser.add_argument("--out", required=True, type=pathlib.Path)
     known = [*CHECKS, *DECODES, *TIMINGS]
     parser.add_argument("names", nargs="*", help=f"all by default: {', '.join(known)}")

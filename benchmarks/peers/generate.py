@@ -6,21 +6,20 @@ Prints its examples a second as the last line. Tokenising happens before the clo
 import torch
 
 from benchmarks import timing
-from benchmarks.peers import common
+from benchmarks.peers import data
+from benchmarks.peers.model import build_model, pad_to_longest
 
 
 def main() -> None:
-    parser = common.argument_parser(__doc__)
+    parser = data.argument_parser(__doc__)
     parser.add_argument("--inputs", type=int, required=True)
     args = parser.parse_args()
 
     workload, size = args.workload, args.workload["batch_size"]
-    examples = common.read_examples(args.data, args.vocab, workload)[: args.inputs]
+    examples = data.read_examples(args)[: args.inputs]
     examples.sort(key=lambda example: len(example["input_ids"]))
-    batches = [
-        common.pad_to_longest(examples[at : at + size]) for at in range(0, len(examples), size)
-    ]
-    model = common.build_model(args.vocab, workload).eval()
+    batches = [pad_to_longest(examples[at : at + size]) for at in range(0, len(examples), size)]
+    model = build_model(args.vocab, workload).eval()
 
     def decode() -> None:
         for batch in batches:

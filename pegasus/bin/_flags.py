@@ -55,13 +55,10 @@ def define_device_flags() -> None:
     flags.DEFINE_bool("xla", None, "Compile with XLA. If not given: everywhere but on a CPU.")
 
 
-def device_values() -> dict[str, Any]:
-    return {field.name: FLAGS[field.name].value for field in dataclasses.fields(DeviceOptions)}
-
-
 def device_options() -> DeviceOptions:
     """Comes before anything that imports TensorFlow, as the user's modules may."""
-    options = DeviceOptions(**device_values())
+    names = (field.name for field in dataclasses.fields(DeviceOptions))
+    options = DeviceOptions(**{name: FLAGS[name].value for name in names})
     tpu_runtime.prepare(options)
     modules.import_all(FLAGS.import_modules)
     return options

@@ -42,9 +42,8 @@ def run(main: Callable[[list[str]], None], max_arguments: int = 0) -> NoReturn:
                 traceback.print_exc()
             print(f"Error: {error}", file=sys.stderr, flush=True)
             if isinstance(error, LostContact):
-                os._exit(
-                    FAILURE
-                )  # TensorFlow's own shutdown would wait for the host that has gone.
+                # TensorFlow's own shutdown would wait for the host that has gone.
+                os._exit(FAILURE)
             return FAILURE if isinstance(error, Failure) else BAD_INPUT
         except KeyboardInterrupt:
             print("Interrupted.", file=sys.stderr)

@@ -11,7 +11,6 @@ if not __package__:  # Run as a file: the checkout need not be installed.
 
 import dataclasses
 import itertools
-import json
 import logging
 from collections.abc import Iterator
 
@@ -19,7 +18,7 @@ from absl import flags
 
 from pegasus import files
 from pegasus.bin import _flags, _program
-from pegasus.data import sources, stream, survey_report
+from pegasus.data import sampling, sources, survey_report
 from pegasus.data.blocks import RawBlock, Source
 from pegasus.data.examples import ExampleEncoder
 from pegasus.data.records import TextPair
@@ -72,7 +71,7 @@ def _examples(source: Source, params: Params, vocabulary: Vocabulary | None) -> 
 
 
 def _encoder(source: Source, params: Params, vocabulary: Vocabulary | None) -> ExampleEncoder:
-    return ExampleEncoder.from_params(params, vocabulary or stream.new_vocabulary(source, params))
+    return ExampleEncoder.from_params(params, vocabulary or sampling.new_vocabulary(source, params))
 
 
 def _report(source: Source, params: Params, vocabulary: Vocabulary | None) -> None:
@@ -93,7 +92,7 @@ def _report(source: Source, params: Params, vocabulary: Vocabulary | None) -> No
     for warning in survey.warnings(shares):
         _log.warning(warning)
     if output:
-        output.write(json.dumps(found, indent=2) + "\n")
+        output.write(files.json_text(found))
 
 
 def _counted(source: Source, progress: Progress) -> Iterator[RawBlock]:

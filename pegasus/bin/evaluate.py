@@ -48,7 +48,7 @@ def main(_: list[str]) -> None:
     from pegasus.checkpoints.trained import home_of
     from pegasus.evaluation import console
     from pegasus.evaluation.job import Job
-    from pegasus.evaluation.score_files import ScoreFiles, results_json
+    from pegasus.evaluation.score_files import ScoreFiles
 
     device = _flags.open_device(options)
     if FLAGS.wait:
@@ -73,7 +73,7 @@ def main(_: list[str]) -> None:
             evaluations.append(job.evaluate(trained, dataset, _tag(dataset.name)))
             _program.say(console.table(evaluations[-1]))
         if results:
-            results.write(results_json({e.dataset.name: e.results() for e in evaluations}))
+            results.write(files.json_text({e.dataset.name: e.results() for e in evaluations}))
         job.write_report(trained, evaluations, _tag("+".join(sets.parse(entries))[:100]), report)
     if any(len(dataset.source) < dataset.available for dataset in datasets):
         _log.info("eval_max_predictions=%d left examples out. Pass --full to score them all.", cap)
@@ -86,6 +86,8 @@ def _entries() -> list[str]:
         raise UserError("--text_metrics_pattern is for --best to choose by. Add --best.")
     if re.search(r"[/\0]", FLAGS.eval_tag):
         raise UserError("--eval_tag goes into file names. Remove its slash.")
+    if FLAGS.eval_tag and is_published(FLAGS.model_dir) and not FLAGS.eval_dir:
+        raise UserError("--eval_tag names the files of --eval_dir. Add that, or remove the tag.")
     if FLAGS.wait and is_published(FLAGS.model_dir):
         raise UserError(f"--wait is for a run, and {FLAGS.model_dir} is none. Remove it.")
     entries: list[str] = FLAGS.eval_sets or ["test" if FLAGS.evaluate_test else "dev"]

@@ -23,6 +23,8 @@ _flags.define_param_flags("The set, in place of NAME.")
 
 
 def main(names: list[str]) -> None:
+    if names and FLAGS.params:
+        raise UserError(f"Two sets are named. Remove {names[0]} or --params.")
     if names or FLAGS.params or FLAGS.config:
         params = _flags.chosen_params(names[0] if names else FLAGS.params)
         params.validate()

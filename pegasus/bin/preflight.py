@@ -10,7 +10,6 @@ import sys
 if not __package__:  # Run as a file: the checkout need not be installed.
     sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
 
-import json
 import logging
 
 from absl import flags
@@ -19,7 +18,7 @@ from pegasus import files
 from pegasus.bin import _flags, _program
 from pegasus.devices.tpu_runtime import check_params
 from pegasus.errors import UserError, require_at_least
-from pegasus.params import modules
+from pegasus.params import modules, overrides
 from pegasus.preflight import check, toolchain, tpu_types
 
 FLAGS = flags.FLAGS
@@ -45,7 +44,8 @@ def main(_: list[str]) -> None:
     if not ((FLAGS.params or FLAGS.config) and FLAGS.tpu_type):
         raise UserError("Pass --params and --tpu_type, as in --params=base --tpu_type=v5e-8.")
     require_at_least(FLAGS, num_shards=1)
-    tpu, (params, vocabulary) = tpu_types.parse(FLAGS.tpu_type), _flags.params_at_start()
+    tpu = tpu_types.parse(FLAGS.tpu_type)
+    params, vocabulary = _flags.params_at_start()
     if FLAGS.step == "decoding":
         params = params.for_evaluation()
     params.validate()
@@ -66,7 +66,7 @@ def main(_: list[str]) -> None:
     results = {**verdict._asdict(), "available_bytes": tpu.room_bytes, "devices": tpu.devices}
     if not verdict.fits and FLAGS.suggest:
         if remedy := job.remedy(params, verdict):
-            results["suggested_overrides"] = changes = check.spelled(remedy[0])
+            results["suggested_overrides"] = changes = overrides.join(remedy[0])
             _program.say(f"With {changes} it fits: {_described(remedy[1], job)}")
         else:
             _program.say(
@@ -74,7 +74,7 @@ def main(_: list[str]) -> None:
                 "more memory."
             )
     if output:
-        output.write(json.dumps(results, indent=2) + "\n")
+        output.write(files.json_text(results))
     if not verdict.fits:
         sys.exit(DOES_NOT_FIT)
 

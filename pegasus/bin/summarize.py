@@ -120,7 +120,7 @@ def _writer(output: files.Output | None) -> Iterator[Callable[[str], None]]:
 
         def write(summary: str) -> None:
             file.write(json.dumps({"summary": summary}).encode() + b"\n")
-            if "://" not in FLAGS.output:  # There, each flush would upload the whole file.
+            if not files.is_remote(FLAGS.output):  # There, each flush would upload the whole file.
                 file.flush()
 
         yield write

@@ -10,6 +10,7 @@ import sys
 if not __package__:  # Run as a file: the checkout need not be installed.
     sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
 
+import inspect
 import json
 
 from absl import flags
@@ -90,6 +91,18 @@ flags.DEFINE_bool("benchmark", False, "Time steps, print the figures as JSON, an
 flags.DEFINE_integer("bench_start", 10, "Steps before the timing begins.", lower_bound=0)
 flags.DEFINE_integer("bench_steps", 50, "Steps to time.", lower_bound=1)
 
+# Each keyword of `create_estimator` is the flag of that name.
+_KEYWORDS = [
+    name
+    for name in inspect.signature(estimator_utils.create_estimator).parameters
+    if name not in ("model_dir", "params")
+]
+_NOT_FOR_A_BENCHMARK = (
+    *("save_profiling_steps", "results", "export_format", "eval_every_steps", "eval_sets"),
+    *("best_set", "best_metric", "best_direction", "early_stopping_patience"),
+    *("continue_learning", "overwrite_params", "overwrite_output"),
+)
+
 
 def main(_: list[str]) -> None:
     _check_benchmark_flags()
@@ -106,27 +119,7 @@ def main(_: list[str]) -> None:
     estimator = estimator_utils.create_estimator(
         model_dir=os.devnull if FLAGS.benchmark else FLAGS.model_dir or "",
         params=params,
-        **_flags.device_values(),
-        train_init_checkpoint=FLAGS.train_init_checkpoint,
-        train_warmup_steps=FLAGS.train_warmup_steps,
-        save_checkpoints_steps=FLAGS.save_checkpoints_steps,
-        keep_checkpoint_max=FLAGS.keep_checkpoint_max,
-        save_summary_steps=FLAGS.save_summary_steps,
-        eval_every_steps=FLAGS.eval_every_steps,
-        eval_sets=FLAGS.eval_sets,
-        best_set=FLAGS.best_set,
-        best_metric=FLAGS.best_metric,
-        best_direction=FLAGS.best_direction,
-        early_stopping_patience=FLAGS.early_stopping_patience,
-        results=FLAGS.results,
-        continue_learning=FLAGS.continue_learning,
-        overwrite_params=FLAGS.overwrite_params,
-        overwrite_output=FLAGS.overwrite_output,
-        save_profiling_steps=FLAGS.save_profiling_steps,
-        eager=FLAGS.eager,
-        export_format=FLAGS.export_format,
-        export_when=FLAGS.export_when,
-        keep_export_max=FLAGS.keep_export_max,
+        **{name: FLAGS[name].value for name in _KEYWORDS},
     )
     if FLAGS.benchmark:
         _program.say(
@@ -140,9 +133,11 @@ def _check_benchmark_flags() -> None:
     for name in ("bench_start", "bench_steps"):
         if FLAGS[name].present and not FLAGS.benchmark:
             raise UserError(f"--{name} is for a benchmark. Add --benchmark, or remove it.")
-    for name in ("save_profiling_steps", "results", "export_format"):
+    for name in _NOT_FOR_A_BENCHMARK:
         if FLAGS[name].value and FLAGS.benchmark:
-            raise UserError(f"--benchmark writes nothing. Remove it, or --{name}.")
+            raise UserError(
+                f"--benchmark writes nothing, and only times steps. Remove it, or --{name}."
+            )
 
 
 def _first_examples(pattern: str, count: int) -> str:

@@ -15,7 +15,7 @@ from absl import flags
 
 from pegasus import files
 from pegasus.bin import _flags, _program
-from pegasus.data import sources, stream
+from pegasus.data import sampling, sources
 from pegasus.errors import UserError
 
 FLAGS = flags.FLAGS
@@ -42,7 +42,7 @@ def main(_: list[str]) -> None:
         raise UserError(
             f"{output.path} exists, and a model may depend on it. Name another --output."
         )
-    vocabulary = stream.new_vocabulary(sources.open_source(params.train_pattern, params), params)
+    vocabulary = sampling.new_vocabulary(sources.open_source(params.train_pattern, params), params)
     with output.open() as file:
         file.write(vocabulary.model)
     pieces = len(vocabulary.pieces())

@@ -10,7 +10,7 @@ from pegasus.errors import UserError
 from pegasus.models.interface import WeightSpec
 from pegasus.params import overrides
 from pegasus.params.fields import Value
-from pegasus.params.schema import ARCHITECTURE, BUILT_IN_MODELS, Params
+from pegasus.params.schema import ARCHITECTURE, Params
 
 _LAYER = re.compile(r"(encoder|decoder)/layer_(\d+)/")
 _NOT_A_WEIGHT = re.compile(
@@ -41,7 +41,7 @@ def check(
         for name in ARCHITECTURE
         if name in saved and (whole or name not in _MAY_DIFFER_AT_FIRST)
     }
-    if {made_as, params.model_name} == BUILT_IN_MODELS:
+    if params.is_another_built_in_model(made_as):
         wanted["model_name"] = made_as
     if whole:
         wanted |= _layer_counts(shapes)

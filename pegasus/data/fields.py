@@ -61,11 +61,11 @@ class Fields:
             has_only_inputs = self.labelled and not whole and _has_well_known(columns, False)
             if not wanted:
                 raise NoSuchFields("input_field and target_field name one column. Change one.")
+            hint = " To pre-train without targets, use --params=pegasus_small."
             raise NoSuchFields(
                 f"{cause} the {roles} ({found(columns)}). Set {' and '.join(wanted)}, as in "
                 f"--param_overrides={','.join(f'{param}=NAME' for param in wanted)}."
-                + " To pre-train without targets, use --params=pegasus_small."
-                * has_only_inputs
+                + (hint if has_only_inputs else "")
             )
         return tuple(map(str, whole[0]))
 

@@ -19,6 +19,8 @@ Row = list[Example]
 CPU_SLOTS = 768  # A CPU is fastest on small micro-batches.
 # Fitting takes quadratic time, and more examples to choose from gain little.
 _EXAMPLES_AT_ONCE = 64
+_SAMPLE_STEPS = 32
+_SAMPLE_EXAMPLES = 4096
 _LEAST_INPUT_WIDTH = 64
 _LEAST_TARGET_WIDTH = 16
 # The width at which a row's attention costs about as much as its dense layers.
@@ -155,6 +157,12 @@ class FittedLayout:
         work = count * (input_width + target_width) * (1 + input_width / _ATTENTION_DOUBLES_AT)
         real = sum(sum(_lengths(example)) for row in rows for example in row)
         return (work + _MICRO_BATCH_COST * self.slots) / real
+
+
+def sample_steps(examples: Iterator[Example], size: int) -> list[list[Example]]:
+    """Reads as many steps as `FixedLayout.for_steps` needs."""
+    count = min(max(_SAMPLE_EXAMPLES // size, 1), _SAMPLE_STEPS)
+    return [list(itertools.islice(examples, size)) for _ in range(count)]
 
 
 def to_arrays(rows: Sequence[Row], count: int, input_width: int, target_width: int) -> MicroBatch:

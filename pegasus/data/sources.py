@@ -207,6 +207,6 @@ def _match(glob: str) -> list[files.Path]:
         example = matches[0] / f"*{matches[0].suffix}"
         raise UserError(f'"{glob}" is a directory. Name its files, as in {example}.')
     if not paths:
-        where = "" if "://" in glob else f" (looked for {path.resolve()})"
+        where = "" if files.is_remote(glob) else f" (looked for {path.resolve()})"
         raise UserError(f'No file matches "{glob}"{where}. Check the path.')
     return paths

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from pegasus.data import stream
+from pegasus.data import sampling
 from pegasus.data.blocks import RawBlock, Source
 from pegasus.data.examples import ExampleEncoder, Item
 from pegasus.data.records import TextPair
@@ -77,7 +77,7 @@ class Survey:
 
     @classmethod
     def of_a_sample(cls, source: Source, encoder: ExampleEncoder, seed: int) -> "Survey":
-        blocks = itertools.islice(stream.sample(source, seed), _BLOCKS_TO_COMPARE)
+        blocks = itertools.islice(sampling.sample(source, seed), _BLOCKS_TO_COMPARE)
         return cls(blocks, encoder, is_a_sample=True)
 
     def _measured(self, item: Item) -> TextPair:

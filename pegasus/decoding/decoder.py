@@ -11,7 +11,8 @@ import numpy as np
 from pegasus.backend import tf
 from pegasus.data.packing import rung
 from pegasus.decoding.search import Search, State
-from pegasus.devices.device import Device, Spread
+from pegasus.devices.device import Device
+from pegasus.devices.spread import Spread
 from pegasus.models.interface import Cache, Weights, weight_signature
 from pegasus.params.schema import Params
 

@@ -10,7 +10,8 @@ from pegasus.checkpoints.trained import TrainedModel
 from pegasus.data.examples import ExampleEncoder, Side
 from pegasus.decoding import decoder
 from pegasus.decoding.search import Search, Settings
-from pegasus.devices.device import Device, Spread
+from pegasus.devices.device import Device
+from pegasus.devices.spread import Spread
 from pegasus.models.interface import Weights
 from pegasus.params.schema import Params
 

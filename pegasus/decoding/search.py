@@ -30,6 +30,7 @@ class Settings:
     beam_alpha: float
     beam_min: int
     beam_max: int
+    unfinished_beams_compete: bool
     temperature: float
     top_k: int
     top_p: float
@@ -114,10 +115,12 @@ class Search:
         final: State = tf.while_loop(more, step, (first, state), parallel_iterations=1)[1]
         return final
 
-    @staticmethod
-    def result(state: State) -> tf.Tensor:
+    def result(self, state: State) -> tf.Tensor:
         """Returns [B, L]: the best finished beam, zero after its EOS, or else the best live one."""
         finished_Bx1 = state.best_score_B[:, None] > IMPOSSIBLE
+        if self.settings.unfinished_beams_compete:
+            cut_off_Bx1 = self._scores(state.log_probs_BxM[:, :1])[:, -1:]
+            finished_Bx1 &= state.best_score_B[:, None] >= cut_off_Bx1
         return tf.where(finished_Bx1, state.best_ids_BxL, state.ids_BxMxL[:, 0])
 
     def _step(self, weights: Weights, state: State, position: tf.Tensor) -> State:
@@ -172,10 +175,8 @@ class Search:
         if beams > 1:
             best_NxC -= tf.reduce_logsumexp(normalised_NxV, axis=1, keepdims=True)
             best_NxC += tf.reshape(state.log_probs_BxM, [-1, 1])
-        else:
-            best_NxC = tf.reshape(
-                state.log_probs_BxM, [-1, 1]
-            )  # It has no rival to be ranked with.
+        else:  # It has no rival to be ranked with.
+            best_NxC = tf.reshape(state.log_probs_BxM, [-1, 1])
         sums_BxC, chosen_BxC = tf.math.top_k(tf.reshape(best_NxC, [-1, beams * each]), count)
         ids_BxC = _take(tf.reshape(ids_NxC, [-1, beams * each]), chosen_BxC)
         return sums_BxC, chosen_BxC // each, ids_BxC
@@ -211,9 +212,8 @@ class Search:
         settings = self.settings
         lengths = np.arange(1, settings.max_decode_len + 1)
         norms = ((settings.beam_start + lengths) / (settings.beam_start + 1)) ** settings.beam_alpha
-        outside = (lengths < settings.beam_min) | (settings.beam_max > 0) & (
-            lengths > settings.beam_max
-        )
+        most = settings.beam_max if settings.beam_max > 0 else settings.max_decode_len
+        outside = (lengths < settings.beam_min) | (lengths > most)
         scores_BxL = sums_Bx1 / norms.astype(np.float32) - outside * _OUT_OF_RANGE_PENALTY
         return tf.where(sums_Bx1 > IMPOSSIBLE / 2, scores_BxL, IMPOSSIBLE)
 

@@ -1,13 +1,9 @@
 """The devices of a run, and how each kind is best used. docs/benchmarks.md has the measurements."""
 
-import collections
 import contextlib
 import dataclasses
-import functools
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from pegasus import backend
 from pegasus.backend import tf
@@ -19,13 +15,8 @@ from pegasus.devices.options import DeviceOptions
 from pegasus.errors import UserError
 from pegasus.params.schema import Params
 
-Task = TypeVar("Task")
-Result = TypeVar("Result")
-
 # A CPU is fastest on two micro-batches at a time: each fills the other's serial stretches.
 _CPU_TASKS_AT_ONCE = 2
-_SAMPLE_STEPS = 32
-_SAMPLE_EXAMPLES = 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,9 +83,7 @@ class Device:
         """Reads from `sample` only if one shape must be chosen for the whole run."""
         if not self.xla:
             return packing.FittedLayout(self.slots(params))
-        size = self.options.global_batch_size(params)
-        count = min(max(_SAMPLE_EXAMPLES // size, 1), _SAMPLE_STEPS)
-        steps = [list(itertools.islice(sample, size)) for _ in range(count)]
+        steps = packing.sample_steps(sample, self.options.global_batch_size(params))
         lengths = params.max_input_len, params.max_target_len
         most_rows = max(self.slots(params) // params.max_input_len, 1)
         return packing.FixedLayout.for_steps(steps, lengths, most_rows, replicas)
@@ -115,42 +104,6 @@ class Device:
                 yield
         except (MemoryError, tf.errors.ResourceExhaustedError) as error:
             raise UserError(f"Out of memory. {memory_fix}") from error
-
-
-class Spread:
-    """Deals independent tasks out to a process's devices, each with its copy of the weights."""
-
-    def __init__(self, device: Device, weights: Mapping[str, tf.Tensor]) -> None:
-        # Two threads on one device other than CPU:0 can be handed each other's small arguments.
-        self._names = device.names * (device.tasks_at_once if len(device.names) == 1 else 1)
-        self._weights_on = functools.cache(
-            lambda _: {k: tf.identity(w) for k, w in weights.items()}
-        )
-
-    def map(
-        self, work: Callable[[dict[str, tf.Tensor], Task], Result], tasks: Iterable[Task]
-    ) -> Iterator[Result]:
-        """Yields results in order."""
-
-        def run(name: str, task: Task) -> Result:
-            with tf.device(name):
-                return work(self._weights_on(name), task)
-
-        # A thread for each place, so that a device never holds more tasks than it should.
-        lanes = [(name, ThreadPoolExecutor(1, "pegasus-device")) for name in self._names]
-        with backend.without_grappler():
-            try:
-                pending: collections.deque[Future[Result]] = collections.deque(
-                    lane.submit(run, name, task)
-                    for (name, lane), task in zip(itertools.cycle(lanes), tasks)
-                )
-                while pending:
-                    yield pending.popleft().result()
-            finally:
-                for _, lane in lanes:
-                    lane.shutdown(wait=False, cancel_futures=True)
-                for _, lane in lanes:
-                    lane.shutdown()
 
 
 def _described(name: str) -> str:

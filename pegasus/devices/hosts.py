@@ -48,9 +48,8 @@ class Hosts:
             jobs = {job: config["cluster"].get(job, []) for job in ("chief", "worker")}
             addresses = (*jobs["chief"], *jobs["worker"])
             own = jobs[config["task"]["type"]][int(config["task"]["index"])]
-            valid = config["cluster"].keys() <= jobs.keys() and len(set(addresses)) == len(
-                addresses
-            )
+            are_distinct = len(set(addresses)) == len(addresses)
+            valid = config["cluster"].keys() <= jobs.keys() and are_distinct
             if valid and all(re.fullmatch(r".+:\d{1,5}", address) for address in addresses):
                 return cls(addresses, addresses.index(own))
         except (ValueError, LookupError, TypeError, AttributeError):

@@ -30,11 +30,10 @@ def prepare(options: DeviceOptions) -> None:
     require_tpu_build()
     wanted = {}
     if generation != "v3":  # Which has only the older runtime.
+        library = importlib.import_module("libtpu").get_library_path()
         wanted = {
             "NEXT_PLUGGABLE_DEVICE_USE_C_API": "true",
-            "TF_PLUGGABLE_DEVICE_LIBRARY_PATH": importlib.import_module(
-                "libtpu"
-            ).get_library_path(),
+            "TF_PLUGGABLE_DEVICE_LIBRARY_PATH": library,
         }
     if "tensorflow" in sys.modules:
         if os.environ.get("TPU_LOAD_LIBRARY") == "0" or wanted.keys() - os.environ.keys():

@@ -8,29 +8,17 @@ from collections.abc import Callable
 from typing import Any
 
 from pegasus.checkpoints.trained import TrainedModel
-from pegasus.decoding import search
 from pegasus.decoding.predictor import Predictor, Tally
 from pegasus.devices.device import Device
-from pegasus.evaluation import names, score_table, text_scores
+from pegasus.evaluation import names, settings, text_scores
 from pegasus.evaluation.cases import Case, Gallery
 from pegasus.evaluation.likelihood import Likelihood
 from pegasus.evaluation.score_table import ScoreTable
 from pegasus.evaluation.sets import EvalSet
-from pegasus.params.pretrain_params import PretrainParams
-from pegasus.params.schema import Params
 from pegasus.progress import Progress
 from pegasus.text import words
 
 _log = logging.getLogger(__name__)
-
-_OTHER_SETTINGS = (
-    "max_input_len",
-    "max_target_len",
-    "input_prefix",
-    "length_bucket_size",
-    "bucket_decode_len",
-    "label_smoothing",
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,43 +88,5 @@ class Evaluator:
             )
         means = table.means()
         scores = likelihood | {names.COMBINED_ROUGE: names.combined_rouge(means)} | means
-        used = settings(trained.params, dataset, trained.averaged)
+        used = settings.of(trained.params, dataset, trained.averaged)
         return Evaluation(dataset, trained.step, tally, as_unicode, scores, used, table, gallery)
-
-
-def settings(params: Params, dataset: EvalSet, averaged: bool) -> dict[str, Any]:
-    """Returns what is stored with the scores."""
-    decoding = dataclasses.asdict(search.Settings.from_params(params))
-    if isinstance(params, PretrainParams):
-        decoding["masking"] = params.masking()
-    return {
-        "data": {
-            "pattern": dataset.shown_pattern,
-            "fingerprint": dataset.fingerprint,
-            "first": len(dataset.source),
-            "of": dataset.available,
-        },
-        "weights": "averaged" if averaged else "live",
-        "params": decoding | {name: getattr(params, name) for name in _OTHER_SETTINGS},
-        **text_scores.settings(params.rouge_tokenizer),
-        "bootstrap": {"resamples": score_table.RESAMPLES, "seed": params.seed},
-    }
-
-
-def comparable(first: dict[str, Any], second: dict[str, Any]) -> bool:
-    """Tells whether two `settings` give the same means."""
-
-    def telling(stored: dict[str, Any]) -> list[object]:
-        data, params = stored["data"], stored["params"]
-        decoding = params if params["temperature"] else params | {"seed": 0}
-        return [
-            data["fingerprint"],
-            data["first"],
-            decoding,
-            *(stored[k] for k in ("weights", "rouge", "bleu")),
-        ]
-
-    try:
-        return telling(first) == telling(second)
-    except (KeyError, TypeError):
-        return False

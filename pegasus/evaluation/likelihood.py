@@ -11,7 +11,8 @@ from pegasus.checkpoints.trained import TrainedModel
 from pegasus.data.blocks import Source
 from pegasus.data.examples import ExampleEncoder
 from pegasus.data.packing import MicroBatch
-from pegasus.devices.device import Device, Spread
+from pegasus.devices.device import Device
+from pegasus.devices.spread import Spread
 from pegasus.errors import UserError
 from pegasus.models import loss
 from pegasus.models.dropout import Dropout

@@ -10,7 +10,7 @@ from typing import Any
 from pegasus import files
 from pegasus.checkpoints.bundles import index_file
 from pegasus.checkpoints.trained import TrainedModel
-from pegasus.evaluation import evaluator, text_metrics
+from pegasus.evaluation import settings, text_metrics
 from pegasus.evaluation.cases import Case
 from pegasus.evaluation.evaluator import Evaluation
 from pegasus.evaluation.sets import EvalSet
@@ -59,7 +59,7 @@ class ScoreFiles:
     def write_scores(self, evaluation: Evaluation, tag: str) -> None:
         """text_metrics comes last, so that where it stands the rest does too."""
         lines = text_metrics.render(evaluation.table, evaluation.intervals)
-        results = results_json({evaluation.dataset.name: evaluation.results()})
+        results = files.json_text({evaluation.dataset.name: evaluation.results()})
         with self.writing():
             files.write_atomically(
                 self.path("results", evaluation.step, tag, "json"), results.encode()
@@ -68,19 +68,15 @@ class ScoreFiles:
 
     def has_scores(self, trained: TrainedModel, dataset: EvalSet, tag: str) -> bool:
         """Not those of other settings, nor of an earlier checkpoint of the same name."""
-        wanted = evaluator.settings(trained.params, dataset, trained.averaged)
-        lines, results = (
-            self.path("text_metrics", trained.step, tag),
-            self.path("results", trained.step, tag, "json"),
-        )
+        wanted = settings.of(trained.params, dataset, trained.averaged)
+        lines = self.path("text_metrics", trained.step, tag)
+        results = self.path("results", trained.step, tag, "json")
+        checkpoint = index_file(trained.run.checkpoints.at(trained.step))
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            if (
-                lines.stat().mtime
-                >= index_file(trained.run.checkpoints.at(trained.step)).stat().mtime
-            ):
+            if lines.stat().mtime >= checkpoint.stat().mtime:
                 with results.open("rb") as file:
                     stored = json.load(file)[dataset.name]["settings"]
-                return evaluator.comparable(stored, wanted)
+                return settings.comparable(stored, wanted)
         return False
 
     def earlier_results(self) -> Iterable[dict[str, Any]]:
@@ -88,7 +84,3 @@ class ScoreFiles:
         for path in files.named(self.directory, "results-*.json"):
             with contextlib.suppress(OSError, ValueError):
                 yield json.loads(path.read_bytes())
-
-
-def results_json(results: dict[str, Any]) -> str:
-    return json.dumps(results, indent=2) + "\n"

@@ -3,14 +3,12 @@
 import logging
 
 from pegasus.checkpoints.trained import TrainedModel
-from pegasus.decoding.search import Settings
 from pegasus.export import formats
 from pegasus.export.destination import Destination
-from pegasus.params.schema import ARCHITECTURE, INPUT_FORM, Params
+from pegasus.hub import generation, published
+from pegasus.params.schema import ARCHITECTURE, Params
 
 _log = logging.getLogger(__name__)
-
-_LENGTHS = ("max_input_len", "max_target_len", "bucket_decode_len", "task_id")
 
 
 def export(trained: TrainedModel, name: str, destination: Destination) -> None:
@@ -29,5 +27,5 @@ def export(trained: TrainedModel, name: str, destination: Destination) -> None:
 
 def _of_its_use(params: Params) -> dict[str, object]:
     """An export is made to be handed on, so it says nothing of the data or of this machine."""
-    names = (*ARCHITECTURE, *INPUT_FORM, *_LENGTHS, *Settings.__dataclass_fields__)
+    names = (*ARCHITECTURE, *published.RECORDED, *generation.PARAMS)
     return {name: getattr(params, name) for name in names}

@@ -1,6 +1,7 @@
 """A directory as transformers' save_pretrained writes it."""
 
 import errno
+import logging
 import pathlib
 import re
 
@@ -9,9 +10,11 @@ import safetensors.numpy
 
 from pegasus.checkpoints.trained import TrainedModel
 from pegasus.export import consumers
-from pegasus.hub import generation, ports, tokenizer_json
+from pegasus.hub import generation, pegasus_port, ports, tokenizer_json
 from pegasus.hub.repository import CONFIG
 from pegasus.hub.weight_files import SAFETENSORS
+
+_log = logging.getLogger(__name__)
 
 check = consumers.check
 
@@ -20,6 +23,8 @@ def write(trained: TrainedModel, directory: pathlib.Path, name: str) -> None:
     params, vocabulary = trained.params, trained.vocabulary
     port = ports.BY_MODEL_NAME[params.model_name]
     consumers.warn_of_the_search(params)
+    if port is pegasus_port and params.layer_norm_epsilon > pegasus_port.EPSILON:
+        _log.warning("transformers will use layer_norm_epsilon=%g.", pegasus_port.EPSILON)
 
     def theirs(name: str) -> np.ndarray:
         value = np.asarray(trained.weights[name])

@@ -9,10 +9,9 @@ from pegasus.text import words
 _SEPARATOR = "[SEP]"
 _BREAK = re.compile(
     r"\[SEP\]"
-    # Latin and Cyrillic, Devanagari, Arabic, Armenian, Ethiopic, Burmese and Khmer.
-    r"|[.!?\u0964\u0965\u061f\u06d4\u0589\u1362\u104b\u17d4]\s+"
-    # Chinese and Japanese put no space after a stop, and close their quotes after it.
-    r"|(?:[\u3002\uff01\uff1f\uff61]+|\uff0e(?!\d))[\u300d\u300f\u201d\u2019\uff09\u3011]*\s*"
+    rf"|[{words.STOPS}]\s+"
+    # Chinese and Japanese close their quotes after a stop.
+    rf"|(?:[{words.UNSPACED_STOPS}]+|\uff0e(?!\d))[\u300d\u300f\u201d\u2019\uff09\u3011]*\s*"
 )
 _ASCII_WORD = re.compile("[a-z0-9]+")
 

@@ -8,6 +8,24 @@ from pegasus.params.schema import Params
 
 FILE = "generation_config.json"
 IDS = {"pad_token_id": 0, "eos_token_id": 1, "decoder_start_token_id": 0}
+PARAMS = (
+    *("max_decode_len", "min_decode_len", "no_repeat_ngram_size", "temperature", "top_k", "top_p"),
+    *("beam_size", "beam_start", "beam_alpha", "beam_min", "beam_max", "unfinished_beams_compete"),
+)
+# Those that we have no param for, each with the value at which it does nothing.
+_UNSUPPORTED = {
+    "repetition_penalty": 1,
+    "encoder_repetition_penalty": 1,
+    "encoder_no_repeat_ngram_size": 0,
+    "num_beam_groups": 1,
+    "typical_p": 1,
+    **dict.fromkeys(["bad_words_ids", "suppress_tokens", "begin_suppress_tokens"], None),
+    **dict.fromkeys(["forced_bos_token_id", "sequence_bias", "min_p"], None),
+}
+
+
+def ignored(settings: Mapping[str, Any]) -> list[str]:
+    return [name for name, idle in _UNSUPPORTED.items() if settings.get(name) not in (None, idle)]
 
 
 def to_params(settings: Mapping[str, Any]) -> dict[str, Value]:
@@ -15,6 +33,7 @@ def to_params(settings: Mapping[str, Any]) -> dict[str, Value]:
     values: dict[str, Value] = {
         "beam_size": given.get("num_beams", 1),
         "beam_start": 0,  # Which makes our length penalty theirs.
+        "unfinished_beams_compete": True,
         "beam_alpha": given.get("length_penalty", 1.0),
         "no_repeat_ngram_size": given.get("no_repeat_ngram_size", 0),
     }

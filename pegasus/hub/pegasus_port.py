@@ -16,6 +16,7 @@ from pegasus.params.fields import Value
 from pegasus.params.schema import Params
 
 MODEL_TYPE, MODEL_NAME = "pegasus", "transformer"
+EPSILON = 1e-5  # Its config cannot change this.
 
 _STACKS = ("encoder", "decoder")
 _LOGITS_BIAS = "final_logits_bias"
@@ -54,7 +55,7 @@ def architecture(config: Mapping[str, Any], tensors: Tensors) -> dict[str, Value
         "num_encoder_layers": config["encoder_layers"],
         "num_decoder_layers": config["decoder_layers"],
         "activation": port.activation_called(config["activation_function"]),
-        "layer_norm_epsilon": 1e-5,
+        "layer_norm_epsilon": EPSILON,
         "scale_embeddings": config["scale_embedding"],
         "extra_biases": any(bias.read().any() for bias in biases),
         **_positions(tensors, scale),

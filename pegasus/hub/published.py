@@ -13,7 +13,7 @@ from pegasus.hub.port import Port, Unsupported
 from pegasus.hub.repository import CONFIG, open_repository
 from pegasus.params import saved
 from pegasus.params.fields import Value
-from pegasus.params.schema import ARCHITECTURE, Params
+from pegasus.params.schema import INPUT_FORM, Params
 from pegasus.text.vocabulary import Vocabulary
 
 _log = logging.getLogger(__name__)
@@ -28,7 +28,10 @@ _EMBEDDINGS = (
 )
 _NO_LIMIT = 10**6  # A tokenizer without one records a huge length.
 # What transformers has no field for, or a coarser one, and an export's record therefore decides.
-_RECORDED_ARCHITECTURE = ("layer_norm_epsilon", "vocab_convention")
+RECORDED = (
+    *("layer_norm_epsilon", "vocab_convention", *INPUT_FORM),
+    *("max_input_len", "max_target_len", "bucket_decode_len", "task_id", "seed"),
+)
 
 
 class PublishedModel:
@@ -122,7 +125,7 @@ class PublishedModel:
         newlines = tokenizer_json.keeps_newlines(self._tokenizer)
         recorded = self._record().get("params", {})
         return {
-            **generation.to_params(repository.json(generation.FILE) or config),
+            **self._decoding(recorded),
             "max_input_len": min(
                 (int(n) for n in limits if n and n < _NO_LIMIT), default=Params.max_input_len
             ),
@@ -130,12 +133,18 @@ class PublishedModel:
             "encoder_type": "sentencepiece_newline" if newlines else "sentencepiece",
             "model_name": self._port.MODEL_NAME,
             **self._port.architecture(config, self._tensors),
-            **{
-                k: v
-                for k, v in recorded.items()
-                if k in _RECORDED_ARCHITECTURE or k not in ARCHITECTURE
-            },
+            **{name: recorded[name] for name in RECORDED if name in recorded},
         }
+
+    def _decoding(self, recorded: dict[str, Value]) -> dict[str, Value]:
+        settings = self._repository.json(generation.FILE) or self._config
+        if ignored := generation.ignored(settings):
+            _log.warning("%s sets %s, which decoding here ignores.", self, ", ".join(ignored))
+        ours = {name: recorded[name] for name in generation.PARAMS if name in recorded}
+        # The record says more, but holds only until someone edits transformers' own file.
+        if ours and generation.from_params(saved.restored(ours)).items() <= settings.items():
+            return ours
+        return generation.to_params(settings)
 
     def _record(self) -> dict[str, Any]:
         record = self._repository.json(EXPORT_RECORD)

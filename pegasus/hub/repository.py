@@ -21,6 +21,7 @@ CONFIG = "config.json"
 # At most one slash, and no part that begins with a dot, as a relative path's does.
 _NAME = re.compile(r"(?P<name>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>.+))?", re.ASCII)
 _REFUSALS = (401, 403, 404)
+_WEIGHTS = (".safetensors", ".bin", ".h5")
 
 
 class Repository:
@@ -94,6 +95,8 @@ class _OnTheHub(Repository):
         try:
             return frozenset(self._hub.list_repo_files(self._name, revision=self.revision))
         except Exception as error:
+            if not any(name.endswith(_WEIGHTS) for name in super().names):
+                raise self._unreachable("the weights", type(error).__name__) from error
             _log.info("Using what is cached of %s (%s).", self.location, type(error).__name__)
             return super().names
 
@@ -114,10 +117,13 @@ class _OnTheHub(Repository):
                     f"{self.location} is no directory here, and the hub gives no {name} for it "
                     f"({cause}). Check the name; for a private model, set HF_TOKEN."
                 ) from error
-            raise Failure(
-                f"Cannot download {name} of {self.location} ({cause}). Check the network, "
-                f"HF_HUB_OFFLINE and the room in HF_HOME, or name a copy as {PREFIX}DIRECTORY."
-            ) from error
+            raise self._unreachable(name, cause) from error
+
+    def _unreachable(self, what: str, cause: str) -> Failure:
+        return Failure(
+            f"Cannot download {what} of {self.location} ({cause}). Check the network, "
+            f"HF_HUB_OFFLINE and the room in HF_HOME, or name a copy as {PREFIX}DIRECTORY."
+        )
 
 
 def open_repository(location: str) -> Repository:

@@ -76,9 +76,8 @@ def cross_entropy(logits_NxV: tf.Tensor, ids_N: tf.Tensor, smoothing: float) -> 
         log_probs_NxV = tf.nn.log_softmax(logits_NxV)
 
         def gradient(upstream_N: tf.Tensor) -> tf.Tensor:
-            spread_NxV = (tf.exp(log_probs_NxV) - smoothing / logits_NxV.shape[1]) * upstream_N[
-                :, None
-            ]
+            floor = smoothing / logits_NxV.shape[1]
+            spread_NxV = (tf.exp(log_probs_NxV) - floor) * upstream_N[:, None]
             return tf.tensor_scatter_nd_sub(spread_NxV, places_Nx2, (1 - smoothing) * upstream_N)
 
         right_N, mean_N = tf.gather_nd(log_probs_NxV, places_Nx2), tf.reduce_mean(log_probs_NxV, 1)

@@ -30,15 +30,11 @@ class T5(EncoderDecoder):
 
     def weight_specs(self) -> dict[str, WeightSpec]:
         hidden, ids = Axis(self.hidden_size, "hidden_size"), Axis(self.num_ids, "vocab_filename")
-        inner, joined = (
-            Axis(self.filter_size, "filter_size"),
-            Axis(self._attention_size, "head_size"),
-        )
+        inner = Axis(self.filter_size, "filter_size")
+        joined = Axis(self._attention_size, "head_size")
         heads = Axis(self.num_heads, "num_heads")
-        norm, small = (
-            WeightSpec((hidden,), initializers.ones),
-            initializers.normal(hidden.size**-0.5),
-        )
+        norm = WeightSpec((hidden,), initializers.ones)
+        small = initializers.normal(hidden.size**-0.5)
         specs = {EMBEDDING: WeightSpec((ids, hidden), initializers.normal(1.0))}
 
         def add_dense(scope: str, axes: tuple[Axis, Axis], shrink: int = 1) -> None:

@@ -46,9 +46,9 @@ def parse(overrides: str) -> dict[str, str]:
     return values
 
 
-def join(texts: Mapping[str, str]) -> str:
+def join(values: Mapping[str, Value]) -> str:
     """Undoes `parse`."""
-    return ",".join(f"{name}={spell(text)}" for name, text in texts.items())
+    return ",".join(f"{name}={spell(value)}" for name, value in values.items())
 
 
 def apply(params: AnyParams, overrides: str | None) -> AnyParams:

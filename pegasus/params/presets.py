@@ -38,6 +38,7 @@ registry.register_built_in(
         learning_rate_schedule="linear",
         label_smoothing=0.0,
         beam_size=4,
+        unfinished_beams_compete=True,
     ),
 )
 registry.register_built_in(

@@ -6,11 +6,6 @@ from typing import Any
 from pegasus.params import overrides, registry
 from pegasus.params.schema import Params
 
-_ALIASES = {
-    "max_output_len": ("max_target_len", "max_decode_len"),
-    "eval_steps": ("eval_max_predictions",),
-}
-
 _COLUMNS = ("max_input_len", "max_output_len", "train_steps", "learning_rate", "batch_size")
 _CORPORA = {
     "aeslc": ("tfds:aeslc", 512, 32, 32_000, 1e-4, 8),
@@ -36,7 +31,7 @@ def transformer_params(patterns: Mapping[str, Any], param_overrides: str | None 
     """
     params = Params()
     for key, value in patterns.items():
-        for name in _ALIASES.get(key, (key,)):
+        for name in overrides.meant_by("eval_max_predictions" if key == "eval_steps" else key):
             setattr(params, name, value)
     params.forget_assignments()
     return overrides.apply(params, param_overrides)

@@ -40,13 +40,11 @@ class Params:
     dev_share: float = param(
         "shared", 0.05, "Without dev_pattern, the share to hold out.", at_least=0, below=1
     )
-    input_field: str = param("training", "", "The column of the inputs. Empty: a well-known one.")
-    target_field: str = param("training", "", "The column of the targets.")
-    text_encoding: str = param(
-        "training", "", "Of files that are not Unicode. Empty: Windows-1252."
-    )
+    input_field: str = param("shared", "", "The column of the inputs. Empty: a well-known one.")
+    target_field: str = param("shared", "", "The column of the targets.")
+    text_encoding: str = param("shared", "", "Of files that are not Unicode. Empty: Windows-1252.")
     max_bad_records: int = param(
-        "training", 0, "Malformed records that a pattern may skip.", at_least=0, free=True
+        "shared", 0, "Malformed records that a pattern may skip.", at_least=0, free=True
     )
     max_input_len: int = param("either", 512, "Inputs are cut to this many ids.", at_least=1)
     max_target_len: int = param("either", 64, "Targets are cut to this many ids.", at_least=1)
@@ -241,6 +239,9 @@ class Params:
     beam_max: int = param(
         "evaluation", -1, "Above 0, beams longer than this are penalised.", at_least=-1
     )
+    unfinished_beams_compete: bool = param(
+        "evaluation", False, "A beam that max_decode_len cuts off may beat those that ended."
+    )
     temperature: float = param(
         "evaluation", 0.0, "Sampling temperature; 0 does not sample.", at_least=0
     )
@@ -388,7 +389,8 @@ class Params:
                     raise UserError(f"{min(idle)} would do nothing. Set {choice}={name}.")
         for optimizer, names in _OPTIMIZERS_OWN.items():
             for name in names if self.optimizer_name != optimizer else ():
-                if getattr(self, name) != self.field(name).default:
+                # A set may bring one, and still be used with the other optimizer.
+                if name in self.assigned and getattr(self, name) != self.field(name).default:
                     raise UserError(
                         f"{name} would do nothing. Set optimizer_name={optimizer}, or remove it."
                     )
@@ -401,6 +403,8 @@ class Params:
             ) from None
         if self.task_id and not self.add_task_id:
             raise UserError("task_id is for a model with add_task_id=true. Remove it.")
+        if self.bucket_decode_len and not self.length_bucket_size:
+            raise UserError("bucket_decode_len is for a model with length_bucket_size. Remove it.")
         if self.use_bfloat16 and self.use_float16:
             raise UserError("use_bfloat16 and use_float16 cannot both be on. Turn one off.")
         if self.top_k and self.top_p:
@@ -411,10 +415,13 @@ class Params:
                 f"max_decode_len={self.max_decode_len}. Change one of them."
             )
 
+    def is_another_built_in_model(self, name: str) -> bool:
+        return name != self.model_name and {name, self.model_name} <= BUILT_IN_MODELS
+
     def _validate_architecture(self) -> None:
         for name in ARCHITECTURE:
             field = self.field(name)
-            is_idle = {field.metadata["of"], self.model_name} == BUILT_IN_MODELS
+            is_idle = self.is_another_built_in_model(field.metadata["of"])
             if is_idle and getattr(self, name) != field.default:
                 raise UserError(f"{name} would do nothing. Set model_name={field.metadata['of']}.")
         if not self.head_size and (self.hidden_size % 2 or self.hidden_size % self.num_heads):

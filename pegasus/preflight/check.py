@@ -63,11 +63,11 @@ class Check:
     def remedy(self, params: Params, verdict: Verdict) -> tuple[dict[str, Value], Verdict] | None:
         """Returns changes that have been compiled and seen to fit."""
         weight_bytes = verdict.parameters * (8 if self.step == "training" else 4)
-        for changes in (
-            self._candidates(params, verdict) if weight_bytes < self.tpu.room_bytes else ()
-        ):
-            _log.info("Trying %s.", spelled(changes))
-            tried = self.verdict(overrides.apply(copy.copy(params), spelled(changes)))
+        if weight_bytes >= self.tpu.room_bytes:
+            return None
+        for changes in self._candidates(params, verdict):
+            _log.info("Trying %s.", overrides.join(changes))
+            tried = self.verdict(overrides.apply(copy.copy(params), overrides.join(changes)))
             if tried.fits:
                 return changes, tried
         return None
@@ -92,7 +92,3 @@ class Check:
 def most_ids(params: Params) -> int:
     """Of a vocabulary that is yet to be trained."""
     return params.vocab_rows or params.vocab_size + len(Vocabulary.RESERVED)
-
-
-def spelled(changes: dict[str, Value]) -> str:
-    return ",".join(f"{name}={overrides.spell(value)}" for name, value in changes.items())

@@ -27,9 +27,8 @@ def compile_for(hlo: bytes, topology: str, count: int, donated: int) -> Any:
     if topology.endswith(":1x1"):
         layout["chips_per_host_bounds"] = (1, 1, 1)
     if topology.startswith("v4"):
-        layout["chip_config_name"] = (
-            "megacore"  # As in the cloud: a chip's two cores are one device.
-        )
+        # As in the cloud: a chip's two cores are one device.
+        layout["chip_config_name"] = "megacore"
     devices = topologies.get_topology_desc(topology, "tpu", **layout).devices[:count]
     assignment = np.array([[device.id] for device in devices])
     options = compiler.get_compile_options(count, 1, assignment)

@@ -39,10 +39,8 @@ def training(model: Model, params: Params, num_shards: int, devices: int, compil
 
 
 def decoding(model: Model, params: Params) -> Program:
-    search, rows = (
-        Search(model, Settings.from_params(params), Vocabulary.eos_id),
-        params.examples_at_once,
-    )
+    search = Search(model, Settings.from_params(params), Vocabulary.eos_id)
+    rows = params.examples_at_once
     inputs = (tf.TensorSpec(s, tf.int32) for s in ([rows, params.max_input_len], [rows], [rows]))
     return search.whole, [weight_signature(model), *inputs], 0
 

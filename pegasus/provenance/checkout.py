@@ -33,9 +33,8 @@ def describe(model_dir: str) -> Checkout | None:
     plain = ["--no-ext-diff", "--no-textconv", "--no-color", "--no-relative"]
     diff = _git("diff", *plain, "--src-prefix=a/", "--dst-prefix=b/", "HEAD", "--", *paths)
     secret = [f":(top,glob,icase)**/{name}" for name in _SECRET_FILES]
-    left_out = (_git("diff", "-z", "--name-only", *plain, "HEAD", "--", *secret) or "").split("\0")[
-        :-1
-    ]
+    secret_names = _git("diff", "-z", "--name-only", *plain, "HEAD", "--", *secret) or ""
+    left_out = secret_names.split("\0")[:-1]
     shown = redaction.redacted(diff or "")
     listing = ["--others", "--exclude-standard", "--directory", "--no-empty-directory"]
     untracked = _git("ls-files", "-z", *listing, "--full-name", "--", *paths) or ""

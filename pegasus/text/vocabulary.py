@@ -73,6 +73,9 @@ class Vocabulary:
                 f"{name} needs {vocabulary.text_ids.stop:,} ids, and the model has "
                 f"vocab_rows={vocabulary.num_ids}. Use the model's own vocabulary."
             )
+        is_t5 = params.vocab_convention == "t5"
+        if is_t5 and vocabulary.keeps_newlines and processor.unk_id() in processor.encode(NEWLINE):
+            raise UserError(f"{name} has no piece for a line feed. Set encoder_type=sentencepiece.")
         return vocabulary
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -9,7 +9,10 @@ _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar
 _CHARACTER = regex.compile(_UNSPACED + r"\p{M}*")
 _WORD = regex.compile(r"[\p{L}\p{N}][\p{L}\p{N}\p{M}]*")
 _NON_LATIN_LETTER = regex.compile(r"(?![\p{Latin}\p{Common}])\p{L}")
-_SENTENCE_END = regex.compile(r"(?<=[.!?])\s+|(?<=[。\uff01\uff1f।؟])\s*|\n")
+# Latin and Cyrillic, Devanagari, Arabic, Armenian, Ethiopic, Burmese and Khmer.
+STOPS = ".!?\u0964\u0965\u061f\u06d4\u0589\u1362\u104b\u17d4"
+UNSPACED_STOPS = "\u3002\uff01\uff1f\uff61"  # Chinese and Japanese put no space after one.
+_SENTENCE_END = regex.compile(rf"(?<=[{STOPS}])\s+|(?<=[{UNSPACED_STOPS}])\s*|\n")
 
 
 def spaced(text: str) -> str:

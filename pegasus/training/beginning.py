@@ -1,11 +1,13 @@
 """Holds what is in --model_dir against what the flags say should be."""
 
 import os
+import pathlib
 
 from pegasus import files
 from pegasus.checkpoints.origin import Origin
 from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.errors import UserError
+from pegasus.hub.location import PREFIX
 from pegasus.training.options import RunOptions
 
 
@@ -35,9 +37,18 @@ def _replacing(run: RunDirectory, init_checkpoint: str) -> Origin:
             "yourself, or choose another --model_dir."
         )
     origin = Origin.afresh(run, init_checkpoint)
-    home = origin.prefix and origin.prefix.parent
-    if home and os.path.realpath(home) == os.path.realpath(run.path):
+    if _is_of_the_run(origin, init_checkpoint):
         raise UserError(
             "--overwrite_output would delete --train_init_checkpoint. Choose another --model_dir."
         )
     return origin
+
+
+def _is_of_the_run(origin: Origin, init_checkpoint: str) -> bool:
+    home = pathlib.Path(os.path.realpath(origin.run.path))
+    if origin.prefix:
+        return pathlib.Path(os.path.realpath(origin.prefix.parent)) == home
+    if not origin.bundle:
+        return False
+    model = files.user_path(init_checkpoint.removeprefix(PREFIX))
+    return pathlib.Path(os.path.realpath(model)).is_relative_to(home / "export")

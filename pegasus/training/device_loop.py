@@ -60,7 +60,7 @@ class DeviceLoop:
         self,
         feed: Feed,
         on_progress: Callable[[int], None],
-        wants_to_stop: Callable[[], bool] = bool,
+        wants_to_stop: Callable[[], bool] = lambda: False,
     ) -> Outcome:
         """Takes the feed's steps, or once any host wants to stop only the one in hand."""
         self._stop.assign(0)

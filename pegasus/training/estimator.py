@@ -17,7 +17,7 @@ from pegasus.checkpoints.checkpoint_list import find_checkpoint
 from pegasus.checkpoints.origin import Origin
 from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.checkpoints.trained import TrainedModel
-from pegasus.data import index_cache, sources, stream
+from pegasus.data import index_cache, sampling, sources
 from pegasus.data.blocks import Source
 from pegasus.data.infeed import InputFn
 from pegasus.decoding.predictor import Predictor, Tally
@@ -29,7 +29,7 @@ from pegasus.models.selection import build_model
 from pegasus.params.schema import Params
 from pegasus.provenance.log_file import LogFile
 from pegasus.text.vocabulary import Vocabulary
-from pegasus.training import benchmark, data_check
+from pegasus.training import benchmark, data_check, resuming
 from pegasus.training.beginning import find_origin
 from pegasus.training.exports import Exports
 from pegasus.training.learner import Learner
@@ -75,7 +75,7 @@ class Estimator:
             origin = find_origin(self._run, self._options)
             input_fn = self._settle(origin, input_fn)
             plan, vocabulary = self._plan(input_fn, origin, ends)
-            plan.check_against_the_run()
+            resuming.check(plan)
             with contextlib.closing(self._validation):
                 self._carry_out(input_fn, plan, vocabulary, log)
         # They are about what was there before this estimator.
@@ -183,7 +183,7 @@ class Estimator:
             return learner
         del learner  # Frees the old weights before the new ones are made.
         params = self._params
-        vocabulary = vocabulary or stream.new_vocabulary(plan.source, params)
+        vocabulary = vocabulary or sampling.new_vocabulary(plan.source, params)
         return Learner(plan, self._device, build_model(params, vocabulary.num_ids), vocabulary)
 
     def _find(self, checkpoint_path: str | os.PathLike[str] | None) -> files.Path:

@@ -97,11 +97,8 @@ class Feeder:
             for segment_end in segment_ends:
                 while step < segment_end:
                     some = self._up_to(call_end(step, segment_end) - step, steps)
-                    shares, rates = (
-                        [s.shares for s in some],
-                        map(schedule, range(step, step + len(some))),
-                    )
-                    feed = make_feed(shares, rates, own)
+                    rates = map(schedule, range(step, step + len(some)))
+                    feed = make_feed([s.shares for s in some], rates, own)
                     yield Call(
                         feed,
                         [s.slots for s in some],
@@ -124,7 +121,7 @@ class Feeder:
     def wait(self) -> None:
         self._upcoming.result()
 
-    def calls(self, gives_up: Callable[[], bool] = bool) -> Iterator[Call]:
+    def calls(self, gives_up: Callable[[], bool] = lambda: False) -> Iterator[Call]:
         """Ends early if it `gives_up` while it waits for input."""
         while True:
             began = time.perf_counter()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 from pegasus.data.examples import ExampleEncoder
 from pegasus.data.infeed import InputFn
-from pegasus.data.stream import ExampleReader
+from pegasus.data.reader import ExampleReader
 from pegasus.devices.device import Device
 from pegasus.models.interface import Model
 from pegasus.models.selection import failures_blamed

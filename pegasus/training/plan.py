@@ -1,4 +1,4 @@
-"""The steps that a start is to take, and whether they still belong to the run that it resumes."""
+"""The steps that a start is to take."""
 
 import dataclasses
 import functools
@@ -13,7 +13,6 @@ from pegasus.checkpoints.origin import Origin
 from pegasus.data.blocks import Source
 from pegasus.errors import UserError
 from pegasus.gaps import stop_words
-from pegasus.params import overrides, saved
 from pegasus.params.pretrain_params import PretrainParams
 from pegasus.params.schema import Params
 from pegasus.training.options import RunOptions
@@ -22,7 +21,6 @@ from pegasus.training.schedule import Schedule
 _log = logging.getLogger(__name__)
 
 _WARM_START_WARMUP_STEPS = 10_000
-_OF_THE_DATA = {"train_pattern", "input_field", "target_field", "text_encoding", "dev_share"}
 # AdamW's rate is absolute, and the presets' rates are meant for Adafactor.
 _HIGH_ADAMW_RATE = 3e-3
 
@@ -69,7 +67,7 @@ class Plan:
 
     @functools.cached_property
     def schedule(self) -> Schedule:
-        params, options, before = self.params, self.options, self._before
+        params, options, before = self.params, self.options, self.before
         if options.train_warmup_steps is not None:
             warmup = options.train_warmup_steps
         # A longer run, or one without its --train_init_checkpoint, must not warm up anew.
@@ -85,64 +83,19 @@ class Plan:
 
     def facts(self) -> dict[str, Any]:
         """For run.json."""
-        reached = [end for end in self._before.get("segment_ends", []) if self._has_passed(end)]
+        reached = [end for end in self.before.get("segment_ends", []) if self._has_passed(end)]
         return {
             "last_step": self.last_step,
             "segment_ends": sorted({*reached, *self.segment_ends}),
             "global_batch_size": self.global_batch_size,
             "batch_size_since": _batch_size_since(self.origin, self.global_batch_size),
             "warmup_steps": self.schedule.warmup_steps,
-            "data": self._data,
+            "data": self.data,
             **{key: value for key, value in self.origin.facts.items() if key == "published"},
         }
 
-    def check_against_the_run(self) -> None:
-        """Refuses to resume as another experiment, and reports data that has changed."""
-        before = self._before
-        if not before:
-            return
-        changes = saved.differences(self.params, before["params"])
-        if "optimizer_name" in changes:
-            raise UserError(
-                f"{self.origin.run.path} has no state for {self.params.optimizer_name}. Set "
-                f"optimizer_name={changes['optimizer_name'][1]}, or pass the run as "
-                "--train_init_checkpoint, with a new --model_dir."
-            )
-        shares = self.params.held_out_share, saved.restored(before["params"]).held_out_share
-        if shares[0] != shares[1]:
-            changes["dev_share"] = shares  # Adding or removing dev_pattern does that too.
-        if before.get("data") == self._data:
-            # The same examples, which have been moved or saved in another way.
-            changes = {name: pair for name, pair in changes.items() if name not in _OF_THE_DATA}
-        elif "data" in before and not changes.keys() & _OF_THE_DATA:
-            _log.warning(
-                f"The training data has changed since the last start: it had "
-                f"{before['data'].get('examples')} examples, and has {len(self.source)}. The run "
-                "goes on, but some examples of this epoch will be repeated and some left out."
-            )
-        if "global_batch_size" in before:
-            changes.pop("batch_size", None)
-        counts = {
-            "batch_size x --num_shards": (self.global_batch_size, before.get("global_batch_size")),
-            "--train_warmup_steps": (self.schedule.warmup_steps, before.get("warmup_steps")),
-        }
-        changes |= {
-            name: (now, was) for name, (now, was) in counts.items() if was not in (now, None)
-        }
-        listed = ", ".join(
-            f"{name}={overrides.spell(now)} (was {overrides.spell(was)})"
-            for name, (now, was) in changes.items()
-        )
-        if changes and not self.options.overwrite_params:
-            raise UserError(
-                f"{self.origin.run.path} was trained with other params: {listed}. Set them back, "
-                "pass --overwrite_params to go on with the new ones, or choose another --model_dir."
-            )
-        if changes:
-            _log.warning("Going on with other params: %s.", listed)
-
     def warn_of_rates(self) -> None:
-        params, schedule, before = self.params, self.schedule, self._before
+        params, schedule, before = self.params, self.schedule, self.before
         if schedule.warmup_steps > self.end:
             _log.warning(
                 f"The warm-up of {schedule.warmup_steps} steps is longer than the run of "
@@ -164,11 +117,12 @@ class Plan:
             )
 
     @functools.cached_property
-    def _before(self) -> dict[str, Any]:
+    def before(self) -> dict[str, Any]:
+        """The run.json of the run that is resumed."""
         return self.origin.facts if self.origin.resumes else {}
 
     @functools.cached_property
-    def _data(self) -> dict[str, Any]:
+    def data(self) -> dict[str, Any]:
         data = {"examples": len(self.source), "fingerprint": self.source.fingerprint()}
         if isinstance(self.params, PretrainParams):  # They decide the gaps, and may be in a file.
             ignored = sorted(stop_words.load(self.params.parser_rouge_stopwords_filename))

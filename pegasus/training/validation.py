@@ -10,8 +10,7 @@ from pegasus.checkpoints.trained import TrainedModel
 from pegasus.data import sources
 from pegasus.devices.device import Device
 from pegasus.errors import UserError
-from pegasus.evaluation import console, evaluator, sets
-from pegasus.evaluation.score_files import results_json
+from pegasus.evaluation import console, evaluator, sets, settings
 from pegasus.evaluation.tensorboard import tagged
 from pegasus.params.schema import Params
 from pegasus.training.options import RunOptions
@@ -47,7 +46,7 @@ class Validation:
             files.Output(results, "--results", precious + run.own_files()) if results else None
         )
         averaged = params.weight_averaging_decay > 0
-        self._settings = {s.name: evaluator.settings(params, s, averaged) for s in self._sets}
+        self._settings = {s.name: settings.of(params, s, averaged) for s in self._sets}
         self._evaluator: evaluator.Evaluator | None = None
         self._boards = Boards(run.path)
         self._history: dict[int, dict[str, Any]] = {}
@@ -67,7 +66,7 @@ class Validation:
         self._history = {}
         for line in self._run.evaluations.read() if step else ():
             for name, results in line.get("results", {}).items() if line["step"] <= step else ():
-                if evaluator.comparable(results.get("settings"), self._settings.get(name, {})):
+                if settings.comparable(results.get("settings"), self._settings.get(name, {})):
                     self._history.setdefault(line["step"], {})[name] = results
         # Scoring a finished run on its test set must not make that set choose the best.
         flags, best = self._flags, self._best()
@@ -146,7 +145,7 @@ class Validation:
                 self._flags.early_stopping_patience,
             )
         if self._output:
-            self._output.write(results_json(self._history[step]))
+            self._output.write(files.json_text(self._history[step]))
 
     def close(self) -> None:
         self._boards.close()

@@ -42,8 +42,10 @@ def test_the_reference_checkpoint(peer, format_, changes, tmp_path):
     assert theirs(peer, model_dir, format_, tmp_path / "out", changes) == ours
 
 
-def test_beams_in_transformers(peer, tmp_path):
-    model_dir, changes = reference_run(tmp_path / "run"), "beam_size=4,beam_start=0"
+@pytest.mark.parametrize("length", [16, 7])
+def test_beams_in_transformers(peer, length, tmp_path):
+    model_dir = reference_run(tmp_path / "run")
+    changes = f"beam_size=4,beam_start=0,unfinished_beams_compete=true,max_decode_len={length}"
     ours = pegasus.load(model_dir, param_overrides=changes).summarize(TEXTS)
     found = theirs(peer, model_dir, "huggingface", tmp_path / "out", changes)
     differing = [row for row in zip(TEXTS, ours, found, strict=True) if row[1] != row[2]]

@@ -89,11 +89,9 @@ class Table:
 
         def lines() -> Iterator[str]:
             for line in self._lines(header):
-                seen.lines, seen.characters, seen.last = (
-                    seen.lines + 1,
-                    seen.characters + len(line),
-                    line,
-                )
+                seen.lines += 1
+                seen.characters += len(line)
+                seen.last = line
                 if seen.characters > MOST_RECORD_BYTES + 1:
                     raise too_large(", or a quote is not closed")
                 seen.fault = seen.fault or charsets.fault(line, self.encoding)

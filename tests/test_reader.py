@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from pegasus.data import mixing, shuffling
 from pegasus.data.blocks import Block, DataFile, Part, Source
+from pegasus.data.reader import ExampleReader
 from pegasus.data.sources import open_source
-from pegasus.data.stream import ExampleReader
 from tests import support
 from tests.support import write_jsonl
 

@@ -1,44 +1,15 @@
-"""The workloads' data and model in transformers' terms."""
+"""The workloads' batches and model in transformers' terms."""
 
-import argparse
-import gzip
-import json
 from typing import Any
 
 import sentencepiece
 import torch
 import transformers
 
-ID_OFFSET = 103
-EOS = 1
+from benchmarks.peers.data import ID_OFFSET, Example
 
 
-def argument_parser(description: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--data", required=True)
-    parser.add_argument("--vocab", type=sentencepiece.SentencePieceProcessor, required=True)
-    parser.add_argument("--workload", type=json.loads, required=True)
-    return parser
-
-
-def read_examples(
-    path: str, vocab: sentencepiece.SentencePieceProcessor, workload: dict[str, Any]
-) -> list[dict[str, list[int]]]:
-    def encode(text: str, limit: int) -> list[int]:
-        pieces = vocab.encode(text.replace("\n", "<n>"))
-        return [*(piece + ID_OFFSET for piece in pieces), EOS][:limit]
-
-    with (gzip.open if path.endswith(".gz") else open)(path, "rb") as lines:
-        return [
-            {
-                "input_ids": encode(row["inputs"], workload["max_input_len"]),
-                "labels": encode(row["targets"], workload["max_target_len"]),
-            }
-            for row in map(json.loads, lines)
-        ]
-
-
-def pad_to_longest(examples: list[dict[str, list[int]]]) -> dict[str, torch.Tensor]:
+def pad_to_longest(examples: list[Example]) -> dict[str, torch.Tensor]:
     def pad(name: str, value: int) -> torch.Tensor:
         rows = [torch.tensor(example[name]) for example in examples]
         return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=value)
