@@ -20,7 +20,10 @@ _UNTIMED_STEPS = 5
 
 
 def time_pegasus(args: argparse.Namespace, *flags: str) -> Result:
-    values = _workload(args) | {"train_pattern": f"jsonl:{args.data}", "dev_share": 0}
+    values: dict[str, Value] = _workload(args) | {
+        "train_pattern": f"jsonl:{args.data}",
+        "dev_share": 0,
+    }
     if args.model:
         flags += ("--params=fine_tune", f"--train_init_checkpoint=hf:{args.model}")
     else:

@@ -70,7 +70,9 @@ def test_the_graph_reads_and_writes_text_as_the_vocabulary_does(convention):
 def test_importing_an_export_gives_back_the_model(model_dir, model_name, tmp_path):
     if model_name == "t5":
         model_dir = tmp_path / "run"
-        support.train(model_dir, reference_params(**TINY, model_name="t5", gated_ffn=True), 2)
+        support.train(
+            model_dir, reference_params(**TINY, model_name="t5", gated_ffn=True, head_size=6), 2
+        )
     changes = "beam_size=3,input_prefix=due:"
     trained = opened(model_dir, changes)
     again = opened(f"hf:{exported(trained, 'huggingface', tmp_path / 'out')}")
@@ -126,7 +128,7 @@ def test_a_run_exports_its_end_and_keeps_the_latest(tmp_path):
     options = {"export_format": ["huggingface", "ctranslate2_int8"], "keep_export_max": 2}
     estimator = support.make_estimator(tmp_path, params, **options)
     for steps in (1, 2, 3):
-        estimator.train(support.input_fn(params), steps)
+        estimator.train(support.input_fn(params), max_steps=steps)
     assert steps_of(tmp_path) == steps_of(tmp_path, "ctranslate2_int8") == ["2", "3"]
     newest = tmp_path / "export/huggingface/3"
     averaged = support.tensors(tmp_path / "model.ckpt-3")[

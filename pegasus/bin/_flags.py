@@ -1,6 +1,7 @@
 """The flags that several verbs share, so that each has one name and one meaning."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from absl import flags
@@ -55,10 +56,13 @@ def define_device_flags() -> None:
     flags.DEFINE_bool("xla", None, "Compile with XLA. If not given: everywhere but on a CPU.")
 
 
+def values_of(names: Iterable[str]) -> dict[str, Any]:
+    return {name: FLAGS[name].value for name in names}
+
+
 def device_options() -> DeviceOptions:
     """Comes before anything that imports TensorFlow, as the user's modules may."""
-    names = (field.name for field in dataclasses.fields(DeviceOptions))
-    options = DeviceOptions(**{name: FLAGS[name].value for name in names})
+    options = DeviceOptions(**values_of(f.name for f in dataclasses.fields(DeviceOptions)))
     tpu_runtime.prepare(options)
     modules.import_all(FLAGS.import_modules)
     return options

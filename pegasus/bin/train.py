@@ -119,7 +119,7 @@ def main(_: list[str]) -> None:
     estimator = estimator_utils.create_estimator(
         model_dir=os.devnull if FLAGS.benchmark else FLAGS.model_dir or "",
         params=params,
-        **{name: FLAGS[name].value for name in _KEYWORDS},
+        **_flags.values_of(_KEYWORDS),
     )
     if FLAGS.benchmark:
         _program.say(
