@@ -67,7 +67,9 @@ def greedy(path, texts, max_input_len, max_decode_len):
         texts, truncation=True, max_length=max_input_len, padding=True, return_tensors="pt"
     )
     outputs = model.generate(**batch, max_new_tokens=max_decode_len, forced_eos_token_id=None)
-    return tokenizer.batch_decode(outputs, skip_special_tokens=True)
+    # t5-small's tokenizer would afterwards take away the space before a full stop, which we keep.
+    options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+    return tokenizer.batch_decode(outputs, **options)
 
 
 def beam_scores(path, text, of):

@@ -71,7 +71,8 @@ def test_real_t5(peer, name, tmp_path):
 @needs_aeslc
 def test_a_random_pegasus_on_real_mail(peer, tmp_path):
     path, pairs = tmp_path / "model", support.aeslc_pairs(32)
-    peer("make", path=path, vocabulary=AESLC / "vocab8k.model", kind="Pegasus", config={})
+    config = {"init_std": 0.5}  # With smaller weights, every input gets the same summary.
+    peer("make", path=path, vocabulary=AESLC / "vocab8k.model", kind="Pegasus", config=config)
     assert opened(f"hf:{path}").params.extra_biases
     assert_same_logits(peer, path, pairs, tmp_path)
     assert_same_summaries(peer, path, pairs, tmp_path)
