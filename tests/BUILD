@@ -7,6 +7,7 @@ py_library(
         "conftest.py",
         "faults.py",
         "mock_gcs.py",
+        "mock_hub.py",
         "support.py",
     ],
     data = glob(["reference/*", "formats/**", "published/**"]) + ["//:test_inputs"],
