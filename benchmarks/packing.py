@@ -28,7 +28,7 @@ def main() -> None:
         steps = [list(itertools.islice(examples, _EXAMPLES)) for _ in range(_STEPS)]
     real = np.sum([list(map(len, example)) for step in steps for example in step], axis=0)
     lengths = params.max_input_len, params.max_target_len
-    for most_rows in (_EXAMPLES // _REPLICAS, 2, 1):
+    for most_rows in (_EXAMPLES // _REPLICAS, 2):
         sample = packing.sample_steps(itertools.chain(*steps), _EXAMPLES)
         layout = packing.FixedLayout.for_steps(sample, lengths, most_rows, _REPLICAS)
         counts = np.array([list(map(len, layout.deal(step, _REPLICAS))) for step in steps])

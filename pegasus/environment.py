@@ -1,4 +1,4 @@
-"""What TensorFlow reads from the environment when it is imported."""
+"""The process's surroundings: its cores, and what TensorFlow reads when it is imported."""
 
 import os
 
@@ -18,3 +18,9 @@ def set_verbosity(verbosity: int) -> None:
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = str(min(max(-verbosity, 0), 3))
     if verbosity > 1:
         os.environ["TF_CPP_MAX_VLOG_LEVEL"] = str(verbosity - 1)
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

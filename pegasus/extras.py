@@ -11,6 +11,6 @@ def require(module: str, extra: str, purpose: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise UserError(
-            f"{purpose} needs {module.partition('.')[0]} ({error}). Install the extra: "
-            f"pip install 'pegasus-trainer[{extra}]'"
+            f"{purpose} needs {module.partition('.')[0]} ({error}). Install the extra, in a "
+            f"clone of pegasus-trainer: pip install '.[{extra}]'"
         ) from None

@@ -4,8 +4,9 @@ import os
 import hypothesis
 import pytest
 
-# Exact comparisons hold for one CPU, here and in the programs that tests start.
+# Exact comparisons hold for one CPU and thread count, here and in the programs that tests start.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["TF_NUM_INTRAOP_THREADS"] = "1"
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -84,5 +84,38 @@ def test_the_chief_is_the_first_host(monkeypatch):
 
 def test_of_several_devices_each_gets_one_thread():
     device = types.SimpleNamespace(names=["CPU:0", "/device:CPU:0"], tasks_at_once=2)
-    threads = Spread(device, {}).map(lambda weights, task: threading.get_ident(), range(8))
-    assert len(set(threads)) == 2
+    both_busy = threading.Barrier(2, timeout=60)
+
+    def work(weights, task):
+        both_busy.wait()
+        return threading.get_ident()
+
+    assert len(set(Spread(device, {}).map(work, range(8)))) == 2
+
+
+def test_a_long_task_holds_up_no_other():
+    device, last_done = types.SimpleNamespace(names=["CPU:0"], tasks_at_once=2), threading.Event()
+
+    def work(weights, task):
+        if task == 0:
+            assert last_done.wait(60)
+        if task == 5:
+            last_done.set()
+        return task
+
+    assert list(Spread(device, {}).map(work, range(6))) == list(range(6))
+
+
+@pytest.mark.parametrize(
+    ("cores", "options", "variable", "threads"),
+    [(2, {}, "", [1]), (8, {}, "", []), (2, {"xla": True}, "", []), (2, {}, "2", [])],
+)
+def test_threads_for_each_op(monkeypatch, cores, options, variable, threads):
+    told = []
+    monkeypatch.delenv("TF_NUM_INTRAOP_THREADS")
+    if variable:
+        monkeypatch.setenv("TF_NUM_INTRAOP_THREADS", variable)
+    monkeypatch.setattr(selection, "usable_cores", lambda: cores)
+    monkeypatch.setattr(tf.config.threading, "set_intra_op_parallelism_threads", told.append)
+    selection._configure_local(DeviceOptions(**options), 1)
+    assert told == threads

@@ -69,3 +69,19 @@ def test_little_padding_and_few_shapes(kind, least_real, most_shapes):
     assert real / sum(b.inputs[1].size for b in batches) > least_real
     assert len({(b.inputs.shape, b.targets.shape) for b in batches}) <= most_shapes
     assert max(b.inputs[1].size for b in batches) <= 1024
+
+
+def test_short_inputs_are_spread_where_that_saves_a_round():
+    # First fit puts the two long inputs together, and then needs two rows for the targets.
+    shares = FixedLayout(1, 100, 10).deal(examples_of([(50, 1), (50, 1), (5, 9), (5, 9)]), 2)
+    assert list(map(len, shares)) == [1, 1]
+
+
+def test_a_tpu_step_of_mails_takes_one_round():
+    examples = [example for step in mail_like_steps(64) for example in step]
+    steps = [examples[at : at + 256] for at in range(0, len(examples), 256)]
+    layout = FixedLayout.for_steps(steps, (512, 32), 32, replicas=8)
+    shares = [share for step in steps for share in layout.deal(step, 8)]
+    assert max(map(len, shares)) == 1
+    slots = len(shares) * layout.rows * layout.input_width
+    assert sum(len(example.inputs) for example in examples) / slots > 0.8

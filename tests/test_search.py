@@ -5,8 +5,11 @@ import random
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from pegasus.backend import tf
+from pegasus.decoding import filters, ranking
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Axis, WeightSpec
 from pegasus.models.transformer import Transformer
@@ -202,3 +205,12 @@ def test_the_cache_gives_what_decoding_from_the_start_does():
         ids, totals = ids[parents], sums[parents, chosen]
         ids[:, at] = chosen
     assert cached.tolist() == ids[0].tolist()
+
+
+@given(st.integers(1, 3000), st.integers(1, 9), st.integers(1, 5000), st.integers(0, 99))
+def test_the_largest_are_those_of_top_k_ties_included(size, count, levels, seed):
+    values = np.random.default_rng(seed).integers(0, levels, (3, size + 1000)).astype(np.float32)
+    values[1, 3:] = filters.IMPOSSIBLE
+    ours, theirs = (find(tf.constant(values), count) for find in (ranking.largest, tf.math.top_k))
+    for own, other in zip(ours, theirs, strict=True):
+        np.testing.assert_array_equal(own, other)

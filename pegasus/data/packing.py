@@ -3,6 +3,7 @@
 Every example is placed exactly once: when they do not fit, there is one more micro-batch.
 """
 
+import bisect
 import dataclasses
 import functools
 import itertools
@@ -25,8 +26,8 @@ _LEAST_INPUT_WIDTH = 64
 _LEAST_TARGET_WIDTH = 16
 # The width at which a row's attention costs about as much as its dense layers.
 _ATTENTION_DOUBLES_AT = 1024
-# Rows differ in their share of target tokens, so the target side needs more than the mean.
-_TARGET_SLACK = 1.5
+# Rows of short inputs hold more target tokens than the mean, and must not fill up on those first.
+_TARGET_SLACK = 1.75
 # What adding up one more micro-batch's gradients costs, as a share of the largest micro-batch.
 _MICRO_BATCH_COST = 1 / 8
 
@@ -96,18 +97,31 @@ class FixedLayout:
         return min(map(with_rows, range(1, max_rows + 1)), key=cost)
 
     def deal(self, examples: Sequence[Example], replicas: int) -> list[list[MicroBatch]]:
-        micro_batches = self.pack(examples)
+        rows = self._rows(examples, self.rows * replicas)
+        micro_batches = [
+            to_arrays(rows[at : at + self.rows], self.rows, self.input_width, self.target_width)
+            for at in range(0, len(rows), self.rows)
+        ]
         return [micro_batches[replica::replicas] for replica in range(replicas)]
 
     def most_target_slots(self, max_target_len: int) -> int:
         return self.rows * self.target_width
 
     def pack(self, examples: Sequence[Example]) -> list[MicroBatch]:
-        rows, _ = _fill(examples, self.input_width, self.target_width, len(examples))
-        return [
-            to_arrays(rows[at : at + self.rows], self.rows, self.input_width, self.target_width)
-            for at in range(0, len(rows), self.rows)
-        ]
+        return self.deal(examples, 1)[0]
+
+    def _rows(self, examples: Sequence[Example], at_once: int) -> list[Row]:
+        """First fit crowds short inputs into its last rows, whose targets then fill up first.
+
+        So where spreading them evenly saves all the replicas a round, that is done instead.
+        """
+        widths = self.input_width, self.target_width
+        rows, _ = _fill(examples, *widths, len(examples))
+        least = max(np.sum([_lengths(example) for example in examples], axis=0) / widths)
+        counts = range(at_once * math.ceil(least / at_once), len(rows), at_once)
+        evenly = functools.cache(lambda count: _fill(examples, *widths, count, evenly=True))
+        enough = bisect.bisect(counts, False, key=lambda count: not evenly(count)[1])
+        return evenly(counts[enough])[0] if enough < len(counts) else rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -181,20 +195,27 @@ def to_arrays(rows: Sequence[Row], count: int, input_width: int, target_width: i
 
 
 def _fill(
-    examples: Sequence[Example], input_width: int, target_width: int, max_rows: int
+    examples: Sequence[Example],
+    input_width: int,
+    target_width: int,
+    max_rows: int,
+    evenly: bool = False,
 ) -> tuple[list[Row], list[Example]]:
-    """First fit, longest input first. Returns the rows used and the examples left over."""
+    """Longest input first, to the first row with room, or `evenly` to the one with the most.
+
+    Returns the rows used and the examples left over.
+    """
     rows: list[Row] = [[] for _ in range(max_rows)]
     input_room, target_room = np.full(max_rows, input_width), np.full(max_rows, target_width)
     left_over = []
     for example in sorted(examples, key=_lengths, reverse=True):
         inputs, targets = _lengths(example)
         fits = (input_room >= inputs) & (target_room >= targets)
-        first = fits.argmax()
-        if fits[first]:
-            rows[first].append(example)
-            input_room[first] -= inputs
-            target_room[first] -= targets
+        chosen = (fits * input_room if evenly else fits).argmax()
+        if fits[chosen]:
+            rows[chosen].append(example)
+            input_room[chosen] -= inputs
+            target_room[chosen] -= targets
         else:
             left_over.append(example)
     return [row for row in rows if row], left_over

@@ -1,6 +1,7 @@
 """What is done to a step's logits before ids are chosen. N is inputs times beams."""
 
 from pegasus.backend import tf
+from pegasus.decoding import ranking
 
 # Finite, so that sums and differences of it stay numbers.
 IMPOSSIBLE = -1e30
@@ -26,7 +27,7 @@ def ban_repeats(
 
 
 def top_k(logits_NxV: tf.Tensor, k: int) -> tf.Tensor:
-    kept_NxK = tf.math.top_k(logits_NxV, min(k, logits_NxV.shape[-1])).values
+    kept_NxK = ranking.largest(logits_NxV, min(k, logits_NxV.shape[-1]))[0]
     return _at_least(logits_NxV, kept_NxK[:, -1:])
 
 

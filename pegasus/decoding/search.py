@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from pegasus.backend import tf
-from pegasus.decoding import filters
+from pegasus.decoding import filters, ranking
 from pegasus.decoding.filters import IMPOSSIBLE
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Cache, Model, Rows, Weights
@@ -171,7 +171,7 @@ class Search:
         allowed_NxV, normalised_NxV = self._filtered(logits_NxV, state, position)
         # Each beam's own best come first, which spares the other ids all arithmetic.
         each = min(count, logits_NxV.shape[-1])
-        best_NxC, ids_NxC = tf.math.top_k(allowed_NxV, each)
+        best_NxC, ids_NxC = ranking.largest(allowed_NxV, each)
         if beams > 1:
             best_NxC -= tf.reduce_logsumexp(normalised_NxV, axis=1, keepdims=True)
             best_NxC += tf.reshape(state.log_probs_BxM, [-1, 1])

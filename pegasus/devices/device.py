@@ -16,7 +16,7 @@ from pegasus.errors import UserError
 from pegasus.params.schema import Params
 
 # A CPU is fastest on two micro-batches at a time: each fills the other's serial stretches.
-_CPU_TASKS_AT_ONCE = 2
+CPU_TASKS_AT_ONCE = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Device:
 
     @property
     def tasks_at_once(self) -> int:
-        return _CPU_TASKS_AT_ONCE if self.kind == "CPU" else 1
+        return CPU_TASKS_AT_ONCE if self.kind == "CPU" else 1
 
     def peak_flops_per_sec(self, params: Params) -> float | None:
         """Of all the replicas together, if their kind is known."""

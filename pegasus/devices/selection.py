@@ -4,12 +4,14 @@ import contextlib
 import functools
 import logging
 import math
+import os
 
 from pegasus.backend import quietly, start_xla, tf
 from pegasus.devices import tpu_lookup, tpu_runtime
-from pegasus.devices.device import Device
+from pegasus.devices.device import CPU_TASKS_AT_ONCE, Device
 from pegasus.devices.hosts import Hosts
 from pegasus.devices.options import DeviceOptions
+from pegasus.environment import usable_cores
 from pegasus.errors import UserError
 
 _log = logging.getLogger(__name__)
@@ -59,6 +61,8 @@ def _configure_local(options: DeviceOptions, hosts: int) -> tuple[str, int]:
         tf.config.set_visible_devices(used, "GPU")
         for gpu in used:
             tf.config.experimental.set_memory_growth(gpu, True)
+    if not used and not options.xla:
+        _choose_threads()
     if options.cpu_replicas > 1:
         if hosts > 1:
             raise UserError("With TF_CONFIG a host has one CPU device. Remove --cpu_replicas.")
@@ -68,6 +72,15 @@ def _configure_local(options: DeviceOptions, hosts: int) -> tuple[str, int]:
                 tf.config.list_physical_devices("CPU")[0], parts
             )
     return ("GPU", len(used)) if used else ("CPU", options.cpu_replicas)
+
+
+def _choose_threads() -> None:
+    """Where tasks fill the cores by themselves, splitting each op as well only adds waiting."""
+    chosen = tf.config.threading.get_intra_op_parallelism_threads()
+    if chosen or "TF_NUM_INTRAOP_THREADS" in os.environ or usable_cores() > CPU_TASKS_AT_ONCE:
+        return
+    with contextlib.suppress(RuntimeError):
+        tf.config.threading.set_intra_op_parallelism_threads(1)
 
 
 def _local_strategy(kind: str, count: int) -> tf.distribute.Strategy:

@@ -1,10 +1,9 @@
 """Runs independent tasks, such as batches to decode, on all of a process's devices."""
 
-import collections
 import functools
-import itertools
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from pegasus import backend
@@ -28,24 +27,20 @@ class Spread:
     def map(
         self, work: Callable[[dict[str, tf.Tensor], Task], Result], tasks: Iterable[Task]
     ) -> Iterator[Result]:
-        """Yields results in order."""
+        """Yields results in order. A task goes to whichever place is free first."""
+        # A thread keeps to one place, so that a device never holds more tasks than it should.
+        free, own = list(self._names), threading.local()
 
-        def run(name: str, task: Task) -> Result:
-            with tf.device(name):
-                return work(self._weights_on(name), task)
+        def take_place() -> None:
+            own.name = free.pop(0)
 
-        # A thread for each place, so that a device never holds more tasks than it should.
-        lanes = [(name, ThreadPoolExecutor(1, "pegasus-device")) for name in self._names]
+        def run(task: Task) -> Result:
+            with tf.device(own.name):
+                return work(self._weights_on(own.name), task)
+
+        threads = ThreadPoolExecutor(len(free), "pegasus-device", take_place)
         with backend.without_grappler():
             try:
-                pending: collections.deque[Future[Result]] = collections.deque(
-                    lane.submit(run, name, task)
-                    for (name, lane), task in zip(itertools.cycle(lanes), tasks)
-                )
-                while pending:
-                    yield pending.popleft().result()
+                yield from threads.map(run, tasks)
             finally:
-                for _, lane in lanes:
-                    lane.shutdown(wait=False, cancel_futures=True)
-                for _, lane in lanes:
-                    lane.shutdown()
+                threads.shutdown(cancel_futures=True)

@@ -29,8 +29,16 @@ def embed(table_VxD: tf.Tensor, ids_N: tf.Tensor) -> tf.Tensor:
 
 
 def project(x_NxI: tf.Tensor, kernel_IxO: tf.Tensor) -> tf.Tensor:
-    # Not tf.matmul: its oneDNN kernel halves in speed on short inputs and on weight gradients.
-    return tf.einsum("ni,io->no", x_NxI, tf.cast(kernel_IxO, x_NxI.dtype))
+    # Not tf.matmul: on several threads, its oneDNN kernel halves in speed on short inputs.
+    @tf.custom_gradient
+    def product(x: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, Callable[..., object]]:
+        # The automatic one computes the kernel's gradient transposed, and has to copy it.
+        def gradient(dy: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            return tf.einsum("no,io->ni", dy, kernel), tf.einsum("ni,no->io", x, dy)
+
+        return tf.einsum("ni,io->no", x, kernel), gradient
+
+    return product(x_NxI, tf.cast(kernel_IxO, x_NxI.dtype))
 
 
 def position_signal(positions_N: tf.Tensor, frequencies: np.ndarray) -> tf.Tensor:
@@ -108,7 +116,7 @@ def attend(
 
 
 def write_slots(cache_RxHxKxd: tf.Tensor, new_RxHxQxd: tf.Tensor, group: tf.Tensor) -> tf.Tensor:
-    """Fills the Q slots from group * Q on, in place if nothing else holds the cache."""
+    """Fills the Q slots from group * Q on."""
     rows, heads, width, depth = tf.unstack(tf.shape(new_RxHxQxd))
     groups = tf.range(rows * heads) * (tf.shape(cache_RxHxKxd)[2] // width) + group
     written = tf.tensor_scatter_nd_update(
