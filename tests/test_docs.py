@@ -1,11 +1,14 @@
 import json
 import re
+import shlex
 import shutil
 import sys
 
 import pytest
 
 from tests.support import PEGASUS, ROOT, first_example, json_lines, run, run_example, saved_steps
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.fixture
@@ -60,3 +63,30 @@ def test_every_flag_is_documented_and_no_other():
         all_flags |= flags
         all_documented |= documented
     assert all_flags == all_documented
+
+
+def test_the_readme_on_your_own_data(checkout):
+    blocks = re.findall(r"(?s)```sh\n(.*?)```", (ROOT / "README.md").read_text())
+    (command,) = [block for block in blocks if "runs/mine" in block]
+    result = run(*PEGASUS, *commands_in(command)[0], cwd=checkout)
+    assert result.returncode == 0, result.stderr
+    assert saved_steps(checkout / "runs/mine")[-1] > 0
+
+
+def commands_in(text):
+    lines = re.findall(r"(?m)(?:^|\| )pegasus (\w+ .*)", text.replace("\\\n", ""))
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_parse_and_links_lead_somewhere(page):
+    """Most of the commands need a download or hardware, so they go no further than their flags."""
+    text = page.read_text()
+    for command in commands_in(text):
+        result = run(*PEGASUS, *command, "--only_check_args")
+        assert result.returncode == 0, (command, result.stderr)
+    for name, anchor in re.findall(r"\]\(([\w./-]*\.md)?#([\w-]+)\)", text):
+        headings = re.findall(r"(?m)^#+ (.*)", (page.parent / (name or page.name)).read_text())
+        assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+    for name in re.findall(r"\]\(([\w-]+\.md|docs/[\w-]+\.md)\)", text):
+        assert (page.parent / name).exists()
