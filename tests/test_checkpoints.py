@@ -133,7 +133,10 @@ def test_our_runs_also_know_their_heads_and_pieces(our_run, original_dir, tmp_pa
     other = tmp_path / "other.model"
     texts = (pair.inputs for pair in synthetic.generate("test"))
     other.write_bytes(train_vocabulary(texts, 100, "sentencepiece").model)
-    cases = {"num_heads=4": {"num_heads": 2}, "vocab_filename=": {"vocab_filename": str(other)}}
+    cases = {
+        "num_heads=4": {"num_heads": 2},
+        "different vocabulary .* Remove vocab_filename": {"vocab_filename": str(other)},
+    }
     for message, values in cases.items():
         params = reference_params(**TINY, **values)
         assert_refused(message, our_run, params)

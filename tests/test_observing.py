@@ -113,7 +113,9 @@ def test_a_benchmark_writes_nothing(tmp_path, existing):
         support.reference_run(tmp_path / "run")
     before = set(tmp_path.rglob("*")), support.snapshot(tmp_path)
     flags = [*train_flags("run"), "--benchmark", f"--bench_start={2 * existing}", "--bench_steps=3"]
-    result = run(*PEGASUS, "train", *flags, "--overwrite_output", cwd=tmp_path)
+    refused = run(*PEGASUS, "train", *flags, "--overwrite_output", cwd=tmp_path)
+    support.assert_error(refused, "--benchmark writes nothing")
+    result = run(*PEGASUS, "train", *flags, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     figures = json.loads(result.stdout)
     assert figures["steps"] == 3

@@ -61,7 +61,7 @@ def test_the_originals_flag_defaults():
 
 def test_params_lists_and_shows(no_tensorflow):
     listing = run(*PEGASUS, "params", PYTHONPATH=no_tensorflow).stdout
-    assert len(listing.splitlines()) == 1 + 13 + 6
+    assert len(listing.splitlines()) == 1 + 13 + 7
     shown = run(*PEGASUS, "params", "base", "--param_overrides=seed=5", PYTHONPATH=no_tensorflow)
     assert re.search(r"(?m)^hidden_size=768 +# Width", shown.stdout)
     assert re.search(r"(?m)^seed=5 ", shown.stdout)
