@@ -6,8 +6,10 @@ PIP := -m pip --quiet --disable-pip-version-check
 REQUIREMENTS := $(shell PEGASUS_TPU=$(PEGASUS_TPU) $(PYTHON) pegasus/devices/tpu_chips.py)
 INSTALLED := $(VENV)/has-$(REQUIREMENTS)
 PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+TPU_TESTS := --numprocesses=2 --dist=loadfile \
+  $(patsubst %,tests/test_%.py,preflight tpu reference model t5 search estimator distribution gcs)
 
-.PHONY: install demo test test-slow test-peers test-tpu lint bench
+.PHONY: install demo test test-slow test-peers test-tpu test-tpu-build lint bench
 
 install: $(INSTALLED)
 
@@ -53,8 +55,18 @@ test-peers: $(VENV)/installed-test .venv-peer/installed
 test-tpu:
 	$(MAKE) VENV=.venv-tpu PEGASUS_TPU=1 .venv-tpu/installed-test
 	.venv-tpu/bin/pegasus preflight --setup
-	.venv-tpu/bin/pytest --numprocesses=2 --dist=loadfile \
-	  $(patsubst %,tests/test_%.py,preflight tpu reference model t5 search estimator distribution gcs)
+	.venv-tpu/bin/pytest $(TPU_TESTS)
+
+# The part of that which needs no libtpu, for a package index that does not offer it.
+test-tpu-build: .venv-tpu-build/installed
+	.venv-tpu-build/bin/pytest -m "not tpu_compiler" $(TPU_TESTS)
+
+.venv-tpu-build/installed: requirements-tpu.txt tools/requirements-test.txt
+	$(PYTHON) -m venv .venv-tpu-build
+	grep -v '^libtpu==' $< >.venv-tpu-build/pins.txt
+	.venv-tpu-build/bin/python $(PIP) install --no-deps -r .venv-tpu-build/pins.txt
+	.venv-tpu-build/bin/python $(PIP) install -r tools/requirements-test.txt
+	@touch $@
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .

@@ -1,13 +1,14 @@
 """`pegasus preflight`. The tests marked tpu_compiler run the real one; see `make test-tpu`."""
 
 import json
+import sys
 
 import pytest
 
 from pegasus.errors import UserError
 from pegasus.params import overrides, registry
 from pegasus.preflight import check, toolchain, tpu_types
-from tests.support import PEGASUS, ROOT, assert_error, run
+from tests.support import IS_TPU_BUILD, PEGASUS, ROOT, assert_error, run
 
 
 def real_compiler(test):
@@ -75,6 +76,18 @@ def test_a_users_model_with_adamw(tmp_path):
     result = run(*PEGASUS, "preflight", *flags)
     assert result.returncode == 0, result.stderr
     assert json.loads((tmp_path / "r").read_text())["parameters"] == 115_392 + 503  # With the bias.
+
+
+@pytest.mark.skipif(not IS_TPU_BUILD, reason="needs tensorflow-tpu; `make test-tpu` runs it")
+@pytest.mark.parametrize("model", ["transformer", "t5"])
+@pytest.mark.parametrize(("step", "op"), [("training", b"all-reduce"), ("decoding", b"while")])
+def test_a_tpu_has_a_kernel_for_every_op(tmp_path, model, step, op):
+    params = overrides.apply(registry.get_params("demo")(), f"model_name={model},beam_size=4")
+    request = {"step": step, "params": params.values(), "modules": [], "hlo": str(tmp_path / "hlo")}
+    request |= {"num_ids": 32_128, "num_shards": 4, "devices": 4, "compiled_devices": 4}
+    result = run(sys.executable, "-m", "pegasus.preflight.lowering", input=json.dumps(request))
+    assert result.returncode == 0, result.stderr
+    assert op in (tmp_path / "hlo").read_bytes()
 
 
 def test_remedies_go_from_the_harmless_to_the_last_resort():
