@@ -4,9 +4,12 @@ import os
 import hypothesis
 import pytest
 
+from pegasus.environment import usable_cores
+
 # Exact comparisons hold for one CPU and thread count, here and in the programs that tests start.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
-os.environ["TF_NUM_INTRAOP_THREADS"] = "1"
+if usable_cores() <= 2:  # As those choose for themselves.
+    os.environ["TF_NUM_INTRAOP_THREADS"] = "1"
 
 hypothesis.settings.register_profile(
     "seeded",

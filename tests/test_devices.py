@@ -112,7 +112,7 @@ def test_a_long_task_holds_up_no_other():
 )
 def test_threads_for_each_op(monkeypatch, cores, options, variable, threads):
     told = []
-    monkeypatch.delenv("TF_NUM_INTRAOP_THREADS")
+    monkeypatch.delenv("TF_NUM_INTRAOP_THREADS", raising=False)
     if variable:
         monkeypatch.setenv("TF_NUM_INTRAOP_THREADS", variable)
     monkeypatch.setattr(selection, "usable_cores", lambda: cores)

@@ -85,7 +85,7 @@ def test_a_tpu_has_a_kernel_for_every_op(tmp_path, model, step, op):
     params = overrides.apply(registry.get_params("demo")(), f"model_name={model},beam_size=4")
     request = {"step": step, "params": params.values(), "modules": [], "hlo": str(tmp_path / "hlo")}
     request |= {"num_ids": 32_128, "num_shards": 4, "devices": 4, "compiled_devices": 4}
-    result = run(sys.executable, "-m", "pegasus.preflight.lowering", input=json.dumps(request))
+    result = run(sys.executable, "-m", "pegasus.preflight.lowering", stdin=json.dumps(request))
     assert result.returncode == 0, result.stderr
     assert op in (tmp_path / "hlo").read_bytes()
 
