@@ -7,7 +7,8 @@ REQUIREMENTS := $(shell PEGASUS_TPU=$(PEGASUS_TPU) $(PYTHON) pegasus/devices/tpu
 INSTALLED := $(VENV)/has-$(REQUIREMENTS)
 PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 TPU_TESTS := --numprocesses=2 --dist=loadfile \
-  $(patsubst %,tests/test_%.py,preflight tpu reference model t5 search estimator distribution gcs)
+  $(patsubst %,tests/test_%.py,preflight tpu reference model t5 search estimator distribution gcs \
+  published export)
 
 .PHONY: install demo test test-slow test-peers test-tpu test-tpu-build lint bench
 

@@ -6,23 +6,29 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import sentencepiece
-from sentencepiece import sentencepiece_model_pb2
 
 from pegasus.errors import UserError
 from pegasus.hub.port import Unsupported
+from pegasus.hub.sentencepiece_file import (
+    BYTE,
+    CONTROL,
+    NORMAL,
+    UNIGRAM,
+    UNKNOWN,
+    USER_DEFINED,
+    Model,
+)
 from pegasus.text.vocabulary import NEWLINE, SPACE_MARK, T5_SENTINELS, Vocabulary
 
 FILE, SETTINGS_FILE, SENTENCEPIECE_FILE = "tokenizer.json", "tokenizer_config.json", "spiece.model"
 
-_Model = sentencepiece_model_pb2.ModelProto
-_Piece = _Model.SentencePiece
 _RESERVED = re.compile(r"<(extra_id|mask|unk|unused)_\d+>")
-_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
+_BYTE_NAME = re.compile(r"<0x[0-9A-F]{2}>")
 _NEVER = -1000.0  # The score of a name that no text should be cut into.
 
 
 def to_sentencepiece(tokenizer: Mapping[str, Any], convention: str) -> bytes:
-    unigram, model = tokenizer["model"], _Model()
+    unigram, model = tokenizer["model"], Model()
     if not isinstance(unigram.get("vocab"), list):
         raise Unsupported("a tokenizer that is no unigram model")
     offset = 0 if convention == "t5" else len(Vocabulary.RESERVED)
@@ -33,9 +39,9 @@ def to_sentencepiece(tokenizer: Mapping[str, Any], convention: str) -> bytes:
         raise Unsupported(f"a tokenizer whose pieces do not begin at id {offset + 2}")
     model.trainer_spec.byte_fallback = bool(unigram.get("byte_fallback"))
     for number, (text, score) in enumerate(pieces):
-        kind = _Piece.NORMAL if score else _Piece.USER_DEFINED
-        kind = _Piece.BYTE if unigram.get("byte_fallback") and _BYTE.fullmatch(text) else kind
-        kind = _Piece.CONTROL if number < 2 else _Piece.UNKNOWN if number == unknown else kind
+        kind = NORMAL if score else USER_DEFINED
+        kind = BYTE if unigram.get("byte_fallback") and _BYTE_NAME.fullmatch(text) else kind
+        kind = CONTROL if number < 2 else UNKNOWN if number == unknown else kind
         model.pieces.add(piece=text, score=score, type=kind)
     specs = model.trainer_spec
     specs.pad_piece, specs.eos_piece, specs.unk_piece = (pieces[n][0] for n in (0, 1, unknown))
@@ -46,7 +52,7 @@ def to_sentencepiece(tokenizer: Mapping[str, Any], convention: str) -> bytes:
         model.normalizer_spec.precompiled_charsmap = base64.b64decode(maps[0])
     else:
         usual = sentencepiece.SentencePieceNormalizer(rule_name="nmt_nfkc").serialized_model_proto()
-        model.normalizer_spec.CopyFrom(_Model.FromString(usual).normalizer_spec)
+        model.normalizer_spec.CopyFrom(Model.FromString(usual).normalizer_spec)
         model.normalizer_spec.ClearField("add_dummy_prefix")
         model.normalizer_spec.ClearField("escape_whitespaces")
         model.normalizer_spec.ClearField("remove_extra_whitespaces")
@@ -78,14 +84,14 @@ def tokens(vocabulary: Vocabulary) -> list[str]:
 
 
 def check(vocabulary: Vocabulary) -> None:
-    specs = _Model.FromString(vocabulary.model).trainer_spec
-    if specs.model_type != specs.UNIGRAM or specs.treat_whitespace_as_suffix:
+    specs = Model.FromString(vocabulary.model).trainer_spec
+    if specs.model_type != UNIGRAM or specs.treat_whitespace_as_suffix:
         raise UserError("This format takes only a usual unigram vocabulary. Use saved_model.")
 
 
 def from_vocabulary(vocabulary: Vocabulary, max_len: int, markers: list[int]) -> dict[str, Any]:
     """Returns a tokenizer that gives the ids that we do, where a prefix names the `markers`."""
-    model, names = _Model.FromString(vocabulary.model), tokens(vocabulary)
+    model, names = Model.FromString(vocabulary.model), tokens(vocabulary)
     specs, rules = model.trainer_spec, model.normalizer_spec
     scores, eos = {piece.piece: piece.score for piece in model.pieces}, names[vocabulary.eos_id]
 
