@@ -100,7 +100,7 @@ class PublishedModel:
             raise Unsupported(f"the architecture {kind!r:.40}")
         for name, id_ in generation.IDS.items():
             if self._config.get(name) not in (id_, [id_], None):
-                raise Unsupported(f"{name}={self._config[name]}")
+                raise Unsupported(f"{name}={self._config[name]!r:.40}")
         if "quantization_config" in self._config:
             raise Unsupported("quantized weights")
         return ports.BY_MODEL_TYPE[kind]
