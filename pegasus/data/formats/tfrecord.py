@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any, ClassVar, Self
 
 import google_crc32c
-from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
+from google.protobuf import message
 
 from pegasus.data import fields
 from pegasus.data.records import MOST_RECORD_BYTES, BadFile, BadRecord, TextPair, row_of, too_large
+from pegasus.protos import Field, message_class
 
 _HEADER = struct.Struct("<QI")  # The payload's length, and a checksum of that length.
 _FOOTER = struct.Struct("<I")  # A checksum of the payload.
@@ -94,23 +95,15 @@ def _text(features: dict[str, Any], name: str) -> str:
 @functools.cache
 def _example_class() -> Any:
     """Declares the part of tf.Example's wire format that holds byte strings."""
-    field = descriptor_pb2.FieldDescriptorProto
-    one, many = field.LABEL_OPTIONAL, field.LABEL_REPEATED
-    messages: dict[str, list[tuple[str, int, str | None]]] = {
-        "Example": [("features", one, "Features")],
-        "Features": [("feature", many, "Entry")],
-        "Entry": [("key", one, None), ("value", one, "Feature")],
-        "Feature": [("bytes_list", one, "BytesList"), ("floats", one, None), ("ints", one, None)],
-        "BytesList": [("value", many, None)],
+    messages = {
+        "Example": [Field("features", 1, "Features")],
+        "Features": [Field("feature", 1, "Entry", repeated=True)],
+        "Entry": [Field("key", 1, "bytes"), Field("value", 2, "Feature")],
+        "Feature": [
+            Field("bytes_list", 1, "BytesList"),
+            Field("floats", 2, "bytes"),
+            Field("ints", 3, "bytes"),
+        ],
+        "BytesList": [Field("value", 1, "bytes", repeated=True)],
     }
-    file = descriptor_pb2.FileDescriptorProto(name="example.proto")
-    for name, members in messages.items():
-        declared = file.message_type.add(name=name)
-        for number, (field_name, label, nested) in enumerate(members, 1):
-            kind = field.TYPE_MESSAGE if nested else field.TYPE_BYTES
-            declared.field.add(
-                name=field_name, number=number, label=label, type=kind, type_name=nested
-            )
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
+    return message_class("Example", messages)
