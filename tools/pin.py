@@ -53,8 +53,9 @@ def main() -> None:
     extras = project["optional-dependencies"]
     wanted = project["dependencies"] + extras["tpu"] + extras["hub"] + extras["ctranslate2"]
     # tensorflow-text requires stock TensorFlow, which would overwrite the TPU build.
-    with_text = wanted + extras["saved-model"]
-    pin("requirements.txt", "Every package for a CPU, pinned.", with_text, "--universal")
+    # JAX needs a newer libtpu than that build can use.
+    everything = wanted + extras["saved-model"] + extras["jax"]
+    pin("requirements.txt", "Every package for a CPU, pinned.", everything, "--universal")
     others = [requirement for requirement in wanted if not requirement.startswith("tensorflow>")]
     purpose = "For a TPU, on Python 3.11 or 3.12. Add pegasus-trainer with --no-deps."
     pin("requirements-tpu.txt", purpose, [_TPU_BUILD, *others], _LINUX)
