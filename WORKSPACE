@@ -4,6 +4,6 @@ load("//tools:environment.bzl", "python_environment")
 
 python_environment(
     name = "python_environment",
-    chooser = "//pegasus:devices/tpu_chips.py",
+    chooser = "//pegasus:backend/tpu_chips.py",
     test_requirements = "//tools:requirements-test.txt",
 )

@@ -1,6 +1,7 @@
-"""The process's surroundings: its cores, and what TensorFlow reads when it is imported."""
+"""The process's surroundings: its cores, its cache, and what the engines read at import."""
 
 import os
+import pathlib
 
 
 def set_defaults() -> None:
@@ -24,3 +25,8 @@ def usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+def cache_directory() -> pathlib.Path:
+    cache = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    return cache.absolute() / "pegasus-trainer"

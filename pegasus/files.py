@@ -13,6 +13,7 @@ from typing import IO
 
 from etils.epath import Path as Path
 
+from pegasus.backend import tensorflow
 from pegasus.errors import Failure, UserError
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -24,8 +25,8 @@ def user_path(text: str) -> Path:
         return Path(os.path.expanduser(text))  # A shell leaves ~ alone in --flag=~/x and name=~/x.
     if not text.startswith("gs://"):
         raise UserError(f"Cannot use {text}. Name a local path or one that begins with gs://.")
-    import pegasus.backend  # noqa: F401  Before epath imports TensorFlow, untuned and noisily.
-
+    if os.environ.get("EPATH_USE_TF") != "0" and tensorflow.is_installed():
+        tensorflow.require("gs://")  # Before epath imports it, untuned and noisily.
     path = Path(text)
     with reported(f"reach {text}", "Check the bucket's name and your Google credentials."):
         path.exists()
@@ -37,6 +38,13 @@ def named(directory: Path, pattern: str) -> list[Path]:
     with reported(f"list {directory}", "Check its permissions."):
         found = list(directory.iterdir()) if directory.is_dir() else []
     return sorted(path for path in found if fnmatch.fnmatchcase(path.name, pattern))
+
+
+def under(path: Path) -> list[Path]:
+    """Lists the files in a directory and below it. A file lists itself."""
+    if not is_own_directory(path):
+        return [] if path.is_dir() else [path]
+    return [file for child in named(path, "*") for file in under(child)]
 
 
 def matches(pattern: Path) -> list[Path]:
@@ -150,6 +158,14 @@ def json_text(record: object) -> str:
 def write_atomically(path: Path, data: bytes) -> None:
     with replacing(path) as file:
         file.write(data)
+
+
+def append(path: Path, data: bytes) -> None:
+    if is_remote(path):  # An object can only be written whole.
+        path.write_bytes((path.read_bytes() if path.exists() else b"") + data)
+    else:
+        with path.open("ab") as file:
+            file.write(data)
 
 
 class Output:

@@ -175,8 +175,8 @@ def assert_error(result, message, status=2):
 
 
 def cpu(xla=False, **options):
-    from pegasus.devices.options import DeviceOptions
-    from pegasus.devices.selection import open_device
+    from pegasus.backend.options import DeviceOptions
+    from pegasus.backend.selection import open_device
 
     return open_device(DeviceOptions(xla=xla, **options))
 
@@ -184,7 +184,7 @@ def cpu(xla=False, **options):
 def decode(model, weights, inputs, batch_size, xla=False, most_steps=1000, **values):
     from pegasus.decoding import decoder
     from pegasus.decoding.search import Search, Settings
-    from pegasus.devices.spread import Spread
+    from pegasus.backend.spread import Spread
 
     params, device = (
         reference_params(batch_size=batch_size, **values),

@@ -7,10 +7,10 @@ import types
 import pytest
 
 from pegasus.backend import tf
-from pegasus.devices import selection
-from pegasus.devices.hosts import Hosts
-from pegasus.devices.options import DeviceOptions
-from pegasus.devices.spread import Spread
+from pegasus.backend import selection
+from pegasus.backend.hosts import Hosts
+from pegasus.backend.options import DeviceOptions
+from pegasus.backend.spread import Spread
 from pegasus.errors import UserError
 
 

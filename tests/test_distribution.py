@@ -189,7 +189,7 @@ tf.distribute.Server({"worker": [sys.argv[1]]}, "worker", 0, config=two_devices)
 COORDINATOR = """
 import runpy
 from pegasus.backend import tf
-from pegasus.devices import selection
+from pegasus.backend import selection
 
 def without_chips(target):
     selection.connect(tf.distribute.cluster_resolver.TPUClusterResolver(target))

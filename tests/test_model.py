@@ -13,8 +13,8 @@ from pegasus.models import layers, transformer
 from pegasus.models.dropout import Dropout, key_for
 from pegasus.models.interface import Rows
 from pegasus.params import registry
-from pegasus.training import loss_scale
-from pegasus.training.schedule import Schedule
+from pegasus.optim import loss_scale
+from pegasus.optim.schedule import Schedule
 from pegasus.training.step import Step
 from tests.support import padded_rows, reference_model, reference_params, with_and_without_xla
 

@@ -8,7 +8,7 @@ import pytest
 
 from pegasus.backend import tf
 from pegasus.data.examples import Example
-from pegasus.devices import peaks
+from pegasus.backend import peaks
 from pegasus.models.dropout import Dropout, key_for
 from pegasus.models.transformer import Transformer
 from pegasus.training import feed

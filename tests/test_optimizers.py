@@ -7,7 +7,7 @@ import pytest
 from pegasus.backend import tf
 from pegasus.errors import UserError
 from pegasus.models.interface import Axis, WeightSpec
-from pegasus.training.schedule import Schedule
+from pegasus.optim.schedule import Schedule
 from pegasus.training.step import Step
 from tests import support
 from tests.support import DEV, TINY, metrics, reference_params

@@ -15,10 +15,10 @@ from pegasus.data.reader import ExampleReader
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Rows
 from pegasus.models.loss import summed_loss
-from pegasus.training.adafactor import Adafactor
+from pegasus.optim.adafactor import Adafactor
 from pegasus.training.device_loop import DeviceLoop
 from pegasus.training.feed import make_feed
-from pegasus.training.schedule import Schedule
+from pegasus.optim.schedule import Schedule
 from pegasus.training.state import TrainState
 from pegasus.training.step import Step
 from tests.support import (

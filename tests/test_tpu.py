@@ -14,9 +14,9 @@ import pytest
 from pegasus.backend import tf
 from pegasus.checkpoints.origin import Origin
 from pegasus.data.packing import FixedLayout
-from pegasus.devices import tpu_chips, tpu_lookup, tpu_runtime
-from pegasus.devices.device import Device
-from pegasus.devices.options import DeviceOptions
+from pegasus.backend import tpu_chips, tpu_lookup, tpu_runtime
+from pegasus.backend.device import Device
+from pegasus.backend.options import DeviceOptions
 from pegasus.errors import UserError
 from pegasus.models.transformer import Transformer
 from pegasus.training.device_loop import DeviceLoop

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from absl import flags
 
 from pegasus import files
-from pegasus.devices import tpu_runtime
-from pegasus.devices.options import DEVICES, DeviceOptions
+from pegasus.backend import selection
+from pegasus.backend.options import DEVICES, ENGINES, DeviceOptions
 from pegasus.errors import UserError
 from pegasus.hub.location import is_published
 from pegasus.params import modules, overrides, registry
@@ -17,7 +17,6 @@ from pegasus.params.schema import Params
 from pegasus.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    from pegasus.devices.device import Device
     from pegasus.evaluation.choice import ModelChoice
 
 FLAGS = flags.FLAGS
@@ -26,6 +25,12 @@ flags.disclaim_key_flags()  # So that --help lists them as the caller's own.
 
 
 def define_device_flags() -> None:
+    flags.DEFINE_enum(
+        "engine",
+        DeviceOptions.engine,
+        ENGINES,
+        "`auto` takes JAX if it has the GPU or TPU that is asked for, and otherwise TensorFlow.",
+    )
     flags.DEFINE_string(
         "master", "", "The TPU: empty or `local` on a TPU VM, grpc://HOST:PORT, or its name."
     )
@@ -61,17 +66,14 @@ def values_of(names: Iterable[str]) -> dict[str, Any]:
 
 
 def device_options() -> DeviceOptions:
-    """Comes before anything that imports TensorFlow, as the user's modules may."""
+    """Comes before anything that imports an engine."""
     options = DeviceOptions(**values_of(f.name for f in dataclasses.fields(DeviceOptions)))
-    tpu_runtime.prepare(options)
+    # The user's modules may import TensorFlow, which must know of a TPU first. Otherwise they
+    # come first, since `auto` depends on their models.
+    if options.use_tpu:
+        options = selection.prepared(options)
     modules.import_all(FLAGS.import_modules)
-    return options
-
-
-def open_device(options: DeviceOptions) -> "Device":
-    from pegasus.devices import selection
-
-    return selection.open_device(options)
+    return selection.prepared(options)
 
 
 def define_param_flags(params: str = "A param set; `pegasus params` lists them.") -> None:
@@ -137,7 +139,7 @@ def define_checkpoint_flags() -> None:
 
 
 def model_choice(**others: Any) -> "ModelChoice":
-    """Imports TensorFlow, once the mistakes that can be found without it have been."""
+    """Reports first the mistakes that can be found without a checkpoint."""
     if not FLAGS.model_dir:
         raise UserError("--model_dir is empty. Name the directory of the run.")
     config = load_config()

@@ -13,6 +13,7 @@ import contextlib
 
 from absl import flags
 
+from pegasus.backend.selection import open_device
 from pegasus.bin import _flags, _program
 from pegasus.errors import require_at_least
 from pegasus.evaluation import sets
@@ -35,7 +36,7 @@ def main(_: list[str]) -> None:
     from pegasus.evaluation import console
     from pegasus.evaluation.continuous import Follower
 
-    device = _flags.open_device(options)
+    device = open_device(options)
     with contextlib.closing(Follower(choice, device, entries, FLAGS.enable_logging)) as follower:
         for evaluation in follower.follow(FLAGS.min_interval_secs, FLAGS.timeout_secs):
             _program.say(console.table(evaluation))

@@ -16,6 +16,7 @@ import re
 from absl import flags
 
 from pegasus import files
+from pegasus.backend.selection import open_device
 from pegasus.bin import _flags, _program
 from pegasus.data import sources
 from pegasus.errors import UserError
@@ -50,7 +51,7 @@ def main(_: list[str]) -> None:
     from pegasus.evaluation.job import Job
     from pegasus.evaluation.score_files import ScoreFiles
 
-    device = _flags.open_device(options)
+    device = open_device(options)
     if FLAGS.wait:
         choice.wait()
     place, score_files = choice.find(), None
@@ -58,7 +59,7 @@ def main(_: list[str]) -> None:
         score_files = ScoreFiles(choice.output_directory(home_of(place).path))
         score_files.check_writable()
     # Before the sets, which can be slow to open while a trainer deletes old checkpoints.
-    trained = choice.open(place)
+    trained = choice.open(place, device)
     cap = 0 if FLAGS.full else trained.params.eval_max_predictions
     datasets = [dataset.capped(cap) for dataset in sets.open_all(entries, trained.params)]
     precious = sources.files_of(*(dataset.pattern for dataset in datasets))

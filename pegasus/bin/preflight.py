@@ -15,8 +15,8 @@ import logging
 from absl import flags
 
 from pegasus import files
+from pegasus.backend.selection import check_tpu_params
 from pegasus.bin import _flags, _program
-from pegasus.devices.tpu_runtime import check_params
 from pegasus.errors import UserError, require_at_least
 from pegasus.params import modules, overrides
 from pegasus.preflight import check, toolchain, tpu_types
@@ -49,7 +49,7 @@ def main(_: list[str]) -> None:
     if FLAGS.step == "decoding":
         params = params.for_evaluation()
     params.validate()
-    check_params(params)
+    check_tpu_params(params)
     output = None if FLAGS.results is None else files.Output(FLAGS.results, "--results")
     if not toolchain.is_ready():
         raise UserError("The TPU compiler is not installed. Run `pegasus preflight --setup` once.")

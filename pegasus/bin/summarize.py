@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable, Iterator
 from absl import flags
 
 from pegasus import charsets, files
+from pegasus.backend.selection import open_device
 from pegasus.bin import _flags, _program
 from pegasus.data import sources
 from pegasus.errors import UserError
@@ -43,9 +44,9 @@ def main(_: list[str]) -> None:
     choice = _flags.model_choice(best=FLAGS.best)
     from pegasus.decoding.predictor import Predictor, Tally
 
-    device = _flags.open_device(options)
+    device = open_device(options)
     # Before the input, which can be slow to come while a trainer deletes old checkpoints.
-    trained = choice.open(choice.find())
+    trained = choice.open(choice.find(), device)
     precious = [files.Path("/dev/stdin"), *sources.files_of(FLAGS.input)]
     precious += trained.run.own_files()
     output = None if FLAGS.output is None else files.Output(FLAGS.output, "--output", precious)

@@ -1,19 +1,24 @@
-"""Name-based TensorFlow checkpoints, PREFIX.index and PREFIX.data-*, as TF1 wrote them."""
+"""Checkpoints of named tensors, in the files of either engine."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import importlib
+import textwrap
+from collections.abc import Iterator
 from typing import Protocol, Self
 
 import numpy as np
 
 from pegasus import files
-from pegasus.backend import tf
+from pegasus.backend import jax, tensorflow
 from pegasus.errors import UserError
 
 STEP = "global_step"
 EXAMPLES_SEEN = "examples_seen"
 PROGRESS = "progress/"  # Before the name of a count since the last log line.
 AVERAGE = "/ExponentialMovingAverage"  # After the name of the weight.
+# After the prefix: TensorFlow's file, and the directory that Orbax writes for JAX.
+INDEX, ORBAX = ".index", ".orbax"
+_COMMITTED = "commit_success.txt"
 
 
 class DamagedCheckpoint(UserError):
@@ -33,17 +38,22 @@ class Bundle:
 
     def __init__(self, prefix: files.Path) -> None:
         self.prefix = prefix
+        last = commit_file(prefix)
+        if not last.exists():
+            raise self._damaged(f"it has neither {INDEX} nor {ORBAX}/{_COMMITTED}")
+        engine = jax if last.name == _COMMITTED else tensorflow
+        engine.require(f"The checkpoint {prefix}")
+        store = importlib.import_module(f"{engine.__name__}.checkpoints")
         with self._reading():
-            self._reader = tf.train.load_checkpoint(str(prefix))
-            shapes = self._reader.get_variable_to_shape_map()
-        self.shapes: dict[str, tuple[int, ...]] = {k: tuple(v) for k, v in shapes.items()}
+            self._reader: Checkpoint = store.Reader(prefix)
+        self.shapes = self._reader.shapes
 
     def __str__(self) -> str:
         return str(self.prefix)
 
     def read(self, name: str) -> np.ndarray:
         with self._reading():
-            return np.asarray(self._reader.get_tensor(name))
+            return self._reader.read(name)
 
     def verified(self) -> Self:
         """Reads all of it, which compares each tensor with its checksum."""
@@ -55,26 +65,30 @@ class Bundle:
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except (tf.errors.OpError, RuntimeError, IndexError, ValueError) as error:
-            raise DamagedCheckpoint(
-                f"The checkpoint {self.prefix} is damaged or incomplete ({error}). Copy its .index "
-                "and .data files again, or use an earlier checkpoint."
-            ) from None
+        except MemoryError:
+            raise
+        except Exception as error:  # Neither library has one type for what it cannot read.
+            raise self._damaged(textwrap.shorten(str(error), 300)) from error
 
-
-def index_file(prefix: files.Path) -> files.Path:
-    """A bundle exists for as long as this file does."""
-    return files.Path(f"{prefix}.index")
-
-
-def write(prefix: files.Path, tensors: Mapping[str, tf.Tensor]) -> None:
-    """TensorFlow renames the index into place last, so a bundle with an index is whole."""
-    with tf.device("CPU"):
-        tf.raw_ops.SaveV2(
-            prefix=str(prefix),
-            tensor_names=list(tensors),
-            shape_and_slices=[""] * len(tensors),
-            tensors=list(tensors.values()),
+    def _damaged(self, cause: str) -> DamagedCheckpoint:
+        return DamagedCheckpoint(
+            f"The checkpoint {self.prefix} is damaged or incomplete ({cause}). Copy all of "
+            f"{self.prefix.name}.* again, or use an earlier checkpoint."
         )
-    files.sync(files.Path(f"{prefix}.data-00000-of-00001"))
-    files.sync(index_file(prefix))
+
+
+def commit_file(prefix: files.Path) -> files.Path:
+    """Returns the file that the checkpoint's engine writes last."""
+    of_orbax = files.Path(f"{prefix}{ORBAX}") / _COMMITTED
+    return of_orbax if of_orbax.exists() else files.Path(f"{prefix}{INDEX}")
+
+
+def exists(prefix: files.Path) -> bool:
+    return bool(commit_file(prefix).exists())
+
+
+def remove(part: files.Path) -> None:
+    """Takes a file or the directory of a checkpoint. What a kill leaves does not look whole."""
+    if files.is_own_directory(part):
+        (part / _COMMITTED).unlink(missing_ok=True)
+    files.remove(part)

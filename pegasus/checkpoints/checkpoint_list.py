@@ -6,15 +6,14 @@ Every change is made in an order that a kill may interrupt anywhere.
 import dataclasses
 import re
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable
 
 from pegasus import files
-from pegasus.backend import tf
 from pegasus.checkpoints import bundles
 from pegasus.errors import UserError
 
 _PAUSES_TO_SHOW = (0, 1, 2, 4, 8)
-_BUNDLE_SUFFIX = r"\.(index|meta|data-\d+-of-\d+)"
+_BUNDLE_SUFFIX = r"\.(index|orbax|meta|data-\d+-of-\d+)"
 # TensorFlow's CheckpointState, as text. Only the last part of each path is used, because the
 # original recorded absolute ones and directories get moved.
 _STATE_LINE = re.compile(r'^\s*(#?\w+):\s*"(?:.*/)?(.*)"\s*$', re.MULTILINE)
@@ -36,7 +35,7 @@ class CheckpointList:
         """Allows for a network file system that is slow to show what another host wrote."""
         for pause in _PAUSES_TO_SHOW:
             time.sleep(pause)
-            if files.named(self.directory, bundles.index_file(self.at(step)).name):
+            if step in self.steps():
                 return True
         return False
 
@@ -58,14 +57,14 @@ class CheckpointList:
         return named + [self.at(step) for step in sorted(steps, reverse=True)]
 
     def add(
-        self, step: int, tensors: Mapping[str, tf.Tensor], keep: int, spared: Iterable[int] = ()
+        self, step: int, write: Callable[[files.Path], None], keep: int, spared: Iterable[int] = ()
     ) -> files.Path:
         """Of those listed, keeps the `spared` steps and the last `keep`, or all if that is 0."""
         name, before = self.at(step).name, self.newest()
         listed = [*(other for other in self._kept() if other != name), name]
         self._write(before.name if before else None, listed[:-1], writing=name)
         try:
-            bundles.write(self.at(step), tensors)
+            write(self.at(step))
         except Exception:
             self.sweep()  # Gives a full disk its room back.
             raise
@@ -88,19 +87,20 @@ class CheckpointList:
         self._write(newest.name, [name for name in self._kept() if name not in names])
         for name in names:
             for file in self.files_of(name):
-                file.replace(file.with_name(f"{file.name}.{reason}"))
+                aside = file.with_name(f"{file.name}.{reason}")
+                files.remove(aside)
+                file.rename(aside)
 
     def steps(self) -> set[int]:
-        return {
-            int(number[1])
-            for index in files.named(self.directory, "model.ckpt-*.index")
-            if (number := re.fullmatch(r"model\.ckpt-(0|[1-9][0-9]*)\.index", index.name))
-        }
+        names = (file.name for file in files.named(self.directory, "model.ckpt-*"))
+        found = (re.fullmatch(r"model\.ckpt-(0|[1-9][0-9]*)\.(index|orbax)", n) for n in names)
+        return {int(m[1]) for m in found if m and (m[2] == "index" or self.has(int(m[1])))}
 
     def sweep(self) -> None:
         """Deletes what was being written or deleted when a trainer died."""
-        for file in files.named(self.directory, "model.ckpt-*.tempstate*"):
-            file.unlink()
+        for pattern in ("model.ckpt-*.tempstate*", "model.ckpt-*.orbax-checkpoint-tmp*"):
+            for file in files.named(self.directory, pattern):
+                files.remove(file)
         for name in self._listed(_KEPT, _WRITING):
             if not self._exists(name):
                 self._delete(name)
@@ -108,11 +108,12 @@ class CheckpointList:
     def files_of(self, name: str) -> list[files.Path]:
         """The index comes first: without it, what is left does not look whole."""
         own = re.compile(re.escape(name) + _BUNDLE_SUFFIX).fullmatch
-        found = [f for f in files.named(self.directory, "*") if own(f.name) and not f.is_dir()]
-        return sorted(found, key=lambda file: file.suffix != ".index")
+        found = [f for f in files.named(self.directory, "*") if own(f.name)]
+        found = [f for f in found if f.is_dir() == (f.suffix == bundles.ORBAX)]
+        return sorted(found, key=lambda file: file.suffix != bundles.INDEX)
 
     def _exists(self, name: str) -> bool:
-        return bool(bundles.index_file(self.directory / name).exists())
+        return bundles.exists(self.directory / name)
 
     def _kept(self) -> list[str]:
         return list(filter(self._exists, self._listed(_KEPT, _WRITING)))
@@ -131,7 +132,7 @@ class CheckpointList:
 
     def _delete(self, name: str) -> None:
         for file in self.files_of(name):
-            file.unlink()
+            bundles.remove(file)
 
 
 def step_in_name(prefix: files.Path) -> int | None:
@@ -145,7 +146,7 @@ def find_checkpoint(location: str, flag: str) -> files.Path:
     if prefix := CheckpointList(path).newest():
         return prefix
     prefix = files.Path(re.sub(_BUNDLE_SUFFIX + "$", "", str(path)))
-    if bundles.index_file(prefix).exists():
+    if bundles.exists(prefix):
         return prefix
     if (path / "config.json").exists():
         raise UserError(

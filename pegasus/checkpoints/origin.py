@@ -181,8 +181,8 @@ def _open_initial(location: str) -> Bundle | PublishedModel | None:
 def _verified(run: RunDirectory, prefix: files.Path) -> Bundle:
     with contextlib.suppress(DamagedCheckpoint):
         return Bundle(prefix).verified()
-    # TensorFlow's errors do not tell damage from a file that cannot be read just now.
-    for file in run.checkpoints.files_of(prefix.name):
+    # The engines' errors do not tell damage from a file that cannot be read just now.
+    for file in itertools.chain(*map(files.under, run.checkpoints.files_of(prefix.name))):
         with files.reported(f"read {file}", "Check its permissions."), file.open("rb") as stream:
             stream.read(1)
     return Bundle(prefix).verified()

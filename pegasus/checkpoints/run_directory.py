@@ -5,11 +5,11 @@ import dataclasses
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from pegasus import files
-from pegasus.backend import tf
+from pegasus.checkpoints import bundles
 from pegasus.checkpoints.checkpoint_list import CheckpointList
 from pegasus.checkpoints.step_log import StepLog
 from pegasus.errors import UserError
@@ -17,7 +17,7 @@ from pegasus.params import saved
 from pegasus.params.schema import Params
 from pegasus.text.vocabulary import Vocabulary
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _RECORD = "run.json"
 _RECORD_TYPES = {
     "format_version": int,
@@ -31,6 +31,7 @@ _RECORD_TYPES = {
     "published": dict,
 }
 _EVENTS = "events.out.tfevents.*"
+_ORBAX = r"model\.ckpt-\d+\.orbax(\.orbax-checkpoint-tmp.*|\.damaged|\.abandoned)?"
 # What training and evaluation make, in an order that never leaves a checkpoint half there.
 _PRODUCTS = (
     r"model\.ckpt-\d+\.index",
@@ -134,6 +135,9 @@ class RunDirectory:
     def clear(self, vocabulary: Vocabulary) -> None:
         """Readies the directory for a new run. Files that the trainer did not make stay."""
         with self.writing():
+            for path in files.named(self.path, "*"):
+                if re.fullmatch(_ORBAX, path.name):
+                    bundles.remove(path)
             for pattern in _PRODUCTS:
                 for path in files.named(self.path, "*"):
                     if re.fullmatch(pattern, path.name) and not path.is_dir():
@@ -152,7 +156,7 @@ class RunDirectory:
         self._write_json("best.json", record)
 
     def save(
-        self, step: int, tensors: Mapping[str, tf.Tensor], keep: int, also: int | None = None
+        self, step: int, write: Callable[[files.Path], None], keep: int, also: int | None = None
     ) -> files.Path:
         """Keeps the last `keep` checkpoints, the best, the ends of segments and step `also`."""
         best = self.best()
@@ -160,11 +164,12 @@ class RunDirectory:
         spared += [] if also is None else [also]
         with self.writing():
             files.sync(self.metrics.path)  # A resume counts on the lines up to its step.
-            return self.checkpoints.add(step, tensors, keep, spared)
+            return self.checkpoints.add(step, write, keep, spared)
 
     def own_files(self) -> list[files.Path]:
         """Those that no other output may replace."""
-        return [*self._records(), *files.named(self.path, "model.ckpt*")]
+        checkpoints = files.named(self.path, "model.ckpt*")
+        return [*self._records(), *(file for part in checkpoints for file in files.under(part))]
 
     def writing(self) -> contextlib.AbstractContextManager[None]:
         return files.reported(

@@ -1,11 +1,13 @@
 """Writes checkpoints while training goes on."""
 
+import functools
 import logging
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
-from pegasus.backend import tf
+from pegasus.backend.device import Device
+from pegasus.backend.ops import Tensor
 from pegasus.checkpoints.run_directory import RunDirectory
 
 _log = logging.getLogger(__name__)
@@ -14,8 +16,8 @@ _log = logging.getLogger(__name__)
 class Saver:
     """Writes one at a time, so it holds at most one copy of the state. Leaving waits for it."""
 
-    def __init__(self, run: RunDirectory, keep: int) -> None:
-        self._run, self._keep = run, keep
+    def __init__(self, run: RunDirectory, keep: int, device: Device) -> None:
+        self._run, self._keep, self._device = run, keep, device
         self._thread = ThreadPoolExecutor(1, "pegasus-saver")
         self._writing: Future[None] | None = None
 
@@ -27,7 +29,7 @@ class Saver:
             self.wait()
 
     def save(
-        self, step: int, snapshot: Callable[[], Mapping[str, tf.Tensor]], also_keep: int | None
+        self, step: int, snapshot: Callable[[], Mapping[str, Tensor]], also_keep: int | None
     ) -> None:
         self.wait()
         self._writing = self._thread.submit(self._write, step, snapshot(), also_keep)
@@ -42,5 +44,6 @@ class Saver:
         if writing:
             writing.result()
 
-    def _write(self, step: int, tensors: Mapping[str, tf.Tensor], also_keep: int | None) -> None:
-        _log.info("Saved %s.", self._run.save(step, tensors, self._keep, also_keep))
+    def _write(self, step: int, tensors: Mapping[str, Tensor], also_keep: int | None) -> None:
+        write = functools.partial(self._device.write_checkpoint, tensors=tensors)
+        _log.info("Saved %s.", self._run.save(step, write, self._keep, also_keep))

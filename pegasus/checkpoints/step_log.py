@@ -17,8 +17,7 @@ class StepLog:
             return [record for record in map(_parse, self._lines()) if record]
 
     def append(self, step: int, record: Mapping[str, Any]) -> None:
-        with self.path.open("a") as file:
-            file.write(json.dumps({"step": step, **record}) + "\n")
+        files.append(self.path, json.dumps({"step": step, **record}).encode() + b"\n")
 
     def drop_after(self, step: int) -> None:
         """Steps after the restored one are about to be taken, and logged, again."""

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from pegasus import files
-from pegasus.backend import tf
+from pegasus.backend.device import Device
 from pegasus.checkpoints import bundles
 from pegasus.checkpoints.bundles import Bundle, DamagedCheckpoint
 from pegasus.checkpoints.checkpoint_list import step_in_name
@@ -36,11 +36,16 @@ class TrainedModel:
 
     @classmethod
     def open(
-        cls, place: files.Path | PublishedModel, params: Params, averaged: bool | None = None
+        cls,
+        place: files.Path | PublishedModel,
+        params: Params,
+        averaged: bool | None = None,
+        device: Device | None = None,
     ) -> Self:
         """Reads every weight now, so the checkpoint may be deleted afterwards.
 
-        Takes the averaged weights if there are any, unless `averaged` says which.
+        Takes the averaged weights if there are any, unless `averaged` says which. They go to the
+        `device`, and without one they are NumPy's arrays.
         """
         bundle = place if isinstance(place, PublishedModel) else Bundle(place)
         origin = Origin(home_of(place), bundle, resumes=True)
@@ -59,7 +64,8 @@ class TrainedModel:
                 "weight_averaging_decay above 0."
             )
         suffix = bundles.AVERAGE if has_average and averaged is not False else ""
-        weights = {name: _weight(bundle, name + suffix) for name in specs}
+        put = device.put if device else np.asarray
+        weights = {name: put(_weight(bundle, name + suffix)) for name in specs}
         step = step_in_name(origin.prefix) if origin.prefix else None
         if step is None:
             step = origin.counter(bundles.STEP)
@@ -97,7 +103,7 @@ def saved_params(run: RunDirectory) -> Params:
     return params
 
 
-def _weight(bundle: bundles.Checkpoint, name: str) -> tf.Tensor:
+def _weight(bundle: bundles.Checkpoint, name: str) -> np.ndarray:
     if name not in bundle.shapes:
         raise UserError(f"{bundle} lacks the weight {name}. Use a whole PEGASUS checkpoint.")
     value = bundle.read(name).astype(np.float32, copy=False)
@@ -105,7 +111,7 @@ def _weight(bundle: bundles.Checkpoint, name: str) -> tf.Tensor:
         raise DamagedCheckpoint(
             f"The checkpoint {bundle} is damaged: {name} is not finite. Use an earlier one."
         )
-    return tf.constant(value)
+    return value
 
 
 def _warn_of_other_inputs(params: Params, before: dict[str, Any]) -> None:

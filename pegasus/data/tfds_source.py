@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pegasus import files
+from pegasus.backend import tensorflow
 from pegasus.data import file_source, index
 from pegasus.data.blocks import DataFile, Part, Source
 from pegasus.data.fields import Fields
@@ -64,9 +65,8 @@ def _shard(path: files.Path, records: TfRecords, stamp: str) -> DataFile:
 
 
 def _builder(name: str) -> Any:
-    import pegasus.backend  # noqa: F401  Before TFDS imports TensorFlow, noisily.
-
-    # isort: split
+    if tensorflow.is_installed():
+        tensorflow.require("TFDS")  # Before TFDS imports it, noisily.
     import tensorflow_datasets as tfds
 
     try:

@@ -4,22 +4,23 @@ import functools
 import itertools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
-from pegasus.backend import tf
+from pegasus import backend
+from pegasus.backend import ops
+from pegasus.backend.device import Device
+from pegasus.backend.ops import Spec, Tensor
+from pegasus.backend.spread import Spread
 from pegasus.data.packing import rung
 from pegasus.decoding.search import Search, State
-from pegasus.devices.device import Device
-from pegasus.devices.spread import Spread
 from pegasus.models.interface import Cache, Weights, weight_signature
 from pegasus.params.schema import Params
 
 _LEAST_WIDTH = 32
 _LEAST_ROOM = 8
-_IDS, _LENGTHS = tf.TensorSpec([None, None], tf.int32), tf.TensorSpec([None], tf.int32)
-_KEYS = tf.TensorSpec([None], tf.int32)
+_IDS, _LENGTHS, _KEYS = Spec((None, None), "int32"), Spec((None,), "int32"), Spec((None,), "int32")
 
 
 class Decoder(Protocol):
@@ -49,19 +50,23 @@ class _Static:
 
 
 class _Staged:
-    """Does no work on padding: the cache grows in stages, and settled inputs leave between them."""
+    """Does no work on padding: the cache grows in stages, and settled inputs leave between them.
+
+    That takes a graph that serves any shape, which only TensorFlow without XLA has.
+    """
 
     def __init__(self, search: Search, device: Device, params: Params) -> None:
         self._search, self._slots = search, device.slots(params)
         self._most_steps = device.options.iterations_per_loop
         weights = weight_signature(search.model)
         self._remember = device.compile(search.remember, weights, _IDS, _LENGTHS)
-        shapes = (output.shape for output in self._remember.structured_outputs.projections)
-        projections = [tf.TensorSpec([None, heads, None, depth]) for _, heads, _, depth in shapes]
-        memory = Cache(projections, tf.TensorSpec([None, 1, None], tf.bool))
+        shapes = (output.shape for output in _outputs(self._remember).projections)
+        projections = [Spec((None, heads, None, depth)) for _, heads, _, depth in shapes]
+        memory = Cache(projections, Spec((None, 1, None), "bool"))
         self._start = device.compile(search.start, memory, _KEYS)
-        state = tf.nest.map_structure(tf.TensorSpec.from_tensor, self._start.structured_outputs)
-        position = tf.TensorSpec([], tf.int32)
+        self._map = backend.tf.nest.map_structure
+        state = self._map(lambda x: Spec(tuple(x.shape), x.dtype.name), _outputs(self._start))
+        position = Spec((), "int32")
         self._advance = device.compile(
             self._in_room, weights, state._replace(past=projections), *[position] * 3
         )
@@ -74,7 +79,7 @@ class _Staged:
         while True:
             room = min(rung(position + 1, _LEAST_ROOM), length)
             end = min(room, position + self._most_steps)
-            state = self._advance(weights, state, *map(tf.constant, (room, position, end)))
+            state = self._advance(weights, state, *map(np.int32, (room, position, end)))
             outputs[rows], position, settled = search.result(state), end, state.settled_B.numpy()
             if settled.all():
                 return outputs
@@ -82,21 +87,19 @@ class _Staged:
             needed = 1 << (int(np.count_nonzero(~settled)) - 1).bit_length()
             if needed < len(rows):
                 kept = np.argsort(settled, kind="stable")[:needed]
-                state = tf.nest.map_structure(functools.partial(tf.gather, indices=kept), state)
+                state = self._map(functools.partial(ops.take, indices=kept, axis=0), state)
                 rows = rows[kept]
 
     def _memory(self, weights: Weights, inputs: list[np.ndarray]) -> Cache:
         parts = [self._remember(weights, *_padded(group)) for group in self._groups(inputs)]
         width = parts[0].visible.shape[2]
 
-        def widened(part: tf.Tensor) -> tf.Tensor:
-            padding = [[0, 0]] * part.shape.rank
+        def widened(part: Tensor) -> Tensor:
+            padding = [[0, 0]] * part.ndim
             padding[2] = [0, width - part.shape[2]]
-            return tf.pad(part, padding)
+            return ops.pad(part, padding)
 
-        joined: Cache = tf.nest.map_structure(
-            lambda *same: tf.concat([*map(widened, same)], 0), *parts
-        )
+        joined: Cache = self._map(lambda *same: ops.concatenate([*map(widened, same)], 0), *parts)
         return joined
 
     def _groups(self, inputs: list[np.ndarray]) -> Iterator[list[np.ndarray]]:
@@ -109,21 +112,25 @@ class _Staged:
                 rest = rest[count:]
 
     def _in_room(
-        self, weights: Weights, state: State, room: tf.Tensor, first: tf.Tensor, end: tf.Tensor
+        self, weights: Weights, state: State, room: Tensor, first: Tensor, end: Tensor
     ) -> State:
         return self._search.advance(weights, self._search.with_room(state, room), first, end)
 
 
-def _padded(inputs: list[np.ndarray], width: int | None = None) -> tuple[tf.Tensor, tf.Tensor]:
+def _outputs(traced: Any) -> Any:
+    return traced.structured_outputs
+
+
+def _padded(inputs: list[np.ndarray], width: int | None = None) -> tuple[np.ndarray, np.ndarray]:
     width = width or rung(len(inputs[0]), _LEAST_WIDTH)
     ids = [np.pad(row, (0, width - len(row))) for row in inputs]
-    return tf.constant(np.array(ids), tf.int32), tf.constant(list(map(len, inputs)))
+    return np.array(ids, np.int32), np.array(list(map(len, inputs)), np.int32)
 
 
-def _keys(search: Search, inputs: list[np.ndarray]) -> tf.Tensor:
+def _keys(search: Search, inputs: list[np.ndarray]) -> np.ndarray:
     """From the content and not the place, so that a sample is the same in any company."""
     keys = [zlib.crc32(ids.tobytes(), search.settings.seed) for ids in inputs]
-    return tf.constant(np.array(keys, np.uint32).view(np.int32))
+    return np.array(keys, np.uint32).view(np.int32)
 
 
 def decode_all(

@@ -6,13 +6,14 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+from pegasus.backend.device import Device
+from pegasus.backend.spread import Spread
 from pegasus.checkpoints.trained import TrainedModel
 from pegasus.data.examples import ExampleEncoder, Side
 from pegasus.decoding import decoder
 from pegasus.decoding.search import Search, Settings
-from pegasus.devices.device import Device
-from pegasus.devices.spread import Spread
 from pegasus.models.interface import Weights
+from pegasus.models.selection import for_device
 from pegasus.params.schema import Params
 
 _log = logging.getLogger(__name__)
@@ -40,7 +41,8 @@ class Predictor:
         if params.length_bucket_size and not params.bucket_decode_len:
             _log.info("Asking for %d ids. bucket_decode_len changes that.", self._asked_length)
         self._device, self._batch_size = device, params.examples_at_once
-        search = Search(trained.model, Settings.from_params(params), trained.vocabulary.eos_id)
+        model = for_device(trained.model, params, device)
+        search = Search(model, Settings.from_params(params), trained.vocabulary.eos_id)
         self._decoder = decoder.for_device(search, device, params)
 
     def predict(
@@ -58,7 +60,7 @@ class Predictor:
             for text in texts
         )
         spread = Spread(self._device, weights)
-        at_once = _BATCHES_AT_ONCE * self._batch_size * len(self._device.names)
+        at_once = _BATCHES_AT_ONCE * self._batch_size * len(self._device.descriptions)
         while window := list(itertools.islice(encoded, at_once)):
             inputs = [entry[0] for entry in window if entry]
             with self._device.failures_explained(_MEMORY_FIX):

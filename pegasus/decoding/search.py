@@ -4,11 +4,12 @@ Shapes in names: B inputs, M beams, N = B * M, L `max_decode_len`, V ids, C cand
 """
 
 import dataclasses
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from pegasus.backend import tf
+from pegasus.backend import ops
+from pegasus.backend.ops import Tensor
 from pegasus.decoding import filters, ranking
 from pegasus.decoding.filters import IMPOSSIBLE
 from pegasus.models.dropout import Dropout
@@ -45,16 +46,16 @@ class State(NamedTuple):
     """The first axis of every tensor is the input, so finished inputs can be left out."""
 
     memory: Cache
-    keys_B: tf.Tensor  # int32, for sampling.
+    keys_B: Tensor  # int32, for sampling.
     # The past is never reordered. A beam notes whose slot it descends from at each position.
-    past: list[tf.Tensor]
-    ancestors_BxMxL: tf.Tensor
-    ids_BxMxL: tf.Tensor
-    log_probs_BxM: tf.Tensor
+    past: list[Tensor]
+    ancestors_BxMxL: Tensor
+    ids_BxMxL: Tensor
+    log_probs_BxM: Tensor
     # Only the best finished beam can become the result, so no others are kept.
-    best_ids_BxL: tf.Tensor
-    best_score_B: tf.Tensor
-    settled_B: tf.Tensor  # No live beam can overtake the best finished one.
+    best_ids_BxL: Tensor
+    best_score_B: Tensor
+    settled_B: Tensor  # No live beam can overtake the best finished one.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,107 +64,107 @@ class Search:
     settings: Settings
     eos_id: int
 
-    def whole(
-        self, weights: Weights, ids_BxI: tf.Tensor, lengths_B: tf.Tensor, keys_B: tf.Tensor
-    ) -> tf.Tensor:
+    def whole(self, weights: Weights, ids_BxI: Tensor, lengths_B: Tensor, keys_B: Tensor) -> Tensor:
         """Goes from padded inputs to the `result`, in shapes that depend on the inputs' alone."""
         length = self.settings.max_decode_len
         state = self.with_room(
             self.start(self.remember(weights, ids_BxI, lengths_B), keys_B), length
         )
-        return self.result(self.advance(weights, state, tf.constant(0), tf.constant(length)))
+        return self.result(self.advance(weights, state, ops.asarray(0), ops.asarray(length)))
 
-    def remember(self, weights: Weights, ids_BxI: tf.Tensor, lengths_B: tf.Tensor) -> Cache:
-        positions = tf.broadcast_to(tf.range(tf.shape(ids_BxI)[1]), tf.shape(ids_BxI))
+    def remember(self, weights: Weights, ids_BxI: Tensor, lengths_B: Tensor) -> Cache:
+        positions = ops.broadcast_to(ops.arange(ops.shape(ids_BxI)[1]), ops.shape(ids_BxI))
         real_BxI = positions < lengths_B[:, None]
-        inputs = Rows(ids_BxI, tf.cast(real_BxI, tf.int32), positions)
+        inputs = Rows(ids_BxI, ops.cast(real_BxI, "int32"), positions)
         memory = self.model.encode(weights, inputs, Dropout())
         return Cache(self.model.project_memory(weights, memory, inputs), real_BxI[:, None])
 
-    def start(self, memory: Cache, keys_B: tf.Tensor) -> State:
+    def start(self, memory: Cache, keys_B: Tensor) -> State:
         """The past starts with no room; `with_room` makes it."""
-        count = tf.shape(keys_B)[0]
+        count = ops.shape(keys_B)[0]
         beams, length = self.settings.beam_size, self.settings.max_decode_len
         return State(
             memory,
             keys_B,
             past=[projection[:, :, :0] for projection in memory.projections],
-            ancestors_BxMxL=tf.fill([count, beams, length], -1),
-            ids_BxMxL=tf.zeros([count, beams, length], tf.int32),
-            log_probs_BxM=tf.tile([[0.0] + [IMPOSSIBLE] * (beams - 1)], [count, 1]),
-            best_ids_BxL=tf.zeros([count, length], tf.int32),
-            best_score_B=tf.fill([count], IMPOSSIBLE),
-            settled_B=tf.zeros([count], tf.bool),
+            ancestors_BxMxL=ops.full([count, beams, length], -1),
+            ids_BxMxL=ops.zeros([count, beams, length], "int32"),
+            log_probs_BxM=ops.tile(ops.asarray([[0.0] + [IMPOSSIBLE] * (beams - 1)]), [count, 1]),
+            best_ids_BxL=ops.zeros([count, length], "int32"),
+            best_score_B=ops.full([count], IMPOSSIBLE),
+            settled_B=ops.zeros([count], "bool"),
         )
 
     def with_room(self, state: State, positions: int) -> State:
-        missing = positions * self.settings.beam_size - tf.shape(state.past[0])[2]
+        missing = positions * self.settings.beam_size - ops.shape(state.past[0])[2]
         padding = [[0, 0], [0, 0], [0, missing], [0, 0]]
-        return state._replace(past=[tf.pad(projection, padding) for projection in state.past])
+        return state._replace(past=[ops.pad(projection, padding) for projection in state.past])
 
-    def advance(self, weights: Weights, state: State, first: tf.Tensor, end: tf.Tensor) -> State:
+    def advance(self, weights: Weights, state: State, first: Tensor, end: Tensor) -> State:
         """Chooses the ids from position `first` up to `end`, or until every input is settled."""
 
-        def more(position: tf.Tensor, state: State) -> tf.Tensor:
-            return (position < end) & ~tf.reduce_all(state.settled_B)
+        def more(position: Tensor, state: State) -> Tensor:
+            return (position < end) & ~ops.all(state.settled_B)
 
-        def step(position: tf.Tensor, state: State) -> tuple[tf.Tensor, Any]:
-            new_state = self._step(weights, state, position)
-            shapes = tf.nest.map_structure(lambda tensor: tensor.shape, state)
-            return position + 1, tf.nest.map_structure(tf.ensure_shape, new_state, shapes)
+        def step(position: Tensor, state: State) -> tuple[Tensor, State]:
+            return position + 1, self._step(weights, state, position)
 
-        final: State = tf.while_loop(more, step, (first, state), parallel_iterations=1)[1]
+        final: State = ops.while_loop(more, step, (first, state))[1]
         return final
 
-    def result(self, state: State) -> tf.Tensor:
+    def result(self, state: State) -> Tensor:
         """Returns [B, L]: the best finished beam, zero after its EOS, or else the best live one."""
         finished_Bx1 = state.best_score_B[:, None] > IMPOSSIBLE
         if self.settings.unfinished_beams_compete:
             cut_off_Bx1 = self._scores(state.log_probs_BxM[:, :1])[:, -1:]
             finished_Bx1 &= state.best_score_B[:, None] >= cut_off_Bx1
-        return tf.where(finished_Bx1, state.best_ids_BxL, state.ids_BxMxL[:, 0])
+        return ops.where(finished_Bx1, state.best_ids_BxL, state.ids_BxMxL[:, 0])
 
-    def _step(self, weights: Weights, state: State, position: tf.Tensor) -> State:
+    def _step(self, weights: Weights, state: State, position: Tensor) -> State:
         beams = self.settings.beam_size
-        here_L = tf.range(self.settings.max_decode_len) == position
-        ancestors_BxMxL = tf.where(here_L, tf.range(beams)[:, None], state.ancestors_BxMxL)
-        slots = tf.shape(state.past[0])[2]
-        visible = ancestors_BxMxL[:, :, : slots // beams, None] == tf.range(beams)
-        past = Cache(state.past, tf.reshape(visible, [-1, beams, slots]))
-        previous_BxM = tf.gather(state.ids_BxMxL, tf.maximum(position - 1, 0), axis=2)
+        here_L = ops.arange(self.settings.max_decode_len) == position
+        ancestors_BxMxL = ops.where(here_L, ops.arange(beams)[:, None], state.ancestors_BxMxL)
+        slots = ops.shape(state.past[0])[2]
+        visible = ancestors_BxMxL[:, :, : slots // beams, None] == ops.arange(beams)
+        past = Cache(state.past, ops.reshape(visible, [-1, beams, slots]))
+        previous_BxM = ops.take(state.ids_BxMxL, ops.maximum(position - 1, 0), axis=2)
         states, written = self.model.decode_next(
             weights, state.memory, past, previous_BxM, position
         )
         sums_BxC, parents_BxC, next_BxC = self._candidates(
             self.model.logits(weights, states), state, position
         )
-        ids_BxCxL = tf.where(here_L, next_BxC[:, :, None], _take(state.ids_BxMxL, parents_BxC))
+        ids_BxCxL = ops.where(
+            here_L, next_BxC[:, :, None], ops.take_in_rows(state.ids_BxMxL, parents_BxC)
+        )
 
         # Those that end here have one length, so the likeliest of them scores best.
         ends_BxC = next_BxC == self.eos_id
-        ended_Bx1, winner_Bx1 = tf.math.top_k(tf.where(ends_BxC, sums_BxC, IMPOSSIBLE), 1)
-        score_B = tf.gather(self._scores(ended_Bx1), position, axis=1)
+        ended_Bx1, winner_Bx1 = ops.top_k(ops.where(ends_BxC, sums_BxC, IMPOSSIBLE), 1)
+        score_B = ops.take(self._scores(ended_Bx1), position, axis=1)
         better_B = score_B > state.best_score_B
-        winner_BxL = _take(ids_BxCxL, winner_Bx1)[:, 0]
-        best_score_B = tf.maximum(score_B, state.best_score_B)
+        winner_BxL = ops.take_in_rows(ids_BxCxL, winner_Bx1)[:, 0]
+        best_score_B = ops.maximum(score_B, state.best_score_B)
 
-        live_BxM, kept_BxM = tf.math.top_k(tf.where(ends_BxC, IMPOSSIBLE, sums_BxC), beams)
+        live_BxM, kept_BxM = ops.top_k(ops.where(ends_BxC, IMPOSSIBLE, sums_BxC), beams)
         # A sum only falls, so no beam will score more than the likeliest would by ending for free.
-        later_L = tf.range(self.settings.max_decode_len) > position
-        bound_B = tf.reduce_max(tf.where(later_L, self._scores(live_BxM[:, :1]), IMPOSSIBLE), 1)
+        later_L = ops.arange(self.settings.max_decode_len) > position
+        bound_B = ops.max(ops.where(later_L, self._scores(live_BxM[:, :1]), IMPOSSIBLE), 1)
         return state._replace(
             past=written,
-            ancestors_BxMxL=_take(ancestors_BxMxL, _take(parents_BxC, kept_BxM)),
-            ids_BxMxL=_take(ids_BxCxL, kept_BxM),
+            ancestors_BxMxL=ops.take_in_rows(
+                ancestors_BxMxL, ops.take_in_rows(parents_BxC, kept_BxM)
+            ),
+            ids_BxMxL=ops.take_in_rows(ids_BxCxL, kept_BxM),
             log_probs_BxM=live_BxM,
-            best_ids_BxL=tf.where(better_B[:, None], winner_BxL, state.best_ids_BxL),
+            best_ids_BxL=ops.where(better_B[:, None], winner_BxL, state.best_ids_BxL),
             best_score_B=best_score_B,
             settled_B=best_score_B >= bound_B,
         )
 
     def _candidates(
-        self, logits_NxV: tf.Tensor, state: State, position: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        self, logits_NxV: Tensor, state: State, position: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the summed log-probability, beam and id of the likeliest continuations."""
         beams = self.settings.beam_size
         # Twice the beams leaves enough that do not end. A lone beam ends when it chooses EOS.
@@ -173,23 +174,23 @@ class Search:
         each = min(count, logits_NxV.shape[-1])
         best_NxC, ids_NxC = ranking.largest(allowed_NxV, each)
         if beams > 1:
-            best_NxC -= tf.reduce_logsumexp(normalised_NxV, axis=1, keepdims=True)
-            best_NxC += tf.reshape(state.log_probs_BxM, [-1, 1])
+            best_NxC -= ops.logsumexp(normalised_NxV, axis=1, keepdims=True)
+            best_NxC += ops.reshape(state.log_probs_BxM, [-1, 1])
         else:  # It has no rival to be ranked with.
-            best_NxC = tf.reshape(state.log_probs_BxM, [-1, 1])
-        sums_BxC, chosen_BxC = tf.math.top_k(tf.reshape(best_NxC, [-1, beams * each]), count)
-        ids_BxC = _take(tf.reshape(ids_NxC, [-1, beams * each]), chosen_BxC)
+            best_NxC = ops.reshape(state.log_probs_BxM, [-1, 1])
+        sums_BxC, chosen_BxC = ops.top_k(ops.reshape(best_NxC, [-1, beams * each]), count)
+        ids_BxC = ops.take_in_rows(ops.reshape(ids_NxC, [-1, beams * each]), chosen_BxC)
         return sums_BxC, chosen_BxC // each, ids_BxC
 
     def _filtered(
-        self, logits_NxV: tf.Tensor, state: State, position: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor]:
+        self, logits_NxV: Tensor, state: State, position: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """Returns the logits to choose from, and those whose probabilities add up to one."""
         settings, allowed_NxV = self.settings, logits_NxV
-        ids_NxL = tf.reshape(state.ids_BxMxL, [-1, settings.max_decode_len])
+        ids_NxL = ops.reshape(state.ids_BxMxL, [-1, settings.max_decode_len])
         if settings.min_decode_len:
-            eos_Nx1 = tf.fill([tf.shape(ids_NxL)[0], 1], self.eos_id)
-            early_Nx1 = tf.fill(tf.shape(eos_Nx1), position < settings.min_decode_len)
+            eos_Nx1 = ops.full([ops.shape(ids_NxL)[0], 1], self.eos_id)
+            early_Nx1 = ops.full(ops.shape(eos_Nx1), position < settings.min_decode_len)
             allowed_NxV = filters.ban(allowed_NxV, eos_Nx1, early_Nx1)
         if 0 < settings.no_repeat_ngram_size < settings.max_decode_len:
             size = settings.no_repeat_ngram_size
@@ -207,16 +208,13 @@ class Search:
             )
         return allowed_NxV, allowed_NxV
 
-    def _scores(self, sums_Bx1: tf.Tensor) -> tf.Tensor:
+    def _scores(self, sums_Bx1: Tensor) -> Tensor:
         """Returns [B, L]: what a beam with this sum would score by ending at each position."""
         settings = self.settings
         lengths = np.arange(1, settings.max_decode_len + 1)
         norms = ((settings.beam_start + lengths) / (settings.beam_start + 1)) ** settings.beam_alpha
         most = settings.beam_max if settings.beam_max > 0 else settings.max_decode_len
         outside = (lengths < settings.beam_min) | (lengths > most)
-        scores_BxL = sums_Bx1 / norms.astype(np.float32) - outside * _OUT_OF_RANGE_PENALTY
-        return tf.where(sums_Bx1 > IMPOSSIBLE / 2, scores_BxL, IMPOSSIBLE)
-
-
-def _take(values_BxK: tf.Tensor, indices_BxC: tf.Tensor) -> tf.Tensor:
-    return tf.gather(values_BxK, indices_BxC, batch_dims=1)
+        penalties = outside * np.float32(_OUT_OF_RANGE_PENALTY)
+        scores_BxL = sums_Bx1 / norms.astype(np.float32) - penalties
+        return ops.where(sums_Bx1 > IMPOSSIBLE / 2, scores_BxL, IMPOSSIBLE)

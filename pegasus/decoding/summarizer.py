@@ -4,9 +4,9 @@ import logging
 from collections.abc import Iterable
 from typing import overload
 
+from pegasus.backend.device import Device
 from pegasus.checkpoints.trained import TrainedModel
 from pegasus.decoding.predictor import Predictor, Tally
-from pegasus.devices.device import Device
 from pegasus.errors import UserError
 
 _log = logging.getLogger(__name__)

@@ -7,6 +7,7 @@ import re
 import time
 
 from pegasus import files
+from pegasus.backend.device import Device
 from pegasus.checkpoints.checkpoint_list import find_checkpoint, step_in_name
 from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.checkpoints.trained import TrainedModel, saved_params
@@ -86,8 +87,10 @@ class ModelChoice:
         base = registry.get_params(name) if name else of_the_run
         return self.config.resolve(base, self.param_overrides).for_evaluation()
 
-    def open(self, place: files.Path | PublishedModel) -> TrainedModel:
-        return TrainedModel.open(place, self.params_at(place), self.averaged)
+    def open(
+        self, place: files.Path | PublishedModel, device: Device | None = None
+    ) -> TrainedModel:
+        return TrainedModel.open(place, self.params_at(place), self.averaged, device)
 
     def output_directory(self, model_dir: files.Path) -> files.Path:
         return files.user_path(self.eval_dir) if self.eval_dir else model_dir

@@ -5,11 +5,12 @@ import time
 from collections.abc import Iterator
 
 from pegasus import files
-from pegasus.checkpoints.bundles import DamagedCheckpoint, index_file
+from pegasus.backend.device import Device
+from pegasus.checkpoints import bundles
+from pegasus.checkpoints.bundles import DamagedCheckpoint
 from pegasus.checkpoints.checkpoint_list import step_in_name
 from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.checkpoints.trained import TrainedModel
-from pegasus.devices.device import Device
 from pegasus.errors import UserError
 from pegasus.evaluation import names, sets
 from pegasus.evaluation.choice import ModelChoice
@@ -30,7 +31,7 @@ class Follower:
     ) -> None:
         self._choice, self._device, self._entries, self._dumps = choice, device, eval_sets, dumps
         self._run = RunDirectory(files.user_path(choice.model_dir))
-        is_one = is_published(choice.model_dir) or index_file(self._run.path).exists()
+        is_one = is_published(choice.model_dir) or bundles.exists(self._run.path)
         if is_one or self._run.path.is_file():
             raise UserError(f"{choice.model_dir} is no directory. Set --model_dir to the run's.")
         self._files = ScoreFiles(choice.output_directory(self._run.path))
@@ -80,9 +81,9 @@ class Follower:
     def _open(self, prefix: files.Path, is_last: bool) -> TrainedModel | None:
         """Returns None for a checkpoint that is gone, or that may still be being copied."""
         try:
-            return self._choice.open(prefix)
+            return self._choice.open(prefix, self._device)
         except DamagedCheckpoint as error:
-            deleted = not index_file(prefix).exists()
+            deleted = not bundles.exists(prefix)
             if is_last and not deleted:
                 raise
             if prefix != self._complained_of:

@@ -7,9 +7,9 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from pegasus.backend.device import Device
 from pegasus.checkpoints.trained import TrainedModel
 from pegasus.decoding.predictor import Predictor, Tally
-from pegasus.devices.device import Device
 from pegasus.evaluation import names, settings, text_scores
 from pegasus.evaluation.cases import Case, Gallery
 from pegasus.evaluation.likelihood import Likelihood

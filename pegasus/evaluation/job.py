@@ -4,9 +4,9 @@ import logging
 from collections.abc import Mapping, Sequence
 
 from pegasus import files
+from pegasus.backend.device import Device
 from pegasus.checkpoints.boards import Boards
 from pegasus.checkpoints.trained import TrainedModel
-from pegasus.devices.device import Device
 from pegasus.evaluation import console, curves, report
 from pegasus.evaluation.evaluator import Evaluation, Evaluator
 from pegasus.evaluation.score_files import ScoreFiles

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from pegasus import files
-from pegasus.checkpoints.bundles import index_file
+from pegasus.checkpoints.bundles import commit_file
 from pegasus.checkpoints.trained import TrainedModel
 from pegasus.evaluation import settings, text_metrics
 from pegasus.evaluation.cases import Case
@@ -71,7 +71,7 @@ class ScoreFiles:
         wanted = settings.of(trained.params, dataset, trained.averaged)
         lines = self.path("text_metrics", trained.step, tag)
         results = self.path("results", trained.step, tag, "json")
-        checkpoint = index_file(trained.run.checkpoints.at(trained.step))
+        checkpoint = commit_file(trained.run.checkpoints.at(trained.step))
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             if lines.stat().mtime >= checkpoint.stat().mtime:
                 with results.open("rb") as file:

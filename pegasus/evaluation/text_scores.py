@@ -5,8 +5,6 @@ import importlib.metadata
 from typing import Any
 
 import sacrebleu
-from nltk.stem import porter
-from rouge_score import rouge_scorer, tokenize
 
 from pegasus.evaluation import extraction, names, repetition
 from pegasus.text import words
@@ -18,18 +16,24 @@ class _Tokenizer:
     """rouge-score's own, which sees only a-z and 0-9, or one that agrees with it on those."""
 
     def __init__(self, unicode: bool) -> None:
-        self._unicode = unicode
+        # Late, because NLTK takes seconds to import, and many runs score nothing.
+        from nltk.stem import porter
+        from rouge_score import tokenize
+
+        self._unicode, self._ascii_words = unicode, tokenize.tokenize
         # Stemming is most of the cost of ROUGE.
         self.stem = functools.lru_cache(maxsize=2**16)(porter.PorterStemmer().stem)
 
     def tokenize(self, text: str) -> list[str]:
         if not self._unicode:
-            return list(tokenize.tokenize(text, self))
+            return list(self._ascii_words(text, self))
         return [self.stem(w) if w.isascii() and len(w) > 3 else w for w in words.words(text)]
 
 
 class TextScorer:
     def __init__(self, rouge_tokenizer: str) -> None:
+        from rouge_score import rouge_scorer
+
         self._rouge_tokenizer = rouge_tokenizer
         self._rouge = {
             unicode: rouge_scorer.RougeScorer(names.ROUGE_TYPES, tokenizer=_Tokenizer(unicode))

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
 from pegasus import extras
+from pegasus.backend import tensorflow
 from pegasus.errors import UserError, suggest
 
 if TYPE_CHECKING:
@@ -46,8 +47,8 @@ def check_name(name: str) -> None:
 
 
 def writer(name: str) -> Writer:
-    import pegasus.backend  # noqa: F401  Before tensorflow_text imports TensorFlow, untuned.
-
     module, library, extra = _FORMATS[name]
+    if module == "saved_model":
+        tensorflow.require(f"The format {name}")
     extras.require(library, extra, f"The format {name}")
     return cast(Writer, importlib.import_module(f"{__package__}.{module}"))

@@ -2,10 +2,14 @@
 
 import pathlib
 
-from pegasus.backend import quietly, tf
+import numpy as np
+
+from pegasus.backend.tensorflow.library import quietly, tf
 from pegasus.checkpoints.trained import TrainedModel
 from pegasus.decoding.search import Search, Settings
+from pegasus.errors import UserError
 from pegasus.export.graph_text import GraphText
+from pegasus.params import extensions
 from pegasus.params.schema import Params
 from pegasus.text.vocabulary import Vocabulary
 
@@ -13,7 +17,11 @@ _BLANK = r"[\s\p{Z}\x{0b}\x{1c}-\x{1f}\x{85}]*"  # What str.strip takes away.
 
 
 def check(params: Params, vocabulary: Vocabulary) -> None:
-    """Any model will do."""
+    if "tensorflow" not in extensions.MODELS.find(params.model_name).engines:
+        raise UserError(
+            f'A SavedModel cannot hold your model "{params.model_name}", which is registered for '
+            "JAX alone. Write it for both engines."
+        )
 
 
 def write(trained: TrainedModel, directory: pathlib.Path, name: str) -> None:
@@ -22,7 +30,9 @@ def write(trained: TrainedModel, directory: pathlib.Path, name: str) -> None:
     served = tf.Module()
     served.pieces = text.pieces
     with tf.device("CPU"):
-        served.weights = {k: tf.Variable(w, trainable=False) for k, w in trained.weights.items()}
+        served.weights = {
+            name: tf.Variable(np.asarray(w), trainable=False) for name, w in trained.weights.items()
+        }
 
     def of_a_batch(ids: tf.RaggedTensor) -> tf.Tensor:
         weights = {name: weight.read_value() for name, weight in served.weights.items()}

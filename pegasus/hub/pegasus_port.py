@@ -123,7 +123,8 @@ def config(params: Params, num_ids: int) -> dict[str, Any]:
         "activation_function": port.ACTIVATIONS[params.activation][0],
         "scale_embedding": params.scale_embeddings,
         "max_position_embeddings": sinusoids.rows_to_store(params),
-        **dict.fromkeys(("dropout", "attention_dropout", "activation_dropout"), params.dropout),
+        **dict.fromkeys(("dropout", "activation_dropout"), params.dropout),
+        "attention_dropout": params.attention_dropout_rate,
         "tie_word_embeddings": True,
         "forced_eos_token_id": None,
         # CTranslate2's converter reads these two.

@@ -2,8 +2,10 @@
 
 import dataclasses
 import zlib
+from collections.abc import Sequence
 
-from pegasus.backend import tf
+from pegasus.backend import ops
+from pegasus.backend.ops import Tensor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -11,32 +13,33 @@ class Dropout:
     """Masks depend on `key` and the site's name alone, so they can be drawn again."""
 
     rate: float = 0.0
-    key: tf.Tensor | None = None  # From `key_for`.
-    max_segment: tf.Tensor | int = 0
+    key: Tensor | None = None  # From `key_for`.
+    max_segment: Tensor | int = 0
+    attention_rate: float | None = None  # None: the same as `rate`.
 
-    def per_example(self, x_NxD: tf.Tensor, segments: tf.Tensor, site: str) -> tf.Tensor:
+    def per_example(self, x_NxD: Tensor, segments: Tensor, site: str) -> Tensor:
         """Drops the same features at every position of an example."""
         if not self.rate:
             return x_NxD
-        masks = self._mask([self.max_segment + 1, x_NxD.shape[-1]], site)
-        return x_NxD * tf.gather(tf.cast(masks, x_NxD.dtype), tf.reshape(segments, [-1]))
+        masks = self._mask([self.max_segment + 1, x_NxD.shape[-1]], site, self.rate)
+        return x_NxD * ops.take(ops.cast(masks, x_NxD.dtype), ops.reshape(segments, [-1]), 0)
 
-    def attention(self, weights_RxHxQxK: tf.Tensor, site: str) -> tf.Tensor:
+    def attention(self, weights_RxHxQxK: Tensor, site: str) -> Tensor:
         """Drops the same query-key pairs in every row and head."""
-        if not self.rate:
+        rate = self.rate if self.attention_rate is None else self.attention_rate
+        if not rate:
             return weights_RxHxQxK
-        mask = self._mask(tf.shape(weights_RxHxQxK)[-2:], site)
-        return weights_RxHxQxK * tf.cast(mask, weights_RxHxQxK.dtype)
+        mask = self._mask(ops.shape(weights_RxHxQxK)[-2:], site, rate)
+        return weights_RxHxQxK * ops.cast(mask, weights_RxHxQxK.dtype)
 
-    def _mask(self, shape: tf.Tensor | list[tf.Tensor | int], site: str) -> tf.Tensor:
-        site_key = tf.bitwise.bitwise_xor(self.key, [_hash(site), 0])
-        kept = tf.random.stateless_uniform(shape, site_key) >= self.rate
-        return tf.cast(kept, tf.float32) * (1 / (1 - self.rate))
+    def _mask(self, shape: Sequence[Tensor | int], site: str, rate: float) -> Tensor:
+        site_key = ops.bitwise_xor(self.key, ops.asarray([_hash(site), 0]))
+        return ops.cast(ops.uniform(shape, site_key) >= rate, "float32") * (1 / (1 - rate))
 
 
-def key_for(seed: int, step: tf.Tensor, micro_batch: tf.Tensor) -> tf.Tensor:
+def key_for(seed: int, step: Tensor, micro_batch: Tensor) -> Tensor:
     """Returns int32 [2]. A wider key would not help: XLA reads only 32 bits of each half."""
-    return tf.stack([_hash(str(seed)) + micro_batch, step])
+    return ops.stack([_hash(str(seed)) + micro_batch, step])
 
 
 def _hash(text: str) -> int:

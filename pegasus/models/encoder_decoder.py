@@ -5,12 +5,14 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 
-from pegasus.backend import tf
-from pegasus.models import layers, remat
+from pegasus.backend import ops
+from pegasus.backend.device import AttentionKernel
+from pegasus.backend.ops import DType, Tensor
+from pegasus.models import layers
 from pegasus.models.blocks import Blocks
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Cache, Rows, Weights, WeightSpec
@@ -26,6 +28,8 @@ _OF_THE_MEMORY = ("memory_attention/k_proj/kernel", "memory_attention/v_proj/ker
 class EncoderDecoder(abc.ABC):
     """Implements `interface.Model`, but for the weights and the two ends of each stack."""
 
+    has_attention_bias: ClassVar[bool] = False  # Beyond the mask.
+
     num_ids: int
     hidden_size: int
     filter_size: int
@@ -35,29 +39,31 @@ class EncoderDecoder(abc.ABC):
     _: dataclasses.KW_ONLY
     activation: str = Params.activation
     layer_norm_epsilon: float = Params.layer_norm_epsilon
-    dtype: tf.DType = tf.float32
+    dtype: DType = "float32"
     remat: bool = False
+    attention_kernel: AttentionKernel | None = None  # See `selection.for_device`.
 
     @classmethod
     def from_params(cls, params: Params, num_ids: int) -> Self:
         names = (field.name for field in dataclasses.fields(cls) if field.name in ARCHITECTURE)
         return cls(num_ids, **{name: getattr(params, name) for name in names})
 
-    def for_training(self, dtype: tf.DType, remat: bool) -> Self:
+    def for_training(self, dtype: DType, remat: bool) -> Self:
         return dataclasses.replace(self, dtype=dtype, remat=remat)
 
     @abc.abstractmethod
     def weight_specs(self) -> dict[str, WeightSpec]: ...
 
-    def encode(self, weights: Weights, inputs: Rows, dropout: Dropout) -> tf.Tensor:
+    def encode(self, weights: Weights, inputs: Rows, dropout: Dropout) -> Tensor:
         blocks = self._blocks(weights, inputs.segments, dropout)
-        bias = self._self_bias(weights, "encoder", inputs)
+        fused = self._fused(inputs)
+        bias = None if fused else self._self_bias(weights, "encoder", inputs)
         x_NxD = blocks.drop(
             self._embed(weights, "encoder", inputs.ids, inputs.positions), "encoder"
         )
 
-        def one_layer(blocks: Blocks, layer: str, x_NxD: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
-            x_NxD += blocks.attention(x_NxD, None, bias, f"{layer}/self_attention")
+        def one_layer(blocks: Blocks, layer: str, x_NxD: Tensor, bias: Tensor) -> Tensor:
+            x_NxD += blocks.attention(x_NxD, None, fused or bias, f"{layer}/self_attention")
             return x_NxD + blocks.feed_forward(x_NxD, f"{layer}/ffn")
 
         for layer in self._layers("encoder"):
@@ -65,21 +71,22 @@ class EncoderDecoder(abc.ABC):
         return self._finish(blocks, "encoder", x_NxD)
 
     def decode(
-        self, weights: Weights, memory: tf.Tensor, inputs: Rows, targets: Rows, dropout: Dropout
-    ) -> tf.Tensor:
+        self, weights: Weights, memory: Tensor, inputs: Rows, targets: Rows, dropout: Dropout
+    ) -> Tensor:
         blocks = self._blocks(weights, targets.segments, dropout)
-        self_bias = self._self_bias(weights, "decoder", targets)
-        memory_bias = layers.attention_bias(targets, inputs)
+        fused = self._fused(targets, causal=True)
+        self_bias = None if fused else self._self_bias(weights, "decoder", targets)
+        memory_bias = self._fused(targets, inputs) or layers.attention_bias(targets, inputs)
         # Each example starts from the pad id, not from its neighbour's last one.
-        previous_ids = tf.pad(targets.ids[:, :-1], [[0, 0], [1, 0]])
-        previous_ids *= tf.cast(targets.positions > 0, tf.int32)
+        previous_ids = ops.pad(targets.ids[:, :-1], [[0, 0], [1, 0]])
+        previous_ids *= ops.cast(targets.positions > 0, "int32")
         x_NxD = self._embed(weights, "decoder", previous_ids, targets.positions)
         x_NxD = blocks.drop(x_NxD, "decoder")
 
         def one_layer(
-            blocks: Blocks, layer: str, x_NxD: tf.Tensor, self_bias: tf.Tensor, memory: tf.Tensor
-        ) -> tf.Tensor:
-            x_NxD += blocks.attention(x_NxD, None, self_bias, f"{layer}/self_attention")
+            blocks: Blocks, layer: str, x_NxD: Tensor, self_bias: Tensor, memory: Tensor
+        ) -> Tensor:
+            x_NxD += blocks.attention(x_NxD, None, fused or self_bias, f"{layer}/self_attention")
             x_NxD += blocks.attention(x_NxD, memory, memory_bias, f"{layer}/memory_attention")
             return x_NxD + blocks.feed_forward(x_NxD, f"{layer}/ffn")
 
@@ -87,7 +94,7 @@ class EncoderDecoder(abc.ABC):
             x_NxD = self._apply(one_layer, blocks, layer, x_NxD, self_bias, memory)
         return self._finish(blocks, "decoder", x_NxD)
 
-    def project_memory(self, weights: Weights, memory: tf.Tensor, inputs: Rows) -> list[tf.Tensor]:
+    def project_memory(self, weights: Weights, memory: Tensor, inputs: Rows) -> list[Tensor]:
         blocks = self._blocks(weights, inputs.segments, Dropout())
         return [
             projection
@@ -100,22 +107,22 @@ class EncoderDecoder(abc.ABC):
         weights: Weights,
         memory: Cache,
         past: Cache,
-        previous_ids_BxM: tf.Tensor,
-        position: tf.Tensor,
-    ) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        previous_ids_BxM: Tensor,
+        position: Tensor,
+    ) -> tuple[Tensor, list[Tensor]]:
         # An input's beams are one row of queries, so they share its keys without a copy.
-        blocks = self._blocks(weights, tf.ones_like(previous_ids_BxM), Dropout())
+        blocks = self._blocks(weights, ops.ones_like(previous_ids_BxM), Dropout())
         past_bias = self._past_bias(weights, past.visible, position)
         memory_bias = layers.bias_from(memory.visible)
         x_NxD = self._embed(weights, "decoder", previous_ids_BxM, position)
-        written: list[tf.Tensor] = []
+        written: list[Tensor] = []
         for number, layer in enumerate(self._layers("decoder")):
             own, scope = slice(2 * number, 2 * number + 2), f"{layer}/self_attention"
             normed_NxD = blocks.norm(x_NxD, scope)
             pairs = zip(
                 past.projections[own], blocks.keys_and_values(normed_NxD, scope), strict=True
             )
-            written += [layers.write_slots(old, new, position) for old, new in pairs]
+            written += [ops.write_slots(old, new, position) for old, new in pairs]
             x_NxD += blocks.attend(normed_NxD, written[own], past_bias, scope)
             scope = f"{layer}/memory_attention"
             normed_NxD = blocks.norm(x_NxD, scope)
@@ -142,9 +149,7 @@ class EncoderDecoder(abc.ABC):
         return products[0], products[1]
 
     @abc.abstractmethod
-    def _embed(
-        self, weights: Weights, stack: str, ids: tf.Tensor, positions: tf.Tensor
-    ) -> tf.Tensor:
+    def _embed(self, weights: Weights, stack: str, ids: Tensor, positions: Tensor) -> Tensor:
         """Returns a stack's input. `positions` has the shape of `ids`, or is one for them all."""
 
     @property
@@ -153,21 +158,34 @@ class EncoderDecoder(abc.ABC):
         return self.hidden_size
 
     @property
-    def _query_scale(self) -> float:
-        return float((self._attention_size // self.num_heads) ** -0.5)
+    def head_width(self) -> int:
+        return self._attention_size // self.num_heads
 
-    def _self_bias(self, weights: Weights, stack: str, rows: Rows) -> tf.Tensor:
+    @property
+    def _query_scale(self) -> float:
+        return float(self.head_width**-0.5)
+
+    def _fused(
+        self, queries: Rows, keys: Rows | None = None, causal: bool = False
+    ) -> layers.Fused | None:
+        """Without `keys`, the queries attend to their own rows."""
+        kernel = self.attention_kernel
+        if kernel and (keys is None or kernel.attends_across):
+            return layers.Fused(kernel, (queries.segments, (keys or queries).segments), causal)
+        return None
+
+    def _self_bias(self, weights: Weights, stack: str, rows: Rows) -> Tensor:
         return layers.attention_bias(rows, rows, causal=stack == "decoder")
 
-    def _past_bias(self, weights: Weights, visible: tf.Tensor, position: tf.Tensor) -> tf.Tensor:
+    def _past_bias(self, weights: Weights, visible: Tensor, position: Tensor) -> Tensor:
         return layers.bias_from(visible)
 
-    def _finish(self, blocks: Blocks, stack: str, x_NxD: tf.Tensor) -> tf.Tensor:
+    def _finish(self, blocks: Blocks, stack: str, x_NxD: Tensor) -> Tensor:
         return blocks.norm(x_NxD, stack)
 
-    def _scores(self, states_NxD: tf.Tensor, table_VxD: tf.Tensor) -> tf.Tensor:
-        factors = (tf.cast(x, self.dtype) for x in (states_NxD, table_VxD))
-        return tf.cast(tf.einsum("nd,vd->nv", *factors), tf.float32)
+    def _scores(self, states_NxD: Tensor, table_VxD: Tensor) -> Tensor:
+        factors = (ops.cast(x, self.dtype) for x in (states_NxD, table_VxD))
+        return ops.cast(ops.einsum("nd,vd->nv", *factors), "float32")
 
     def _sublayers(self, stack: str) -> Iterator[str]:
         for layer in self._layers(stack):
@@ -177,18 +195,18 @@ class EncoderDecoder(abc.ABC):
         count = self.num_encoder_layers if stack == "encoder" else self.num_decoder_layers
         return [f"{stack}/layer_{n}" for n in range(count)]
 
-    def _blocks(self, weights: Weights, segments: tf.Tensor, dropout: Dropout) -> Blocks:
+    def _blocks(self, weights: Weights, segments: Tensor, dropout: Dropout) -> Blocks:
         form = self.num_heads, self._query_scale, self.activation, self.layer_norm_epsilon
         return Blocks(weights, segments, dropout, *form, self.dtype)
 
     def _apply(
-        self, one_layer: Callable[..., tf.Tensor], blocks: Blocks, layer: str, *inputs: tf.Tensor
-    ) -> tf.Tensor:
+        self, one_layer: Callable[..., Tensor], blocks: Blocks, layer: str, *inputs: Tensor
+    ) -> Tensor:
         if not self.remat:
             return one_layer(blocks, layer, *inputs)
 
-        def with_weights(weights: Weights, *inputs: tf.Tensor) -> tf.Tensor:
+        def with_weights(weights: Weights, *inputs: Tensor) -> Tensor:
             return one_layer(dataclasses.replace(blocks, weights=weights), layer, *inputs)
 
         own = {name: w for name, w in blocks.weights.items() if name.startswith(f"{layer}/")}
-        return remat.recomputed(with_weights, own, *inputs)
+        return ops.recomputed(with_weights, own, *inputs)

@@ -5,10 +5,10 @@ from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
-from pegasus.backend import tf
+from pegasus.backend.ops import DType, Spec, Tensor
 from pegasus.models.dropout import Dropout
 
-Weights = Mapping[str, tf.Tensor]
+Weights = Mapping[str, Tensor]
 Initializer = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
 
 
@@ -18,16 +18,16 @@ class Rows(NamedTuple):
     An example's input and target lie in the same row and share a segment number.
     """
 
-    ids: tf.Tensor
-    segments: tf.Tensor  # From 1, unique in the micro-batch; 0 is padding.
-    positions: tf.Tensor  # From 0 in each example.
+    ids: Tensor
+    segments: Tensor  # From 1, unique in the micro-batch; 0 is padding.
+    positions: Tensor  # From 0 in each example.
 
 
 class Cache(NamedTuple):
     """Keys and values for the decoder to attend to, which the M beams of an input share."""
 
-    projections: list[tf.Tensor]  # Each layer's keys, then its values: [inputs, heads, slots, d].
-    visible: tf.Tensor  # bool [inputs, M or 1, slots]
+    projections: list[Tensor]  # Each layer's keys, then its values: [inputs, heads, slots, d].
+    visible: Tensor  # bool [inputs, M or 1, slots]
 
 
 class Axis(NamedTuple):
@@ -52,7 +52,7 @@ class Model(Protocol):
     @property
     def num_ids(self) -> int: ...
 
-    def for_training(self, dtype: tf.DType, remat: bool) -> Self:
+    def for_training(self, dtype: DType, remat: bool) -> Self:
         """Returns the model with matrix products in `dtype`, and its layers perhaps recomputed.
 
         Weights, states and logits stay float32.
@@ -61,15 +61,15 @@ class Model(Protocol):
     def weight_specs(self) -> dict[str, WeightSpec]:
         """Describes each weight under its name in a checkpoint."""
 
-    def encode(self, weights: Weights, inputs: Rows, dropout: Dropout) -> tf.Tensor:
+    def encode(self, weights: Weights, inputs: Rows, dropout: Dropout) -> Tensor:
         """Returns the memory that the decoder attends to."""
 
     def decode(
-        self, weights: Weights, memory: tf.Tensor, inputs: Rows, targets: Rows, dropout: Dropout
-    ) -> tf.Tensor:
+        self, weights: Weights, memory: Tensor, inputs: Rows, targets: Rows, dropout: Dropout
+    ) -> Tensor:
         """Returns, for each target slot, the state that predicts its id from the earlier ones."""
 
-    def project_memory(self, weights: Weights, memory: tf.Tensor, inputs: Rows) -> list[tf.Tensor]:
+    def project_memory(self, weights: Weights, memory: Tensor, inputs: Rows) -> list[Tensor]:
         """Returns the `Cache.projections` of the memory of inputs that lie one to a row."""
 
     def decode_next(
@@ -77,15 +77,15 @@ class Model(Protocol):
         weights: Weights,
         memory: Cache,
         past: Cache,
-        previous_ids_BxM: tf.Tensor,
-        position: tf.Tensor,
-    ) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        previous_ids_BxM: Tensor,
+        position: Tensor,
+    ) -> tuple[Tensor, list[Tensor]]:
         """Does what `decode` does for one position of each beam.
 
         Returns the states, and the past's projections with beam m's in slot position * M + m.
         """
 
-    def logits(self, weights: Weights, states: tf.Tensor) -> tf.Tensor:
+    def logits(self, weights: Weights, states: Tensor) -> Tensor:
         """Projects decoder states onto the vocabulary."""
 
     def logits_weights(self) -> list[str]:
@@ -95,5 +95,5 @@ class Model(Protocol):
         """Counts the matrix products of one pass over examples of these lengths, unpadded."""
 
 
-def weight_signature(model: Model) -> dict[str, tf.TensorSpec]:
-    return {name: tf.TensorSpec(spec.shape) for name, spec in model.weight_specs().items()}
+def weight_signature(model: Model) -> dict[str, Spec]:
+    return {name: Spec(spec.shape) for name, spec in model.weight_specs().items()}

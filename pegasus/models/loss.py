@@ -1,8 +1,10 @@
 """The training objective."""
 
+import functools
 from collections.abc import Callable, Iterator
 
-from pegasus.backend import tf
+from pegasus.backend import ops
+from pegasus.backend.ops import Tensor
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Model, Rows, Weights
 
@@ -22,8 +24,8 @@ def summed_loss(
     smoothing: float,
     dropout: Dropout,
     pieces: int = 1,
-    scale: tf.Tensor | float = 1.0,
-) -> tf.Tensor:
+    scale: Tensor | float = 1.0,
+) -> Tensor:
     """Returns `scale` times the label-smoothed cross-entropy, summed over the real target tokens.
 
     With several `pieces`, each one's logits are made, differentiated and dropped before the next's.
@@ -31,56 +33,57 @@ def summed_loss(
     memory = model.encode(weights, inputs, dropout)
     states = model.decode(weights, memory, inputs, targets, dropout)
 
-    def of_piece(own: Weights, states: tf.Tensor, ids: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
-        losses = cross_entropy(model.logits(own, states), ids, smoothing)
-        return scale * tf.reduce_sum(losses * real)
+    def of_piece(weights_and_states: tuple[Weights, Tensor], ids: Tensor, real: Tensor) -> Tensor:
+        losses = cross_entropy(model.logits(*weights_and_states), ids, smoothing)
+        return scale * ops.sum(losses * real)
 
     if pieces == 1:
-        return of_piece(weights, *next(split(states, targets, 1)))
+        _, ids, real = next(split(states, targets, 1))
+        return of_piece((weights, states), ids, real)
     names = model.logits_weights()
 
-    @tf.custom_gradient
-    def in_pieces(states: tf.Tensor, *own: tf.Tensor) -> tuple[tf.Tensor, Callable[..., object]]:
-        loss, of_states, of_own = 0.0, [], [tf.zeros_like(weight) for weight in own]
+    @ops.custom_gradient
+    def in_pieces(states: Tensor, *own: Tensor) -> tuple[Tensor, Callable[..., object]]:
+        loss, of_states, of_own = 0.0, [], [ops.zeros_like(weight) for weight in own]
         for piece, ids, real in split(states, targets, pieces):
-            with tf.control_dependencies(of_own), tf.GradientTape() as tape:
-                tape.watch([piece, own])
-                part = of_piece(dict(zip(names, own, strict=True)), piece, ids, real)
-            of_piece_states, more = tape.gradient(part, [piece, own])
+            part, (more, of_piece_states) = ops.value_and_gradient(
+                functools.partial(of_piece, ids=ids, real=real),
+                (dict(zip(names, own, strict=True)), ops.after(of_own, piece)),
+            )
             of_states.append(of_piece_states)
-            loss, of_own = loss + part, list(map(tf.add, of_own, more))
-        gradients = [tf.concat(of_states, 0), *of_own]
-        return loss, lambda upstream: [upstream * gradient for gradient in gradients]
+            loss, of_own = loss + part, [a + more[n] for n, a in zip(names, of_own, strict=True)]
+        gradients = [ops.concatenate(of_states, 0), *of_own]
+        return loss, lambda upstream: tuple(upstream * gradient for gradient in gradients)
 
     return in_pieces(states, *(weights[name] for name in names))
 
 
-def split(states: tf.Tensor, targets: Rows, pieces: int) -> Iterator[tuple[tf.Tensor, ...]]:
+def split(states: Tensor, targets: Rows, pieces: int) -> Iterator[tuple[Tensor, ...]]:
     """Yields the states, ids and 0-or-1 realness of each piece."""
-    ids_N, real_N = tf.reshape(targets.ids, [-1]), tf.reshape(targets.segments, [-1]) > 0
-    whole = states, ids_N, tf.cast(real_N, tf.float32)
+    ids_N, real_N = ops.reshape(targets.ids, [-1]), ops.reshape(targets.segments, [-1]) > 0
+    whole = states, ids_N, ops.cast(real_N, "float32")
     if pieces == 1:
         yield whole
         return
-    size = -(-(ids_N.shape[0] or tf.size(ids_N)) // pieces)
+    size = -(-ops.size(ids_N) // pieces)
     for number in range(pieces):
         yield tuple(x[number * size : (number + 1) * size] for x in whole)
 
 
-def cross_entropy(logits_NxV: tf.Tensor, ids_N: tf.Tensor, smoothing: float) -> tf.Tensor:
+def cross_entropy(logits_NxV: Tensor, ids_N: Tensor, smoothing: float) -> Tensor:
     """Against (1 - smoothing) * one_hot + smoothing / V, which is built in neither direction."""
-    places_Nx2 = tf.stack([tf.range(tf.size(ids_N)), ids_N], axis=1)
 
-    @tf.custom_gradient
-    def losses(logits_NxV: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
-        log_probs_NxV = tf.nn.log_softmax(logits_NxV)
+    @ops.custom_gradient
+    def losses(logits_NxV: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        log_probs_NxV = ops.log_softmax(logits_NxV)
 
-        def gradient(upstream_N: tf.Tensor) -> tf.Tensor:
+        def gradient(upstream_N: Tensor) -> Tensor:
             floor = smoothing / logits_NxV.shape[1]
-            spread_NxV = (tf.exp(log_probs_NxV) - floor) * upstream_N[:, None]
-            return tf.tensor_scatter_nd_sub(spread_NxV, places_Nx2, (1 - smoothing) * upstream_N)
+            spread_NxV = (ops.exp(log_probs_NxV) - floor) * upstream_N[:, None]
+            return ops.subtract_at(spread_NxV, ids_N, (1 - smoothing) * upstream_N)
 
-        right_N, mean_N = tf.gather_nd(log_probs_NxV, places_Nx2), tf.reduce_mean(log_probs_NxV, 1)
+        right_N = ops.take_in_rows(log_probs_NxV, ids_N[:, None])[:, 0]
+        mean_N = ops.mean(log_probs_NxV, 1)
         return -(1 - smoothing) * right_N - smoothing * mean_N, gradient
 
     return losses(logits_NxV)

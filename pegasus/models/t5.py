@@ -8,8 +8,9 @@ import math
 
 import numpy as np
 
-from pegasus.backend import tf
-from pegasus.models import initializers, layers
+from pegasus.backend import ops
+from pegasus.backend.ops import Tensor
+from pegasus.models import initializers
 from pegasus.models.blocks import Blocks
 from pegasus.models.encoder_decoder import EMBEDDING, STACKS, EncoderDecoder
 from pegasus.models.interface import Axis, Rows, Weights, WeightSpec
@@ -21,6 +22,8 @@ _OUTPUT = "logits/weights"
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class T5(EncoderDecoder):
     """Its fields have the names of params."""
+
+    has_attention_bias = True
 
     head_size: int = Params.head_size
     gated_ffn: bool = Params.gated_ffn
@@ -61,7 +64,7 @@ class T5(EncoderDecoder):
             specs[_OUTPUT] = WeightSpec((ids, hidden), small)
         return specs
 
-    def logits(self, weights: Weights, states: tf.Tensor) -> tf.Tensor:
+    def logits(self, weights: Weights, states: Tensor) -> Tensor:
         if self.tie_embeddings:
             return self._scores(states * self.hidden_size**-0.5, weights[EMBEDDING])
         return self._scores(states, weights[_OUTPUT])
@@ -69,10 +72,8 @@ class T5(EncoderDecoder):
     def logits_weights(self) -> list[str]:
         return [EMBEDDING if self.tie_embeddings else _OUTPUT]
 
-    def _embed(
-        self, weights: Weights, stack: str, ids: tf.Tensor, positions: tf.Tensor
-    ) -> tf.Tensor:
-        return layers.embed(weights[EMBEDDING], tf.reshape(ids, [-1]))
+    def _embed(self, weights: Weights, stack: str, ids: Tensor, positions: Tensor) -> Tensor:
+        return ops.embed(weights[EMBEDDING], ops.reshape(ids, [-1]))
 
     @property
     def _attention_size(self) -> int:
@@ -82,26 +83,26 @@ class T5(EncoderDecoder):
     def _query_scale(self) -> float:
         return 1.0
 
-    def _self_bias(self, weights: Weights, stack: str, rows: Rows) -> tf.Tensor:
+    def _self_bias(self, weights: Weights, stack: str, rows: Rows) -> Tensor:
         # An example's slots lie side by side, so one table of distances serves every row.
-        width = tf.shape(rows.ids)[1]
-        by_offset = self._by_offset(weights, stack, tf.range(1 - width, width + 1))
+        width = ops.shape(rows.ids)[1]
+        by_offset = self._by_offset(weights, stack, ops.arange(1 - width, width + 1))
         return super()._self_bias(weights, stack, rows) + _diagonals(by_offset, width)
 
-    def _past_bias(self, weights: Weights, visible: tf.Tensor, position: tf.Tensor) -> tf.Tensor:
-        _, beams, slots = tf.unstack(tf.shape(visible))
-        by_slot = self._by_offset(weights, "decoder", tf.range(slots) // beams - position)
+    def _past_bias(self, weights: Weights, visible: Tensor, position: Tensor) -> Tensor:
+        _, beams, slots = ops.shape(visible)
+        by_slot = self._by_offset(weights, "decoder", ops.arange(slots) // beams - position)
         return super()._past_bias(weights, visible, position) + by_slot[:, None]
 
-    def _finish(self, blocks: Blocks, stack: str, x_NxD: tf.Tensor) -> tf.Tensor:
+    def _finish(self, blocks: Blocks, stack: str, x_NxD: Tensor) -> Tensor:
         return blocks.drop(blocks.norm(x_NxD, stack), f"{stack}/output")
 
-    def _by_offset(self, weights: Weights, stack: str, offsets_K: tf.Tensor) -> tf.Tensor:
+    def _by_offset(self, weights: Weights, stack: str, offsets_K: Tensor) -> Tensor:
         """Returns [H, K], for keys that lie so far after their query."""
         far = self.relative_max_distance
         buckets = _buckets(self.relative_buckets, far, looks_ahead=stack == "encoder")
-        buckets_K = tf.gather(buckets, tf.clip_by_value(offsets_K, -far, far) + far)
-        return tf.transpose(layers.embed(weights[f"{stack}/relative_bias"], buckets_K))
+        buckets_K = ops.take(buckets, ops.clip(offsets_K, -far, far) + far, 0)
+        return ops.transpose(ops.embed(weights[f"{stack}/relative_bias"], buckets_K))
 
 
 def _buckets(count: int, far: int, looks_ahead: bool) -> np.ndarray:
@@ -116,12 +117,12 @@ def _buckets(count: int, far: int, looks_ahead: bool) -> np.ndarray:
     return np.concatenate([behind[::-1], ahead]).astype(np.int32)
 
 
-def _diagonals(by_offset_Hx2W: tf.Tensor, width: tf.Tensor) -> tf.Tensor:
+def _diagonals(by_offset_Hx2W: Tensor, width: Tensor) -> Tensor:
     """Returns [H, W, W], whose element (q, k) is entry k - q + W - 1.
 
     Rows that are one short of the period shift by one each. A gather would do the same, but its
     gradient is a slow scatter.
     """
     heads = by_offset_Hx2W.shape[0]
-    repeated = tf.tile(by_offset_Hx2W, [1, width])[:, width - 1 : -1]
-    return tf.reshape(repeated, [heads, width, 2 * width - 1])[:, :, :width]
+    repeated = ops.tile(by_offset_Hx2W, [1, width])[:, width - 1 : -1]
+    return ops.reshape(repeated, [heads, width, 2 * width - 1])[:, :, :width]

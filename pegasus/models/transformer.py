@@ -2,7 +2,8 @@
 
 import dataclasses
 
-from pegasus.backend import tf
+from pegasus.backend import ops
+from pegasus.backend.ops import Tensor
 from pegasus.models import initializers, layers, sinusoids
 from pegasus.models.encoder_decoder import EMBEDDING, STACKS, EncoderDecoder
 from pegasus.models.interface import Axis, Weights, WeightSpec
@@ -54,24 +55,22 @@ class Transformer(EncoderDecoder):
             specs[_LOGITS_BIAS] = WeightSpec((ids,), initializers.zeros)
         return specs
 
-    def logits(self, weights: Weights, states: tf.Tensor) -> tf.Tensor:
+    def logits(self, weights: Weights, states: Tensor) -> Tensor:
         logits_NxV = self._scores(states, weights[EMBEDDING])
         return logits_NxV + weights[_LOGITS_BIAS] if self.extra_biases else logits_NxV
 
     def logits_weights(self) -> list[str]:
         return [EMBEDDING, _LOGITS_BIAS] if self.extra_biases else [EMBEDDING]
 
-    def _embed(
-        self, weights: Weights, stack: str, ids: tf.Tensor, positions: tf.Tensor
-    ) -> tf.Tensor:
-        positions_N = tf.reshape(positions, [-1])
+    def _embed(self, weights: Weights, stack: str, ids: Tensor, positions: Tensor) -> Tensor:
+        positions_N = ops.reshape(positions, [-1])
         scale = self.hidden_size**0.5 if self.scale_embeddings else 1.0
         if stack == "decoder" and self.decoder_start == "zeros":
-            scale *= tf.cast(positions_N[:, None] > 0, tf.float32)
-        x_NxD = layers.embed(weights[EMBEDDING], tf.reshape(ids, [-1])) * scale
+            scale *= ops.cast(positions_N[:, None] > 0, "float32")
+        x_NxD = ops.embed(weights[EMBEDDING], ops.reshape(ids, [-1])) * scale
         if self.learned_positions:
             # The slots after an input's end, which nothing attends to, may lie beyond the table.
-            positions_N = tf.minimum(positions_N, self.learned_positions - 1)
-            return x_NxD + layers.embed(weights[f"{stack}/positions"], positions_N)
+            positions_N = ops.minimum(positions_N, self.learned_positions - 1)
+            return x_NxD + ops.embed(weights[f"{stack}/positions"], positions_N)
         frequencies = sinusoids.frequencies(self.hidden_size, self.sinusoid_form)
         return x_NxD + layers.position_signal(positions_N, frequencies)

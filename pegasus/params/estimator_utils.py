@@ -1,14 +1,15 @@
 """Where programs written for the original PEGASUS get their estimator."""
 
+import dataclasses
 import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from pegasus.devices import tpu_runtime
-from pegasus.devices.options import DeviceOptions
+from pegasus.backend import selection
+from pegasus.backend.options import DeviceOptions
 from pegasus.hub.location import is_published
+from pegasus.optim import schedule
 from pegasus.params.schema import Params
-from pegasus.training import schedule
 from pegasus.training.options import ExportOptions, RunOptions, ValidationOptions
 
 if TYPE_CHECKING:
@@ -49,6 +50,7 @@ def create_estimator(
     export_format: Sequence[str] = (),
     export_when: str = ExportOptions.export_when,
     keep_export_max: int = ExportOptions.keep_export_max,
+    engine: str = DeviceOptions.engine,
 ) -> "Estimator":
     """Each argument means what the train flag of its name does. Nothing is written yet."""
     options = RunOptions(
@@ -58,12 +60,13 @@ def create_estimator(
             use_tpu,
             num_shards,
             iterations_per_loop,
-            False if eager and xla is None and not use_tpu else xla,
+            False if eager and xla is None and not use_tpu and engine != "jax" else xla,
             device,
             cpu_replicas,
             tpu_zone or "",
             gcp_project or "",
             connect_timeout_secs,
+            engine,
         ),
         validation=ValidationOptions(
             eval_every_steps=eval_every_steps,
@@ -91,12 +94,12 @@ def create_estimator(
         params.for_evaluation().validate()
     schedule.check(params)
     if use_tpu:
-        tpu_runtime.check_params(params)
-    tpu_runtime.prepare(options.device)
-    # TensorFlow takes seconds to import, so the mistakes above are reported without it.
+        selection.check_tpu_params(params)
+    prepared = selection.prepared(options.device, join_hosts=True)
+    # The rest of the package is slow to import, so the mistakes above are reported without it.
     from pegasus.training.estimator import Estimator
 
-    return Estimator(params, options)
+    return Estimator(params, dataclasses.replace(options, device=prepared))
 
 
 def _listed(names: Sequence[str]) -> list[str]:

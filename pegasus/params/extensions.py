@@ -29,6 +29,7 @@ _TYPES = {kind.__name__: kind for kind in (bool, int, float, str)}
 class Extension:
     function: Callable[..., Any]
     defaults: dict[str, Any]  # Of its own params, each as NAME.ARGUMENT.
+    engines: tuple[str, ...] = ()  # Those that a model runs on.
 
     def given(self, values: Mapping[str, Any]) -> Callable[..., Any]:
         """Returns the function with its own params filled in."""
@@ -52,7 +53,9 @@ class Registry:
     def is_a_users(self, name: str) -> bool:
         return name in self._registered
 
-    def register(self, name: str, *, built_in: bool = False) -> Callable[[Function], Function]:
+    def register(
+        self, name: str, *, built_in: bool = False, engines: tuple[str, ...] = ()
+    ) -> Callable[[Function], Function]:
         entries = self.built_in if built_in else self._registered
         if not isinstance(name, str):
             raise UserError(
@@ -64,7 +67,7 @@ class Registry:
                 raise UserError(
                     f'A {self.kind} "{name}" is registered already. Choose another name.'
                 )
-            entries[name] = Extension(function, _own_defaults(name, function))
+            entries[name] = Extension(function, _own_defaults(name, function), engines)
             return function
 
         return decorate

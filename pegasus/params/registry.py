@@ -2,7 +2,7 @@
 
 import copy
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from pegasus.errors import UserError, suggest
 from pegasus.params import extensions, overrides
@@ -23,9 +23,14 @@ def register_dataset(name: str) -> Callable[[Function], Function]:
     return extensions.DATASETS.register(name)
 
 
-def register_model(name: str) -> Callable[[Function], Function]:
+def register_model(
+    name: str, *, engines: Iterable[str] = ("tensorflow",)
+) -> Callable[[Function], Function]:
     """Decorates a function from the params and the vocabulary's number of ids to a model."""
-    return extensions.MODELS.register(name)
+    listed = (engines,) if isinstance(engines, str) else tuple(engines)
+    if not listed or not set(listed) <= {"tensorflow", "jax"}:
+        raise UserError(f'engines must list "tensorflow", "jax" or both, not {listed}.')
+    return extensions.MODELS.register(name, engines=listed)
 
 
 def register_schedule(name: str) -> Callable[[Function], Function]:

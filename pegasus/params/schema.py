@@ -183,6 +183,9 @@ class Params:
         "training", 0.0, "Above 0, a longer gradient is scaled to this.", at_least=0
     )
     dropout: float = param("training", 0.1, "Dropout rate.", at_least=0, below=1)
+    attention_dropout: float = param(
+        "training", -1.0, "Its rate on attention weights. -1: the same.", at_least=-1, below=1
+    )
     label_smoothing: float = param("either", 0.1, "Mass spread over all ids.", at_least=0, below=1)
     weight_averaging_decay: float = param(
         "training",
@@ -210,6 +213,13 @@ class Params:
     )
     remat: bool = param(
         "training", False, "Recompute each layer's activations for the gradient.", free=True
+    )
+    attention: str = param(
+        "either",
+        "auto",
+        "fused, plain, or auto for fused in 16-bit training where that keeps the result.",
+        choices=("auto", "fused", "plain"),
+        free=True,
     )
 
     task_id: int = param(
@@ -348,6 +358,10 @@ class Params:
         return self.dev_share if is_named or not self.dev_pattern else 0.0
 
     @property
+    def attention_dropout_rate(self) -> float:
+        return self.dropout if self.attention_dropout < 0 else self.attention_dropout
+
+    @property
     def compute_type(self) -> str:
         return "bfloat16" if self.use_bfloat16 else "float16" if self.use_float16 else "float32"
 
@@ -405,6 +419,8 @@ class Params:
             raise UserError("task_id is for a model with add_task_id=true. Remove it.")
         if self.bucket_decode_len and not self.length_bucket_size:
             raise UserError("bucket_decode_len is for a model with length_bucket_size. Remove it.")
+        if -1 < self.attention_dropout < 0:
+            raise UserError("attention_dropout must be a rate, or -1 to follow dropout.")
         if self.use_bfloat16 and self.use_float16:
             raise UserError("use_bfloat16 and use_float16 cannot both be on. Turn one off.")
         if self.top_k and self.top_p:

@@ -1,12 +1,15 @@
 """Runs in the toolchain: turns the trainer's own step into HLO, with TensorFlow's TPU kernels."""
 
 import json
+import math
 import pathlib
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from pegasus.backend import tf
+from pegasus.backend.loop import CUE_SPEC
+from pegasus.backend.tensorflow.loop import tensor_specs
 from pegasus.data.packing import FixedLayout
 from pegasus.decoding.search import Search, Settings
 from pegasus.models.interface import Model, weight_signature
@@ -14,7 +17,7 @@ from pegasus.models.selection import build_model
 from pegasus.params import modules, saved
 from pegasus.params.schema import Params
 from pegasus.text.vocabulary import Vocabulary
-from pegasus.training.replica import CUE_SPEC, Replica
+from pegasus.training.replica import Replica
 from pegasus.training.step import Step
 
 # A function, its arguments, and how many of the first tensors among those it replaces.
@@ -25,7 +28,7 @@ def training(model: Model, params: Params, num_shards: int, devices: int, compil
     """In the largest shape that a run with these params can choose."""
     layout = FixedLayout(params.examples_at_once, params.max_input_len, params.max_target_len)
     step = Step(model, params, params.batch_size * num_shards)
-    replica = Replica(step, layout, devices, at_once=1, jit=False)
+    replica = Replica(step, layout, devices)
 
     def all_reduce(tensor: tf.Tensor) -> tf.Tensor:
         # The op that TPUStrategy emits.
@@ -33,7 +36,8 @@ def training(model: Model, params: Params, num_shards: int, devices: int, compil
 
     def take_step(*arguments: Any) -> Any:
         state, share, cue = arguments
-        return replica.take_step(state, share, cue, lambda x: tf.nest.map_structure(all_reduce, x))
+        totals = tf.nest.map_structure(all_reduce, replica.accumulate(state, share, cue))
+        return replica.update(state, totals, cue)
 
     return take_step, [replica.state_spec, replica.share_spec, CUE_SPEC], len(replica.state_spec)
 
@@ -55,6 +59,7 @@ def main() -> None:
         function, specs, donated = training(model, params, *sizes)
     else:
         function, specs, donated = decoding(model, params)
+    specs = tensor_specs(specs)
 
     @tf.function(jit_compile=True, autograph=False)
     def flat(*tensors: tf.Tensor) -> Any:
@@ -62,7 +67,7 @@ def main() -> None:
 
     lowered = flat.experimental_get_compiler_ir(*tf.nest.flatten(specs))
     pathlib.Path(request["hlo"]).write_bytes(lowered(stage="hlo_serialized", platform_name="TPU"))
-    size = sum(spec.shape.num_elements() for spec in weight_signature(model).values())
+    size = sum(math.prod(spec.shape) for spec in model.weight_specs().values())
     print(json.dumps({"parameters": size, "donated": donated}))
 
 

@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Iterable
 from typing import Any
 
-from pegasus import files
+from pegasus import environment, files
 from pegasus.errors import UserError
 
 _log = logging.getLogger(__name__)
@@ -34,9 +34,8 @@ _OFFLINE = {
 
 def directory() -> pathlib.Path:
     """Named after the pins, so that an upgrade never meets a stale one."""
-    cache = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or pathlib.Path.home() / ".cache")
     pins = hashlib.sha256(_REQUIREMENTS.read_bytes()).hexdigest()[:12]
-    return cache.absolute() / "pegasus-trainer" / f"preflight-{pins}"
+    return environment.cache_directory() / f"preflight-{pins}"
 
 
 def is_ready() -> bool:
@@ -106,8 +105,8 @@ def _python() -> str:
 
 
 def _install(*command: str | pathlib.Path) -> None:
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    result = subprocess.run(command, env=variables, capture_output=True, text=True)
     if result.returncode:
         raise UserError(
             f"Installing the TPU compiler failed:\n{result.stderr[-2000:].strip()}\n"

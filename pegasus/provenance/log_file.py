@@ -38,8 +38,7 @@ class LogFile(logging.Handler):
         with self.lock, contextlib.suppress(UserError, Failure), files.reported("log", ""):
             if self._path and self._lines:
                 self._written = time.monotonic()
-                with self._path.open("ab") as file:
-                    file.write("".join(self._lines).encode(errors="backslashreplace"))
+                files.append(self._path, "".join(self._lines).encode(errors="backslashreplace"))
                 self._lines.clear()
 
     @contextlib.contextmanager

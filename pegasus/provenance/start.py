@@ -9,8 +9,8 @@ import sys
 from typing import Any
 
 from pegasus import files, redaction
+from pegasus.backend.device import Device
 from pegasus.checkpoints.run_directory import RunDirectory
-from pegasus.devices.device import Device
 from pegasus.provenance import checkout
 from pegasus.provenance.log_file import LogFile, timestamp
 
@@ -29,6 +29,7 @@ def record(
         "git": git.facts if git else None,
         "devices": {
             "names": device.descriptions,
+            "engine": device.library,
             "kernels": device.kernels,
             "replicas": device.replicas,
             "hosts": len(device.hosts),

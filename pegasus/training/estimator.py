@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 from pegasus import files
+from pegasus.backend.selection import open_device
 from pegasus.checkpoints import lock
 from pegasus.checkpoints.checkpoint_list import find_checkpoint
 from pegasus.checkpoints.origin import Origin
@@ -21,7 +22,6 @@ from pegasus.data import index_cache, sampling, sources
 from pegasus.data.blocks import Source
 from pegasus.data.infeed import InputFn
 from pegasus.decoding.predictor import Predictor, Tally
-from pegasus.devices.selection import open_device
 from pegasus.errors import UserError
 from pegasus.evaluation import sets
 from pegasus.evaluation.evaluator import Evaluator
@@ -191,7 +191,7 @@ class Estimator:
 
     def _open(self, prefix: files.Path) -> TrainedModel:
         averaged = None if self._params.weight_averaging_decay else False
-        return TrainedModel.open(prefix, self._params.for_evaluation(), averaged)
+        return TrainedModel.open(prefix, self._params.for_evaluation(), averaged, self._device)
 
 
 def _require_mode(input_fn: InputFn, mode: str) -> None:

@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from pegasus.backend.loop import Feed
 from pegasus.data.examples import Example
 from pegasus.data.packing import MicroBatch
 from pegasus.models.interface import Model
@@ -29,17 +30,6 @@ class PackedStep(NamedTuple):
     @property
     def slots(self) -> int:
         return sum(side[0].size for share in self.shares for batch in share for side in batch)
-
-
-class Feed(NamedTuple):
-    """For S steps on the R replicas of this process, with M micro-batches in all."""
-
-    data: np.ndarray  # int32: each micro-batch's inputs and then its targets, flattened.
-    starts: np.ndarray  # int32 [M + 1]: where each micro-batch begins in `data`.
-    shapes: np.ndarray  # int32 [M, 3]: rows, input width and target width.
-    first_micro_batch: np.ndarray  # int32 [S * R + 1]
-    real_tokens: np.ndarray  # int32 [S, 2]: of the inputs and of the targets, on all hosts.
-    learning_rates: np.ndarray  # float32 [S]
 
 
 class Call(NamedTuple):

@@ -3,9 +3,9 @@
 import logging
 import math
 
+from pegasus.backend.loop import Outcome
 from pegasus.checkpoints import bundles
 from pegasus.errors import UserError
-from pegasus.training.device_loop import Outcome
 from pegasus.training.feed import Call
 from pegasus.training.plan import Plan
 

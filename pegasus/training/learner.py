@@ -7,16 +7,18 @@ import logging
 import math
 from collections.abc import Callable, Iterator
 
+from pegasus.backend.device import Device
+from pegasus.backend.loop import Loop, Outcome
 from pegasus.data.examples import ExampleEncoder
 from pegasus.data.infeed import InputFn
+from pegasus.data.packing import Layout
 from pegasus.data.reader import ExampleReader
-from pegasus.devices.device import Device
 from pegasus.models.interface import Model
-from pegasus.models.selection import failures_blamed
+from pegasus.models.selection import failures_blamed, for_device
 from pegasus.text.vocabulary import Vocabulary
 from pegasus.training import feed
-from pegasus.training.device_loop import DeviceLoop, Outcome
 from pegasus.training.plan import Plan
+from pegasus.training.replica import Replica
 from pegasus.training.state import TrainState
 from pegasus.training.step import Step
 
@@ -31,14 +33,21 @@ class Learner:
         params, specs = plan.params, model.weight_specs()
         size = sum(math.prod(spec.shape) for spec in specs.values())
         _log.info("Building a model of %s parameters in %s.", f"{size:,}", params.compute_type)
-        step = Step(model, params, plan.global_batch_size)
-        self.state = TrainState(step, plan.origin, device.strategy)
+        step = Step(
+            for_device(model, params, device, training=True), params, plan.global_batch_size
+        )
+        self.state = TrainState(step, plan.origin, device)
         plan.origin.report(params, specs)
         if plan.origin.resumes and plan.options.train_init_checkpoint:
             _log.warning("The run has its own checkpoint, so --train_init_checkpoint is not read.")
-        self._loop_for = functools.lru_cache(maxsize=1)(
-            functools.partial(DeviceLoop, step, self.state, device, eager=plan.options.eager)
-        )
+        state, eager = self.state, plan.options.eager
+
+        @functools.lru_cache(maxsize=1)
+        def loop_for(layout: Layout) -> Loop:
+            replica = Replica(step, layout, device.replicas, device.tasks_at_once)
+            return state.variables.loop(replica, eager)
+
+        self._loop_for = loop_for
 
     @contextlib.contextmanager
     def fed(
@@ -72,6 +81,7 @@ class Learner:
         self, call: feed.Call, on_progress: Callable[[int], None], wants_to_stop: Callable[[], bool]
     ) -> Outcome:
         """Is called while the learner is `fed`."""
-        outcome = self._loop.run(call.feed, on_progress, wants_to_stop)
+        outcome = self._loop.run(call.feed, self.state.step, on_progress, wants_to_stop)
+        self.state.step += outcome.steps
         self.state.examples_seen = call.positions[outcome.steps - 1]
         return outcome

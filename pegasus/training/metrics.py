@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Callable, Mapping
 
+from pegasus.backend.loop import Outcome
 from pegasus.checkpoints.boards import Boards
 from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.progress import Progress
-from pegasus.training.device_loop import Outcome
 from pegasus.training.feed import Call
 from pegasus.training.speed import Speedometer
 from pegasus.training.sums import Sums

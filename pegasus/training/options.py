@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from pegasus.devices.options import DeviceOptions
+from pegasus.backend.options import DeviceOptions
 from pegasus.errors import UserError, require_at_least, suggest
 from pegasus.evaluation import names, sets
 from pegasus.export import formats

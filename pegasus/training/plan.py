@@ -13,10 +13,10 @@ from pegasus.checkpoints.origin import Origin
 from pegasus.data.blocks import Source
 from pegasus.errors import UserError
 from pegasus.gaps import stop_words
+from pegasus.optim.schedule import Schedule
 from pegasus.params.pretrain_params import PretrainParams
 from pegasus.params.schema import Params
 from pegasus.training.options import RunOptions
-from pegasus.training.schedule import Schedule
 
 _log = logging.getLogger(__name__)
 

@@ -5,15 +5,16 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from pegasus.backend import tf
+from pegasus.backend.device import Device
+from pegasus.backend.ops import Tensor
 from pegasus.checkpoints import bundles
 from pegasus.checkpoints.origin import Origin
-from pegasus.training import loss_scale
+from pegasus.optim import loss_scale
 from pegasus.training.step import Step
 
 
 class TrainState:
-    def __init__(self, step: Step, origin: Origin, strategy: tf.distribute.Strategy) -> None:
+    def __init__(self, step: Step, origin: Origin, device: Device) -> None:
         specs, shapes, bundle = step.model.weight_specs(), step.state_shapes(), origin.bundle
         # A resume may turn averaging or float16 on, and so bring state that was not saved.
         optional = {*loss_scale.FIRST_VALUES, *(name + bundles.AVERAGE for name in specs)}
@@ -30,9 +31,8 @@ class TrainState:
             rng = np.random.default_rng([step.params.seed, zlib.crc32(name.encode())])
             return np.asarray(specs[name].initializer(rng, specs[name].shape), np.float32)
 
-        with strategy.scope():
-            self.variables = {name: tf.Variable(first_value(name)) for name in shapes}
-        self._strategy, self._weight_names = strategy, list(specs)
+        self.variables = device.variables((name, first_value(name)) for name in shapes)
+        self._names, self._weight_names = list(shapes), list(specs)
         self.averaged = step.params.weight_averaging_decay > 0
         self.step = origin.counter(bundles.STEP)
         # The original kept no place in the data, so its runs go on from where ours would be.
@@ -40,25 +40,19 @@ class TrainState:
             bundles.EXAMPLES_SEEN, self.step * step.global_batch_size
         )
 
-    def weights_to_evaluate(self) -> dict[str, tf.Tensor]:
+    def weights_to_evaluate(self) -> dict[str, Tensor]:
         suffix = bundles.AVERAGE if self.averaged else ""
-        return {name: self._value(name + suffix) for name in self._weight_names}
+        return {name: self.variables.value(name + suffix) for name in self._weight_names}
 
     def is_finite(self) -> bool:
         """Looks at squares, since a weight whose square overflows ruins the next step as well."""
-        return all(np.isfinite(tf.nn.l2_loss(self._value(name))) for name in self._weight_names)
+        return self.variables.squares_are_finite(self._weight_names)
 
-    def snapshot(self, progress: Mapping[str, float]) -> dict[str, tf.Tensor]:
+    def snapshot(self, progress: Mapping[str, float]) -> dict[str, Tensor]:
         """Returns a checkpoint's tensors in this host's memory, which later steps leave alone."""
-        values = {name: self._value(name) for name in self.variables}
-        with tf.device("CPU"):
-            counts = {k: tf.constant(v, tf.float64) for k, v in progress.items() if v}
-            return {
-                bundles.STEP: tf.constant(self.step, tf.int64),
-                bundles.EXAMPLES_SEEN: tf.constant(self.examples_seen, tf.int64),
-                **{bundles.PROGRESS + name: count for name, count in counts.items()},
-                **{name: tf.identity(value) for name, value in values.items()},
-            }
-
-    def _value(self, name: str) -> tf.Tensor:
-        return self._strategy.experimental_local_results(self.variables[name])[0].value()
+        return {
+            bundles.STEP: np.array(self.step, np.int64),
+            bundles.EXAMPLES_SEEN: np.array(self.examples_seen, np.int64),
+            **{bundles.PROGRESS + k: np.array(v, np.float64) for k, v in progress.items() if v},
+            **self.variables.on_host(self._names),
+        }

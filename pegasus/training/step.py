@@ -8,17 +8,17 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Protocol
 
-from pegasus.backend import tf
+from pegasus.backend import ops
+from pegasus.backend.loop import State
+from pegasus.backend.ops import Tensor
 from pegasus.checkpoints.bundles import AVERAGE
 from pegasus.models import loss
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Model, Rows, Weights
+from pegasus.optim import averaging, loss_scale
+from pegasus.optim.adafactor import Adafactor
+from pegasus.optim.adamw import AdamW
 from pegasus.params.schema import Params
-from pegasus.training import averaging, loss_scale
-from pegasus.training.adafactor import Adafactor
-from pegasus.training.adamw import AdamW
-
-State = Mapping[str, tf.Tensor]
 
 
 class Optimizer(Protocol):
@@ -26,8 +26,8 @@ class Optimizer(Protocol):
         """Of its own state, which starts at zero."""
 
     def update(
-        self, state: State, gradients: Weights, step: tf.Tensor, learning_rate: tf.Tensor
-    ) -> dict[str, tf.Tensor]:
+        self, state: State, gradients: Weights, step: Tensor, learning_rate: Tensor
+    ) -> dict[str, Tensor]:
         """Returns new weights and slots."""
 
 
@@ -55,50 +55,55 @@ class Step:
         )
 
     def gradients(
-        self, state: State, inputs: Rows, targets: Rows, key: tf.Tensor, loss_pieces: int = 1
-    ) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
+        self, state: State, inputs: Rows, targets: Rows, key: Tensor, loss_pieces: int = 1
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         """Returns one micro-batch's summed loss, and its gradients times the loss scale."""
         params, scale = self.params, state.get(loss_scale.SCALE, 1.0)
-        model = self.model.for_training(tf.as_dtype(params.compute_type), params.remat)
+        model = self.model.for_training(ops.as_dtype(params.compute_type), params.remat)
         weights = {name: state[name] for name in model.weight_specs()}
         # A bound on the examples here that comes from shapes alone, as XLA needs.
-        most_examples = tf.minimum(self.global_batch_size, tf.size(targets.ids))
-        dropout = Dropout(params.dropout, key, most_examples)
-        with tf.GradientTape() as tape:
-            tape.watch(weights)
-            scaled = loss.summed_loss(
+        slots = ops.size(targets.ids)
+        most_examples = (min if isinstance(slots, int) else ops.minimum)(
+            self.global_batch_size, slots
+        )
+        dropout = Dropout(params.dropout, key, most_examples, params.attention_dropout_rate)
+
+        def scaled_loss(weights: Weights) -> Tensor:
+            return loss.summed_loss(
                 model, weights, inputs, targets, params.label_smoothing, dropout, loss_pieces, scale
             )
-        # A user's model may leave a weight unused, or look rows of one up.
-        gradients = tape.gradient(scaled, weights, unconnected_gradients="zero")
-        return scaled / scale, {name: tf.convert_to_tensor(g) for name, g in gradients.items()}
+
+        scaled, gradients = ops.value_and_gradient(scaled_loss, weights)
+        return scaled / scale, gradients
 
     def update(
         self,
         state: State,
-        summed_loss: tf.Tensor,
+        summed_loss: Tensor,
         summed_gradients: Weights,
-        target_tokens: tf.Tensor,
-        step: tf.Tensor,
-        learning_rate: tf.Tensor,
-    ) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
+        target_tokens: Tensor,
+        step: Tensor,
+        learning_rate: Tensor,
+    ) -> tuple[dict[str, Tensor], Tensor]:
         """Returns the state that follows a whole step, and the norm of its gradient.
 
         If the loss or the norm is not finite, the norm is NaN and the weights stay as they were.
         """
-        share = 1 / (tf.cast(target_tokens, tf.float32) * state.get(loss_scale.SCALE, 1.0))
+        share = 1 / (ops.cast(target_tokens, "float32") * state.get(loss_scale.SCALE, 1.0))
         gradients = {name: summed * share for name, summed in summed_gradients.items()}
-        norm = tf.linalg.global_norm(list(gradients.values()))
-        finite = tf.math.is_finite(norm + summed_loss)
+        norm = ops.global_norm(gradients.values())
+        finite = ops.isfinite(norm + summed_loss)
         if most := self.params.max_gradient_norm:
-            gradients = {name: g * (most / tf.maximum(norm, most)) for name, g in gradients.items()}
+            gradients = {
+                name: g * (most / ops.maximum(norm, most)) for name, g in gradients.items()
+            }
         moved = self._optimizer.update(state, gradients, step, learning_rate)
         if decay := self.params.weight_decay:
-            for name in (name for name in gradients if state[name].shape.rank > 1):
+            for name in (name for name in gradients if state[name].ndim > 1):
                 moved[name] -= learning_rate * decay * state[name]
         if decay := self.params.weight_averaging_decay:
             moved |= averaging.update({**state, **moved}, gradients, step, decay)
-        new_state = {name: tf.where(finite, value, state[name]) for name, value in moved.items()}
+        new_state = {name: ops.where(finite, value, state[name]) for name, value in moved.items()}
         if self.params.use_float16:
             new_state |= loss_scale.update(state, finite)
-        return new_state, tf.where(finite, norm, float("nan"))
+        return new_state, ops.where(finite, norm, float("nan"))

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from pegasus.training.device_loop import Outcome
+from pegasus.backend.loop import Outcome
 from pegasus.training.feed import Call
 
 

@@ -7,7 +7,6 @@ import logging
 from collections.abc import Iterator
 
 from pegasus import files
-from pegasus.backend import quietly, tf
 from pegasus.checkpoints import bundles
 from pegasus.checkpoints.saver import Saver
 from pegasus.checkpoints.trained import TrainedModel
@@ -40,7 +39,7 @@ class Trainer:
         self._learner, self._plan, self._validation = learner, plan, validation
         self._state, self._hosts = learner.state, learner.device.hosts
         self._options, self._run = plan.options, plan.origin.run
-        self._saver = Saver(self._run, plan.options.keep_checkpoint_max)
+        self._saver = Saver(self._run, plan.options.keep_checkpoint_max, learner.device)
         self._saved_step = self._state.step if plan.origin.resumes else None
         self._health = Health(plan, learner.model.num_ids)
 
@@ -133,14 +132,15 @@ class Trainer:
         if not (every and step % every == 0 and self._hosts.is_chief):
             yield
             return
-        with speed.paused(), quietly():
-            tf.profiler.experimental.start(str(self._run.path))
+        device = self._learner.device
+        with speed.paused():
+            stop = device.start_profile(self._run.path)
         try:
-            with tf.profiler.experimental.Trace("train", step_num=step, _r=1):
+            with device.step_marked(step):
                 yield
         finally:
-            with speed.paused(), self._run.writing(), quietly():
-                tf.profiler.experimental.stop()
+            with speed.paused(), self._run.writing():
+                stop()
         _log.info("Traced step %d, in %s.", step, self._run.path / "plugins/profile")
 
     def _evaluate(self, speed: Speedometer, stop: StopRequest) -> None:

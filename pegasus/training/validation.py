@@ -4,11 +4,11 @@ import logging
 from typing import Any
 
 from pegasus import files
+from pegasus.backend.device import Device
 from pegasus.checkpoints.boards import Boards
 from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.checkpoints.trained import TrainedModel
 from pegasus.data import sources
-from pegasus.devices.device import Device
 from pegasus.errors import UserError
 from pegasus.evaluation import console, evaluator, sets, settings
 from pegasus.evaluation.tensorboard import tagged

@@ -4,7 +4,8 @@ import dataclasses
 import math
 from collections.abc import Mapping
 
-from pegasus.backend import tf
+from pegasus.backend import ops
+from pegasus.backend.ops import Tensor
 
 _MEAN, _SQUARE = "/Adam", "/Adam_1"
 # Not the run's step, since a step that is skipped adds nothing to the means.
@@ -23,20 +24,20 @@ class AdamW:
 
     def update(
         self,
-        state: Mapping[str, tf.Tensor],
-        gradients: Mapping[str, tf.Tensor],
-        step: tf.Tensor,
-        learning_rate: tf.Tensor,
-    ) -> dict[str, tf.Tensor]:
+        state: Mapping[str, Tensor],
+        gradients: Mapping[str, Tensor],
+        step: Tensor,
+        learning_rate: Tensor,
+    ) -> dict[str, Tensor]:
         new_state = {_UPDATES: state[_UPDATES] + 1}
         mean_mass, square_mass = (
-            -tf.math.expm1(new_state[_UPDATES] * math.log(beta)) if beta else 1.0
+            -ops.expm1(new_state[_UPDATES] * math.log(beta)) if beta else 1.0
             for beta in (self.beta1, self.beta2)
         )
         for name, gradient in gradients.items():
             mean = self.beta1 * state[name + _MEAN] + (1 - self.beta1) * gradient
-            square = self.beta2 * state[name + _SQUARE] + (1 - self.beta2) * tf.square(gradient)
-            direction = mean / (tf.sqrt(square / square_mass) + self.epsilon)
+            square = self.beta2 * state[name + _SQUARE] + (1 - self.beta2) * ops.square(gradient)
+            direction = mean / (ops.sqrt(square / square_mass) + self.epsilon)
             new_state[name] = state[name] - direction * (learning_rate / mean_mass)
             new_state |= {name + _MEAN: mean, name + _SQUARE: square}
         return new_state

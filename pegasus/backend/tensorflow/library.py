@@ -1,4 +1,4 @@
-"""Imports TensorFlow tuned and quiet. Every other module takes `tf` from here."""
+"""Imports TensorFlow tuned and quiet. Every other module gets `tf` by way of this one."""
 
 import contextlib
 import functools
@@ -35,8 +35,19 @@ def quietly() -> Iterator[None]:
             os.close(stderr)
 
 
+@contextlib.contextmanager
+def _jax_hidden() -> Iterator[None]:
+    """TensorFlow Lite's converter would import JAX, which adds a second to every start."""
+    is_hidden = sys.modules.setdefault("jax", None) is None  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if is_hidden:
+            del sys.modules["jax"]
+
+
 environment.set_defaults()
-with quietly():
+with quietly(), _jax_hidden():
     import tensorflow as tf  # noqa: TID251
 
     tf.config.list_physical_devices()  # The first look for GPUs is noisy too.

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from pegasus.devices.options import DeviceOptions
-from pegasus.devices.tpu_runtime import INSTALL
+from pegasus.backend.options import DeviceOptions
+from pegasus.backend.tensorflow.tpu_runtime import INSTALL
 from pegasus.errors import UserError
 
 _log = logging.getLogger(__name__)

@@ -6,7 +6,8 @@ There is no momentum, and every matrix is factored.
 import dataclasses
 from collections.abc import Mapping
 
-from pegasus.backend import tf
+from pegasus.backend import ops
+from pegasus.backend.ops import Tensor
 
 _DECAY_POWER = -0.8
 _SQUARE_FLOOR = 1e-30
@@ -27,37 +28,37 @@ class Adafactor:
 
     def update(
         self,
-        state: Mapping[str, tf.Tensor],
-        gradients: Mapping[str, tf.Tensor],
-        step: tf.Tensor,
-        learning_rate: tf.Tensor,
-    ) -> dict[str, tf.Tensor]:
+        state: Mapping[str, Tensor],
+        gradients: Mapping[str, Tensor],
+        step: Tensor,
+        learning_rate: Tensor,
+    ) -> dict[str, Tensor]:
         """Returns new weights and accumulators. `step` counts the updates made before this one."""
-        decay = 1 - tf.cast(step + 1, tf.float32) ** _DECAY_POWER
+        decay = 1 - ops.cast(step + 1, "float32") ** _DECAY_POWER
         new_state = {}
         for name, gradient in gradients.items():
-            square = tf.square(gradient)
-            factored = gradient.shape.rank == 2
-            means = [tf.reduce_mean(square, 1), tf.reduce_mean(square, 0)] if factored else [square]
+            square = ops.square(gradient)
+            factored = gradient.ndim == 2
+            means = [ops.mean(square, 1), ops.mean(square, 0)] if factored else [square]
             slots = {
                 slot: decay * state[slot] + (1 - decay) * (mean + _SQUARE_FLOOR)
                 for slot, mean in zip(self.slot_shapes({name: gradient.shape}), means, strict=True)
             }
             if factored:
                 rows, columns = slots.values()
-                row_scale = tf.math.rsqrt(rows / tf.reduce_mean(rows))
-                direction = gradient * row_scale[:, None] * tf.math.rsqrt(columns)
+                row_scale = ops.rsqrt(rows / ops.mean(rows))
+                direction = gradient * row_scale[:, None] * ops.rsqrt(columns)
             else:
                 (variances,) = slots.values()
-                direction = gradient * tf.math.rsqrt(variances)
+                direction = gradient * ops.rsqrt(variances)
             size = learning_rate
             if self.relative_rate:
-                size *= tf.maximum(_rms(state[name]), _WEIGHT_SIZE_FLOOR)
-            new_state[name] = state[name] - direction * (size / tf.maximum(1.0, _rms(direction)))
+                size *= ops.maximum(_rms(state[name]), _WEIGHT_SIZE_FLOOR)
+            new_state[name] = state[name] - direction * (size / ops.maximum(1.0, _rms(direction)))
             new_state.update(slots)
         return new_state
 
 
-def _rms(x: tf.Tensor) -> tf.Tensor:
+def _rms(x: Tensor) -> Tensor:
     # Axis by axis: one running float32 sum over 98 million values would lose accuracy.
-    return tf.sqrt(tf.reduce_mean(tf.reduce_mean(tf.square(x), axis=-1 if x.shape.rank else None)))
+    return ops.sqrt(ops.mean(ops.mean(ops.square(x), axis=-1 if x.ndim else None)))

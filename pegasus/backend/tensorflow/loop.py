@@ -1,18 +1,14 @@
-"""The inner loop: one traced function that takes any number of steps on all the replicas."""
+"""The inner loop on TensorFlow: one traced function takes any number of steps on all replicas."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
-from pegasus.backend import tf, without_grappler
-from pegasus.data.packing import Layout
-from pegasus.devices.device import Device
-from pegasus.training.feed import Feed
-from pegasus.training.replica import Cue, Replica, Share
-from pegasus.training.state import TrainState
-from pegasus.training.step import Step
+from pegasus.backend.loop import CUE_SPEC, Cue, Feed, Outcome, ReplicaStep, Share
+from pegasus.backend.ops import Spec
+from pegasus.backend.tensorflow.library import tf, without_grappler
 
 _POLL_SECONDS = 0.25
 _FEED_SPEC = Feed(
@@ -27,58 +23,91 @@ _FEED_SPEC = Feed(
 _RUN_OPTIONS = tf.distribute.RunOptions(experimental_enable_dynamic_batch_size=False)
 
 
-class Outcome(NamedTuple):
-    """The arrays have an entry for each step taken."""
+def tensor_specs(nest: Any) -> Any:
+    """Returns the nest with a tf.TensorSpec for each `Spec`."""
+    if isinstance(nest, Spec):
+        return tf.TensorSpec(*nest)
+    if isinstance(nest, dict):
+        return {name: tensor_specs(member) for name, member in nest.items()}
+    if isinstance(nest, list | tuple):
+        return getattr(type(nest), "_make", type(nest))(map(tensor_specs, nest))
+    return nest
 
-    summed_losses: np.ndarray
-    gradient_norms: np.ndarray  # NaN for a step that was skipped.
 
-    @property
-    def steps(self) -> int:
-        return len(self.summed_losses)
+class TensorFlowVariables:
+    def __init__(
+        self,
+        strategy: tf.distribute.Strategy,
+        own_replicas: range,
+        jit: bool,
+        first_values: Iterable[tuple[str, np.ndarray]],
+    ) -> None:
+        """`jit` has XLA compile each of a step's two functions on its own."""
+        self.strategy, self.own_replicas, self.jit = strategy, own_replicas, jit
+        with strategy.scope():
+            self.state = {name: tf.Variable(value) for name, value in first_values}
+
+    def value(self, name: str) -> tf.Tensor:
+        return self.strategy.experimental_local_results(self.state[name])[0].value()
+
+    def on_host(self, names: Iterable[str]) -> dict[str, tf.Tensor]:
+        values = {name: self.value(name) for name in names}
+        with tf.device("CPU"):
+            return {name: tf.identity(value) for name, value in values.items()}
+
+    def squares_are_finite(self, names: Iterable[str]) -> bool:
+        return all(np.isfinite(tf.nn.l2_loss(self.value(name))) for name in names)
+
+    def loop(self, step: ReplicaStep, eager: bool = False) -> "TensorFlowLoop":
+        return TensorFlowLoop(step, self, eager)
 
 
-class DeviceLoop:
+class TensorFlowLoop:
     """Its input is tensors and it calls no Python, so it can run on a pod's worker."""
 
-    def __init__(
-        self, step: Step, state: TrainState, device: Device, layout: Layout, eager: bool = False
-    ) -> None:
-        self._state, self._device, self._eager = state, device, eager
-        # A TPU compiles the replica's whole step. Elsewhere the all-reduce must stay outside.
-        jit = device.xla and device.kind != "TPU"
-        self._replica = Replica(step, layout, device.replicas, device.tasks_at_once, jit, eager)
-        with tf.device(device.host_cpu):
+    def __init__(self, step: ReplicaStep, variables: TensorFlowVariables, eager: bool) -> None:
+        self._variables, self._eager = variables, eager
+        self._share_spec = tensor_specs(step.share_spec)
+        # The CPU beside the first device, which on a pod is not this machine's.
+        first = tf.DeviceSpec.from_string(variables.strategy.extended.worker_devices[0])
+        self._host_cpu = first.replace(device_type="CPU", device_index=0).to_string()
+        with tf.device(self._host_cpu):
             self._stop, self._done = tf.Variable(0.0), tf.Variable(0, dtype=tf.int64)
-        self._call = self._steps
-        if not eager:
+
+        def traced(function: Callable[..., Any], *specs: Any, jit: bool = False) -> Any:
+            if eager:
+                return function
             # A concrete function cannot be traced again, whatever it is fed.
-            steps = tf.function(self._steps, autograph=False)
-            self._call = steps.get_concrete_function(_FEED_SPEC, tf.TensorSpec([], tf.int32))
+            general = tf.function(function, jit_compile=jit or None, autograph=False)
+            return general.get_concrete_function(*tensor_specs(specs))
+
+        # The two heavy parts are traced once for all replicas.
+        state, jit = step.state_spec, variables.jit
+        self._accumulate = traced(step.accumulate, state, step.share_spec, CUE_SPEC, jit=jit)
+        self._update = traced(step.update, state, step.totals_spec, CUE_SPEC, jit=jit)
+        self._call = traced(self._steps, _FEED_SPEC, CUE_SPEC.step)
 
     def run(
         self,
         feed: Feed,
+        first_step: int,
         on_progress: Callable[[int], None],
         wants_to_stop: Callable[[], bool] = lambda: False,
     ) -> Outcome:
-        """Takes the feed's steps, or once any host wants to stop only the one in hand."""
         self._stop.assign(0)
         self._done.assign(0)
-        first = self._state.step
 
         def call() -> np.ndarray:
-            tensors = Feed(*map(tf.constant, feed)), tf.constant(first)
-            with tf.device(self._device.host_cpu):
+            tensors = Feed(*map(tf.constant, feed)), tf.constant(first_step)
+            with tf.device(self._host_cpu):
                 return np.asarray(self._call(*tensors))
 
         def wait_for(future: Future[np.ndarray]) -> None:
             while wait([future], _POLL_SECONDS).not_done and not wants_to_stop():
-                on_progress(first + int(self._done))
+                on_progress(first_step + int(self._done))
 
         # A debugger follows the main thread.
         losses, norms, _ = (call() if self._eager else self._in_a_thread(call, wait_for)).T
-        self._state.step += len(losses)
         return Outcome(losses, norms)
 
     def _in_a_thread(
@@ -94,7 +123,7 @@ class DeviceLoop:
         return future.result()
 
     def _steps(self, feed: Feed, first_step: tf.Tensor) -> tf.Tensor:
-        strategy, count = self._device.strategy, tf.size(feed.learning_rates)
+        strategy, count = self._variables.strategy, tf.size(feed.learning_rates)
 
         def take_step(done: tf.Tensor, figures: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, ...]:
             stop = self._stop.read_value()
@@ -110,7 +139,7 @@ class DeviceLoop:
             figures = tf.tensor_scatter_nd_update(figures, [[done]], [results[0]])
             return done + 1, figures, results[0][2]
 
-        with tf.device(self._device.host_cpu):
+        with tf.device(self._host_cpu):
             done, figures, _ = tf.while_loop(
                 lambda done, _, votes: (done < count) & (votes == 0),
                 take_step,
@@ -120,26 +149,16 @@ class DeviceLoop:
             return figures[:done]
 
     def _share(self, feed: Feed, step: tf.Tensor, number: int) -> Share:
-        own = self._device.own_replicas
-        at = step * len(own) + own.index(number)
-        first, end = feed.first_micro_batch[at], feed.first_micro_batch[at + 1]
-        data = feed.data[feed.starts[first] : feed.starts[end]]
-        share = Share(
-            data,
-            feed.starts[first:end] - feed.starts[first],
-            feed.shapes[first:end],
-            end - first,
-            tf.constant(number),
-        )
-        return Share(*map(_filled_out, share, self._replica.share_spec))
+        own = self._variables.own_replicas
+        share = feed.share(step * len(own) + own.index(number), tf.constant(number))
+        return Share(*map(_filled_out, share, self._share_spec))
 
     def _on_replica(self, share: Share, cue: Cue) -> tf.Tensor:
-        variables = self._state.variables
+        variables = self._variables.state
         context = tf.distribute.get_replica_context()
         state = {name: variable.read_value() for name, variable in variables.items()}
-        new_state, figures = self._replica.take_step(
-            state, share, cue, lambda values: context.all_reduce("SUM", values)
-        )
+        totals = context.all_reduce("SUM", self._accumulate(state, share, cue))
+        new_state, figures = self._update(state, totals, cue)
         # Every replica has computed the same values, and sets its own copy.
         for name, variable in variables.items():
             variable.assign(new_state[name], read_value=False)

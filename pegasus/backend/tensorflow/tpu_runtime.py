@@ -5,10 +5,9 @@ import importlib.metadata
 import os
 import sys
 
-from pegasus.devices import tpu_chips
-from pegasus.devices.options import DeviceOptions
+from pegasus.backend import tpu_chips
+from pegasus.backend.options import DeviceOptions
 from pegasus.errors import UserError
-from pegasus.params.schema import Params
 
 INSTALL = (
     "In a new environment, run `pip install -r requirements-tpu.txt && pip install --no-deps .`"
@@ -20,13 +19,11 @@ def prepare(options: DeviceOptions) -> None:
     if not options.use_tpu or options.is_remote:
         return
     generation = tpu_chips.generation()
-    if not generation:
-        raise UserError(
-            "--use_tpu, but this machine has no TPU. Run on a TPU VM, name a TPU with --master, "
-            "or remove --use_tpu."
-        )
     if generation == "7x":
-        raise UserError("TensorFlow does not support TPU7x. Use a TPU from v2 to v6e.")
+        raise UserError(
+            "TensorFlow does not support TPU7x. Run `pip install '.[jax-tpu]'` in an environment "
+            "without tensorflow-tpu, and pass --engine=jax."
+        )
     require_tpu_build()
     wanted = {}
     if generation != "v3":  # Which has only the older runtime.
@@ -43,14 +40,16 @@ def prepare(options: DeviceOptions) -> None:
     os.environ.update(wanted, TPU_LOAD_LIBRARY="1")
 
 
-def check_params(params: Params) -> None:
-    if params.use_float16:
-        raise UserError("A TPU has no float16. Set use_bfloat16=true instead of use_float16.")
+def has_tpu_build() -> bool:
+    return _installed("tensorflow-tpu")
 
 
 def require_tpu_build() -> None:
-    if not _installed("tensorflow-tpu"):
-        raise UserError(f"--use_tpu needs TensorFlow's TPU build, which is missing. {INSTALL}.")
+    if not has_tpu_build():
+        raise UserError(
+            f"On TensorFlow, --use_tpu needs its TPU build, which is missing. {INSTALL}. Or use "
+            "JAX, after `pip install '.[jax-tpu]'`."
+        )
     if _installed("tensorflow"):
         raise UserError(
             f"tensorflow and tensorflow-tpu are both installed, over each other's files. {INSTALL}."

@@ -1,0 +1,94 @@
+"""`pegasus.backend.ops` on JAX. tensorflow/ops.py describes those that NumPy lacks."""
+
+import builtins
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from pegasus.backend.jax.library import jax, jnp
+
+all, max, mean, min, sum, logsumexp = jnp.all, jnp.max, jnp.mean, jnp.min, jnp.sum, jax.nn.logsumexp
+cos, exp, expm1, log, sin = jnp.cos, jnp.exp, jnp.expm1, jnp.log, jnp.sin
+isfinite, rsqrt, sqrt, square = jnp.isfinite, jax.lax.rsqrt, jnp.sqrt, jnp.square
+clip, maximum, minimum, where = jnp.clip, jnp.maximum, jnp.minimum, jnp.where
+broadcast_to, pad, reshape, sort = jnp.broadcast_to, jnp.pad, jnp.reshape, jnp.sort
+concatenate, stack, tile, transpose = jnp.concatenate, jnp.stack, jnp.tile, jnp.transpose
+arange, asarray, full, zeros = jnp.arange, jnp.asarray, jnp.full, jnp.zeros
+ones_like, zeros_like, shape, size = jnp.ones_like, jnp.zeros_like, jnp.shape, jnp.size
+relu, sigmoid, softmax = jax.nn.relu, jax.nn.sigmoid, jax.nn.softmax
+log_softmax, argmax, top_k = jax.nn.log_softmax, jnp.argmax, jax.lax.top_k
+as_dtype, bitwise_xor, cast, einsum = jnp.dtype, jnp.bitwise_xor, jnp.astype, jnp.einsum
+bias_add, dense, custom_gradient = jnp.add, jnp.matmul, jax.custom_gradient
+
+
+def gelu(x: jax.Array, approximate: bool = False) -> jax.Array:
+    return jax.nn.gelu(x, approximate)
+
+
+def take(x: jax.Array, indices: jax.Array, axis: int) -> jax.Array:
+    return jnp.take(x, indices, axis, mode="clip")  # The default would test every index.
+
+
+def take_in_rows(x_NxK: jax.Array, indices_NxC: jax.Array) -> jax.Array:
+    return jax.vmap(lambda row, indices: take(row, indices, 0))(x_NxK, indices_NxC)
+
+
+def exclusive_cumsum(x: jax.Array) -> jax.Array:
+    return jnp.cumulative_sum(x[..., :-1], axis=-1, include_initial=True)
+
+
+def global_norm(tensors: Iterable[jax.Array]) -> jax.Array:
+    return jnp.sqrt(builtins.sum(jnp.sum(jnp.square(x)) for x in tensors))
+
+
+def matmul(a: jax.Array, b: jax.Array, transpose_b: bool = False) -> jax.Array:
+    return jnp.einsum("...ij,...kj->...ik", a, b) if transpose_b else jnp.matmul(a, b)
+
+
+def embed(table_VxD: jax.Array, ids_N: jax.Array) -> jax.Array:
+    return take(table_VxD, ids_N, 0)
+
+
+def subtract_at(x_NxV: jax.Array, ids_N: jax.Array, values_N: jax.Array) -> jax.Array:
+    # XLA fuses this into its neighbours, and would not fuse a scatter.
+    is_id_NxV = jnp.arange(x_NxV.shape[1]) == ids_N[:, None]
+    return x_NxV - jnp.where(is_id_NxV, values_N[:, None], 0)
+
+
+def minimum_at(x_NxV: jax.Array, ids_NxK: jax.Array, values_NxK: jax.Array) -> jax.Array:
+    return x_NxV.at[jnp.arange(len(x_NxV))[:, None], ids_NxK].min(values_NxK)
+
+
+def write_slots(cache_RxHxKxd: jax.Array, new_RxHxQxd: jax.Array, group: jax.Array) -> jax.Array:
+    first = group * new_RxHxQxd.shape[2]
+    return jax.lax.dynamic_update_slice_in_dim(cache_RxHxKxd, new_RxHxQxd, first, axis=2)
+
+
+def uniform(shape: Sequence[int], key: jax.Array, minval: float = 0) -> jax.Array:
+    key = jax.random.wrap_key_data(key.astype(jnp.uint32), impl="threefry2x32")
+    # Or XLA may draw a small mask again for every element that it is broadcast to.
+    return jax.lax.optimization_barrier(jax.random.uniform(key, shape, jnp.float32, minval))
+
+
+def map_rows(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    return jax.vmap(function)(x)
+
+
+def while_loop(
+    condition: Callable[..., jax.Array], body: Callable[..., Any], first: Any, at_once: int = 1
+) -> Any:
+    return jax.lax.while_loop(lambda xs: condition(*xs), lambda xs: body(*xs), first)
+
+
+def after(earlier: Any, x: jax.Array) -> jax.Array:
+    return jax.lax.optimization_barrier((earlier, x))[1]
+
+
+def value_and_gradient(function: Callable[[Any], jax.Array], inputs: Any) -> tuple[jax.Array, Any]:
+    value, gradient = jax.value_and_grad(function)(inputs)
+    return value, gradient
+
+
+def recomputed(
+    block: Callable[..., jax.Array], weights: Mapping[str, jax.Array], *inputs: jax.Array
+) -> jax.Array:
+    return jax.checkpoint(block)(weights, *inputs)

@@ -1,0 +1,102 @@
+"""What passes between the trainer and an engine's inner loop, which takes the steps of a call."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from pegasus.backend.ops import Spec, Tensor
+
+State = Mapping[str, Tensor]
+# The summed loss stacked with the votes to stop, and the summed gradients.
+Totals = tuple[Tensor, Mapping[str, Tensor]]
+
+
+class Feed(NamedTuple):
+    """For S steps on the R replicas of this process, with M micro-batches in all."""
+
+    data: np.ndarray  # int32: each micro-batch's inputs and then its targets, flattened.
+    starts: np.ndarray  # int32 [M + 1]: where each micro-batch begins in `data`.
+    shapes: np.ndarray  # int32 [M, 3]: rows, input width and target width.
+    first_micro_batch: np.ndarray  # int32 [S * R + 1]
+    real_tokens: np.ndarray  # int32 [S, 2]: of the inputs and of the targets, on all hosts.
+    learning_rates: np.ndarray  # float32 [S]
+
+    def share(self, at: Tensor, number: Tensor) -> "Share":
+        """Cuts out entry `at` of the S * R, not yet padded. The fields may be tensors."""
+        first, end = self.first_micro_batch[at], self.first_micro_batch[at + 1]
+        data = self.data[self.starts[first] : self.starts[end]]
+        starts = self.starts[first:end] - self.starts[first]
+        return Share(data, starts, self.shapes[first:end], end - first, number)
+
+
+class Share(NamedTuple):
+    """A replica's K micro-batches. With a fixed layout, every shape here is static."""
+
+    data: Tensor  # int32, flat; or with a fixed layout [most micro-batches, size].
+    starts: Tensor  # int32 [K]: where each begins in flat data.
+    shapes: Tensor  # int32 [K, 3]: rows, input width and target width.
+    count: Tensor  # K, which may be 0.
+    number: Tensor  # Of the replica, among those of all hosts.
+
+
+class Cue(NamedTuple):
+    """What all the replicas are told about a step."""
+
+    step: Tensor  # int32: how many came before.
+    target_tokens: Tensor
+    learning_rate: Tensor
+    wants_to_stop: Tensor  # float32, since it is summed over hosts with the loss.
+
+
+CUE_SPEC = Cue(Spec((), "int32"), Spec((), "int32"), Spec(()), Spec(()))
+
+
+class Outcome(NamedTuple):
+    """The arrays have an entry for each step taken."""
+
+    summed_losses: np.ndarray
+    gradient_norms: np.ndarray  # NaN for a step that was skipped.
+
+    @property
+    def steps(self) -> int:
+        return len(self.summed_losses)
+
+
+class ReplicaStep(Protocol):
+    """A step as two pure functions. Between them the engine sums the totals of all replicas."""
+
+    state_spec: dict[str, Spec]
+    share_spec: Share
+    totals_spec: Totals
+
+    def accumulate(self, state: State, share: Share, cue: Cue) -> Totals: ...
+
+    def update(self, state: State, totals: Totals, cue: Cue) -> tuple[State, Tensor]:
+        """Returns the new state, and the summed loss, the gradient's norm and the votes to stop."""
+
+
+class Loop(Protocol):
+    def run(
+        self,
+        feed: Feed,
+        first_step: int,
+        on_progress: Callable[[int], None],
+        wants_to_stop: Callable[[], bool] = ...,
+    ) -> Outcome:
+        """Takes the feed's steps. Once any host wants to stop, it ends with those under way."""
+
+
+class Variables(Protocol):
+    """The state of training, of which every replica holds a copy."""
+
+    def value(self, name: str) -> Tensor:
+        """Is good until the next step."""
+
+    def on_host(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """Returns values in this host's memory, which later steps leave alone."""
+
+    def squares_are_finite(self, names: Iterable[str]) -> bool: ...
+
+    def loop(self, step: ReplicaStep, eager: bool = False) -> Loop:
+        """Traces the loop that changes these variables."""

@@ -1,0 +1,31 @@
+"""Name-based TensorFlow checkpoints, PREFIX.index and PREFIX.data-*, as TF1 wrote them."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from pegasus import files
+from pegasus.backend.tensorflow.library import tf
+
+
+class Reader:
+    def __init__(self, prefix: files.Path) -> None:
+        self._reader = tf.train.load_checkpoint(str(prefix))
+        shapes = self._reader.get_variable_to_shape_map()
+        self.shapes: dict[str, tuple[int, ...]] = {k: tuple(v) for k, v in shapes.items()}
+
+    def read(self, name: str) -> np.ndarray:
+        return np.asarray(self._reader.get_tensor(name))
+
+
+def write(prefix: files.Path, tensors: Mapping[str, tf.Tensor | np.ndarray]) -> None:
+    """TensorFlow renames the index into place last, so a bundle with an index is whole."""
+    with tf.device("CPU"):
+        tf.raw_ops.SaveV2(
+            prefix=str(prefix),
+            tensor_names=list(tensors),
+            shape_and_slices=[""] * len(tensors),
+            tensors=list(map(tf.convert_to_tensor, tensors.values())),
+        )
+    for suffix in ("data-00000-of-00001", "index"):
+        files.sync(files.Path(f"{prefix}.{suffix}"))

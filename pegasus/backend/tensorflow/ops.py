@@ -1,0 +1,168 @@
+"""`pegasus.backend.ops` on TensorFlow. Shapes in names: N rows, V ids, D features."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from pegasus.backend.tensorflow.library import tf
+
+all, max, mean = tf.reduce_all, tf.reduce_max, tf.reduce_mean
+min, sum, logsumexp = tf.reduce_min, tf.reduce_sum, tf.reduce_logsumexp
+cos, exp, expm1, log, sin = tf.cos, tf.exp, tf.math.expm1, tf.math.log, tf.sin
+isfinite, rsqrt, sqrt, square = tf.math.is_finite, tf.math.rsqrt, tf.sqrt, tf.square
+clip, maximum, minimum, where = tf.clip_by_value, tf.maximum, tf.minimum, tf.where
+broadcast_to, pad, reshape, sort = tf.broadcast_to, tf.pad, tf.reshape, tf.sort
+stack, tile, transpose = tf.stack, tf.tile, tf.transpose
+arange, asarray, full, zeros = tf.range, tf.convert_to_tensor, tf.fill, tf.zeros
+ones_like, zeros_like = tf.ones_like, tf.zeros_like
+relu, sigmoid, softmax, log_softmax = tf.nn.relu, tf.sigmoid, tf.nn.softmax, tf.nn.log_softmax
+as_dtype, bitwise_xor, cast, einsum = tf.as_dtype, tf.bitwise.bitwise_xor, tf.cast, tf.einsum
+gelu, top_k = tf.nn.gelu, tf.math.top_k
+# Decorates a function that returns its result, and a function from that's gradient to its inputs'.
+custom_gradient = tf.custom_gradient
+bias_add = tf.nn.bias_add
+
+
+def shape(x: tf.Tensor) -> tuple[Any, ...]:
+    """Each size is an int where it is known, and otherwise a tensor. `x.shape` has None there."""
+    return tuple(tf.shape(x)[axis] if n is None else n for axis, n in enumerate(x.shape))
+
+
+def size(x: tf.Tensor) -> Any:
+    """An int where it is known, and otherwise a tensor."""
+    known = x.shape.num_elements()
+    return tf.size(x) if known is None else known
+
+
+def concatenate(tensors: Sequence[tf.Tensor], axis: int = 0) -> tf.Tensor:
+    return tf.concat(tensors, axis)
+
+
+def argmax(x: tf.Tensor, axis: int) -> tf.Tensor:
+    return tf.argmax(x, axis, tf.int32)
+
+
+def take(x: tf.Tensor, indices: tf.Tensor, axis: int) -> tf.Tensor:
+    return tf.gather(x, indices, axis=axis)
+
+
+def take_in_rows(x_NxK: tf.Tensor, indices_NxC: tf.Tensor) -> tf.Tensor:
+    """Returns x[n, indices[n, c]], with any further axes of x."""
+    return tf.gather(x_NxK, indices_NxC, batch_dims=1)
+
+
+def exclusive_cumsum(x: tf.Tensor) -> tf.Tensor:
+    """Along the last axis, the sum of the elements before each."""
+    return tf.cumsum(x, axis=-1, exclusive=True)
+
+
+def global_norm(tensors: Iterable[tf.Tensor]) -> tf.Tensor:
+    return tf.linalg.global_norm(list(tensors))
+
+
+def matmul(a: tf.Tensor, b: tf.Tensor, transpose_b: bool = False) -> tf.Tensor:
+    return tf.matmul(a, b, transpose_b=transpose_b)
+
+
+def dense(x_NxI: tf.Tensor, kernel_IxO: tf.Tensor) -> tf.Tensor:
+    """The matrix product of a dense layer."""
+
+    # Not tf.matmul: on several threads, its oneDNN kernel halves in speed on short inputs.
+    @tf.custom_gradient
+    def product(x: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, Callable[..., object]]:
+        # The automatic one computes the kernel's gradient transposed, and has to copy it.
+        def gradient(dy: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            return tf.einsum("no,io->ni", dy, kernel), tf.einsum("ni,no->io", x, dy)
+
+        return tf.einsum("ni,io->no", x, kernel), gradient
+
+    return product(x_NxI, kernel_IxO)
+
+
+def embed(table_VxD: tf.Tensor, ids_N: tf.Tensor) -> tf.Tensor:
+    """Looks ids up. The gradient is dense, since the table often makes the logits too."""
+
+    @tf.custom_gradient
+    def lookup(table: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+        def gradient(upstream: tf.Tensor) -> tf.Tensor:
+            return tf.math.unsorted_segment_sum(upstream, ids_N, table.shape[0])
+
+        return tf.gather(table, ids_N), gradient
+
+    return lookup(table_VxD)
+
+
+def subtract_at(x_NxV: tf.Tensor, ids_N: tf.Tensor, values_N: tf.Tensor) -> tf.Tensor:
+    """Subtracts values[n] from x[n, ids[n]]."""
+    places_Nx2 = tf.stack([tf.range(tf.size(ids_N)), ids_N], axis=1)
+    return tf.tensor_scatter_nd_sub(x_NxV, places_Nx2, values_N)
+
+
+def minimum_at(x_NxV: tf.Tensor, ids_NxK: tf.Tensor, values_NxK: tf.Tensor) -> tf.Tensor:
+    """Lowers x[n, ids[n, k]] to values[n, k] where that is less."""
+    rows_NxK = tf.broadcast_to(tf.range(tf.shape(ids_NxK)[0])[:, None], tf.shape(ids_NxK))
+    return tf.tensor_scatter_nd_min(x_NxV, tf.stack([rows_NxK, ids_NxK], -1), values_NxK)
+
+
+def write_slots(cache_RxHxKxd: tf.Tensor, new_RxHxQxd: tf.Tensor, group: tf.Tensor) -> tf.Tensor:
+    """Fills the Q slots from group * Q on."""
+    rows, heads, width, depth = tf.unstack(tf.shape(new_RxHxQxd))
+    groups = tf.range(rows * heads) * (tf.shape(cache_RxHxKxd)[2] // width) + group
+    written = tf.tensor_scatter_nd_update(
+        tf.reshape(cache_RxHxKxd, [-1, width * depth]),
+        groups[:, None],
+        tf.reshape(new_RxHxQxd, [-1, width * depth]),
+    )
+    return tf.reshape(written, tf.shape(cache_RxHxKxd))
+
+
+def uniform(shape: Sequence[Any], key: tf.Tensor, minval: float = 0) -> tf.Tensor:
+    """Returns float32 below 1 that depend on `key` alone, an int32 [2]. Engines draw others."""
+    return tf.random.stateless_uniform(shape, key, minval=minval)
+
+
+def map_rows(function: Callable[[tf.Tensor], tf.Tensor], x: tf.Tensor) -> tf.Tensor:
+    """Stacks the float32 results of each x[n]."""
+    return tf.map_fn(function, x, fn_output_signature=tf.float32)
+
+
+def while_loop(
+    condition: Callable[..., tf.Tensor], body: Callable[..., Any], first: Any, at_once: int = 1
+) -> Any:
+    """Both functions take the members of the tuple `first`. `at_once` iterations may overlap."""
+    first = tf.nest.map_structure(tf.convert_to_tensor, first)
+
+    def in_shape(*values: Any) -> Any:
+        return tf.nest.map_structure(lambda x, y: tf.ensure_shape(x, y.shape), body(*values), first)
+
+    return tf.while_loop(condition, in_shape, first, parallel_iterations=at_once)
+
+
+def after(earlier: Any, x: tf.Tensor) -> tf.Tensor:
+    """Returns `x`, on which no work starts until the tensors in `earlier` have been computed."""
+    with tf.control_dependencies(tf.nest.flatten(earlier)):
+        return tf.identity(x)
+
+
+def value_and_gradient(function: Callable[[Any], tf.Tensor], inputs: Any) -> tuple[tf.Tensor, Any]:
+    """`inputs` is any nest of tensors, and the gradient is nested alike."""
+    with tf.GradientTape() as tape:
+        tape.watch(inputs)
+        value = function(inputs)
+    # A user's model may leave a weight unused, or look rows of one up.
+    gradient = tape.gradient(value, inputs, unconnected_gradients="zero")
+    return value, tf.nest.map_structure(tf.convert_to_tensor, gradient)
+
+
+def recomputed(
+    block: Callable[..., tf.Tensor], weights: Mapping[str, tf.Tensor], *inputs: tf.Tensor
+) -> tf.Tensor:
+    """Returns `block(weights, *inputs)`, whose activations are computed again for the gradient.
+
+    Whatever needs a gradient must be among the arguments.
+    """
+
+    @tf.recompute_grad
+    def flat(*tensors: tf.Tensor) -> tf.Tensor:
+        return block(dict(zip(weights, tensors, strict=False)), *tensors[len(weights) :])
+
+    return flat(*weights.values(), *inputs)

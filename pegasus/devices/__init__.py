@@ -1,1 +1,0 @@
-"""Where the arithmetic is done, for training and decoding alike."""

@@ -1,0 +1,1 @@
+"""Optimizers, learning rate schedules, weight averaging and loss scaling."""
