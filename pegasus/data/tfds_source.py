@@ -1,11 +1,13 @@
 """TFDS prepares a data set and knows its splits; its files are then read like any others."""
 
 import functools
+import importlib.metadata
 import importlib.util
 import inspect
 import logging
-import os
 import re
+import shlex
+import tempfile
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,6 +29,13 @@ _FILES_AT_ONCE = 8
 # Their builders leave a line feed after the held-out targets and none after the training ones.
 _STRAY_LINE_FEEDS = ("aeslc",)
 _ELSEWHERE = "If it is prepared elsewhere, set TFDS_DATA_DIR."
+# GitHub's archive no longer has the checksum that TFDS pins, so these are checked instead.
+_AESLC_SIZES = {"train": 14_436, "validation": 1_960, "test": 1_906}
+_AESLC_ARCHIVE = "AESLC-master.zip"
+# What these import besides Beam, but only after downloading everything.
+_WITH_BEAM = {"c4": ("langdetect", "tldextract"), "wikipedia": ("mwparserfromhell", "mwxml")}
+# The one that TFDS pins. Its big_patent and c4 cannot load their NLTK data with a current one.
+_OLD_NLTK = "3.8.1"
 
 
 def open_source(pattern: TfdsPattern, wanted: Fields) -> Source:
@@ -116,29 +125,120 @@ def _prepare(name: str, builder: Any) -> None:
     import tensorflow_datasets as tfds
 
     if not builder.is_prepared():
-        if _needs_beam(builder) and not importlib.util.find_spec("apache_beam"):
-            raise UserError(
-                f'TFDS needs Apache Beam to prepare "{name}". Run `pip install apache-beam` and '
-                f"`tfds build {name}`, for a large set on a Beam cluster. {_ELSEWHERE}"
-            )
+        _check_preparable(name, builder)
         # Said now as well, because without a network TFDS retries for minutes.
         _log.info('Downloading TFDS "%s" to %s. %s', name, builder.data_dir, _ELSEWHERE)
         try:
-            builder.download_and_prepare()
+            (_download_aeslc if builder.name == "aeslc" else _download)(builder)
         except Exception as error:  # Each data set's own code decides what is raised.
-            manual = builder.MANUAL_DOWNLOAD_INSTRUCTIONS
-            fix = f"Try `tfds build {name}`."
-            if manual:
-                directory = os.path.join(builder.data_dir_root, "downloads/manual")
-                fix = f"It needs a download by hand, into {directory}: {' '.join(manual.split())}"
             raise UserError(
-                f'TFDS cannot prepare "{name}": {_first_line(error)} {fix} {_ELSEWHERE}'
+                f'TFDS cannot prepare "{name}": {_cause_and_fix(builder, error)} {_ELSEWHERE}'
             ) from error
     if builder.info.file_format not in (None, tfds.core.FileFormat.TFRECORD):
         raise UserError(
-            f'TFDS "{name}" is stored as {builder.info.file_format.value}. Prepare it with '
-            f"`tfds build {name} --file_format=tfrecord` in another TFDS_DATA_DIR."
+            f'TFDS "{name}" is stored as {builder.info.file_format.value}, not as TFRecord. Set '
+            "TFDS_DATA_DIR to another directory, and a public set is prepared there anew. Write "
+            'one of your own again with file_format="tfrecord".'
         )
+
+
+def _check_preparable(name: str, builder: Any) -> None:
+    if builder.data_path.exists():  # TFDS would prepare nothing, and report no error.
+        raise UserError(
+            f'TFDS cannot prepare "{name}": {builder.data_dir} exists but has no '
+            f"dataset_info.json. Move that directory away and run again. {_ELSEWHERE}"
+        )
+    if builder.name == "wikipedia":
+        newest = builder.BUILDER_CONFIGS[0]
+        if builder.builder_config.date < newest.date:
+            raise UserError(
+                f'TFDS cannot prepare "{name}": that dump is no longer published. Name the '
+                f"newest that TFDS knows, as in wikipedia/{newest.name}. {_ELSEWHERE}"
+            )
+    if _needs_beam(builder) and (commands := _beam_setup(builder.name)):
+        # Not `tfds build`, which needs yet more packages only to start.
+        raise UserError(
+            f'TFDS prepares "{name}" with Apache Beam, and is not set up for it. Run '
+            f"`{' && '.join(commands)}` and then this command again. "
+            f"A set as large as c4 also needs a Beam cluster. {_ELSEWHERE}"
+        )
+
+
+def _beam_setup(name: str) -> list[str]:
+    """Returns the commands that have yet to be run."""
+    modules = ("apache_beam", *_WITH_BEAM.get(name, ()))
+    missing = [each.replace("_", "-") for each in modules if not importlib.util.find_spec(each)]
+    nltk = importlib.metadata.distribution("nltk")
+    if name in ("big_patent", "c4") and nltk.version != _OLD_NLTK:
+        missing.append(f"nltk=={_OLD_NLTK}")
+    commands = [f"pip install {' '.join(missing)}"] if missing else []
+    data = files.Path(str(nltk.locate_file("nltk/nltk_data")))  # The builder looks nowhere else.
+    if name == "big_patent" and not (data / "corpora/words/en").exists():
+        commands.append(f"python -m nltk.downloader -d {shlex.quote(str(data))} words")
+    return commands
+
+
+def _download(builder: Any, download_dir: str | None = None) -> None:
+    import tensorflow_datasets as tfds
+
+    # Where Google's bucket is out of reach, asking it for a copy only delays the download.
+    config = tfds.download.DownloadConfig(try_download_gcs=False)
+    builder.download_and_prepare(
+        download_dir=download_dir, download_config=config, file_format="tfrecord"
+    )
+
+
+def _download_aeslc(builder: Any) -> None:
+    """Checks the sizes before TFDS gives the set its final name, so a wrong one never has it."""
+    generate, by_hand = builder._download_and_prepare, _manual_dir(builder) / _AESLC_ARCHIVE
+
+    def generate_and_check(dl_manager: Any, download_config: Any) -> None:
+        # Clearing the builder's is not enough: managers share every checksum that one has seen.
+        dl_manager._url_infos = {}
+        if by_hand.exists():  # TFDS knows the name of this file only from the checksum.
+            dl_manager.download_and_extract = lambda _: dl_manager.extract(by_hand)
+        generate(dl_manager=dl_manager, download_config=download_config)
+        sizes = {split: builder.info.splits[split].num_examples for split in _AESLC_SIZES}
+        if sizes != _AESLC_SIZES:
+            found, wanted = (
+                ", ".join(f"{count:,} {split}" for split, count in counts.items())
+                for counts in (sizes, _AESLC_SIZES)
+            )
+            raise ValueError(f"Its archive has {found} examples, and the corpus has {wanted}.")
+
+    builder._download_and_prepare = generate_and_check
+    # With no checksum, TFDS would take a bad archive from its own cache for ever.
+    with tempfile.TemporaryDirectory(prefix="aeslc-") as download_dir:
+        _download(builder, download_dir)
+
+
+def _cause_and_fix(builder: Any, error: Exception) -> str:
+    import tensorflow_datasets as tfds
+
+    cause, manual_dir = _first_line(error), _manual_dir(builder)
+    if isinstance(error, ImportError):
+        return f"{cause} Install the package that has this module, and run again."
+    if isinstance(error, tfds.download.download_manager.NonMatchingChecksumError):
+        return (
+            f"{cause.removesuffix(':.')}. The file is damaged, or has changed at its source. "
+            "Delete it and run again. If that fails too, a later TFDS may know the new file: "
+            "`pip install --upgrade tensorflow-datasets`."
+        )
+    if builder.name == "aeslc":
+        by_hand = manual_dir / _AESLC_ARCHIVE
+        if by_hand.exists():
+            return f"{cause} Replace {by_hand}, or delete it to have it downloaded."
+        return (
+            f"{cause} Nothing was kept, so run again to download it anew. If that fails too, "
+            f"save a complete archive of github.com/ryanzhumich/AESLC as {by_hand}."
+        )
+    if manual := builder.MANUAL_DOWNLOAD_INSTRUCTIONS:
+        return f"{cause} It needs a download by hand, into {manual_dir}: {' '.join(manual.split())}"
+    return f"{cause} If the network or the disk was at fault, run again."
+
+
+def _manual_dir(builder: Any) -> files.Path:
+    return files.Path(builder.data_dir_root) / "downloads/manual"
 
 
 def _needs_beam(builder: Any) -> bool:
