@@ -26,11 +26,15 @@ class Dropout:
 
     def attention(self, weights_RxHxQxK: Tensor, site: str) -> Tensor:
         """Drops the same query-key pairs in every row and head."""
-        rate = self.rate if self.attention_rate is None else self.attention_rate
-        if not rate:
+        mask = self.attention_mask(ops.shape(weights_RxHxQxK)[-2:], site)
+        if mask is None:
             return weights_RxHxQxK
-        mask = self._mask(ops.shape(weights_RxHxQxK)[-2:], site, rate)
         return weights_RxHxQxK * ops.cast(mask, weights_RxHxQxK.dtype)
+
+    def attention_mask(self, shape_QxK: Sequence[Tensor | int], site: str) -> Tensor | None:
+        """Returns what `attention` multiplies by, or None if nothing is dropped."""
+        rate = self.rate if self.attention_rate is None else self.attention_rate
+        return self._mask(shape_QxK, site, rate) if rate else None
 
     def _mask(self, shape: Sequence[Tensor | int], site: str, rate: float) -> Tensor:
         site_key = ops.bitwise_xor(self.key, ops.asarray([_hash(site), 0]))

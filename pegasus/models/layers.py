@@ -95,7 +95,35 @@ def attend(
         mixed = bias.kernel(queries, keys, values, bias.segments, bias.causal)
     else:
         scores_RxHxQxK = ops.cast(ops.matmul(queries, keys, transpose_b=True), "float32")
-        weights_RxHxQxK = ops.cast(ops.softmax(scores_RxHxQxK + bias), values.dtype)
-        mixed = ops.matmul(dropout.attention(weights_RxHxQxK, site), values)
+        mask_QxK = dropout.attention_mask(ops.shape(scores_RxHxQxK)[2:], site)
+        mixed = _mix(scores_RxHxQxK + bias, values, mask_QxK)
     mixed = ops.transpose(mixed, [0, 2, 1, 3])
     return ops.reshape(mixed, [-1, queries.shape[1] * queries.shape[3]])
+
+
+def _mix(scores_RxHxQxK: Tensor, values: Tensor, mask_QxK: Tensor | None) -> Tensor:
+    """Returns (softmax(scores) * mask) @ values.
+
+    As in FlashAttention, the softmax's gradient takes its row sums from the small output. That
+    saves a pass over the scores, which XLA makes slowly on a CPU.
+    """
+
+    @ops.custom_gradient
+    def mix(scores: Tensor, values: Tensor, *mask: Tensor) -> tuple[Tensor, Callable[..., object]]:
+        def dropped(x: Tensor) -> Tensor:
+            return x * mask[0] if mask else x
+
+        weights = ops.cast(ops.softmax(scores), values.dtype)
+        kept = dropped(weights)
+        mixed = ops.matmul(kept, values)
+
+        def gradient(dy: Tensor) -> tuple[Tensor | None, ...]:
+            of_weights = ops.cast(dropped(ops.matmul(dy, values, transpose_b=True)), "float32")
+            sums = ops.sum(ops.cast(dy, "float32") * ops.cast(mixed, "float32"), -1, keepdims=True)
+            of_scores = ops.cast(weights, "float32") * (of_weights - sums)
+            return of_scores, ops.matmul(kept, dy, transpose_a=True), *[None] * len(mask)
+
+        return mixed, gradient
+
+    masks = [] if mask_QxK is None else [ops.cast(mask_QxK, values.dtype)]
+    return mix(scores_RxHxQxK, values, *masks)

@@ -1,6 +1,8 @@
 """`pegasus.backend.ops` on JAX. tensorflow/ops.py describes those that NumPy lacks."""
 
 import builtins
+import functools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -40,8 +42,12 @@ def global_norm(tensors: Iterable[jax.Array]) -> jax.Array:
     return jnp.sqrt(builtins.sum(jnp.sum(jnp.square(x)) for x in tensors))
 
 
-def matmul(a: jax.Array, b: jax.Array, transpose_b: bool = False) -> jax.Array:
-    return jnp.einsum("...ij,...kj->...ik", a, b) if transpose_b else jnp.matmul(a, b)
+def matmul(
+    a: jax.Array, b: jax.Array, transpose_a: bool = False, transpose_b: bool = False
+) -> jax.Array:
+    b = b.mT if transpose_b else b
+    # In this form a CPU does not copy `a`, which is the large one.
+    return jnp.einsum("...ik,...ij->...kj", b, a).mT if transpose_a else jnp.matmul(a, b)
 
 
 def embed(table_VxD: jax.Array, ids_N: jax.Array) -> jax.Array:
@@ -64,9 +70,32 @@ def write_slots(cache_RxHxKxd: jax.Array, new_RxHxQxd: jax.Array, group: jax.Arr
 
 
 def uniform(shape: Sequence[int], key: jax.Array, minval: float = 0) -> jax.Array:
+    top_bits = _random_bits(tuple(shape), key) >> 8
+    return jnp.maximum(top_bits.astype(jnp.float32) * 2.0**-24, minval)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _random_bits(shape: tuple[int, ...], key: jax.Array) -> jax.Array:
     key = jax.random.wrap_key_data(key.astype(jnp.uint32), impl="threefry2x32")
-    # Or XLA may draw a small mask again for every element that it is broadcast to.
-    return jax.lax.optimization_barrier(jax.random.uniform(key, shape, jnp.float32, minval))
+
+    def drawn() -> jax.Array:
+        # Or XLA may draw a small mask again for every element that it is broadcast to.
+        return jax.lax.optimization_barrier(jax.random.bits(key, shape, jnp.uint32))
+
+    def hashed() -> jax.Array:
+        """On a CPU each of JAX's generators takes a tenth of a step, so it draws only two salts."""
+        salts = jax.random.bits(key, (2,), jnp.uint32)
+
+        def mix(number: jax.Array, x: jax.Array) -> jax.Array:  # MurmurHash3's last step.
+            x ^= salts[number]
+            x = (x ^ x >> 16) * jnp.uint32(0x85EBCA6B)
+            x = (x ^ x >> 13) * jnp.uint32(0xC2B2AE35)
+            return x ^ x >> 16
+
+        places = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+        return jax.lax.fori_loop(0, 2, mix, places)  # A loop, since a CPU ignores the barrier.
+
+    return jax.lax.platform_dependent(cpu=hashed, default=drawn)
 
 
 def map_rows(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:

@@ -20,6 +20,7 @@ gelu, top_k = tf.nn.gelu, tf.math.top_k
 # Decorates a function that returns its result, and a function from that's gradient to its inputs'.
 custom_gradient = tf.custom_gradient
 bias_add = tf.nn.bias_add
+matmul = tf.matmul  # With the keywords transpose_a and transpose_b.
 
 
 def shape(x: tf.Tensor) -> tuple[Any, ...]:
@@ -57,10 +58,6 @@ def exclusive_cumsum(x: tf.Tensor) -> tf.Tensor:
 
 def global_norm(tensors: Iterable[tf.Tensor]) -> tf.Tensor:
     return tf.linalg.global_norm(list(tensors))
-
-
-def matmul(a: tf.Tensor, b: tf.Tensor, transpose_b: bool = False) -> tf.Tensor:
-    return tf.matmul(a, b, transpose_b=transpose_b)
 
 
 def dense(x_NxI: tf.Tensor, kernel_IxO: tf.Tensor) -> tf.Tensor:
