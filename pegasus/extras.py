@@ -1,9 +1,18 @@
 """Libraries that only some features need."""
 
 import importlib
+import importlib.util
 from typing import Any
 
 from pegasus.errors import UserError
+
+
+def is_installed(module: str) -> bool:
+    """Does not import it."""
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ImportError:
+        return False
 
 
 def require(module: str, extra: str, purpose: str) -> Any:

@@ -3,11 +3,11 @@
 import dataclasses
 import glob
 import importlib
-import importlib.util
 import logging
 import os
 import sys
 
+from pegasus import extras
 from pegasus.backend import jax, tensorflow, tpu_chips
 from pegasus.backend.device import Device
 from pegasus.backend.hosts import Hosts
@@ -89,9 +89,9 @@ def _suits_jax(options: DeviceOptions) -> bool:
         return True
     if options.use_tpu:
         # TensorFlow's TPU build brings a libtpu that is too old for JAX.
-        return bool(importlib.util.find_spec("libtpu")) and not tpu_runtime.has_tpu_build()
+        return extras.is_installed("libtpu") and not tpu_runtime.has_tpu_build()
     # JAX takes seconds to import, so it is asked only if it has a plugin for some device.
-    if not (options.takes_gpus and importlib.util.find_spec("jax_plugins")):
+    if not (options.takes_gpus and extras.is_installed("jax_plugins")):
         return False
     from pegasus.backend.jax.device import find_gpus
 

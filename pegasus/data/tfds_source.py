@@ -1,5 +1,6 @@
 """TFDS prepares a data set and knows its splits; its files are then read like any others."""
 
+import contextlib
 import functools
 import importlib.metadata
 import importlib.util
@@ -11,7 +12,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-from pegasus import files
+from pegasus import environment, files
 from pegasus.backend import tensorflow
 from pegasus.data import file_source, index
 from pegasus.data.blocks import DataFile, Part, Source
@@ -74,10 +75,13 @@ def _shard(path: files.Path, records: TfRecords, stamp: str) -> DataFile:
 
 
 def _builder(name: str) -> Any:
-    if tensorflow.is_installed():
-        tensorflow.require("TFDS")  # Before TFDS imports it, noisily.
-    import tensorflow_datasets as tfds
-
+    environment.set_defaults()  # For TensorFlow, which TFDS imports only if it has to.
+    tfds: Any = None
+    with contextlib.suppress(ImportError):
+        tfds = importlib.import_module("tensorflow_datasets")
+    if not hasattr(tfds, "core"):  # It logs a failure to import, and goes on without its contents.
+        tensorflow.require("TFDS")
+        raise UserError("TFDS cannot be imported. Run `pip install tensorflow-datasets`.")
     try:
         return tfds.builder(name)
     except tfds.core.DatasetNotFoundError:
@@ -125,6 +129,7 @@ def _prepare(name: str, builder: Any) -> None:
     import tensorflow_datasets as tfds
 
     if not builder.is_prepared():
+        tensorflow.require(f'Preparing TFDS "{name}"')
         _check_preparable(name, builder)
         # Said now as well, because without a network TFDS retries for minutes.
         _log.info('Downloading TFDS "%s" to %s. %s', name, builder.data_dir, _ELSEWHERE)

@@ -1,12 +1,11 @@
 """The JAX engine. Its modules take `jax` from `library`."""
 
-import importlib.util
-
+from pegasus import extras
 from pegasus.errors import UserError
 
 
 def is_installed() -> bool:
-    return all(importlib.util.find_spec(name) for name in ("jax", "orbax"))
+    return all(map(extras.is_installed, ("jax", "orbax")))
 
 
 def require(purpose: str) -> None:

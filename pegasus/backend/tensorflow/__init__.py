@@ -1,13 +1,13 @@
 """The TensorFlow engine. Its modules take `tf` from `library`."""
 
 import importlib
-import importlib.util
 
+from pegasus import extras
 from pegasus.errors import UserError
 
 
 def is_installed() -> bool:
-    return importlib.util.find_spec("tensorflow") is not None
+    return extras.is_installed("tensorflow")
 
 
 def require(purpose: str) -> None:
