@@ -1,4 +1,4 @@
-# Each target installs what it needs into $(VENV). PEGASUS_TPU=1 or 0 overrides the look for a TPU.
+# Each target installs what it needs into $(VENV). PEGASUS_TPU=1, jax or 0 overrides the look for a TPU.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -15,7 +15,7 @@ TPU_TESTS := --numprocesses=2 --dist=loadfile \
 install: $(INSTALLED)
 
 # The two builds of TensorFlow own the same files, so one must go before the other comes.
-$(INSTALLED): $(REQUIREMENTS) pyproject.toml
+$(INSTALLED): $(REQUIREMENTS) requirements.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 14) or \
 	  sys.exit("Python 3.11-3.13 is needed. Name one, as in: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)

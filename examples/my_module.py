@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pegasus.backend import tf
+from pegasus.backend import ops
 from pegasus.models.interface import Axis, Weights, WeightSpec
 from pegasus.models.transformer import Transformer
 from pegasus.params import public_params, registry
@@ -38,14 +38,14 @@ class WithOutputBias(Transformer):
         bias = WeightSpec((ids,), lambda rng, shape: np.zeros(shape))
         return super().weight_specs() | {"output_bias": bias}
 
-    def logits(self, weights: Weights, states: tf.Tensor) -> tf.Tensor:
+    def logits(self, weights: Weights, states: ops.Tensor) -> ops.Tensor:
         return super().logits(weights, states) + self.scale * weights["output_bias"]
 
     def logits_weights(self) -> list[str]:
         return [*super().logits_weights(), "output_bias"]
 
 
-@registry.register_model("biased")
+@registry.register_model("biased", engines=["tensorflow", "jax"])
 def biased(params: Params, num_ids: int, *, scale: float = 1.0) -> WithOutputBias:
     return dataclasses.replace(WithOutputBias.from_params(params, num_ids), scale=scale)
 

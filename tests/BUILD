@@ -10,7 +10,7 @@ py_library(
         "mock_hub.py",
         "support.py",
     ],
-    data = glob(["reference/*", "formats/**", "published/**"]) + ["//:test_inputs"],
+    data = glob(["reference/*", "formats/**", "published/**", "without_tensorflow/*.py"]) + ["//:test_inputs"],
     deps = ["//pegasus/bin"],
 )
 

@@ -1,5 +1,6 @@
 import logging
 import os
+import tempfile
 
 import hypothesis
 import pytest
@@ -10,6 +11,10 @@ from pegasus.environment import usable_cores
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 if usable_cores() <= 2:  # As those choose for themselves.
     os.environ["TF_NUM_INTRAOP_THREADS"] = "1"
+os.environ["JAX_PLATFORMS"] = "cpu"
+# The tests share compiled programs with each other, and not with the user.
+_PROGRAMS = tempfile.TemporaryDirectory()
+os.environ["JAX_COMPILATION_CACHE_DIR"] = _PROGRAMS.name
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -19,7 +19,7 @@ def exact_figures(model_dir):
     return [[line[key] for key in EXACT] for line in support.metrics(model_dir)]
 
 
-def assert_survives(directory, kills, stops, seed):
+def assert_survives(directory, kills, stops, seed, engine="tensorflow"):
     """`kills` are by SIGKILL, and `stops` by SIGTERM and SIGINT in turn."""
     rng, last = random.Random(seed), STEPS_A_KILL * (kills + stops + 1)
     # An epoch is 6.4 steps, and no interval divides another.
@@ -27,7 +27,7 @@ def assert_survives(directory, kills, stops, seed):
     values |= {"vocab_filename": "", "weight_averaging_decay": 0.9, "eval_max_predictions": 4}
     flags = [f"--train_steps_overrides=50,{last // 2},{last}", "--train_warmup_steps=20"]
     flags += ["--save_checkpoints_steps=7", "--save_summary_steps=10", "--keep_checkpoint_max=2"]
-    flags += ["--eval_every_steps=93", "--best_metric=loss"]
+    flags += ["--eval_every_steps=93", "--best_metric=loss", f"--engine={engine}"]
     calm, rough = directory / "calm", directory / "rough"
     commands = {d: ["train", *support.train_flags(d, **values), *flags] for d in (calm, rough)}
     assert support.run(*support.PEGASUS, *commands[calm]).returncode == 0
@@ -71,7 +71,10 @@ def _while_training(process, model_dir, step, rng):
 
 
 def _while_writing(process, model_dir, step, rng):
-    _freeze_when(process, model_dir, step, rng, lambda: any(model_dir.glob("*.tempstate*")))
+    def is_writing():
+        return any(re.search("tempstate|checkpoint-tmp", name) for name in os.listdir(model_dir))
+
+    _freeze_when(process, model_dir, step, rng, is_writing)
 
 
 def _while_listing(process, model_dir, step, rng):

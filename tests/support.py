@@ -22,6 +22,7 @@ import time
 import numpy as np
 import pytest
 
+from pegasus.backend import jax, ops
 from pegasus.data import infeed
 from pegasus.data.examples import Example
 from pegasus.params import estimator_utils, overrides, registry
@@ -35,6 +36,16 @@ needs_aeslc = pytest.mark.skipif(not AESLC.is_dir(), reason=f"the AESLC corpus i
 IS_TPU_BUILD = any(importlib.metadata.distributions(name="tensorflow-tpu"))
 needs_xla = pytest.mark.skipif(IS_TPU_BUILD, reason="TensorFlow's TPU build has no XLA for a CPU")
 with_and_without_xla = pytest.mark.parametrize("xla", [False, pytest.param(True, marks=needs_xla)])
+needs_jax = pytest.mark.skipif(not jax.is_installed(), reason="JAX or Orbax is not installed")
+JAX = pytest.param("jax", marks=needs_jax)
+on_both_engines = pytest.mark.parametrize("engine", ["tensorflow", JAX])
+# Every way to run a model on a CPU, as keywords of `cpu` and `decode`.
+WAYS = [
+    pytest.param({"xla": False}, id="tensorflow"),
+    pytest.param({"xla": True}, id="xla", marks=needs_xla),
+    pytest.param({"engine": "jax"}, id="jax", marks=needs_jax),
+]
+WITHOUT_TENSORFLOW = {"PYTHONPATH": f"{ROOT}/tests/without_tensorflow:{ROOT}"}
 
 # The model of the reference checkpoint.
 REFERENCE_VALUES = {
@@ -174,21 +185,33 @@ def assert_error(result, message, status=2):
     assert re.search(f"(?m)^Error: .*{message}", result.stderr), result.stderr
 
 
-def cpu(xla=False, **options):
+def cpu(xla=None, **options):
     from pegasus.backend.options import DeviceOptions
     from pegasus.backend.selection import open_device
 
     return open_device(DeviceOptions(xla=xla, **options))
 
 
-def decode(model, weights, inputs, batch_size, xla=False, most_steps=1000, **values):
+def computed(engine, function, *arguments):
+    """Runs a function of `ops` on nests of arrays, and returns arrays."""
+    if engine == "jax":
+        from pegasus.backend.jax.library import jax
+
+        return jax.tree.map(np.asarray, jax.jit(ops.using(engine)(function))(*arguments))
+    from pegasus.backend import tf
+
+    result = function(*tf.nest.map_structure(tf.convert_to_tensor, arguments))
+    return tf.nest.map_structure(np.asarray, result)
+
+
+def decode(model, weights, inputs, batch_size, xla=None, most_steps=1000, engine="auto", **values):
+    from pegasus.backend.spread import Spread
     from pegasus.decoding import decoder
     from pegasus.decoding.search import Search, Settings
-    from pegasus.backend.spread import Spread
 
     params, device = (
         reference_params(batch_size=batch_size, **values),
-        cpu(xla, iterations_per_loop=most_steps),
+        cpu(xla, iterations_per_loop=most_steps, engine=engine),
     )
     traced = decoder.for_device(Search(model, Settings.from_params(params), 1), device, params)
     return np.array(decoder.decode_all(traced, Spread(device, weights), inputs, batch_size))
@@ -234,14 +257,26 @@ def up_to_eos(ids):
 
 
 def saved_steps(model_dir):
-    return sorted(int(path.stem.split("-")[1]) for path in model_dir.glob("model.ckpt-*.index"))
+    whole = [*model_dir.glob("model.ckpt-*.index"), *model_dir.glob("model.ckpt-*[0-9].orbax")]
+    return sorted(int(path.stem.split("-")[1]) for path in whole)
 
 
 def tensors(prefix):
+    """As each library reads its own checkpoint."""
+    if os.path.isdir(directory := f"{prefix}.orbax"):
+        import orbax.checkpoint as ocp
+
+        return ocp.PyTreeCheckpointer().restore(directory)
     from pegasus.backend import tf
 
     reader = tf.train.load_checkpoint(str(prefix))
     return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
+
+
+def write_bundle(prefix, values):
+    from pegasus.backend.tensorflow import checkpoints
+
+    checkpoints.write(prefix, values)
 
 
 def snapshot(directory):
@@ -290,12 +325,11 @@ def unpadded(inputs, targets):
 
 def padded_rows(ids):
     """One example to a row, as the original lays a batch out."""
-    from pegasus.backend import tf
     from pegasus.models.interface import Rows
 
     segments = (ids > 0) * np.arange(1, len(ids) + 1)[:, None]
     positions = np.broadcast_to(np.arange(ids.shape[1]), ids.shape)
-    return Rows(*(tf.constant(array, tf.int32) for array in (ids, segments, positions)))
+    return Rows(*(np.array(array, np.int32) for array in (ids, segments, positions)))
 
 
 def reference_vocabulary(encoder_type="sentencepiece_newline"):
@@ -306,11 +340,10 @@ def reference_vocabulary(encoder_type="sentencepiece_newline"):
 
 def reference_model():
     """Returns the model and weights of the reference checkpoint."""
-    from pegasus.backend import tf
     from pegasus.models.transformer import Transformer
 
     model, saved = Transformer.from_params(reference_params(), 454), tensors(CHECKPOINT)
-    return model, {name: tf.constant(saved[name]) for name in model.weight_specs()}
+    return model, {name: saved[name] for name in model.weight_specs()}
 
 
 def encoder(**values):
@@ -377,18 +410,40 @@ def encoded(trained, pairs):
     )
 
 
-def logits(trained, examples):
-    """Of all the target tokens, one after another. The examples are packed two to a row."""
-    from pegasus.backend import tf
-    from pegasus.data import packing
+def forward(model, weights, inputs, targets, engine="tensorflow"):
+    """Returns the logits of every target slot."""
     from pegasus.models.dropout import Dropout
+
+    def logits(weights, inputs, targets):
+        memory = model.encode(weights, inputs, Dropout())
+        return model.logits(weights, model.decode(weights, memory, inputs, targets, Dropout()))
+
+    return computed(engine, logits, weights, inputs, targets)
+
+
+def logits(trained, examples, engine="tensorflow"):
+    """Of all the target tokens, one after another. The examples are packed two to a row."""
+    from pegasus.data import packing
     from pegasus.models.interface import Rows
 
     rows = [examples[at : at + 2] for at in range(0, len(examples), 2)]
     widths = (2 * max(len(example[side]) for example in examples) for side in (0, 1))
-    batch = packing.to_arrays(rows, len(rows), *widths)
-    inputs, targets = (Rows(*map(tf.constant, side)) for side in batch)
-    model, weights = trained.model, trained.weights
-    memory = model.encode(weights, inputs, Dropout())
-    states = model.decode(weights, memory, inputs, targets, Dropout())
-    return model.logits(weights, states[batch.targets[1].ravel() > 0]).numpy()
+    inputs, targets = (Rows(*side) for side in packing.to_arrays(rows, len(rows), *widths))
+    every = forward(trained.model, trained.weights, inputs, targets, engine)
+    return every[targets.segments.ravel() > 0]
+
+
+def gradients(step, weights, batches, pieces=1, engine="tensorflow"):
+    """Returns the summed loss and gradients, with the same dropout key for each batch."""
+    from pegasus.models.interface import Rows
+
+    def of_all(weights, key, sides):
+        return [step.gradients(weights, *pair, key, pieces) for pair in sides]
+
+    sides = [tuple(Rows(*side) for side in batch) for batch in batches]
+    losses, each = zip(*computed(engine, of_all, weights, np.int32([1, 2]), sides), strict=True)
+    return sum(losses), {name: sum(own[name] for own in each) for name in weights}
+
+
+def flat(arrays):
+    return np.concatenate([np.ravel(array) for array in arrays.values()])

@@ -8,16 +8,28 @@ import pytest
 
 from pegasus import files
 from pegasus.backend import tf
-from pegasus.checkpoints import bundles
 from pegasus.checkpoints.checkpoint_list import find_checkpoint
 from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.data import synthetic
 from pegasus.errors import UserError
 from pegasus.text.vocabulary_training import train_vocabulary
 from tests import support
-from tests.support import CHECKPOINT, REFERENCE, TINY, metrics, reference_params, tensors, train
+from tests.support import (
+    CHECKPOINT,
+    REFERENCE,
+    TINY,
+    metrics,
+    reference_params,
+    tensors,
+    train,
+    write_bundle,
+)
 
 ORIGINAL = tensors(CHECKPOINT)
+
+
+def write_one_number(prefix):
+    write_bundle(prefix, {"x": 1.0})
 
 
 @pytest.fixture
@@ -41,10 +53,6 @@ def our_run(tmp_path_factory):
     directory = tmp_path_factory.mktemp("ours")
     train(directory, reference_params(**TINY), 2)
     return directory
-
-
-def write_bundle(prefix, values):
-    bundles.write(files.Path(prefix), {name: tf.constant(value) for name, value in values.items()})
 
 
 def test_the_originals_directory_resumes_with_its_optimizer_state(original_dir):
@@ -165,15 +173,15 @@ def test_a_damaged_checkpoint(original_dir, suffix, damage):
 def test_a_run_record_that_is_not_ours_to_rewrite(tmp_path):
     (tmp_path / "run.json").write_text('{"someone": "else"}')
     assert_refused("another program's", tmp_path, reference_params())
-    (tmp_path / "run.json").write_text(json.dumps({"format_version": 2, "params": {}}))
-    assert_refused("newer format 2", tmp_path, reference_params())
+    (tmp_path / "run.json").write_text(json.dumps({"format_version": 3, "params": {}}))
+    assert_refused("newer format 3", tmp_path, reference_params())
 
 
 def test_rotation_spares_checkpoints_that_the_run_does_not_list(original_dir):
     (original_dir / "checkpoint").unlink()
     run = RunDirectory(files.Path(original_dir))
     for step in (15, 150, 15000):
-        run.save(step, {"x": tf.constant(1.0)}, keep=1)
+        run.save(step, write_one_number, keep=1)
     assert support.saved_steps(original_dir) == [1500, 15000]
     assert len(list(original_dir.glob("model.ckpt-1500.*"))) == 3
 
@@ -182,5 +190,5 @@ def test_a_failed_save_is_explained_and_keeps_the_last_checkpoint(original_dir):
     (original_dir / "model.ckpt-1600.data-00000-of-00001").mkdir()
     run = RunDirectory(files.Path(original_dir))
     with pytest.raises(UserError, match="Cannot write to"):
-        run.save(1600, {"x": tf.constant(1.0)}, keep=1)
+        run.save(1600, write_one_number, keep=1)
     assert run.checkpoints.newest().name == "model.ckpt-1500"

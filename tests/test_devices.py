@@ -1,16 +1,17 @@
 """Choosing devices. There are no GPUs here, so TensorFlow's list of them is replaced."""
 
+import contextlib
 import json
 import threading
 import types
 
 import pytest
 
-from pegasus.backend import tf
-from pegasus.backend import selection
+from pegasus.backend import selection, tf
 from pegasus.backend.hosts import Hosts
 from pegasus.backend.options import DeviceOptions
 from pegasus.backend.spread import Spread
+from pegasus.backend.tensorflow import device as of_tensorflow
 from pegasus.errors import UserError
 
 
@@ -36,7 +37,7 @@ def four_gpus(monkeypatch):
     ],
 )
 def test_gpus_follow_the_shards(four_gpus, log, options, hosts, used, warning):
-    chosen = selection._configure_local(DeviceOptions(**options), hosts)
+    chosen = of_tensorflow._configure_local(DeviceOptions(**options), hosts)
     assert chosen == (("GPU", len(used)) if used else ("CPU", 1))
     assert four_gpus == {"visible": list(used), "growing": list(used)}
     assert warning in log.text if warning else not log.text
@@ -82,8 +83,13 @@ def test_the_chief_is_the_first_host(monkeypatch):
     assert len(Hosts.from_environment()) == 1
 
 
+def idle_devices(count):
+    nothing = {"using": contextlib.nullcontext, "running": contextlib.nullcontext}
+    return types.SimpleNamespace(descriptions=["CPU"] * count, tasks_at_once=2, **nothing)
+
+
 def test_of_several_devices_each_gets_one_thread():
-    device = types.SimpleNamespace(names=["CPU:0", "/device:CPU:0"], tasks_at_once=2)
+    device = idle_devices(2)
     both_busy = threading.Barrier(2, timeout=60)
 
     def work(weights, task):
@@ -94,7 +100,7 @@ def test_of_several_devices_each_gets_one_thread():
 
 
 def test_a_long_task_holds_up_no_other():
-    device, last_done = types.SimpleNamespace(names=["CPU:0"], tasks_at_once=2), threading.Event()
+    device, last_done = idle_devices(1), threading.Event()
 
     def work(weights, task):
         if task == 0:
@@ -115,7 +121,7 @@ def test_threads_for_each_op(monkeypatch, cores, options, variable, threads):
     monkeypatch.delenv("TF_NUM_INTRAOP_THREADS", raising=False)
     if variable:
         monkeypatch.setenv("TF_NUM_INTRAOP_THREADS", variable)
-    monkeypatch.setattr(selection, "usable_cores", lambda: cores)
+    monkeypatch.setattr(of_tensorflow, "usable_cores", lambda: cores)
     monkeypatch.setattr(tf.config.threading, "set_intra_op_parallelism_threads", told.append)
-    selection._configure_local(DeviceOptions(**options), 1)
+    of_tensorflow._configure_local(DeviceOptions(**options), 1)
     assert told == threads

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -10,7 +11,17 @@ import numpy as np
 import pytest
 
 from tests import support
-from tests.support import DEV, PEGASUS, TINY, assert_error, free_ports, metrics, needs_xla, run
+from tests.support import (
+    DEV,
+    PEGASUS,
+    TINY,
+    assert_error,
+    free_ports,
+    metrics,
+    needs_jax,
+    needs_xla,
+    run,
+)
 
 VALUES = {"dropout": 0.0, "train_steps": 20, "dev_pattern": DEV, "beam_size": 2}
 
@@ -41,15 +52,17 @@ def assert_same_run(model_dir, one_device):
 
 
 @pytest.mark.parametrize(
-    ("replicas", "shards", "values", "xla"),
+    ("replicas", "shards", "values", "way"),
     [
-        (2, 2, {}, False),
-        (4, 12, {"remat": True}, False),  # Fewer devices than shards.
-        pytest.param(4, 4, {"micro_batch_size": 2}, True, marks=needs_xla),
+        (2, 2, {}, "--noxla"),
+        (4, 12, {"remat": True}, "--noxla"),  # Fewer devices than shards.
+        pytest.param(4, 4, {"micro_batch_size": 2}, "--xla", marks=needs_xla),
+        pytest.param(4, 4, {}, "--engine=jax", marks=needs_jax),
+        pytest.param(2, 6, {"remat": True, "micro_batch_size": 1}, "--engine=jax", marks=needs_jax),
     ],
 )
-def test_replicas(tmp_path, one_device, replicas, shards, values, xla):
-    more = [f"--cpu_replicas={replicas}", f"--xla={xla}", f"--results={tmp_path}/r"]
+def test_replicas(tmp_path, one_device, replicas, shards, values, way):
+    more = [f"--cpu_replicas={replicas}", way, f"--results={tmp_path}/r"]
     result = run(*PEGASUS, "train", *flags(tmp_path, shards, **values), *more)
     assert result.returncode == 0, result.stderr
     assert f"Using {', '.join(f'CPU:{n}' for n in range(replicas))}, with" in result.stderr
@@ -65,23 +78,35 @@ def test_replicas(tmp_path, one_device, replicas, shards, values, xla):
     ],
     ids=str,
 )
-def test_settings_that_save_memory(tmp_path, one_device, values, tolerance):
+@support.on_both_engines
+def test_settings_that_save_memory(tmp_path, one_device, values, tolerance, engine):
     params = support.reference_params(**TINY, **VALUES, batch_size=12, **values)
-    support.train(tmp_path, params, None, save_summary_steps=1)
+    support.train(tmp_path, params, None, save_summary_steps=1, engine=engine)
     np.testing.assert_allclose(losses(tmp_path), losses(one_device), rtol=tolerance)
     assert losses(tmp_path) != losses(one_device)
     saved = support.tensors(tmp_path / "model.ckpt-20")
     assert {value.dtype.name for value in saved.values()} == {"float32", "int64"}
 
 
-def test_replicas_do_not_share_dropout_masks(tmp_path):
+@support.on_both_engines
+def test_replicas_do_not_share_dropout_masks(tmp_path, engine):
     """With one example and a rate of 0, a copy with the same masks would have the same loss."""
     pattern = support.write_jsonl(tmp_path / "one.jsonl", [("budget due", "budget")])
     values = {"train_pattern": pattern, "learning_rate": 0.0, "batch_size": 1, "dropout": 0.3}
     support.train(
-        tmp_path / "1", support.reference_params(**TINY, **values), 20, save_summary_steps=1
+        tmp_path / "1",
+        support.reference_params(**TINY, **values),
+        20,
+        save_summary_steps=1,
+        engine=engine,
     )
-    result = run(*PEGASUS, "train", *flags(tmp_path / "2", 2, **values), "--cpu_replicas=2")
+    result = run(
+        *PEGASUS,
+        "train",
+        *flags(tmp_path / "2", 2, **values),
+        "--cpu_replicas=2",
+        f"--engine={engine}",
+    )
     assert result.returncode == 0, result.stderr
     first = np.array(losses(tmp_path / "1"))
     second = 2 * np.array(losses(tmp_path / "2")) - first
@@ -189,14 +214,14 @@ tf.distribute.Server({"worker": [sys.argv[1]]}, "worker", 0, config=two_devices)
 COORDINATOR = """
 import runpy
 from pegasus.backend import tf
-from pegasus.backend import selection
+from pegasus.backend.tensorflow import device
 
 def without_chips(target):
-    selection.connect(tf.distribute.cluster_resolver.TPUClusterResolver(target))
+    device.connect(tf.distribute.cluster_resolver.TPUClusterResolver(target))
     names = [f"/job:worker/replica:0/task:0/device:CPU:{n}" for n in range(2)]
     return tf.distribute.MirroredStrategy(names, tf.distribute.ReductionToOneDevice())
 
-selection._initialized_tpu = without_chips
+device._initialized_tpu = without_chips
 runpy.run_module("pegasus.bin.train", run_name="__main__")
 """
 
@@ -220,7 +245,7 @@ def test_a_pods_worker_needs_neither_our_python_nor_our_files(tmp_path, pod_work
     own = [*flags("run", 2), "--use_tpu", pod_worker, "--results=r", "--train_steps_overrides=20"]
     result = run(sys.executable, "-c", COORDINATOR, *own, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
-    assert "Using CPU:0 of worker 0, CPU:1 of worker 0, with XLA" in result.stderr
+    assert re.search("Using CPU:0 of worker 0, CPU:1 of worker 0, with Tens.* XLA", result.stderr)
     assert_same_run(tmp_path / "run", one_device)
     assert support.saved_steps(tmp_path / "run") == [0, 20]
     assert support.board(tmp_path / "run")["loss"]

@@ -7,11 +7,11 @@ import shutil
 import numpy as np
 import pytest
 
+from pegasus.backend.tensorflow.loop import TensorFlowLoop
 from pegasus.data import infeed, packing
 from pegasus.errors import UserError
 from pegasus.params import registry
 from pegasus.training import feed, loss_scale
-from pegasus.training.device_loop import DeviceLoop
 from pegasus.training.step import Step
 from tests import support
 from tests.support import (
@@ -45,7 +45,7 @@ def twelve_steps(tmp_path_factory):
 
 
 def test_segments_save_exactly_and_trace_once(tmp_path, monkeypatch, twelve_steps):
-    traces, calls = spy(monkeypatch, Step, "gradients"), spy(monkeypatch, DeviceLoop, "run")
+    traces, calls = spy(monkeypatch, Step, "gradients"), spy(monkeypatch, TensorFlowLoop, "run")
     params = reference_params(**TINY, train_pattern=DEV)
     options = {"save_checkpoints_steps": 5, "save_summary_steps": 4, "keep_checkpoint_max": 0}
     estimator = make_estimator(tmp_path, params, iterations_per_loop=3, **options)
@@ -95,15 +95,14 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, monkeypatch, twelve_step
 
 def test_a_call_that_failed_leaves_nothing_for_the_next(tmp_path, monkeypatch, twelve_steps):
     params = reference_params(**TINY, train_pattern=DEV)
-    estimator, run = make_estimator(tmp_path, params), DeviceLoop.run
+    estimator, run = make_estimator(tmp_path, params), TensorFlowLoop.run
 
     def fail_midway(loop, *arguments):
         run(loop, *arguments)
-        loop._state.step = 0
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(DeviceLoop, "run", fail_midway)
+        patch.setattr(TensorFlowLoop, "run", fail_midway)
         estimator.train(input_fn(params), max_steps=12)
     estimator.train(input_fn(params), max_steps=12)
     assert_same_checkpoint(tmp_path / "model.ckpt-12", twelve_steps / "model.ckpt-12")

@@ -56,8 +56,9 @@ def assert_ends_as(home, finished):
     assert faults.exact_figures(home / "run") == faults.exact_figures(finished / "run")
 
 
-def test_kills_and_a_stop(tmp_path):
-    faults.assert_survives(tmp_path, kills=4, stops=1, seed=1)
+@support.on_both_engines
+def test_kills_and_a_stop(tmp_path, engine):
+    faults.assert_survives(tmp_path, kills=4, stops=1, seed=1, engine=engine)
 
 
 def test_three_damaged_checkpoints(home, finished):
@@ -210,8 +211,8 @@ def test_overwrite_output(home):
 
 
 def test_a_newer_format(home):
-    (home / "run/run.json").write_text('{"format_version": 2, "settings": {}}')
-    assert_refused(home, "newer format 2.*Upgrade", "--overwrite_output")
+    (home / "run/run.json").write_text('{"format_version": 3, "settings": {}}')
+    assert_refused(home, "newer format 3.*Upgrade", "--overwrite_output")
     assert_error(run(*PEGASUS, "summarize", f"--model_dir={home}/run", "--text=Hi"), "newer format")
 
 

@@ -22,14 +22,25 @@ def expected(home):
     return json.loads((home / "expected.json").read_text())
 
 
-def test_it_opens(home):
+@support.on_both_engines
+def test_it_opens(home, engine):
     for weights, summaries in expected(home)["summaries"].items():
-        model = pegasus.load(home / "run", best=weights == "best", averaged=weights != "live")
+        model = pegasus.load(
+            home / "run", best=weights == "best", averaged=weights != "live", engine=engine
+        )
         assert model.summarize(list(summaries)) == list(summaries.values())
 
 
-def test_it_resumes_as_it_would_have_gone_on(home):
-    result = run(*PEGASUS, "train", "--flagfile=train.flags", "--continue_learning", cwd=home)
+@support.on_both_engines
+def test_it_resumes_as_it_would_have_gone_on(home, engine):
+    result = run(
+        *PEGASUS,
+        "train",
+        "--flagfile=train.flags",
+        "--continue_learning",
+        f"--engine={engine}",
+        cwd=home,
+    )
     assert result.returncode == 0, result.stderr
     assert "Warning" not in result.stderr
     losses = {str(line["step"]): line["loss"] for line in support.metrics(home / "run")}

@@ -1,4 +1,5 @@
 import collections
+import functools
 import math
 
 import numpy as np
@@ -6,17 +7,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pegasus.backend import tf
+from pegasus.backend import ops, tf
 from pegasus.data import packing
 from pegasus.data.examples import Example
+from pegasus.errors import UserError
 from pegasus.models import layers, transformer
 from pegasus.models.dropout import Dropout, key_for
-from pegasus.models.interface import Rows
-from pegasus.params import registry
 from pegasus.optim import loss_scale
 from pegasus.optim.schedule import Schedule
+from pegasus.params import registry
 from pegasus.training.step import Step
-from tests.support import padded_rows, reference_model, reference_params, with_and_without_xla
+from tests import support
+from tests.support import padded_rows, reference_model, reference_params
 
 KEY = tf.constant([1, 2])
 ids = st.lists(st.integers(1, 453), min_size=1, max_size=40).map(np.array)
@@ -27,17 +29,21 @@ def test_the_full_size_model_has_the_released_size():
     assert sum(math.prod(spec.shape) for spec in model.weight_specs().values()) == 568_503_296
 
 
-def loss_and_gradients(batches, pieces=1, **values):
+def loss_and_gradients(batches, pieces=1, engine="tensorflow", **values):
     model, weights = reference_model()
-    step, total = Step(model, reference_params(**{"dropout": 0.0} | values), 8), 0
-    for batch in batches:
-        sides = (Rows(*map(tf.constant, side)) for side in batch)
-        loss, gradients = step.gradients(weights, *sides, KEY, pieces)
-        total += np.concatenate([[loss], *(np.ravel(g) for g in gradients.values())])
-    return total[0], total[1:]
+    step = Step(model, reference_params(**{"dropout": 0.0} | values), 8)
+    loss, gradients = support.gradients(step, weights, batches, pieces, engine)
+    return loss, support.flat(gradients)
 
 
-@pytest.mark.parametrize("change", [{"remat": True}, {"pieces": 3}, {"pieces": 25}], ids=str)
+@pytest.mark.parametrize(
+    "change",
+    [
+        *({"remat": True}, {"pieces": 3}, {"pieces": 25}),
+        pytest.param({"engine": "jax", "remat": True, "pieces": 9}, marks=support.needs_jax),
+    ],
+    ids=str,
+)
 def test_saving_memory_changes_nothing_even_with_dropout(change):
     rng = np.random.default_rng(0)
     examples = [
@@ -45,7 +51,8 @@ def test_saving_memory_changes_nothing_even_with_dropout(change):
     ]
     batches = packing.FixedLayout(2, 60, 16).pack(examples)
     (loss, gradient), (expected_loss, expected) = (
-        loss_and_gradients(batches, dropout=0.3, **v) for v in (change, {})
+        loss_and_gradients(batches, dropout=0.3, **v)
+        for v in (change, {"engine": change.get("engine", "tensorflow")})
     )
     assert loss == pytest.approx(expected_loss, rel=1e-6)
     assert np.linalg.norm(gradient - expected) < 1e-5 * np.linalg.norm(expected)
@@ -58,6 +65,7 @@ def test_only_matrix_products_lose_precision(name):
         Step(model, reference_params(**{f"use_{name}": True}), 8),
         padded_rows(np.ones([2, 4])),
     )
+    weights, rows = tf.nest.map_structure(tf.constant, (weights, rows))
     traced = tf.function(lambda: step.gradients(weights, rows, rows, KEY), autograph=False)
     types = collections.defaultdict(set)
     for op in traced.get_concrete_function().graph.get_operations():
@@ -79,14 +87,14 @@ def test_the_loss_scale_backs_off_and_recovers():
     ]
 
 
-@with_and_without_xla
-def test_every_seed_step_and_micro_batch_has_its_own_masks(xla):
+@pytest.mark.parametrize("way", support.WAYS)
+def test_every_seed_step_and_micro_batch_has_its_own_masks(way):
     def mask(seed, step, number):
         def draw(step, number):
-            return Dropout(0.5, key_for(seed, step, number)).attention(tf.ones([1, 1, 8, 8]), "a")
+            return Dropout(0.5, key_for(seed, step, number)).attention_mask([8, 8], "a")
 
-        traced = tf.function(draw, jit_compile=xla, autograph=False)
-        return traced(tf.constant(step), tf.constant(number)).numpy().tobytes()
+        traced = support.cpu(**way).compile(draw, *[ops.Spec((), "int32")] * 2)
+        return np.asarray(traced(np.int32(step), np.int32(number))).tobytes()
 
     keys = [(0, 0, 0), (1, 0, 0), (2**30, 0, 0), (0, 1, 0), (0, 256, 0), (0, 2**24, 0), (0, 0, 1)]
     assert len({mask(*key) for key in keys}) == len(keys)
@@ -122,10 +130,14 @@ def test_initial_values():
     assert {value.dtype for value in values.values()} == {np.dtype("float32")}
 
 
-def test_dropout_masks_belong_to_examples_not_rows():
+@support.on_both_engines
+def test_dropout_masks_belong_to_examples_not_rows(engine):
     def masks(key=KEY, site="a"):
-        segments = tf.constant([[1, 1, 2], [3, 3, 3]])
-        return Dropout(0.2, key, 3).per_example(tf.ones([6, 4000]), segments, site).numpy()
+        def drop(key, *inputs):
+            return Dropout(0.2, key, 3).per_example(*inputs, site)
+
+        ones, segments = np.ones([6, 4000], np.float32), np.int32([[1, 1, 2], [3, 3, 3]])
+        return support.computed(engine, drop, np.asarray(key), ones, segments)
 
     mask = masks()
     assert set(mask.ravel()) == {0, 1.25}
@@ -141,6 +153,39 @@ def test_attention_dropout_is_shared_by_rows_and_heads():
     mask = Dropout(0.2, KEY).attention(tf.ones([2, 3, 50, 60]), "a").numpy()
     assert (mask == mask[0, 0]).all()
     assert (mask == 0).mean() == pytest.approx(0.2, abs=0.03)
+
+
+def test_attention_dropout_has_a_rate_of_its_own():
+    batches = packing.FixedLayout(1, 40, 16).pack([Example(np.arange(2, 40), np.arange(2, 12))])
+
+    def loss(dropout, attention_dropout):
+        return loss_and_gradients(batches, dropout=dropout, attention_dropout=attention_dropout)[0]
+
+    assert loss(0.3, -1) == loss(0.3, 0.3)
+    assert len({loss(a, b) for a in (0.0, 0.3) for b in (0.0, 0.3)}) == 4
+    with pytest.raises(UserError, match="or -1 to follow dropout"):
+        reference_params(attention_dropout=-0.5).validate()
+
+
+@support.on_both_engines
+def test_the_gradient_of_attention_is_the_automatic_one(engine):
+    rng, dropout = np.random.default_rng(0), Dropout(0.3, np.int32([1, 2]))
+    shapes = (2, 3, 5, 4), (2, 3, 7, 4), (2, 3, 7, 4), (3, 5, 7)
+    inputs, upstream = [rng.standard_normal(s, np.float32) for s in shapes], rng.random((10, 12))
+
+    def spelled_out(queries, keys, values, bias, dropout, site):
+        weights = ops.softmax(ops.einsum("rhqd,rhkd->rhqk", queries, keys) + bias)
+        mixed = ops.einsum("rhqk,rhkd->rqhd", dropout.attention(weights, site), values)
+        return ops.reshape(mixed, [10, 12])
+
+    def gradient(attend):
+        def loss(inputs):
+            return ops.sum(attend(*inputs, dropout, "a") * upstream.astype(np.float32))
+
+        return support.computed(engine, functools.partial(ops.value_and_gradient, loss), inputs)[1]
+
+    for ours, expected in zip(gradient(layers.attend), gradient(spelled_out), strict=True):
+        np.testing.assert_allclose(ours, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(

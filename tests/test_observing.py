@@ -1,15 +1,15 @@
 """The figures of a run, and the flags that look into one."""
 
+import importlib
 import json
 import threading
 
 import numpy as np
 import pytest
 
-from pegasus.backend import tf
+from pegasus.backend import peaks, tf
+from pegasus.backend.tensorflow import ops
 from pegasus.data.examples import Example
-from pegasus.backend import peaks
-from pegasus.models.dropout import Dropout, key_for
 from pegasus.models.transformer import Transformer
 from pegasus.training import feed
 from pegasus.training.step import Step
@@ -31,13 +31,12 @@ def test_flops_are_those_of_the_graphs_matrix_products(monkeypatch):
 
         return multiply
 
-    for name in ("einsum", "matmul"):
-        monkeypatch.setattr(tf, name, counting(getattr(tf, name)))
+    for name in ("einsum", "matmul", "dense"):
+        monkeypatch.setattr(ops, name, counting(getattr(ops, name)))
     examples = [Example(np.full(i, 200), np.full(t, 200)) for i, t in [(40, 3), (7, 11)]]
     for example in examples:
         inputs, targets = (padded_rows(ids[None]) for ids in example)
-        memory = model.encode(weights, inputs, Dropout())
-        model.logits(weights, model.decode(weights, memory, inputs, targets, Dropout()))
+        support.forward(model, weights, inputs, targets)
     assert feed.flops(model, examples) == 3 * sum(counted)
 
 
@@ -53,8 +52,8 @@ def test_the_figures_of_a_known_step(tmp_path, monkeypatch):
 
     first = TrainedModel.open(tmp_path / "model.ckpt-0", params)
     example = ExampleEncoder.from_params(params, first.vocabulary)(*PAIR)
-    rows = (padded_rows(ids[None]) for ids in example)
-    _, gradients = Step(first.model, params, 1).gradients(first.weights, *rows, key_for(0, 0, 0))
+    rows = [padded_rows(ids[None]) for ids in example]
+    _, gradients = support.gradients(Step(first.model, params, 1), first.weights, [rows])
     norm = tf.linalg.global_norm([*gradients.values()]) / len(example.targets)
     assert line["gradient_norm"] == pytest.approx(float(norm), rel=1e-5)
     assert line["padding_share"] == pytest.approx(1 - sum(map(len, example)) / (64 + 16))
@@ -77,34 +76,40 @@ def test_peaks():
         assert peaks.flops_per_sec(unknown, "float32") is None
 
 
-def test_training_goes_on_while_a_checkpoint_is_written(tmp_path, monkeypatch):
-    from pegasus.checkpoints import bundles
+@support.on_both_engines
+def test_training_goes_on_while_a_checkpoint_is_written(tmp_path, monkeypatch, engine):
     from pegasus.training.metrics import MetricsLog
 
+    store = importlib.import_module(f"pegasus.backend.{engine}.checkpoints")
     params, moved_on = reference_params(**TINY), threading.Event()
-    support.train(tmp_path / "plain", params, 2)
-    write, log = bundles.write, MetricsLog.write
+    support.train(tmp_path / "plain", params, 2, engine=engine)
+    write, log = store.write, MetricsLog.write
 
     def late_write(prefix, tensors):
         assert not prefix.name.endswith("-2") or moved_on.wait(60)
         write(prefix, tensors)
 
-    monkeypatch.setattr(bundles, "write", late_write)
+    monkeypatch.setattr(store, "write", late_write)
     monkeypatch.setattr(MetricsLog, "write", lambda *args: (log(*args), moved_on.set()))
-    support.train(tmp_path / "slow", params, 4, save_checkpoints_steps=2)
+    support.train(tmp_path / "slow", params, 4, save_checkpoints_steps=2, engine=engine)
     plain, slow = (support.tensors(tmp_path / f"{name}/model.ckpt-2") for name in ("plain", "slow"))
     np.testing.assert_equal({name: slow[name] for name in plain}, plain)
 
 
-def test_a_profile_holds_one_step(tmp_path):
-    flags = [*train_flags(tmp_path, train_steps=5), "--save_profiling_steps=3"]
+@support.on_both_engines
+def test_a_profile_holds_one_step(tmp_path, engine):
+    flags = [
+        *train_flags(tmp_path, train_steps=5),
+        "--save_profiling_steps=3",
+        f"--engine={engine}",
+    ]
     result = run(*PEGASUS, "train", *flags)
     assert result.returncode == 0, result.stderr
     assert [line for line in result.stderr.splitlines() if "Traced" in line] == [
         f"Traced step 3, in {tmp_path}/plugins/profile."
     ]
     (trace,) = tmp_path.glob("plugins/profile/*/*.xplane.pb")
-    assert b"Softmax" in trace.read_bytes()
+    assert {"tensorflow": b"Softmax", "jax": b"dot_general"}[engine] in trace.read_bytes()
 
 
 @pytest.mark.parametrize("existing", [False, True])

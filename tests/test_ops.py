@@ -70,6 +70,9 @@ def test_a_dry_run_and_a_refusal_touch_nothing(tmp_path):
     )
     assert result.returncode == 0
     assert "'--accelerator-type=v5litepod-8'" in result.stderr
+    assert "requirements-tpu.txt" in result.stderr
+    on_jax = ["--dry_run", "mine", "here", "v5e-8", "--model_dir=gs://b", "--engine=jax"]
+    assert "requirements-jax-tpu.txt" in script("tpu-vm.sh", *on_jax, home=tmp_path).stderr
     for tpu_type, model_dir, message in [
         ("v4-8", "run", "loses its disk"),
         ("v4-32", "gs://b", "one host"),

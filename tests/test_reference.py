@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from pegasus import files
-from pegasus.backend import tf
 from pegasus.checkpoints.origin import Origin
 from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.data import packing, shuffling, sources
@@ -16,18 +15,23 @@ from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Rows
 from pegasus.models.loss import summed_loss
 from pegasus.optim.adafactor import Adafactor
-from pegasus.training.device_loop import DeviceLoop
-from pegasus.training.feed import make_feed
 from pegasus.optim.schedule import Schedule
+from pegasus.training.feed import make_feed
+from pegasus.training.replica import Replica
 from pegasus.training.state import TrainState
 from pegasus.training.step import Step
 from tests.support import (
     CHECKPOINT,
+    JAX,
     REFERENCE,
+    computed,
     cpu,
     decode,
     encoder,
+    forward,
+    needs_jax,
     needs_xla,
+    on_both_engines,
     padded_rows,
     reference_model,
     reference_params,
@@ -93,32 +97,41 @@ def test_variable_names_and_shapes():
     assert shapes == {name: tuple(shape) for name, shape in expected.items()}
 
 
-def logits_of(inputs, targets):
-    model, weights = reference_model()
-    memory = model.encode(weights, inputs, Dropout())
-    logits = model.logits(weights, model.decode(weights, memory, inputs, targets, Dropout()))
-    return logits.numpy().reshape(*targets.ids.shape, -1)
+def logits_of(inputs, targets, engine):
+    return forward(*reference_model(), inputs, targets, engine).reshape(*targets.ids.shape, -1)
 
 
-def test_logits_of_padded_rows():
+@on_both_engines
+def test_logits_of_padded_rows(engine):
     inputs, targets = padded_rows(FORWARD["inputs"]), padded_rows(FORWARD["targets"])
     # The original's decoder treats padding as part of the example, so this covers every slot.
-    targets = targets._replace(segments=tf.repeat(inputs.segments[:, :1], 16, axis=1))
-    np.testing.assert_allclose(logits_of(inputs, targets), FORWARD["logits"], rtol=0, atol=1e-4)
+    targets = targets._replace(segments=np.repeat(inputs.segments[:, :1], 16, axis=1))
+    np.testing.assert_allclose(
+        logits_of(inputs, targets, engine), FORWARD["logits"], rtol=0, atol=1e-4
+    )
 
 
-def test_logits_of_packed_rows():
+@on_both_engines
+def test_logits_of_packed_rows(engine):
     examples = unpadded(FORWARD["inputs"], FORWARD["targets"])
     batch = packing.to_arrays([examples[:5], examples[5:]], 3, 256, 80)
-    inputs, targets = (Rows(*map(tf.constant, side)) for side in batch)
-    real = logits_of(inputs, targets)[targets.segments > 0]
+    inputs, targets = (Rows(*side) for side in batch)
+    real = logits_of(inputs, targets, engine)[targets.segments > 0]
     np.testing.assert_allclose(real, FORWARD["logits"][FORWARD["targets"] > 0], rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize(("smoothing", "name"), [(0.0, "0_0"), (0.1, "0_1")])
-def test_loss(smoothing, name):
+@on_both_engines
+def test_loss(smoothing, name, engine):
     inputs, targets = padded_rows(FORWARD["inputs"]), padded_rows(FORWARD["targets"])
-    loss = summed_loss(*reference_model(), inputs, targets, smoothing, Dropout())
+    model, weights = reference_model()
+    loss = computed(
+        engine,
+        lambda *all_: summed_loss(model, *all_, smoothing, Dropout()),
+        weights,
+        inputs,
+        targets,
+    )
     mean = float(loss) / np.count_nonzero(FORWARD["targets"])
     assert mean == pytest.approx(float(FORWARD[f"loss_smoothing_{name}"]), rel=1e-5)
 
@@ -135,24 +148,34 @@ def test_decodes_with_xla(name):
     assert_decodes(name, 20, xla=True)
 
 
-def assert_decodes(name, batch_size, xla):
+@pytest.mark.parametrize("name", DECODES["runs"])
+@needs_jax
+def test_decodes_on_jax(name):
+    assert_decodes(name, 20, engine="jax")
+
+
+def assert_decodes(name, batch_size, **way):
     run, (model, weights) = DECODES["runs"][name], reference_model()
     inputs = [row[row > 0] for row in np.array(DECODES["inputs"], np.int32)]
-    ids = decode(model, weights, inputs, batch_size, xla=xla, **run["params"])
+    ids = decode(model, weights, inputs, batch_size, **way, **run["params"])
     assert ids.tolist() == [pad(up_to_eos(row), len(row)) for row in run["ids"]]
     assert list(map(reference_vocabulary().decode, ids)) == run["text"]
 
 
-@pytest.mark.parametrize("path", ["padded", "tuned", pytest.param("tuned_xla", marks=needs_xla)])
+@pytest.mark.parametrize(
+    "path", ["padded", "tuned", pytest.param("tuned_xla", marks=needs_xla), JAX]
+)
 def test_twenty_steps(path, tmp_path):
     model, start = reference_model()[0], tensors(CHECKPOINT)
     origin = Origin.find(RunDirectory(files.Path(tmp_path)), str(CHECKPOINT))
-    params, device = reference_params(dropout=0.0), cpu(xla=path == "tuned_xla")
+    params = reference_params(dropout=0.0)
+    device = cpu(engine="jax") if path == "jax" else cpu(xla=path == "tuned_xla")
     one_step = Step(model, params, global_batch_size=8)
-    state = TrainState(one_step, origin, device.strategy)
+    state = TrainState(one_step, origin, device)
     batches = list(map(unpadded, STEPS["inputs"], STEPS["targets"]))
     layout = device.layout(params, (e for batch in batches * 2 for e in batch))
-    loop = DeviceLoop(one_step, state, device, layout)
+    replica = Replica(one_step, layout, 1, device.tasks_at_once)
+    variables, loop = state.variables, state.variables.loop(replica)
     rates = list(map(Schedule(reference_params(), warmup_steps=5, last_step=20), range(20)))
     np.testing.assert_allclose(rates, STEPS["learning_rate"], rtol=1e-6)
 
@@ -162,7 +185,14 @@ def test_twenty_steps(path, tmp_path):
         feed = make_feed(
             [[padded if path == "padded" else layout.pack(examples)]], [rates[step]], range(1)
         )
-        return loop.run(feed, lambda _: None).summed_losses[0] / feed.real_tokens[0, 1]
+        return loop.run(feed, step, lambda _: None).summed_losses[0] / feed.real_tokens[0, 1]
+
+    def values():
+        return {name: np.array(variables.value(name)) for name in one_step.state_shapes()}
+
+    def nudged(before, amount):
+        bias = "decoder/layer_1/ffn/dense/bias"
+        return device.variables((before | {bias: before[bias] + amount * nudge}).items())
 
     def assert_weights(moment, compare_change):
         names = [key.removeprefix(moment) for key in STEPS if key.startswith(moment)]
@@ -170,12 +200,12 @@ def test_twenty_steps(path, tmp_path):
         for name in names:
             theirs = STEPS[moment + name]
             scale = np.linalg.norm(theirs - start[name] if compare_change else theirs)
-            assert np.linalg.norm(state.variables[name].numpy() - theirs) < 1e-3 * scale, name
+            assert np.linalg.norm(values()[name] - theirs) < 1e-3 * scale, name
 
     losses = [take_step(0)]
     assert_weights("after_first/", compare_change=True)
     losses += map(take_step, range(1, 19))
-    before_last = [(v, v.numpy()) for v in state.variables.values()]
+    before_last = values()
     losses.append(take_step(19))
     np.testing.assert_allclose(losses, STEPS["loss"], rtol=1e-3)
     assert_weights("final/", compare_change=False)
@@ -183,11 +213,9 @@ def test_twenty_steps(path, tmp_path):
     # The change since the start is a far stricter test than the value. But in the last step one
     # ReLU's input is zero to within rounding (1e-6), and the original's fell below it. So take
     # that step again with the tie broken the same way.
-    for variable, value in before_last:
-        variable.assign(value)
-    state.step = 19
-    bias, nudge = state.variables["decoder/layer_1/ffn/dense/bias"], tf.one_hot(121, 128, 5e-6)
-    bias.assign_sub(nudge)
+    nudge = np.float32(5e-6) * (np.arange(128) == 121)
+    variables = nudged(before_last, -1)
+    loop = variables.loop(replica)
     take_step(19)
-    bias.assign_add(nudge)
+    variables = nudged(values(), 1)
     assert_weights("final/", compare_change=True)

@@ -8,9 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pegasus.backend import tf
+from pegasus.backend import ops, tf
 from pegasus.decoding import filters, ranking
-from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Axis, WeightSpec
 from pegasus.models.transformer import Transformer
 from tests import support
@@ -23,23 +22,23 @@ IDS, LONGEST, INPUTS = 9, 12, 40
 class Table:
     """A model that looks its logits up by input, position and previous id."""
 
-    steps_taken: tf.Variable = dataclasses.field(default_factory=lambda: tf.Variable(0))
+    steps_taken: tf.Variable | None = None
 
     def weight_specs(self):
         return {"table": WeightSpec(tuple(Axis(n, "") for n in (INPUTS, LONGEST, IDS, IDS)), None)}
 
     def encode(self, weights, inputs, dropout):
-        return tf.cast(inputs.ids, tf.float32)
+        return ops.cast(inputs.ids, "float32")
 
     def project_memory(self, weights, memory, inputs):
         return [memory[:, None, :, None]]
 
     def decode_next(self, weights, memory, past, previous_ids, position):
-        self.steps_taken.assign_add(1)
-        own = tf.gather(
-            weights["table"][:, position], tf.cast(memory.projections[0][:, 0, 0, 0], tf.int32)
-        )
-        return tf.reshape(tf.gather(own, previous_ids, batch_dims=1), [-1, IDS]), past.projections
+        if self.steps_taken is not None:
+            self.steps_taken.assign_add(1)
+        numbers = ops.cast(memory.projections[0][:, 0, 0, 0], "int32")
+        own = ops.take(weights["table"][:, position], numbers, 0)
+        return ops.reshape(ops.take_in_rows(own, previous_ids), [-1, IDS]), past.projections
 
     def logits(self, weights, states):
         return states
@@ -103,7 +102,7 @@ def random_settings(seed):
 def decode(table, batch_size, model=None, inputs=range(INPUTS), **values):
     rows, weights = (
         [np.array([n] * (1 + n), np.int32) for n in inputs],
-        {"table": tf.constant(table, tf.float32)},
+        {"table": np.array(table, np.float32)},
     )
     return list(
         map(up_to_eos, support.decode(model or Table(), weights, rows, batch_size, **values))
@@ -121,16 +120,25 @@ def test_any_settings_give_what_the_plain_search_does(seed):
     assert decode(table, 1 + seed, most_steps=1 + seed % 9, **values) == expected
 
 
-def test_ties_go_to_the_lower_id():
+@support.needs_jax
+@pytest.mark.parametrize("seed", range(0, 28, 3))
+def test_so_they_do_on_jax(seed):
+    values, table = random_settings(seed), random_table(seed)
+    expected = [plain_search(own, reference_params(**values)) for own in table[:20]]
+    assert decode(table, 1 + seed, inputs=range(20), engine="jax", **values) == expected
+
+
+@support.on_both_engines
+def test_ties_go_to_the_lower_id(engine):
     flat = np.zeros([INPUTS, LONGEST, IDS, IDS])
-    assert decode(flat, 4, inputs=[2], max_decode_len=3) == [[0, 0, 0]]
-    assert decode(flat, 4, inputs=[2], max_decode_len=5, min_decode_len=2, beam_size=2) == [
-        [0, 0, 1]
-    ]
+    assert decode(flat, 4, inputs=[2], engine=engine, max_decode_len=3) == [[0, 0, 0]]
+    assert decode(
+        flat, 4, inputs=[2], engine=engine, max_decode_len=5, min_decode_len=2, beam_size=2
+    ) == [[0, 0, 1]]
 
 
 def test_the_search_stops_once_no_beam_can_improve():
-    table, model = random_table(0), Table()
+    table, model = random_table(0), Table(tf.Variable(0))
     table[:, :2, :, 1], table[:, 2, :, 1] = -50, 50
     outputs = decode(table, INPUTS, model, beam_size=4, max_decode_len=LONGEST)
     assert {len(ids) for ids in outputs} == {3}
@@ -147,11 +155,15 @@ def test_the_search_stops_once_no_beam_can_improve():
         ({"temperature": 0.5, "top_p": 0.75}, [0.16, 0.09, 0.04, 0]),
     ],
 )
-def test_samples_follow_the_filtered_distribution(values, weights):
+@support.on_both_engines
+def test_samples_follow_the_filtered_distribution(values, weights, engine):
     logits = np.r_[[-99] * 5, np.log([0.4, 0.3, 0.2, 0.1])]
     table = np.broadcast_to(logits, [INPUTS, LONGEST, IDS, IDS])
     drawn = np.ravel(
-        [decode(table, 16, max_decode_len=LONGEST, seed=s, **values) for s in (1, 2, 3)]
+        [
+            decode(table, INPUTS, max_decode_len=LONGEST, seed=s, engine=engine, **values)
+            for s in (1, 2, 3)
+        ]
     )
     shares = np.bincount(drawn, minlength=IDS)[5:] / len(drawn)
     np.testing.assert_allclose(shares, weights / np.sum(weights), atol=0.04)
@@ -159,13 +171,13 @@ def test_samples_follow_the_filtered_distribution(values, weights):
 
 
 @pytest.mark.parametrize("beam_size", [1, 3])
-@support.with_and_without_xla
-def test_a_sample_depends_on_its_seed_and_not_its_neighbours(beam_size, xla):
+@pytest.mark.parametrize("way", support.WAYS)
+def test_a_sample_depends_on_its_seed_and_not_its_neighbours(beam_size, way):
     table, values = (
         random_table(1),
         {"temperature": 1.0, "max_decode_len": 9, "beam_size": beam_size},
     )
-    values["xla"] = xla
+    values |= way
     together = decode(table, 16, seed=7, **values)
     assert decode(table, 3, inputs=[30, 4, 17, 9], seed=7, **values) == [
         together[n] for n in (30, 4, 17, 9)
@@ -192,11 +204,10 @@ def test_the_cache_gives_what_decoding_from_the_start_does():
     (cached,) = support.decode(model, weights, source, 1, **values)
 
     inputs = padded_rows(np.repeat(source, 3, axis=0))
-    memory = model.encode(weights, inputs, Dropout())
     ids, totals = np.zeros([3, 20], np.int32), np.array([0, -np.inf, -np.inf])
     for at in range(20):
-        targets = padded_rows(np.ones_like(ids))._replace(ids=tf.constant(ids))
-        logits = model.logits(weights, model.decode(weights, memory, inputs, targets, Dropout()))
+        targets = padded_rows(np.ones_like(ids))._replace(ids=ids)
+        logits = support.forward(model, weights, inputs, targets)
         sums = totals[:, None] + tf.nn.log_softmax(logits[at::20]).numpy()
         sums[:, 1] = -np.inf
         for beam, row in enumerate(ids[:, :at]):
@@ -214,3 +225,12 @@ def test_the_largest_are_those_of_top_k_ties_included(size, count, levels, seed)
     ours, theirs = (find(tf.constant(values), count) for find in (ranking.largest, tf.math.top_k))
     for own, other in zip(ours, theirs, strict=True):
         np.testing.assert_array_equal(own, other)
+
+
+@support.needs_jax
+@pytest.mark.parametrize(("size", "count"), [(1000, 1), (1001, 4), (3000, 8)])
+def test_so_they_are_on_jax(size, count):
+    values = np.random.default_rng(size).integers(0, 300, (3, size)).astype(np.float32)
+    values[1, 3:] = filters.IMPOSSIBLE
+    _, ids = support.computed("jax", lambda x: ranking.largest(x, count), values)
+    np.testing.assert_array_equal(ids, np.argsort(-values, kind="stable")[:, :count])

@@ -13,7 +13,6 @@ import pytest
 import pegasus
 from pegasus import files
 from pegasus.backend import tf
-from pegasus.checkpoints import bundles
 from pegasus.data import infeed, sources
 from pegasus.decoding import decoder
 from pegasus.errors import UserError
@@ -233,8 +232,6 @@ def test_checkpoints_that_cannot_serve(tmp_path):
     }
     support.reference_run(tmp_path, steps=[])
     for message, values in cases.items():
-        bundles.write(
-            files.Path(tmp_path / "model.ckpt-1"), {k: tf.constant(v) for k, v in values.items()}
-        )
+        support.write_bundle(tmp_path / "model.ckpt-1", values)
         with pytest.raises(UserError, match=message):
             pegasus.load(tmp_path)

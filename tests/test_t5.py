@@ -3,11 +3,8 @@
 import numpy as np
 import pytest
 
-from pegasus.backend import tf
 from pegasus.data import packing
 from pegasus.data.examples import Example
-from pegasus.models.dropout import Dropout
-from pegasus.models.interface import Rows
 from pegasus.models.t5 import T5
 from pegasus.training.step import Step
 from tests import support
@@ -17,18 +14,15 @@ VALUES = {"model_name": "t5", "gated_ffn": True, "tie_embeddings": False, "head_
 VALUES |= {"relative_buckets": 8, "relative_max_distance": 12}
 MODEL = T5.from_params(reference_params(**VALUES), 454)
 RNG = np.random.default_rng(0)
-WEIGHTS = {n: tf.constant(s.initializer(RNG, s.shape)) for n, s in MODEL.weight_specs().items()}
+WEIGHTS = {n: s.initializer(RNG, s.shape) for n, s in MODEL.weight_specs().items()}
 EXAMPLES = [Example(RNG.integers(2, 454, 7 * n), RNG.integers(2, 454, 3 * n)) for n in range(1, 6)]
 
 
-def gradient(batches, pieces=1, **values):
-    step, total = Step(MODEL, reference_params(**VALUES, **{"dropout": 0.0} | values), 8), 0
-    for batch in batches:
-        sides = (Rows(*map(tf.constant, side)) for side in batch)
-        _, gradients = step.gradients(WEIGHTS, *sides, tf.constant([1, 2]), pieces)
-        assert all(np.any(each) for each in gradients.values())
-        total += np.concatenate([np.ravel(each) for each in gradients.values()])
-    return total
+def gradient(batches, pieces=1, engine="tensorflow", **values):
+    step = Step(MODEL, reference_params(**VALUES, **{"dropout": 0.0} | values), 8)
+    _, gradients = support.gradients(step, WEIGHTS, batches, pieces, engine)
+    assert all(np.any(each) for each in gradients.values())
+    return support.flat(gradients)
 
 
 def assert_close(actual, expected):
@@ -46,14 +40,19 @@ def test_saving_memory_changes_no_gradient_even_with_dropout():
     assert_close(gradient(batches, 3, remat=True, dropout=0.3), gradient(batches, dropout=0.3))
 
 
-@support.with_and_without_xla
-def test_the_cache_gives_what_a_whole_pass_gives(xla):
+@support.needs_jax
+def test_both_engines_give_one_gradient():
+    batches = packing.FixedLayout(2, 60, 30).pack(EXAMPLES)
+    assert_close(gradient(batches, 2, "jax", remat=True), gradient(batches))
+
+
+@pytest.mark.parametrize("way", support.WAYS)
+def test_the_cache_gives_what_a_whole_pass_gives(way):
     inputs = [example.inputs for example in EXAMPLES]
-    decoded = support.decode(MODEL, WEIGHTS, inputs, 5, xla, min_decode_len=16)
+    decoded = support.decode(MODEL, WEIGHTS, inputs, 5, **way, min_decode_len=16)
     rows = padded_rows(np.array([np.pad(ids, (0, 35 - len(ids))) for ids in inputs]))
-    targets = padded_rows(np.ones_like(decoded))._replace(ids=tf.constant(decoded))
-    states = MODEL.decode(WEIGHTS, MODEL.encode(WEIGHTS, rows, Dropout()), rows, targets, Dropout())
-    logits = MODEL.logits(WEIGHTS, states).numpy()
+    targets = padded_rows(np.ones_like(decoded))._replace(ids=decoded)
+    logits = support.forward(MODEL, WEIGHTS, rows, targets).copy()
     logits[:, 1] = -np.inf
     assert logits.argmax(1).tolist() == decoded.ravel().tolist()
 

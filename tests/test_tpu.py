@@ -11,15 +11,15 @@ import types
 
 import pytest
 
-from pegasus.backend import tf
+from pegasus.backend import tf, tpu_chips
+from pegasus.backend.options import DeviceOptions
+from pegasus.backend.tensorflow import tpu_lookup, tpu_runtime
+from pegasus.backend.tensorflow.device import TensorFlowDevice
 from pegasus.checkpoints.origin import Origin
 from pegasus.data.packing import FixedLayout
-from pegasus.backend import tpu_chips, tpu_lookup, tpu_runtime
-from pegasus.backend.device import Device
-from pegasus.backend.options import DeviceOptions
 from pegasus.errors import UserError
 from pegasus.models.transformer import Transformer
-from pegasus.training.device_loop import DeviceLoop
+from pegasus.training.replica import Replica
 from pegasus.training.state import TrainState
 from pegasus.training.step import Step
 from tests import support
@@ -168,6 +168,15 @@ def test_a_tpu_vm_gets_its_build_and_its_runtime(vm, pci_id, plugin):
     assert ("NEXT_PLUGGABLE_DEVICE_USE_C_API" in tpu_runtime.os.environ) == bool(plugin)
 
 
+def test_tpu7x_gets_the_tpu_build_of_jax(vm, monkeypatch):
+    vm("0x0076")
+    assert tpu_chips.requirements_file() == "requirements-jax-tpu.txt"
+    for asked, name in {"0": "", "1": "-tpu", "jax": "-jax-tpu"}.items():
+        monkeypatch.setenv("PEGASUS_TPU", asked)
+        assert tpu_chips.requirements_file() == f"requirements{name}.txt"
+        assert (support.ROOT / tpu_chips.requirements_file()).exists()
+
+
 @pytest.mark.parametrize(
     ("machine", "message"),
     [
@@ -196,11 +205,13 @@ def test_tpu_strategy_makes_the_step_one_static_program():
     resolver.get_tpu_system_metadata = lambda: tf.tpu.experimental.TPUSystemMetadata(
         2, 1, 2, None, devices
     )
-    device = Device("TPU", True, DeviceOptions(), tf.distribute.TPUStrategy(resolver))
+    device = TensorFlowDevice(
+        kind="TPU", xla=True, options=DeviceOptions(), strategy=tf.distribute.TPUStrategy(resolver)
+    )
     params = support.reference_params(**support.TINY, use_bfloat16=True, remat=True)
     step = Step(Transformer.from_params(params, 454), params, 16)
-    state = TrainState(step, Origin(None, None, resumes=False), device.strategy)
-    loop = DeviceLoop(step, state, device, FixedLayout(4, 48, 16))
+    state = TrainState(step, Origin(None, None, resumes=False), device)
+    loop = state.variables.loop(Replica(step, FixedLayout(4, 48, 16), device.replicas))
 
     rewritten = tf.mlir.experimental.convert_function(
         loop._call, "tf-replicated-clustering-bridge-v2"

@@ -1,11 +1,14 @@
 """Finds the Python that targets run on: $VIRTUAL_ENV's, or one installed here.
 
-On a TPU VM it has TensorFlow's TPU build, even if that means passing over $VIRTUAL_ENV.
+On a TPU VM it has an engine's TPU build, even if that means passing over $VIRTUAL_ENV.
 """
 
-_HAS_ONLY_THE_TPU_BUILD = """
-from importlib.metadata import distributions as named
-assert any(named(name="tensorflow-tpu")) and not any(named(name="tensorflow"))
+# An environment that is set up for either engine's TPU is kept.
+_HAS_A_TPU_BUILD = """
+from importlib.metadata import distributions
+def has(name):
+    return any(distributions(name=name))
+assert not has("tensorflow") if has("tensorflow-tpu") else has("jax") and has("libtpu")
 """
 
 def _execute(ctx, *command):
@@ -26,11 +29,12 @@ def _python_environment(ctx):
     if python and not ctx.path(python).exists:
         fail("VIRTUAL_ENV is %s, which has no bin/python. Unset it or activate another." % active)
     chosen = _execute(ctx, python or base, ctx.path(ctx.attr.chooser)).strip()
-    if python and "tpu" in chosen and ctx.execute([python, "-c", _HAS_ONLY_THE_TPU_BUILD]).return_code:
+    if python and "tpu" in chosen and ctx.execute([python, "-c", _HAS_A_TPU_BUILD]).return_code:
         base, python = ctx.getenv("PYTHON", python), None
     if not python:
         python = str(ctx.path("venv/bin/python"))
         arguments = []
+        ctx.watch(Label("//:requirements.txt"))  # The others may include it.
         for requirements in [Label("//:" + chosen), ctx.attr.test_requirements]:
             ctx.watch(requirements)
             arguments += ["-r", ctx.path(requirements)]

@@ -1,7 +1,7 @@
 """Finds this machine's TPU chips. Needs only the standard library, since installers run it.
 
 As a program, prints the requirements file that suits the machine,
-or that PEGASUS_TPU=1 or 0 asks for.
+or that PEGASUS_TPU=1, jax or 0 asks for.
 """
 
 import os
@@ -30,10 +30,9 @@ def generation() -> str:
 
 
 def requirements_file() -> str:
-    asked = os.environ.get("PEGASUS_TPU")
-    return (
-        "requirements-tpu.txt" if (asked != "0" if asked else generation()) else "requirements.txt"
-    )
+    usual = {"": "0", "7x": "jax"}.get(generation(), "1")  # TensorFlow does not support TPU7x.
+    names = {"0": "requirements.txt", "jax": "requirements-jax-tpu.txt"}
+    return names.get(os.environ.get("PEGASUS_TPU") or usual, "requirements-tpu.txt")
 
 
 if __name__ == "__main__":

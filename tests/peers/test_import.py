@@ -9,6 +9,7 @@ from tests.support import AESLC, PEGASUS, REFERENCE, needs_aeslc, opened, run
 
 pytestmark = pytest.mark.peers
 
+ENGINES = ("tensorflow", "jax")
 RANDOM = {
     "pegasus_with_their_defaults": {"kind": "Pegasus", "config": {}},
     "pegasus_as_published": {
@@ -41,23 +42,26 @@ def assert_same_logits(peer, path, pairs, tmp_path):
     examples = support.encoded(trained, pairs)
     inputs, targets = ([example[side].tolist() for example in examples] for side in (0, 1))
     peer("logits", path=path, inputs=inputs, targets=targets, output=tmp_path / "logits.npy")
-    difference = np.abs(support.logits(trained, examples) - np.load(tmp_path / "logits.npy")).max()
-    print(f"{path}: logits differ by {difference:.1e}")
-    assert difference < 1e-3
+    for engine in ENGINES:
+        ours = support.logits(trained, examples, engine)
+        difference = np.abs(ours - np.load(tmp_path / "logits.npy")).max()
+        print(f"{path}: logits on {engine} differ by {difference:.1e}")
+        assert difference < 1e-3
 
 
 def assert_same_summaries(peer, path, pairs, tmp_path, prefix="", max_input_len=128):
     pattern, output = support.write_jsonl(tmp_path / "in.jsonl", pairs), tmp_path / "out.jsonl"
     flags = [f"--model_dir=hf:{path}", f"--input={pattern}", f"--output={output}"]
     changes = f"--param_overrides=max_input_len={max_input_len},max_decode_len=16"
-    result = run(*PEGASUS, "summarize", *flags, changes)
-    assert result.returncode == 0, result.stderr
     texts = [prefix + text for text, _ in pairs]
     theirs = peer("greedy", path=path, texts=texts, max_input_len=max_input_len, max_decode_len=16)
-    ours = [line["summary"] for line in support.json_lines(output)]
-    # Each side drops a different number of the spaces that random ids can begin with.
-    assert [text.lstrip() for text in ours] == [text.lstrip() for text in theirs]
-    assert len(set(ours)) > len(ours) / 2
+    for engine in ENGINES:
+        result = run(*PEGASUS, "summarize", *flags, changes, f"--engine={engine}")
+        assert result.returncode == 0, result.stderr
+        ours = [line["summary"] for line in support.json_lines(output)]
+        # Each side drops a different number of the spaces that random ids can begin with.
+        assert [text.lstrip() for text in ours] == [text.lstrip() for text in theirs], engine
+        assert len(set(ours)) > len(ours) / 2
 
 
 @needs_aeslc
