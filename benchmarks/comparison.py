@@ -23,6 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser, systems: Systems, usual: Sequ
 
 
 def compare(systems: Systems, args: argparse.Namespace, baseline: str) -> None:
+    """Ratios are to `baseline`, or to the first system if that one is not run."""
+    baseline = baseline if baseline in args.systems else args.systems[0]
     results: dict[str, list[Result]] = {name: [] for name in args.systems}
     for number in range(1, args.rounds + 1):
         for name, rounds in results.items():
@@ -32,7 +34,7 @@ def compare(systems: Systems, args: argparse.Namespace, baseline: str) -> None:
     for name, rounds in results.items():
         speeds = [result.examples_per_sec for result in rounds]
         # Round by round, since the machine's speed drifts.
-        ratios = [a / b[0] for a, b in zip(speeds, results.get(baseline, []), strict=False)]
+        ratios = [a / b[0] for a, b in zip(speeds, results[baseline], strict=True)]
         peak = max(result.peak_gb for result in rounds)
         print(f"{name:18} {_spread(speeds):>24} {_spread(ratios):>24} {peak:8.2f}")
     for name, rounds in results.items():
@@ -41,6 +43,4 @@ def compare(systems: Systems, args: argparse.Namespace, baseline: str) -> None:
 
 
 def _spread(values: Sequence[float]) -> str:
-    if not values:
-        return "-"
     return f"{statistics.median(values):.3g} ({min(values):.3g}-{max(values):.3g})"

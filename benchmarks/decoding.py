@@ -13,9 +13,9 @@ from benchmarks import comparison, processes, workloads
 from benchmarks.comparison import Result
 
 
-def time_pegasus(args: argparse.Namespace) -> Result:
+def time_pegasus(args: argparse.Namespace, engine: str = "auto") -> Result:
     options = {"model_dir": args.model_dir, "data": args.data, "inputs": args.inputs}
-    return Result(*processes.run_module(sys.executable, "summarize", **options))
+    return Result(*processes.run_module(sys.executable, "summarize", engine=engine, **options))
 
 
 def time_peer(args: argparse.Namespace, module: str, **options: object) -> Result:
@@ -31,6 +31,7 @@ def time_ctranslate2(args: argparse.Namespace, format_: str) -> Result:
 _EXPORTS = ("ctranslate2", "ctranslate2_int8")
 SYSTEMS: comparison.Systems = {
     "pegasus": time_pegasus,
+    "pegasus_jax": functools.partial(time_pegasus, engine="jax"),
     "generate": functools.partial(time_peer, module="generate"),
     **{name: functools.partial(time_ctranslate2, format_=name) for name in _EXPORTS},
 }
@@ -38,7 +39,7 @@ SYSTEMS: comparison.Systems = {
 
 def main() -> None:
     parser = workloads.argument_parser(__doc__)
-    comparison.add_arguments(parser, SYSTEMS, usual=list(SYSTEMS))
+    comparison.add_arguments(parser, SYSTEMS, usual=["pegasus", "generate", *_EXPORTS])
     parser.add_argument("--inputs", type=int, default=64, help="the data's first so many")
     args = parser.parse_args()
     # One step at a rate of 0 leaves a run with random weights.

@@ -13,10 +13,12 @@ def main() -> None:
     parser.add_argument("--model_dir", required=True)
     parser.add_argument("--data", required=True)
     parser.add_argument("--inputs", type=int, required=True)
+    parser.add_argument("--engine", required=True)
     args = parser.parse_args()
 
     pairs = itertools.islice(sources.open_inputs(f"jsonl:{args.data}").texts(), args.inputs)
-    texts, summarizer = [pair.inputs for pair in pairs], pegasus.load(args.model_dir)
+    texts = [pair.inputs for pair in pairs]
+    summarizer = pegasus.load(args.model_dir, engine=args.engine)
     print(len(texts) / timing.seconds_when_warm(lambda: summarizer.summarize(texts)))
 
 

@@ -78,6 +78,7 @@ def _workload(args: argparse.Namespace) -> dict[str, Value]:
 
 SYSTEMS: comparison.Systems = {
     "pegasus": time_pegasus,
+    "pegasus_jax": lambda args: time_pegasus(args, "--engine=jax"),
     "pegasus_xla": lambda args: time_pegasus(args, "--xla"),
     "seq2seq": lambda args: time_peer(args, "random"),
     "seq2seq_grouped": lambda args: time_peer(args, "group_by_length"),

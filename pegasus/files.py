@@ -3,12 +3,15 @@
 import contextlib
 import errno
 import fnmatch
+import importlib.util
 import json
+import logging
 import os
 import shutil
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
+from traceback import walk_tb
 from typing import IO
 
 from etils.epath import Path as Path
@@ -18,6 +21,12 @@ from pegasus.errors import Failure, UserError
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
+_GCSFS_OPTIONS = {
+    "use_listings_cache": False,  # Or it misses what other processes and Orbax's store write.
+    # Shuffling reads small pieces of many files, so it pays to read only a little ahead.
+    "block_size": 2**20,
+    "cache_type": "readahead",
+}
 
 
 def user_path(text: str) -> Path:
@@ -25,18 +34,41 @@ def user_path(text: str) -> Path:
         return Path(os.path.expanduser(text))  # A shell leaves ~ alone in --flag=~/x and name=~/x.
     if not text.startswith("gs://"):
         raise UserError(f"Cannot use {text}. Name a local path or one that begins with gs://.")
-    if os.environ.get("EPATH_USE_TF") != "0" and tensorflow.is_installed():
+    if not _uses_gcsfs():
         tensorflow.require("gs://")  # Before epath imports it, untuned and noisily.
+    else:
+        _set_up_gcsfs(text)
     path = Path(text)
     with reported(f"reach {text}", "Check the bucket's name and your Google credentials."):
         path.exists()
     return path
 
 
+def _uses_gcsfs() -> bool:
+    return os.environ.get("EPATH_USE_TF") == "0" or not tensorflow.is_installed()
+
+
+def _set_up_gcsfs(location: str) -> None:
+    """epath passes it no options, so they have to be fsspec's defaults. A user's own come first."""
+    if not importlib.util.find_spec("gcsfs"):
+        raise UserError(f"{location} needs gcsfs, which is not installed. Run `pip install gcsfs`.")
+    defaults = importlib.import_module("fsspec.config").conf
+    defaults["gcs"] = _GCSFS_OPTIONS | defaults.get("gs", {}) | defaults.get("gcs", {})
+    # It logs a traceback for each error that it goes on to raise.
+    logging.getLogger("gcsfs").addFilter(_has_no_traceback)
+
+
+def _has_no_traceback(record: logging.LogRecord) -> bool:
+    return not record.exc_info
+
+
 def named(directory: Path, pattern: str) -> list[Path]:
     """Lists a directory's files by a glob for their names. Its own name may hold anything."""
     with reported(f"list {directory}", "Check its permissions."):
         found = list(directory.iterdir()) if directory.is_dir() else []
+        # gcsfs takes the object that marks a folder for a child with the folder's own name.
+        if is_remote(directory) and (namesake := directory / directory.name) in found:
+            found = [path for path in set(found) if path != namesake or path.exists()]
     return sorted(path for path in found if fnmatch.fnmatchcase(path.name, pattern))
 
 
@@ -61,21 +93,40 @@ def reported(action: str, fix: str) -> Iterator[None]:
         yield
     except BrokenPipeError:
         raise  # The reader has had enough, which is no mistake.
-    except OSError as error:
-        kind = Failure if error.errno in (*_NO_ROOM, errno.EIO) else UserError
-        raise kind(f"Cannot {action}: {error.strerror or error}. {fix}") from error
     except Exception as error:
-        # TensorFlow, which also serves gs://, has errors of its own. It may not be imported yet.
-        errors = getattr(sys.modules.get("tensorflow"), "errors", None)
-        if not (errors and isinstance(error, errors.OpError)):
+        if not (found := _of_gcsfs(error) or _of_the_system(error) or _of_tensorflow(error)):
             raise
-        cause = str(error).rpartition("}} ")[2].partition(" [Op:")[0]
-        no_room = any(os.strerror(number) in cause for number in _NO_ROOM)
-        passing = no_room or isinstance(
-            error, errors.DeadlineExceededError | errors.UnavailableError
-        )
-        kind = Failure if passing else UserError
-        raise kind(f"Cannot {action}: {' '.join(cause.split())}. {fix}") from error
+        cause, may_pass = found
+        kind = Failure if may_pass else UserError
+        raise kind(f"Cannot {action}: {' '.join(cause.split()).rstrip('.')}. {fix}") from error
+
+
+def _of_the_system(error: Exception) -> tuple[str, bool] | None:
+    """Returns the cause, and whether it is the machine's and so may pass."""
+    if not isinstance(error, OSError):
+        return None
+    return error.strerror or str(error), error.errno in (*_NO_ROOM, errno.EIO)
+
+
+def _of_tensorflow(error: Exception) -> tuple[str, bool] | None:
+    errors = getattr(sys.modules.get("tensorflow"), "errors", None)  # It may not be imported.
+    if not (errors and isinstance(error, errors.OpError)):
+        return None
+    cause = str(error).rpartition("}} ")[2].partition(" [Op:")[0]
+    no_room = any(os.strerror(number) in cause for number in _NO_ROOM)
+    is_down = isinstance(error, errors.DeadlineExceededError | errors.UnavailableError)
+    return cause, no_room or is_down
+
+
+def _of_gcsfs(error: Exception) -> tuple[str, bool] | None:
+    """Its errors share no type, and many are those of other libraries, so their path tells."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__))
+    if not any(name.startswith("gcsfs.") for name in modules):
+        return None
+    if isinstance(error, FileNotFoundError):
+        return f"no such bucket or object ({error})", False
+    is_down = sys.modules["gcsfs.retry"].is_retriable(error) and getattr(error, "code", 0) != 401
+    return str(error) or type(error).__name__, is_down or isinstance(error, TimeoutError)
 
 
 def is_remote(path: Path | str) -> bool:
@@ -121,8 +172,15 @@ def is_stream(path: Path) -> bool:
     return os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
 
 
+def check_name(path: Path) -> None:
+    """gcsfs takes a name for a glob when it renames or deletes, and so would hit other files."""
+    if is_remote(path) and set(str(path)) & set("*?[") and _uses_gcsfs():
+        raise UserError(f"Cannot write to {path}. In a bucket, choose a name without *, ? or [.")
+
+
 def check_writable(directory: Path) -> None:
     """Raises now, without making anything, the OSError that making a file there would."""
+    check_name(directory)
     if not is_remote(directory):
         nearest = next(path for path in (directory, *directory.parents) if os.path.lexists(path))
         tempfile.TemporaryFile(dir=nearest).close()
@@ -183,6 +241,7 @@ class Output:
             raise UserError(f"{flag}={location} is a directory. Name a file in it.")
         if any(os.path.realpath(other) == os.path.realpath(self.path) for other in precious):
             raise UserError(f"{flag}={location} would replace a file that is in use. Name another.")
+        check_name(self.path)
         with self._reported():
             check_writable(self.path.parent)
             if os.path.exists(self.path):

@@ -1,33 +1,85 @@
-"""gs:// paths, through TensorFlow's real client and a mock of the service."""
+"""gs:// paths, through each engine's real clients and a mock of the service."""
 
+import functools
 import gzip
+import importlib.util
 import json
+import os
+import re
 import shutil
+import sys
+import textwrap
 
 import pytest
 
+from pegasus.backend import jax, tensorflow
 from tests import mock_gcs, support
 from tests.support import PEGASUS, REFERENCE, assert_error, run
 
 pytestmark = pytest.mark.skipif(not shutil.which("openssl"), reason="the mock needs openssl")
+needs_jax = pytest.mark.skipif(
+    not (jax.is_installed() and importlib.util.find_spec("gcsfs")), reason="needs the jax extra"
+)
+needs_tensorflow = pytest.mark.skipif(not tensorflow.is_installed(), reason="needs TensorFlow")
+
+IN_THE_BUCKET = {
+    "train_pattern": "tfrecord:gs://bucket/data/train-*",
+    "dev_pattern": "gs://bucket/data/dev.jsonl.gz",
+    "vocab_filename": "gs://bucket/vocab.model",
+}
 
 
 @pytest.fixture
-def cloud(tmp_path):
+def service(tmp_path):
     with mock_gcs.serving(tmp_path) as (storage, variables):
-        storage.put("data/train-0.tfrecord", (REFERENCE / "train.tfrecord").read_bytes())
-        storage.put("data/dev.jsonl.gz", gzip.compress((REFERENCE / "dev.jsonl").read_bytes()))
-        storage.put("vocab.model", (REFERENCE / "vocab.model").read_bytes())
-        yield storage, lambda *arguments: run(*PEGASUS, *arguments, cwd=tmp_path, **variables)
+        # A JAX run in this process may have set EPATH_USE_TF.
+        variables |= {"EPATH_USE_TF": "1"}
+        yield storage, functools.partial(run, cwd=tmp_path, **variables)
 
 
+@pytest.fixture
+def cloud(service):
+    storage, run_there = service
+    storage.put("data/train-0.tfrecord", (REFERENCE / "train.tfrecord").read_bytes())
+    storage.put("data/dev.jsonl.gz", gzip.compress((REFERENCE / "dev.jsonl").read_bytes()))
+    storage.put("vocab.model", (REFERENCE / "vocab.model").read_bytes())
+    return storage, functools.partial(run_there, *PEGASUS)
+
+
+@pytest.fixture
+def script(service):
+    """Runs code that has `files` and `bucket`. gcsfs serves it, as in a JAX run."""
+
+    def run_script(code, **variables):
+        start = "from pegasus import files\nbucket = files.user_path('gs://bucket')\n"
+        command = [sys.executable, "-c", start + textwrap.dedent(code)]
+        result = service[1](*command, **{"EPATH_USE_TF": "0"} | variables)
+        assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
+
+    return run_script
+
+
+@pytest.fixture
+def without(tmp_path):
+    """Gives a PYTHONPATH with which the named modules cannot be imported."""
+
+    def path(*modules):
+        hiding = f"import sys\nsys.modules.update(dict.fromkeys({modules}))\n"
+        (tmp_path / "sitecustomize.py").write_text(hiding)
+        return f"{tmp_path}{os.pathsep}{support.ROOT}"
+
+    return path
+
+
+def orbax_directories(storage):
+    found = (re.match(r"run/model\.ckpt-(.*?)/", name) for name in storage.objects)
+    return sorted({match[1] for match in found if match})
+
+
+@needs_tensorflow
 def test_a_run_lives_in_a_bucket(cloud, tmp_path):
     storage, pegasus = cloud
-    values = {
-        "train_pattern": "tfrecord:gs://bucket/data/train-*",
-        "dev_pattern": "gs://bucket/data/dev.jsonl.gz",
-        "vocab_filename": "gs://bucket/vocab.model",
-    }
+    values = IN_THE_BUCKET
     flags = [*support.train_flags("gs://bucket/run", **values), "--keep_checkpoint_max=1"]
     flags += ["--eval_every_steps=2", "--best_metric=loss", "--best_direction=max"]
     for steps in (2, 5):
@@ -65,6 +117,7 @@ def test_a_run_lives_in_a_bucket(cloud, tmp_path):
     assert not (tmp_path / "gs:").exists()
 
 
+@needs_tensorflow
 @pytest.mark.parametrize(
     ("model_dir", "values", "message"),
     [
@@ -75,3 +128,146 @@ def test_a_run_lives_in_a_bucket(cloud, tmp_path):
 )
 def test_a_path_that_cannot_be_reached(cloud, model_dir, values, message):
     assert_error(cloud[1]("train", *support.train_flags(model_dir, **values)), message)
+
+
+@needs_jax
+def test_a_jax_run_lives_in_a_bucket(cloud, without):
+    storage, pegasus = cloud
+    pegasus = functools.partial(pegasus, PYTHONPATH=without("tensorflow"))
+    flags = [*support.train_flags("gs://bucket/run", **IN_THE_BUCKET), "--engine=jax"]
+    flags += ["--keep_checkpoint_max=2", "--save_checkpoints_steps=1"]
+    result = pegasus("train", *flags, "--train_steps_overrides=3")
+    assert result.returncode == 0, result.stderr
+    assert orbax_directories(storage) == ["2.orbax", "3.orbax"]
+
+    for name in [n for n in storage.objects if re.match(r"run/model.ckpt-3.orbax/.*d/", n)]:
+        storage.put(name, b"damage")
+    flags += ["--eval_every_steps=4", "--best_metric=loss", "--export_format=huggingface"]
+    result = pegasus("train", *flags, "--train_steps_overrides=4")
+    assert result.returncode == 0, result.stderr
+    assert "Resuming from gs://bucket/run/model.ckpt-2" in result.stderr
+    assert orbax_directories(storage) == ["3.orbax", "3.orbax.damaged", "4.orbax"]
+    assert json.loads(storage.objects["run/metrics.jsonl"].splitlines()[-1])["step"] == 4
+    assert b"Resuming" in storage.objects["run/starts/0002/log.txt"]
+    assert any(b"loss" in data for name, data in storage.objects.items() if "tfevents" in name)
+    assert "run/export/huggingface/4/config.json" in storage.objects
+
+    model = ["--model_dir=gs://bucket/run", "--engine=jax", "--best"]
+    result = pegasus("evaluate", *model, "--results=gs://bucket/out/scores.json")
+    assert result.returncode == 0, result.stderr
+    assert json.loads(storage.objects["out/scores.json"])["dev"]["step"] == 4
+    result = pegasus(
+        "summarize", *model, f"--input={IN_THE_BUCKET['dev_pattern']}", "--output=gs://bucket/out/x"
+    )
+    assert result.returncode == 0, result.stderr
+    assert len(storage.objects["out/x"].splitlines()) == 32
+    assert not [name for name in storage.objects if "partial" in name or "tmp" in name]
+
+
+@needs_jax
+def test_gcsfs_sees_the_bucket_as_it_is(cloud, script):
+    storage, _ = cloud
+    storage.put("big", bytes(2**23))
+    for name in ("marked/", "twice/", "twice/twice", "e/2/", "e/2/a", "e/2/b/c", "e/20/a"):
+        storage.put(name, b"")
+    script(f"""
+        import gcsfs
+        from pegasus.data.file_source import read_spans
+
+        assert not files.named(bucket / "marked", "*")
+        assert files.named(bucket / "twice", "*") == [bucket / "twice/twice"]
+        another_client = gcsfs.GCSFileSystem(skip_instance_cache=True)
+        another_client.pipe("bucket/twice/new", b"")
+        assert (bucket / "twice/new").exists() and files.named(bucket / "twice", "new")
+
+        assert read_spans(bucket / "big", [0, 100, {2**22}, {2**22 + 100}]) == bytes(200)
+        files.write_atomically(bucket / "no/such/folder", bytes({3 * 2**20}))
+        (bucket / "e/2").rename(bucket / "e/2.abandoned")
+        assert files.under(bucket / "e/2.abandoned") == [
+            bucket / "e/2.abandoned/a", bucket / "e/2.abandoned/b/c"
+        ]
+        files.remove(bucket / "e/2.abandoned")
+    """)
+    assert [size for name, size in storage.reads if name == "big"] == [2**20 + 100] * 2
+    assert storage.objects["no/such/folder"] == bytes(3 * 2**20)
+    assert [name for name in storage.objects if name.startswith("e/")] == ["e/20/a"]
+
+
+@needs_jax
+def test_orbax_checkpoints_in_a_bucket(cloud, script):
+    storage, _ = cloud
+    for step in (7, 9):  # As a kill leaves them.
+        storage.put(f"run/model.ckpt-{step}.orbax/d/left", b"half")
+    storage.put("run/checkpoint", b'#writing: "model.ckpt-9"\n')
+
+    def refusal(method, path):
+        """Only tensorstore is refused: in writing step 5, and in reading step 7 back."""
+        if "run/model.ckpt-7.orbax/commit_success.txt" in storage.objects and "alt=media" in path:
+            return "ckpt-7.orbax/manifest.ocdbt" in path and 403
+        return method == "POST" and "ckpt-5.orbax/ocdbt" in path and 403
+
+    storage.refusal = refusal
+    start = """
+        import numpy as np
+        import pytest
+        from pegasus.checkpoints import bundles
+        from pegasus.checkpoints.checkpoint_list import CheckpointList
+        from pegasus.errors import UserError
+
+        saved = CheckpointList(bucket / "run")
+    """
+    script(f"""{start}
+        from pegasus.backend.jax import checkpoints
+
+        def write(prefix):
+            checkpoints.write(prefix, dict(w=np.arange(5.0)))
+
+        assert saved.newest() is None
+        saved.sweep()
+        saved.add(1, write, keep=0)
+        with pytest.raises(UserError, match="PERMISSION_DENIED"), files.reported("save", ""):
+            saved.add(5, write, keep=0)
+        saved.add(7, write, keep=0)
+        with pytest.raises(UserError, match="^Cannot read.*PERMISSION_DENIED"):
+            bundles.Bundle(saved.newest()).verified()
+        saved.set_aside([saved.at(7)], saved.at(1), "abandoned")
+        assert saved.steps() == {{1}}
+    """)
+    assert orbax_directories(storage) == ["1.orbax", "7.orbax.abandoned"]
+    assert not [name for name in storage.objects if name.endswith("/left")]
+    if tensorflow.is_installed():
+        reading = "assert bundles.Bundle(saved.newest()).read('w').tolist() == [0, 1, 2, 3, 4]"
+        script(f"{start}\n        {reading}", EPATH_USE_TF="1")
+
+
+@needs_jax
+@pytest.mark.parametrize(
+    ("output", "refusal", "hidden", "message"),
+    [
+        ("theirs", None, [], "Cannot reach gs://theirs/x: Forbidden.*no access. Check"),
+        ("bucket", 401, [], "Cannot reach gs://bucket/x: Unauthorized, 401.*credentials"),
+        ("absent", None, [], "Cannot write gs://absent/x: no such bucket"),
+        ("bucket/[1]", None, [], "choose a name without"),
+        ("bucket", None, ["gcsfs"], "pip install gcsfs"),
+    ],
+)
+def test_a_bucket_that_gcsfs_cannot_reach(cloud, without, output, refusal, hidden, message):
+    storage, pegasus = cloud
+    storage.refusal = lambda *_: refusal
+    flags = [f"--input={support.DEV}", f"--output=gs://{output}/x", "--vocab_size=400"]
+    result = pegasus("vocab", *flags, PYTHONPATH=without("tensorflow", *hidden))
+    assert_error(result, message)
+
+
+@needs_jax
+def test_an_outage_is_not_the_users_mistake(cloud, script):
+    cloud[0].refusal = lambda _, path: "down" in path and 503
+    script("""
+        import asyncio
+        import pytest
+        from pegasus.errors import Failure
+
+        asyncio.sleep = lambda _, sleep=asyncio.sleep: sleep(0)  # Between gcsfs's tries.
+        with pytest.raises(Failure, match="Cannot reach gs://bucket/down.*503"):
+            files.user_path("gs://bucket/down")
+    """)

@@ -5,8 +5,10 @@ Prints its examples a second as the last line. Tokenising happens before the clo
 
 import tempfile
 import time
+from collections.abc import Callable
 from typing import Any
 
+import torch
 import transformers
 
 from benchmarks.peers import data
@@ -14,11 +16,50 @@ from benchmarks.peers.model import build_model, pad_to_longest
 
 
 class Clock(transformers.TrainerCallback):
-    def __init__(self) -> None:
+    """Notes when the given steps end, and waits for a GPU only then."""
+
+    def __init__(self, *steps: int) -> None:
+        self._steps = steps
         self.step_ends: list[float] = []
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
-        self.step_ends.append(time.perf_counter())
+    def on_step_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+        if state.global_step in self._steps:
+            if args.device.type == "cuda":
+                torch.cuda.synchronize()
+            self.step_ends.append(time.perf_counter())
+
+
+def examples_per_sec(
+    model: Any,
+    examples: list[data.Example],
+    workload: dict[str, Any],
+    untimed: int,
+    steps: int,
+    collate: Callable[[list[data.Example]], object] = pad_to_longest,
+    **arguments: object,
+) -> float:
+    """`arguments` are further ones for Seq2SeqTrainingArguments."""
+    batch_size: int = workload["batch_size"]
+    clock = Clock(untimed, untimed + steps)
+    with tempfile.TemporaryDirectory() as output_dir:
+        transformers.Seq2SeqTrainer(
+            model=model,
+            args=transformers.Seq2SeqTrainingArguments(
+                output_dir,
+                per_device_train_batch_size=batch_size,
+                max_steps=untimed + steps,
+                max_grad_norm=0,
+                label_smoothing_factor=workload["label_smoothing"],
+                save_strategy="no",
+                report_to="none",
+                disable_tqdm=True,
+                **arguments,
+            ),
+            train_dataset=examples,
+            data_collator=collate,
+            callbacks=[clock],
+        ).train()
+    return steps * batch_size / (clock.step_ends[-1] - clock.step_ends[0])
 
 
 def main() -> None:
@@ -41,30 +82,18 @@ def main() -> None:
         examples, model = data.read_examples(args), build_model(args.vocab, args.workload)
     # Compiling meets new shapes all through the first 50 steps, and is not to be timed.
     untimed = args.untimed_steps + 50 * args.compiled
-    batch_size, clock = args.workload["batch_size"], Clock()
-    with tempfile.TemporaryDirectory() as output_dir:
-        transformers.Seq2SeqTrainer(
-            model=model,
-            args=transformers.Seq2SeqTrainingArguments(
-                output_dir,
-                per_device_train_batch_size=batch_size,
-                max_steps=untimed + args.steps,
-                optim="adafactor",
-                max_grad_norm=0,
-                torch_compile=bool(args.compiled),
-                label_smoothing_factor=args.workload["label_smoothing"],
-                train_sampling_strategy=args.sampling,
-                save_strategy="no",
-                report_to="none",
-                disable_tqdm=True,
-                use_cpu=True,
-            ),
-            train_dataset=examples,
-            data_collator=pad_to_longest,
-            callbacks=[clock],
-        ).train()
-    seconds = clock.step_ends[-1] - clock.step_ends[untimed - 1]
-    print(args.steps * batch_size / seconds)
+    speed = examples_per_sec(
+        model,
+        examples,
+        args.workload,
+        untimed,
+        args.steps,
+        optim="adafactor",
+        torch_compile=bool(args.compiled),
+        train_sampling_strategy=args.sampling,
+        use_cpu=True,
+    )
+    print(speed)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import numpy as np
 
 from pegasus import files
 from pegasus.backend import jax, tensorflow
-from pegasus.errors import UserError
+from pegasus.errors import Failure, UserError
 
 STEP = "global_step"
 EXAMPLES_SEEN = "examples_seen"
@@ -39,7 +39,7 @@ class Bundle:
     def __init__(self, prefix: files.Path) -> None:
         self.prefix = prefix
         last = commit_file(prefix)
-        if not last.exists():
+        if not _is_there(last):
             raise self._damaged(f"it has neither {INDEX} nor {ORBAX}/{_COMMITTED}")
         engine = jax if last.name == _COMMITTED else tensorflow
         engine.require(f"The checkpoint {prefix}")
@@ -65,7 +65,7 @@ class Bundle:
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except MemoryError:
+        except (MemoryError, UserError, Failure):
             raise
         except Exception as error:  # Neither library has one type for what it cannot read.
             raise self._damaged(textwrap.shorten(str(error), 300)) from error
@@ -80,11 +80,16 @@ class Bundle:
 def commit_file(prefix: files.Path) -> files.Path:
     """Returns the file that the checkpoint's engine writes last."""
     of_orbax = files.Path(f"{prefix}{ORBAX}") / _COMMITTED
-    return of_orbax if of_orbax.exists() else files.Path(f"{prefix}{INDEX}")
+    return of_orbax if _is_there(of_orbax) else files.Path(f"{prefix}{INDEX}")
 
 
 def exists(prefix: files.Path) -> bool:
-    return bool(commit_file(prefix).exists())
+    return _is_there(commit_file(prefix))
+
+
+def _is_there(file: files.Path) -> bool:
+    with files.reported(f"reach {file}", "Check your connection and your Google credentials."):
+        return bool(file.exists())
 
 
 def remove(part: files.Path) -> None:

@@ -172,6 +172,7 @@ class RunDirectory:
         return [*self._records(), *(file for part in checkpoints for file in files.under(part))]
 
     def writing(self) -> contextlib.AbstractContextManager[None]:
+        files.check_name(self.path)
         return files.reported(
             f"write to {self.path}", "--model_dir must be a writable directory with free space."
         )

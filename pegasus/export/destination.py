@@ -15,6 +15,7 @@ from pegasus.hub.published import EXPORT_RECORD, EXPORT_VERSION
 
 # What loaders look for first.
 _ENTRY_FILES = ("config.json", "saved_model.pb")
+_UPLOAD_BYTES = 2**26  # gcsfs makes a request of each write.
 
 
 class Destination:
@@ -25,6 +26,7 @@ class Destination:
         self._flag = flag
 
     def check(self) -> None:
+        files.check_name(self.path)
         with self._reported():
             if self.path.exists() and not self.path.is_dir():
                 raise UserError(f"{self.path} is a file. Set {self._flag} to a new directory.")
@@ -89,7 +91,8 @@ class Destination:
         for name in sorted(_files_in(self.path), key=_turn, reverse=True):
             (self.path / name).unlink()
         for name in sorted(_files_in(new), key=_turn):
-            files.Path(new / name).copy(self.path / name)
+            with (new / name).open("rb") as source, (self.path / name).open("wb") as copy:
+                shutil.copyfileobj(source, copy, _UPLOAD_BYTES)
 
     def _listed(self) -> list[str]:
         with contextlib.suppress(ValueError, KeyError, TypeError):

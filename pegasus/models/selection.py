@@ -26,7 +26,7 @@ def build_model(params: Params, num_ids: int) -> Model:
     with failures_blamed(params):
         model: Model = entry.given(params.values())(params, num_ids)
         model.weight_specs()
-        # A subclass that is written for TensorFlow alone may count on a tf.DType.
+        # A subclass that is written for TensorFlow alone may count on TensorFlow's DType.
         if entry.engines == ("tensorflow",) and isinstance(model, EncoderDecoder):
             model = dataclasses.replace(model, dtype=ops.as_dtype(model.dtype))
     return model

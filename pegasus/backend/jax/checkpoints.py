@@ -1,7 +1,11 @@
 """Checkpoints in Orbax's format: the directory PREFIX.orbax, with a flat dict of arrays."""
 
+import contextlib
+import errno
 import functools
+import logging
 import math
+import re
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,6 +14,7 @@ import numpy as np
 
 from pegasus import files
 from pegasus.backend.jax import library
+from pegasus.checkpoints import bundles
 
 # Orbax starts JAX, which must not take an accelerator from another engine.
 library.use_platform("cpu")
@@ -20,12 +25,21 @@ import orbax.checkpoint as ocp  # noqa: E402
 _CONTENTS = "tensors"
 # Each read has a fixed cost, so tensors are read in groups of about this many values.
 _GROUP_SIZE = 2**24
+# The store raises ValueError for everything. These statuses say nothing against the checkpoint.
+_REFUSED = ("PERMISSION_DENIED", "UNAUTHENTICATED")
+_MAY_PASS = ("ABORTED", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED", "UNAVAILABLE")
+
+# Each of Orbax's threads logs a traceback of the error that the save goes on to raise.
+logging.getLogger("absl").addFilter(
+    lambda record: not (record.exc_info and _as_os_error(record.exc_info[1]))
+)
 
 
 class Reader:
     def __init__(self, prefix: files.Path) -> None:
         self._directory = _directory(prefix)
-        contents = _checkpointer().metadata(self._directory).custom_metadata[_CONTENTS]
+        with self._reported():
+            contents = _checkpointer().metadata(self._directory).custom_metadata[_CONTENTS]
         self.shapes: dict[str, tuple[int, ...]] = {n: tuple(shape) for n, shape, _ in contents}
         self._checksums = {name: checksum for name, _, checksum in contents}
         self._groups = {name: group for group in _grouped(self.shapes) for name in group}
@@ -43,19 +57,47 @@ class Reader:
             dict.fromkeys(names, ocp.RestoreArgs(restore_type=np.ndarray)),
             partial_restore=True,
         )
-        return _checkpointer().restore(self._directory, args=wanted)
+        with self._reported():
+            return _checkpointer().restore(self._directory, args=wanted)
+
+    @contextlib.contextmanager
+    def _reported(self) -> Iterator[None]:
+        """The store has its own client, so it can fail where other reads of a bucket succeed."""
+        try:
+            yield
+        except Exception as error:
+            if not (files.is_remote(self._directory) and (failure := _as_os_error(error))):
+                raise
+            fix = "Check your connection and your Google credentials."
+            with files.reported(f"read {self._directory}", fix):
+                raise failure from error
 
 
 def write(prefix: files.Path, tensors: Mapping[str, np.ndarray]) -> None:
     """Orbax commits the directory last, so one that has been committed is whole."""
     contents = [[name, value.shape, _checksum(value)] for name, value in tensors.items()]
     directory = _directory(prefix)
-    _checkpointer().save(
-        directory, dict(tensors), force=True, custom_metadata={_CONTENTS: contents}
-    )
+    # Orbax's own `force` needs leave to read the bucket's settings, which a writer may lack.
+    bundles.remove(directory)
+    try:
+        _checkpointer().save(directory, dict(tensors), custom_metadata={_CONTENTS: contents})
+    except ValueError as error:
+        if failure := _as_os_error(error):
+            raise failure from error
+        raise
     if not files.is_remote(directory):
         for path in [*files.under(directory), directory]:
             files.sync(path)
+
+
+def _as_os_error(error: BaseException | None) -> OSError | None:
+    """Finds a failure of the store's file system, which Orbax may have wrapped."""
+    while error:
+        status = re.match(r"([A-Z_]+): .*?(?= \[[a-z_ ]+=|$)", str(error), re.DOTALL)
+        if status and status[1] in (*_REFUSED, *_MAY_PASS):
+            return OSError(errno.EACCES if status[1] in _REFUSED else errno.EIO, status[0])
+        error = error.__cause__
+    return None
 
 
 def _checkpointer() -> Any:

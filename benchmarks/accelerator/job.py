@@ -1,0 +1,36 @@
+"""What a case's process is told, and how it answers. Peers import it, so it needs no `pegasus`."""
+
+import json
+import os
+import pathlib
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+UNTIMED_STEPS = 3
+READY, FIGURES = "ready", "figures.json"
+
+Figures = dict[str, Any]
+
+
+class Job(NamedTuple):
+    task: str
+    lengths: str
+    batches: int
+    device: str
+    tiny: bool
+    values: dict[str, Any]  # Of every param.
+
+
+def serve(measure: Callable[[Job, Callable[[], None]], Figures]) -> None:
+    """`measure` gets the job, and a function that returns once it has the device to itself."""
+    job, mailbox = Job(*json.loads(sys.argv[1])), pathlib.Path(sys.argv[2])
+
+    def wait_for_turn() -> None:
+        (mailbox / READY).touch()
+        if not sys.stdin.readline():
+            sys.exit("The benchmark has ended.")
+
+    (mailbox / FIGURES).write_text(json.dumps(measure(job, wait_for_turn)))
+    sys.stdout.flush()
+    os._exit(0)  # The next case is waiting, and a library may take seconds to shut down.
