@@ -1,5 +1,4 @@
 import collections
-import functools
 import math
 
 import numpy as np
@@ -182,7 +181,7 @@ def test_the_gradient_of_attention_is_the_automatic_one(engine):
         def loss(inputs):
             return ops.sum(attend(*inputs, dropout, "a") * upstream.astype(np.float32))
 
-        return support.computed(engine, functools.partial(ops.value_and_gradient, loss), inputs)[1]
+        return support.computed(engine, lambda xs: ops.value_and_gradient(loss, xs), inputs)[1]
 
     for ours, expected in zip(gradient(layers.attend), gradient(spelled_out), strict=True):
         np.testing.assert_allclose(ours, expected, atol=1e-5)

@@ -130,7 +130,7 @@ def test_a_staged_run_logs_plain_lines_and_no_noise(tmp_path, flags, kernels):
     flags += ["--train_warmup_steps=10", *train_flags("run")]
     result = run(*WAYS_TO_START["file"]("train"), *flags, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
-    assert f"Using CPU:0, with {kernels}" in result.stderr
+    assert re.match(rf"Using CPU:0, with TensorFlow [\d.]+ and {kernels}", result.stderr)
     words = " ".join(line.split()[0] for line in result.stderr.splitlines())
     # Checkpoints are written in the background, so their lines may come later.
     assert words.replace(" Saved", "") == "Using Holding Training Warning: Building" + " step" * 4

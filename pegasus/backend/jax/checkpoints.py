@@ -5,9 +5,11 @@ import errno
 import functools
 import logging
 import math
+import os
 import re
+import sys
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -33,6 +35,15 @@ _MAY_PASS = ("ABORTED", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED", "UNAVAILABLE"
 logging.getLogger("absl").addFilter(
     lambda record: not (record.exc_info and _as_os_error(record.exc_info[1]))
 )
+
+
+def _unless_a_late_write(report: Callable[[Any], object], unraisable: Any) -> None:
+    """After one write of a save has failed, each of the others finds Orbax's event loop closed."""
+    if unraisable.object is not None or str(unraisable.exc_value) != "Event loop is closed":
+        report(unraisable)
+
+
+sys.unraisablehook = functools.partial(_unless_a_late_write, sys.unraisablehook)
 
 
 class Reader:
@@ -93,6 +104,8 @@ def write(prefix: files.Path, tensors: Mapping[str, np.ndarray]) -> None:
 def _as_os_error(error: BaseException | None) -> OSError | None:
     """Finds a failure of the store's file system, which Orbax may have wrapped."""
     while error:
+        if number := re.search(r"\[os_error_code='(\d+)'\]", str(error)):
+            return OSError(int(number[1]), os.strerror(int(number[1])))
         status = re.match(r"([A-Z_]+): .*?(?= \[[a-z_ ]+=|$)", str(error), re.DOTALL)
         if status and status[1] in (*_REFUSED, *_MAY_PASS):
             return OSError(errno.EACCES if status[1] in _REFUSED else errno.EIO, status[0])
