@@ -42,8 +42,8 @@ state() { tpu describe "$name" "--format=value(state)" 2>/dev/null || true; }
 train="pegasus-trainer/.venv/bin/pegasus train --use_tpu --num_shards=$devices ${flags[*]@Q}"
 train="$train; echo \$? >status.new; mv status.new status"
 start="setsid bash -c ${train@Q} >train.log 2>&1 </dev/null &"
-requirements=requirements-tpu.txt
-if [[ " ${flags[*]} " =~ \ --engine[=\ ]jax\  ]]; then requirements=requirements-jax-tpu.txt; fi
+requirements="requirements-tpu.txt"
+if [[ " ${flags[*]} " =~ \ --engine[=\ ]jax\  ]]; then requirements="requirements-jax-tpu.txt"; fi
 # The images' own Python is too old.
 install="mkdir -p pegasus-trainer && tar -xf source.tar -C pegasus-trainer && cd pegasus-trainer &&
 python3 -m pip install --quiet --user uv && python3 -m uv venv --python 3.11 .venv &&
