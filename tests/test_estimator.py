@@ -10,8 +10,9 @@ import pytest
 from pegasus.backend.tensorflow.loop import TensorFlowLoop
 from pegasus.data import infeed, packing
 from pegasus.errors import UserError
+from pegasus.optim import loss_scale
 from pegasus.params import registry
-from pegasus.training import feed, loss_scale
+from pegasus.training import feed
 from pegasus.training.step import Step
 from tests import support
 from tests.support import (
