@@ -5,12 +5,14 @@ BIN := $(VENV)/bin
 PIP := -m pip --quiet --disable-pip-version-check
 REQUIREMENTS := $(shell PEGASUS_TPU=$(PEGASUS_TPU) $(PYTHON) pegasus/backend/tpu_chips.py)
 INSTALLED := $(VENV)/has-$(REQUIREMENTS)
+extra = $$($(PYTHON) -c 'import tomllib; \
+  print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$(1)"])')
 PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
-TPU_TESTS := --numprocesses=2 --dist=loadfile \
-  $(patsubst %,tests/test_%.py,preflight tpu reference model t5 search estimator distribution gcs \
-  published export)
+TPU_TESTS := --numprocesses=2 --dist=loadfile tests/test_reference.py tests/test_gcs.py \
+  tests/preflight tests/models tests/export tests/backend/test_tpu.py tests/backend/test_distribution.py \
+  tests/inference/test_search.py tests/training/test_estimator.py tests/checkpoints/test_hub.py
 
-.PHONY: install demo test test-slow test-peers test-tpu test-tpu-build lint bench
+.PHONY: install demo test test-all test-slow test-peers test-tpu test-tpu-build lint bench
 
 install: $(INSTALLED)
 
@@ -32,8 +34,13 @@ $(VENV)/installed-%: tools/requirements-%.txt $(INSTALLED)
 # The `peers` extra alone, since consumers of an export must do without this package.
 .venv-peer/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-peer
-	.venv-peer/bin/python $(PIP) install $$($(PYTHON) -c 'import tomllib; \
-	  print(*tomllib.load(open("$<", "rb"))["project"]["optional-dependencies"]["peers"])')
+	.venv-peer/bin/python $(PIP) install $(call extra,peers)
+	@touch $@
+
+# Apart from the pins, since MLflow needs a newer google-auth than the `tpu` extra allows.
+.venv-mlflow/installed: pyproject.toml | $(INSTALLED)
+	$(BIN)/python $(PIP) install --upgrade --no-warn-conflicts --target=.venv-mlflow \
+	  $(call extra,mlflow)
 	@touch $@
 
 demo: install
@@ -43,13 +50,17 @@ demo: install
 	  --text="After the storm, the museum in Lima will stay shut until Friday."
 
 test: $(VENV)/installed-test
-	$(PYTEST) -m "not slow and not peers and not tpu_compiler"
+	$(PYTEST) -m "not long and not slow and not peers and not tpu_compiler"
+
+# MARKS=long leaves out what `make test` has run.
+test-all: $(VENV)/installed-test
+	$(PYTEST) -m "$(MARKS:%=% and )not slow and not peers and not tpu_compiler"
 
 test-slow: $(VENV)/installed-test
 	$(BIN)/pytest -m slow
 
 # Downloads t5-small and flan-t5-small, 550 MB in all.
-test-peers: $(VENV)/installed-test .venv-peer/installed
+test-peers: $(VENV)/installed-test .venv-peer/installed .venv-mlflow/installed
 	$(PYTEST) -m peers
 
 # The core tests on TensorFlow's TPU build, and the real TPU compiler. Neither needs a TPU.
@@ -73,6 +84,7 @@ lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	"$$(tools/conda-tool.sh shellcheck 0.11.0)/bin/shellcheck" .ci/run ops/*.sh tools/*.sh
 
 ifneq ($(filter bench,$(MAKECMDGOALS)),)

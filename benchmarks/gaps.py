@@ -17,11 +17,10 @@ import numpy as np
 from benchmarks import workloads
 from pegasus import files
 from pegasus.data import sources
-from pegasus.data.examples import ExampleEncoder
-from pegasus.data.reader import ExampleReader
-from pegasus.gaps import sentences, stop_words
-from pegasus.gaps.strategies import Chooser
-from pegasus.params.pretrain_params import PretrainParams
+from pegasus.data.tokenizing import ExampleEncoder, ExampleReader
+from pegasus.params.schema import PretrainParams
+from pegasus.text import gaps
+from pegasus.text.gaps import SentenceSelector
 from pegasus.text.vocabulary import Vocabulary
 
 _WORDS, _DOCUMENTS, _ROUNDS = 500, 4096, 3
@@ -47,8 +46,11 @@ def documents_a_second(path: str, vocab: str, workers: int) -> float:
 
 
 def microseconds_a_word(strategy: str, data: str, words: int) -> float:
-    chooser, rng = Chooser(PretrainParams(), stop_words.load("english")), np.random.default_rng(0)
-    texts = list(sentences.split(next(documents(data, words))))
+    chooser, rng = (
+        SentenceSelector(PretrainParams(), gaps.load_stop_words("english")),
+        np.random.default_rng(0),
+    )
+    texts = list(gaps.split_sentences(next(documents(data, words))))
     seconds = min(timeit.repeat(lambda: chooser.choose(strategy, texts, rng), number=1, repeat=5))
     return 1e6 * seconds / words
 

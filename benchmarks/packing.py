@@ -10,9 +10,8 @@ import numpy as np
 from benchmarks import workloads
 from pegasus import files
 from pegasus.data import packing, sources
-from pegasus.data.examples import ExampleEncoder
 from pegasus.data.infeed import DEFAULT_PARALLELISM
-from pegasus.data.reader import ExampleReader
+from pegasus.data.tokenizing import ExampleEncoder, ExampleReader
 from pegasus.params import public_params
 from pegasus.text.vocabulary import Vocabulary
 

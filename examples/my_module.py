@@ -1,16 +1,18 @@
 """Registers one of each kind. Keyword-only arguments become params, such as staircase.every."""
 
 import dataclasses
+import math
 import pathlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from pegasus.backend import ops
 from pegasus.models.interface import Axis, Weights, WeightSpec
-from pegasus.models.transformer import Transformer
+from pegasus.models.pegasus.model import Transformer
 from pegasus.params import public_params, registry
 from pegasus.params.schema import Params
+from pegasus.training.callbacks import Callback, RunContext
 
 
 @registry.register_dataset("sections")
@@ -48,6 +50,18 @@ class WithOutputBias(Transformer):
 @registry.register_model("biased", engines=["tensorflow", "jax"])
 def biased(params: Params, num_ids: int, *, scale: float = 1.0) -> WithOutputBias:
     return dataclasses.replace(WithOutputBias.from_params(params, num_ids), scale=scale)
+
+
+@registry.register_callback("good_enough")
+class GoodEnough(Callback):
+    """Ends the run once the training loss is low enough."""
+
+    def __init__(self, *, loss: float = 1.0) -> None:
+        self._loss = loss
+
+    def on_log(self, context: RunContext, metrics: Mapping[str, float]) -> None:
+        if metrics.get("loss", math.inf) <= self._loss:
+            context.request_stop()
 
 
 @registry.register("headings")

@@ -4,7 +4,7 @@ import os
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pegasus.decoding.summarizer import Summarizer
+    from pegasus.inference.predictor import Summarizer
 
 __all__ = ["load"]
 
@@ -21,11 +21,11 @@ def load(
 ) -> "Summarizer":
     """Opens a run or a checkpoint. Each argument means what the summarize flag of its name does."""
     # Late, because input workers and `--help` import this package and need none of this.
+    from pegasus.backend.engines import open_device
     from pegasus.backend.options import DeviceOptions
-    from pegasus.backend.selection import open_device
-    from pegasus.decoding.summarizer import Summarizer
-    from pegasus.evaluation.choice import ModelChoice
+    from pegasus.evaluation.selector import CheckpointSelector
+    from pegasus.inference.predictor import Summarizer
 
-    choice = ModelChoice(os.fspath(model_dir), params, param_overrides, best, averaged)
+    selector = CheckpointSelector(os.fspath(model_dir), params, param_overrides, best, averaged)
     opened = open_device(DeviceOptions(device=device, engine=engine))
-    return Summarizer(choice.open(choice.find(), opened), opened)
+    return Summarizer(selector.open(selector.find(), opened), opened)

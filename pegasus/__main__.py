@@ -14,7 +14,7 @@ _VERBS = {
     "data": "Report on the training data, or print its first examples.",
     "vocab": "Train a vocabulary.",
     "preflight": "Find out whether a run fits on a TPU, without one.",
-    "params": "List the param sets, or show one.",
+    "params": "List the presets, or show one.",
 }
 
 

@@ -3,13 +3,12 @@ load("//tools:python.bzl", "py_library", "py_test")
 py_library(
     name = "support",
     srcs = [
-        "__init__.py",
         "conftest.py",
         "faults.py",
         "mock_gcs.py",
         "mock_hub.py",
         "support.py",
-    ],
+    ] + glob(["**/__init__.py"]),
     data = glob(["reference/*", "formats/**", "published/**", "without_tensorflow/*.py"]) + ["//:test_inputs"],
     deps = ["//pegasus/bin"],
 )
@@ -17,10 +16,16 @@ py_library(
 # Not those in slow/ and peers/, which need a whole checkout and have targets in the Makefile.
 [
     py_test(
-        name = test.removesuffix(".py"),
+        name = test.rpartition("/")[2].removesuffix(".py"),
         timeout = "eternal",
         srcs = [test],
         deps = [":support"],
     )
-    for test in glob(["test_*.py"])
+    for test in glob(
+        ["**/test_*.py"],
+        exclude = [
+            "peers/*",
+            "slow/*",
+        ],
+    )
 ]

@@ -22,9 +22,10 @@ import time
 import numpy as np
 import pytest
 
-from pegasus.backend import jax, ops
+from pegasus import extras
+from pegasus.backend import ops
 from pegasus.data import infeed
-from pegasus.data.examples import Example
+from pegasus.data.packing import Example
 from pegasus.params import estimator_utils, overrides, registry
 
 ROOT = pathlib.Path(__file__).parent.parent
@@ -36,7 +37,7 @@ needs_aeslc = pytest.mark.skipif(not AESLC.is_dir(), reason=f"the AESLC corpus i
 IS_TPU_BUILD = any(importlib.metadata.distributions(name="tensorflow-tpu"))
 needs_xla = pytest.mark.skipif(IS_TPU_BUILD, reason="TensorFlow's TPU build has no XLA for a CPU")
 with_and_without_xla = pytest.mark.parametrize("xla", [False, pytest.param(True, marks=needs_xla)])
-needs_jax = pytest.mark.skipif(not jax.is_installed(), reason="JAX or Orbax is not installed")
+needs_jax = pytest.mark.skipif(not extras.has_jax(), reason="JAX or Orbax is not installed")
 JAX = pytest.param("jax", marks=needs_jax)
 on_both_engines = pytest.mark.parametrize("engine", ["tensorflow", JAX])
 # Every way to run a model on a CPU, as keywords of `cpu` and `decode`.
@@ -186,8 +187,8 @@ def assert_error(result, message, status=2):
 
 
 def cpu(xla=None, **options):
+    from pegasus.backend.engines import open_device
     from pegasus.backend.options import DeviceOptions
-    from pegasus.backend.selection import open_device
 
     return open_device(DeviceOptions(xla=xla, **options))
 
@@ -195,7 +196,7 @@ def cpu(xla=None, **options):
 def computed(engine, function, *arguments):
     """Runs a function of `ops` on nests of arrays, and returns arrays."""
     if engine == "jax":
-        from pegasus.backend.jax.library import jax
+        from pegasus.backend.jax import jax
 
         return jax.tree.map(np.asarray, jax.jit(ops.using(engine)(function))(*arguments))
     from pegasus.backend import tf
@@ -205,16 +206,16 @@ def computed(engine, function, *arguments):
 
 
 def decode(model, weights, inputs, batch_size, xla=None, most_steps=1000, engine="auto", **values):
-    from pegasus.backend.spread import Spread
-    from pegasus.decoding import decoder
-    from pegasus.decoding.search import Search, Settings
+    from pegasus.backend.device import DevicePool
+    from pegasus.inference.predictor import decode_all, make_decoder
+    from pegasus.inference.search import Search, SearchSettings
 
     params, device = (
         reference_params(batch_size=batch_size, **values),
         cpu(xla, iterations_per_loop=most_steps, engine=engine),
     )
-    traced = decoder.for_device(Search(model, Settings.from_params(params), 1), device, params)
-    return np.array(decoder.decode_all(traced, Spread(device, weights), inputs, batch_size))
+    traced = make_decoder(Search(model, SearchSettings.from_params(params), 1), device, params)
+    return np.array(decode_all(traced, DevicePool(device, weights), inputs, batch_size))
 
 
 @contextlib.contextmanager
@@ -340,14 +341,14 @@ def reference_vocabulary(encoder_type="sentencepiece_newline"):
 
 def reference_model():
     """Returns the model and weights of the reference checkpoint."""
-    from pegasus.models.transformer import Transformer
+    from pegasus.models.pegasus.model import Transformer
 
     model, saved = Transformer.from_params(reference_params(), 454), tensors(CHECKPOINT)
     return model, {name: saved[name] for name in model.weight_specs()}
 
 
 def encoder(**values):
-    from pegasus.data.examples import ExampleEncoder
+    from pegasus.data.tokenizing import ExampleEncoder
 
     return ExampleEncoder.from_params(reference_params(**values), reference_vocabulary())
 
@@ -363,16 +364,15 @@ def aeslc_pairs(count):
 
 
 def opened(model_dir, param_overrides=None):
-    from pegasus.evaluation.choice import ModelChoice
+    from pegasus.evaluation.selector import CheckpointSelector
 
-    choice = ModelChoice(str(model_dir), param_overrides=param_overrides)
+    choice = CheckpointSelector(str(model_dir), param_overrides=param_overrides)
     return choice.open(choice.find())
 
 
 def exported(trained, format_, output):
     from pegasus import files
-    from pegasus.export.destination import Destination
-    from pegasus.export.exporting import export
+    from pegasus.export.destination import Destination, export
 
     export(trained, format_, Destination(files.user_path(str(output)), "--output"))
     return output
@@ -403,7 +403,7 @@ for texts in batches:
 
 
 def encoded(trained, pairs):
-    from pegasus.data.examples import ExampleEncoder
+    from pegasus.data.tokenizing import ExampleEncoder
 
     return list(
         itertools.starmap(ExampleEncoder.from_params(trained.params, trained.vocabulary), pairs)

@@ -26,6 +26,7 @@ def test_the_api_example(checkout):
     assert saved_steps(checkout / "runs/notices") == [0, 5, 10]
 
 
+@pytest.mark.long
 def test_the_examples_of_data_summarizing_and_evaluation(checkout):
     shutil.copy(ROOT / "README.md", checkout)
     for page in ("data.md", "summarizing.md", "evaluation.md", "export.md"):
@@ -65,6 +66,7 @@ def test_every_flag_is_documented_and_no_other():
     assert all_flags == all_documented
 
 
+@pytest.mark.long
 def test_the_readme_on_your_own_data(checkout):
     blocks = re.findall(r"(?s)```sh\n(.*?)```", (ROOT / "README.md").read_text())
     (command,) = [block for block in blocks if "runs/mine" in block]
@@ -78,6 +80,7 @@ def commands_in(text):
     return [shlex.split(line, comments=True) for line in lines]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands_parse_and_links_lead_somewhere(page):
     """Most of the commands need a download or hardware, so they go no further than their flags."""

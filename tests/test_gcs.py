@@ -12,15 +12,15 @@ import textwrap
 
 import pytest
 
-from pegasus.backend import jax, tensorflow
+from pegasus import extras
 from tests import mock_gcs, support
 from tests.support import PEGASUS, REFERENCE, assert_error, run
 
 pytestmark = pytest.mark.skipif(not shutil.which("openssl"), reason="the mock needs openssl")
 needs_jax = pytest.mark.skipif(
-    not (jax.is_installed() and importlib.util.find_spec("gcsfs")), reason="needs the jax extra"
+    not (extras.has_jax() and importlib.util.find_spec("gcsfs")), reason="needs the jax extra"
 )
-needs_tensorflow = pytest.mark.skipif(not tensorflow.is_installed(), reason="needs TensorFlow")
+needs_tensorflow = pytest.mark.skipif(not extras.has_tensorflow(), reason="needs TensorFlow")
 
 IN_THE_BUCKET = {
     "train_pattern": "tfrecord:gs://bucket/data/train-*",
@@ -76,6 +76,7 @@ def orbax_directories(storage):
     return sorted({match[1] for match in found if match})
 
 
+@pytest.mark.long
 @needs_tensorflow
 def test_a_run_lives_in_a_bucket(cloud, tmp_path):
     storage, pegasus = cloud
@@ -117,6 +118,7 @@ def test_a_run_lives_in_a_bucket(cloud, tmp_path):
     assert not (tmp_path / "gs:").exists()
 
 
+@pytest.mark.long
 @needs_tensorflow
 @pytest.mark.parametrize(
     ("model_dir", "values", "message"),
@@ -130,6 +132,7 @@ def test_a_path_that_cannot_be_reached(cloud, model_dir, values, message):
     assert_error(cloud[1]("train", *support.train_flags(model_dir, **values)), message)
 
 
+@pytest.mark.long
 @needs_jax
 def test_a_jax_run_lives_in_a_bucket(cloud, without):
     storage, pegasus = cloud
@@ -193,6 +196,7 @@ def test_gcsfs_sees_the_bucket_as_it_is(cloud, script):
     assert [name for name in storage.objects if name.startswith("e/")] == ["e/20/a"]
 
 
+@pytest.mark.long
 @needs_jax
 def test_orbax_checkpoints_in_a_bucket(cloud, script):
     storage, _ = cloud
@@ -235,11 +239,12 @@ def test_orbax_checkpoints_in_a_bucket(cloud, script):
     """)
     assert orbax_directories(storage) == ["1.orbax", "7.orbax.abandoned"]
     assert not [name for name in storage.objects if name.endswith("/left")]
-    if tensorflow.is_installed():
+    if extras.has_tensorflow():
         reading = "assert bundles.Bundle(saved.newest()).read('w').tolist() == [0, 1, 2, 3, 4]"
         script(f"{start}\n        {reading}", EPATH_USE_TF="1")
 
 
+@pytest.mark.long
 @needs_jax
 @pytest.mark.parametrize(
     ("output", "refusal", "hidden", "message"),

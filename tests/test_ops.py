@@ -95,6 +95,7 @@ def test_the_batch_jobs_dry_run(tmp_path):
     assert json.loads(config.removeprefix("TF_CONFIG="))["task"] == {"type": "worker", "index": 1}
 
 
+@pytest.mark.long
 def test_the_batch_job_trains_on_two_hosts(tmp_path):
     program(tmp_path, "scontrol", "echo 127.0.0.1; echo 127.0.0.1")
     program(tmp_path, "srun", 'exec "${@:4}"')

@@ -6,20 +6,16 @@ import json
 import numpy as np
 import pytest
 
-from pegasus import files
-from pegasus.checkpoints.origin import Origin
-from pegasus.checkpoints.run_directory import RunDirectory
+from pegasus.checkpoints.loading import InitialCheckpoint
 from pegasus.data import packing, shuffling, sources
-from pegasus.data.reader import ExampleReader
+from pegasus.data.tokenizing import ExampleReader
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Rows
 from pegasus.models.loss import summed_loss
-from pegasus.optim.adafactor import Adafactor
+from pegasus.optim.optimizers import Adafactor
 from pegasus.optim.schedule import Schedule
-from pegasus.training.feed import make_feed
-from pegasus.training.replica import Replica
-from pegasus.training.state import TrainState
-from pegasus.training.step import Step
+from pegasus.training.batches import make_batches
+from pegasus.training.step import Replica, Step, TrainState
 from tests.support import (
     CHECKPOINT,
     JAX,
@@ -165,13 +161,13 @@ def assert_decodes(name, batch_size, **way):
 @pytest.mark.parametrize(
     "path", ["padded", "tuned", pytest.param("tuned_xla", marks=needs_xla), JAX]
 )
-def test_twenty_steps(path, tmp_path):
+def test_twenty_steps(path):
     model, start = reference_model()[0], tensors(CHECKPOINT)
-    origin = Origin.find(RunDirectory(files.Path(tmp_path)), str(CHECKPOINT))
+    initial = InitialCheckpoint.open(str(CHECKPOINT))
     params = reference_params(dropout=0.0)
     device = cpu(engine="jax") if path == "jax" else cpu(xla=path == "tuned_xla")
     one_step = Step(model, params, global_batch_size=8)
-    state = TrainState(one_step, origin, device)
+    state = TrainState(one_step, device, initial)
     batches = list(map(unpadded, STEPS["inputs"], STEPS["targets"]))
     layout = device.layout(params, (e for batch in batches * 2 for e in batch))
     replica = Replica(one_step, layout, 1, device.tasks_at_once)
@@ -182,7 +178,7 @@ def test_twenty_steps(path, tmp_path):
     def take_step(step):
         examples = batches[step]
         padded = [packing.to_arrays([[example] for example in examples], 8, 48, 16)]
-        feed = make_feed(
+        feed = make_batches(
             [[padded if path == "padded" else layout.pack(examples)]], [rates[step]], range(1)
         )
         return loop.run(feed, step, lambda _: None).summed_losses[0] / feed.real_tokens[0, 1]

@@ -10,9 +10,9 @@ from benchmarks.accelerator import ours
 from benchmarks.accelerator.job import Figures, Job, serve
 from pegasus.backend import ops
 from pegasus.backend.device import AttentionKernel
-from pegasus.backend.jax.library import jax, jnp
+from pegasus.backend.jax import jax, jnp
 from pegasus.data import packing
-from pegasus.data.examples import Example
+from pegasus.data.packing import Example
 from pegasus.models import layers
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Rows

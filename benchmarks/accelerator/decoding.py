@@ -12,13 +12,13 @@ from benchmarks import timing
 from benchmarks.accelerator import examples, ours
 from benchmarks.accelerator.job import Figures, Job, serve
 from pegasus.backend import ops
+from pegasus.backend.device import DevicePool
+from pegasus.backend.jax import jax, jnp
 from pegasus.backend.jax.device import JaxDevice
-from pegasus.backend.jax.library import jax, jnp
-from pegasus.backend.spread import Spread
-from pegasus.decoding import decoder
-from pegasus.decoding.search import Search, Settings
+from pegasus.inference.predictor import decode_all, make_decoder
+from pegasus.inference.search import Search, SearchSettings
+from pegasus.models.architectures import build_model, for_device
 from pegasus.models.interface import Weights
-from pegasus.models.selection import build_model, for_device
 from pegasus.params.schema import Params
 
 
@@ -57,22 +57,22 @@ def measure(job: Job, wait_for_turn: Callable[[], None]) -> Figures:
         kept_as = dtype if len(spec.shape) > 1 else np.float32
         weights[name] = np.asarray(spec.initializer(rng, spec.shape), kept_as)
 
-    search = Search(model, Settings.from_params(params), examples.EOS)
-    decode, size = decoder.for_device(search, device, params), params.examples_at_once
+    search = Search(model, SearchSettings.from_params(params), examples.EOS)
+    decode, size = make_decoder(search, device, params), params.examples_at_once
     inputs = sorted((ids for ids, _ in examples.draw(job)), key=len, reverse=True)
     batches = [inputs[at : at + size] for at in range(0, len(inputs), size)]
     with ThreadPoolExecutor(job.batches) as threads:
         list(threads.map(functools.partial(decode, weights), batches))
 
     wait_for_turn()
-    spread = Spread(device, weights)
+    pool = DevicePool(device, weights)
 
-    def decode_all() -> None:
-        outputs = np.array(decoder.decode_all(decode, spread, inputs, size))
+    def decode_once() -> None:
+        outputs = np.array(decode_all(decode, pool, inputs, size))
         assert outputs.shape == (len(inputs), params.max_decode_len)
         assert examples.EOS not in outputs and outputs[:, -1].any(), "An output ended early."
 
-    seconds = timing.seconds_when_warm(decode_all)
+    seconds = timing.seconds_when_warm(decode_once)
     return ours.figures(device, model) | {"examples_per_sec": len(inputs) / seconds}
 
 

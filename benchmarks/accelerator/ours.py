@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from benchmarks.accelerator.job import Figures, Job
-from pegasus.backend import selection
+from pegasus.backend import engines
 from pegasus.backend.jax import attention
 from pegasus.backend.jax.device import JaxDevice
 from pegasus.backend.options import DeviceOptions
@@ -12,7 +12,7 @@ from pegasus.models.interface import Model
 
 
 def open_device(job: Job) -> JaxDevice:
-    device = selection.open_device(DeviceOptions(engine="jax", device=job.device))
+    device = engines.open_device(DeviceOptions(engine="jax", device=job.device))
     assert isinstance(device, JaxDevice)
     if device.kind == "CPU":
         return dataclasses.replace(device, attention_kernel=attention.Pallas(interpret=True))

@@ -7,11 +7,11 @@ import time
 from benchmarks.accelerator import examples
 from benchmarks.accelerator.cases import OURS, PEER, ROWS, Case, Target
 from benchmarks.accelerator.job import Figures, Job
-from pegasus.backend import peaks
-from pegasus.data.examples import Example
-from pegasus.models.selection import build_model
+from pegasus.backend.device import peak_flops
+from pegasus.data.packing import Example
+from pegasus.models.architectures import build_model
 from pegasus.params.schema import Params
-from pegasus.training import feed
+from pegasus.training.batches import training_flops
 
 _COLUMNS = "{:30} {:>8} {:>5} {:>9} {:>17} {:>6} {:>13} {:>13}  {}"
 _HEADINGS = "row", "type", "batch", "attention", "examples/s", "ratio", "utilisation", "peak GB"
@@ -82,9 +82,9 @@ class Report:
 def _work_done(job: Job, params: Params, result: Figures) -> Figures:
     """One count of an example's operations serves both sides."""
     data = [Example(*pair) for pair in examples.draw(job)]
-    each = feed.flops(build_model(params, params.vocab_rows), data) / len(data)
+    each = training_flops(build_model(params, params.vocab_rows), data) / len(data)
     rate = each * result["examples_per_sec"]
-    peak = peaks.flops_per_sec(result["device"], params.compute_type)
+    peak = peak_flops(result["device"], params.compute_type)
     return {"flops_per_sec": rate, "utilisation": peak and rate / peak}
 
 

@@ -1,23 +1,19 @@
-"""Times our training: the loop and the feeder of `pegasus train`, on examples in memory."""
+"""Times our training: the loop and the prefetcher of `pegasus train`, on examples in memory."""
 
 import itertools
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
 from benchmarks.accelerator import examples, ours
 from benchmarks.accelerator.job import UNTIMED_STEPS, Figures, Job, serve
-from pegasus.checkpoints.origin import Origin
-from pegasus.checkpoints.run_directory import RunDirectory
-from pegasus.data.examples import Example
-from pegasus.models.selection import build_model, for_device
+from pegasus.data.packing import Example
+from pegasus.models.architectures import build_model, for_device
 from pegasus.params.schema import Params
-from pegasus.training import feed
-from pegasus.training.replica import Replica
-from pegasus.training.state import TrainState
-from pegasus.training.step import Step
+from pegasus.training.batches import LoopInput, Prefetcher, packed_steps
+from pegasus.training.step import Step, TrainState
 
 _LEAST_SECONDS = 4
 
@@ -28,28 +24,26 @@ def measure(job: Job, wait_for_turn: Callable[[], None]) -> Figures:
     data = [Example(*pair) for pair in examples.draw(job)]
     layout = device.layout(params, itertools.cycle(data))
     step = Step(model, params, params.batch_size)
-    state = TrainState(step, Origin.afresh(RunDirectory.nowhere()), device)
-    loop = state.variables.loop(Replica(step, layout, device.replicas, device.tasks_at_once))
+    state = TrainState(step, device)
+    loop = state.loop(layout)
+    endless = enumerate(itertools.cycle(data))
+    steps = packed_steps(endless, params.batch_size, layout, device.replicas, model)
 
-    def steps() -> Iterator[feed.PackedStep]:
-        endless = itertools.cycle(data)
-        while True:
-            some = list(itertools.islice(endless, params.batch_size))
-            yield feed.PackedStep(layout.deal(some, device.replicas), feed.flops(model, some), 0)
-
-    def take(call: feed.Call) -> None:
-        outcome = loop.run(call.feed, state.step, lambda step: None)  # It waits for the last loss.
+    def take(call: LoopInput) -> None:
+        outcome = loop.run(
+            call.batches, state.step, lambda step: None
+        )  # It waits for the last loss.
         state.step += outcome.steps
         if not np.isfinite(outcome.gradient_norms).all():
             sys.exit(f"A loss or a gradient was not finite: {outcome.summed_losses.tolist()}")
 
     # Each timed call is one pass over the data.
     stops = 0, itertools.count(UNTIMED_STEPS, job.batches), lambda step, end: end
-    with feed.Feeder(steps(), *stops, lambda _: params.learning_rate, range(1)) as feeder:
-        calls = feeder.calls()
+    with Prefetcher(steps, *stops, lambda _: params.learning_rate, range(1)) as prefetcher:
+        calls = prefetcher.calls()
         wait_for_turn()
         take(next(calls))
-        feeder.wait()
+        prefetcher.wait()
         began, least = time.perf_counter(), 0 if job.tiny else _LEAST_SECONDS
         for call in calls:
             take(call)
@@ -58,7 +52,7 @@ def measure(job: Job, wait_for_turn: Callable[[], None]) -> Figures:
     return ours.figures(device, model) | {
         "examples_per_sec": (state.step - UNTIMED_STEPS) * params.batch_size / seconds,
         "layout": str(layout),
-        "padding_share": 1 - int(call.feed.real_tokens.sum()) / sum(call.slots),
+        "padding_share": 1 - int(call.batches.real_tokens.sum()) / sum(call.slots),
     }
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import sentencepiece
 
+Example = dict[str, list[int]]
+
 ID_OFFSET = 103
 _EOS = 1
-
-Example = dict[str, list[int]]
 
 
 def argument_parser(description: str | None) -> argparse.ArgumentParser:

@@ -1,23 +1,96 @@
-"""The devices of a run, and how each kind is best used. docs/benchmarks.md has the measurements."""
+"""The devices and hosts of a run, and how each kind of device is best used.
+
+docs/benchmarks.md has the measurements behind these choices.
+"""
 
 import abc
 import contextlib
 import dataclasses
+import functools
+import json
+import os
+import re
+import threading
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, ClassVar, Protocol
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, ClassVar, Protocol, Self, TypeVar
 
 import numpy as np
 
 from pegasus import files
-from pegasus.backend import peaks, tpu_chips
-from pegasus.backend.hosts import Hosts
+from pegasus.backend import tpu_chips
 from pegasus.backend.loop import Variables
 from pegasus.backend.ops import Tensor
 from pegasus.backend.options import DeviceOptions
 from pegasus.data import packing
-from pegasus.data.examples import Example
-from pegasus.errors import UserError
+from pegasus.data.packing import Example
+from pegasus.errors import LostContact, UserError
 from pegasus.params.schema import Params
+
+_EXAMPLE = '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}'
+
+
+@dataclasses.dataclass(frozen=True)
+class Hosts:
+    """Every host must make the same calls in the same order."""
+
+    addresses: tuple[str, ...] = ("",)
+    index: int = 0
+    # Sums an array over the hosts. The engine provides it once they have met.
+    total: Callable[[np.ndarray], np.ndarray] = np.asarray
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        text = os.environ.get("TF_CONFIG", "").strip()
+        try:
+            config = json.loads(text or "{}")
+            if not config.get("cluster"):
+                return cls()
+            jobs = {job: config["cluster"].get(job, []) for job in ("chief", "worker")}
+            addresses = (*jobs["chief"], *jobs["worker"])
+            own = jobs[config["task"]["type"]][int(config["task"]["index"])]
+            are_distinct = len(set(addresses)) == len(addresses)
+            valid = config["cluster"].keys() <= jobs.keys() and are_distinct
+            if valid and all(re.fullmatch(r".+:\d{1,5}", address) for address in addresses):
+                return cls(addresses, addresses.index(own))
+        except (ValueError, LookupError, TypeError, AttributeError):
+            pass
+        raise UserError(
+            "Cannot use TF_CONFIG. It must list distinct chief and worker addresses only, and this "
+            f"task among them, as in {_EXAMPLE}."
+        )
+
+    def __len__(self) -> int:
+        return len(self.addresses)
+
+    @property
+    def is_chief(self) -> bool:
+        """The chief alone writes."""
+        return self.index == 0
+
+    def any(self, wish: bool) -> bool:
+        return bool(self._gather([wish]).any())
+
+    def require_same(self, facts: Mapping[str, object], fix: str) -> None:
+        marks = self._gather([zlib.crc32(repr(fact).encode()) for fact in facts.values()])
+        for name, of_hosts in zip(facts, marks.T, strict=True):
+            if (odd := np.flatnonzero(of_hosts != of_hosts[0])).size:
+                chief, other = self.addresses[0], self.addresses[odd[0]]
+                self.part()
+                raise UserError(f"The hosts {chief} and {other} differ in {name}. {fix}")
+
+    def part(self) -> None:
+        """Lets the others receive the last answer before this host goes."""
+        with contextlib.suppress(LostContact):
+            self.any(False)
+
+    def _gather(self, values: list[int]) -> np.ndarray:
+        """Returns [hosts, values]."""
+        table = np.zeros((len(self), len(values)), np.int64)
+        table[self.index] = values
+        return self.total(table)
+
 
 # A CPU is fastest on two micro-batches at a time: each fills the other's serial stretches.
 CPU_TASKS_AT_ONCE = 2
@@ -49,7 +122,7 @@ class AttentionKernel(Protocol):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Device(abc.ABC):
-    """Made by `selection.open_device`. Each engine has a subclass."""
+    """Made by `engines.open_device`. Each engine has a subclass."""
 
     engine: ClassVar[str]
 
@@ -91,7 +164,7 @@ class Device(abc.ABC):
         """Of all the replicas together, if their kind is known."""
         is_own_tpu = self.kind == "TPU" and not self.options.is_remote
         name = f"TPU {tpu_chips.generation()}" if is_own_tpu else self.descriptions[0]
-        peak = peaks.flops_per_sec(name, params.compute_type)
+        peak = peak_flops(name, params.compute_type)
         return peak and peak * self.replicas
 
     def slots(self, params: Params) -> int:
@@ -154,3 +227,74 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def _is_out_of_memory(self, error: Exception) -> bool: ...
+
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+
+class DevicePool:
+    """Deals independent tasks out to a process's devices, each with its copy of the weights."""
+
+    def __init__(self, device: Device, weights: Mapping[str, Tensor]) -> None:
+        self._device, count = device, len(device.descriptions)
+        # Two threads on one device other than CPU:0 can be handed each other's small arguments.
+        self._numbers = [0] * device.tasks_at_once if count == 1 else list(range(count))
+        self._weights_on = functools.cache(lambda _: {k: device.put(w) for k, w in weights.items()})
+
+    def map(
+        self, work: Callable[[dict[str, Tensor], Task], Result], tasks: Iterable[Task]
+    ) -> Iterator[Result]:
+        """Yields results in order. A task goes to whichever place is free first."""
+        # A thread keeps to one place, so that a device never holds more tasks than it should.
+        free, own = list(self._numbers), threading.local()
+
+        def take_place() -> None:
+            own.number = free.pop(0)
+
+        def run(task: Task) -> Result:
+            with self._device.using(own.number):
+                return work(self._weights_on(own.number), task)
+
+        threads = ThreadPoolExecutor(len(free), "pegasus-device", take_place)
+        with self._device.running():
+            try:
+                yield from threads.map(run, tasks)
+            finally:
+                threads.shutdown(cancel_futures=True)
+
+
+# TFLOP/s in 16 bits, and in float32 as TensorFlow runs it: as TensorFloat-32 where a GPU has
+# that, and in bfloat16 passes on a TPU. The first pattern that a device's name matches counts.
+_PEAKS = {
+    "TPU v3": (61.5, 61.5),  # A device is one of the chip's two cores.
+    "TPU v4": (275, 275),
+    "TPU v5e": (197, 197),
+    "TPU v5p": (459, 459),
+    "TPU v6e": (918, 918),
+    "H100 PCIe": (756, 378),
+    "H[12]00(?! NVL)": (989, 495),
+    "A100": (312, 156),
+    "L4": (121, 60),
+    "T4": (65, 8.1),
+    "V100-SXM2": (125, 15.7),
+}
+
+
+def peak_flops(name: str, compute_type: str) -> float | None:
+    for pattern, (narrow, wide) in _PEAKS.items():
+        if re.search(rf"\b{pattern}\b", name):
+            return 1e12 * (wide if compute_type == "float32" else narrow)
+    return None
+
+
+# After a checkpoint's prefix come TensorFlow's index file, or the directory that Orbax writes.
+INDEX, ORBAX = ".index", ".orbax"
+COMMITTED = "commit_success.txt"  # Orbax writes this file last.
+
+
+def remove_checkpoint_file(part: files.Path) -> None:
+    """Takes a file or Orbax's directory. What a kill leaves of it does not look whole."""
+    if files.is_own_directory(part):
+        (part / COMMITTED).unlink(missing_ok=True)
+    files.remove(part)

@@ -12,7 +12,7 @@ State = Mapping[str, Tensor]
 Totals = tuple[Tensor, Mapping[str, Tensor]]
 
 
-class Feed(NamedTuple):
+class StepBatches(NamedTuple):
     """For S steps on the R replicas of this process, with M micro-batches in all."""
 
     data: np.ndarray  # int32: each micro-batch's inputs and then its targets, flattened.
@@ -22,15 +22,15 @@ class Feed(NamedTuple):
     real_tokens: np.ndarray  # int32 [S, 2]: of the inputs and of the targets, on all hosts.
     learning_rates: np.ndarray  # float32 [S]
 
-    def share(self, at: Tensor, number: Tensor) -> "Share":
+    def share(self, at: Tensor, number: Tensor) -> "ReplicaBatches":
         """Cuts out entry `at` of the S * R, not yet padded. The fields may be tensors."""
         first, end = self.first_micro_batch[at], self.first_micro_batch[at + 1]
         data = self.data[self.starts[first] : self.starts[end]]
         starts = self.starts[first:end] - self.starts[first]
-        return Share(data, starts, self.shapes[first:end], end - first, number)
+        return ReplicaBatches(data, starts, self.shapes[first:end], end - first, number)
 
 
-class Share(NamedTuple):
+class ReplicaBatches(NamedTuple):
     """A replica's K micro-batches. With a fixed layout, every shape here is static."""
 
     data: Tensor  # int32, flat; or with a fixed layout [most micro-batches, size].
@@ -40,7 +40,7 @@ class Share(NamedTuple):
     number: Tensor  # Of the replica, among those of all hosts.
 
 
-class Cue(NamedTuple):
+class StepScalars(NamedTuple):
     """What all the replicas are told about a step."""
 
     step: Tensor  # int32: how many came before.
@@ -49,10 +49,10 @@ class Cue(NamedTuple):
     wants_to_stop: Tensor  # float32, since it is summed over hosts with the loss.
 
 
-CUE_SPEC = Cue(Spec((), "int32"), Spec((), "int32"), Spec(()), Spec(()))
+SCALARS_SPEC = StepScalars(Spec((), "int32"), Spec((), "int32"), Spec(()), Spec(()))
 
 
-class Outcome(NamedTuple):
+class StepResults(NamedTuple):
     """The arrays have an entry for each step taken."""
 
     summed_losses: np.ndarray
@@ -67,24 +67,24 @@ class ReplicaStep(Protocol):
     """A step as two pure functions. Between them the engine sums the totals of all replicas."""
 
     state_spec: dict[str, Spec]
-    share_spec: Share
+    share_spec: ReplicaBatches
     totals_spec: Totals
 
-    def accumulate(self, state: State, share: Share, cue: Cue) -> Totals: ...
+    def accumulate(self, state: State, share: ReplicaBatches, scalars: StepScalars) -> Totals: ...
 
-    def update(self, state: State, totals: Totals, cue: Cue) -> tuple[State, Tensor]:
+    def update(self, state: State, totals: Totals, scalars: StepScalars) -> tuple[State, Tensor]:
         """Returns the new state, and the summed loss, the gradient's norm and the votes to stop."""
 
 
 class Loop(Protocol):
     def run(
         self,
-        feed: Feed,
+        batches: StepBatches,
         first_step: int,
         on_progress: Callable[[int], None],
         wants_to_stop: Callable[[], bool] = ...,
-    ) -> Outcome:
-        """Takes the feed's steps. Once any host wants to stop, it ends with those under way."""
+    ) -> StepResults:
+        """Takes the steps. If any host wants to stop, it ends after the steps under way."""
 
 
 class Variables(Protocol):

@@ -1,4 +1,4 @@
-"""The flags about hardware that every verb shares."""
+"""The options that choose the engine and the devices."""
 
 import dataclasses
 import logging
@@ -6,38 +6,51 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from pegasus.errors import UserError, require_at_least
+from pegasus.errors import UserError
+from pegasus.params.fields import Options, option
 from pegasus.params.schema import Params
 
 _log = logging.getLogger(__name__)
 
-DEVICES = ("auto", "cpu", "gpu")
-ENGINES = ("auto", "tensorflow", "jax")
-
 
 @dataclasses.dataclass(frozen=True)
-class DeviceOptions:
-    """Each field is the flag of the same name."""
-
-    master: str = ""
-    use_tpu: bool = False
-    num_shards: int = 1
-    iterations_per_loop: int = 1000
-    xla: bool | None = None
-    device: str = "auto"
-    cpu_replicas: int = 1
-    tpu_zone: str = ""
-    gcp_project: str = ""
-    connect_timeout_secs: float = 600
-    engine: str = "auto"
+class DeviceOptions(Options):
+    master: str = option(
+        "", "The TPU: empty or `local` on a TPU VM, or else its name or grpc://HOST:PORT."
+    )
+    use_tpu: bool = option(False, "Use a TPU.")
+    num_shards: int = option(
+        1,
+        "A step has batch_size times this many examples. It is also the most GPUs to use.",
+        at_least=1,
+    )
+    iterations_per_loop: int = option(
+        1000, "Most steps, of training or of decoding, in one call to the device.", at_least=1
+    )
+    xla: bool | None = option(
+        None, "Compile with XLA. If not given: always, except with TensorFlow on a CPU."
+    )
+    device: str = option(
+        "auto", "`auto` takes GPUs if there are any.", choices=("auto", "cpu", "gpu")
+    )
+    cpu_replicas: int = option(
+        1, "Split the CPU into this many devices, to rehearse a distributed run.", at_least=1
+    )
+    tpu_zone: str = option("", "The zone of a named TPU. If not given: this VM's.")
+    gcp_project: str = option("", "The project of a named TPU. If not given: this VM's.")
+    connect_timeout_secs: float = option(
+        600,
+        "How long to wait for a named TPU to be healthy, or for the other hosts to start.",
+        at_least=1,
+    )
+    engine: str = option(
+        "auto",
+        "`auto` takes JAX if it has the GPU or TPU that is asked for, and otherwise TensorFlow.",
+        choices=("auto", "tensorflow", "jax"),
+    )
 
     def __post_init__(self) -> None:
-        require_at_least(
-            self, num_shards=1, iterations_per_loop=1, cpu_replicas=1, connect_timeout_secs=1
-        )
-        for name, choices in (("device", DEVICES), ("engine", ENGINES)):
-            if (value := getattr(self, name)) not in choices:
-                raise UserError(f"--{name} must be one of {', '.join(choices)}, not {value!r}.")
+        super().__post_init__()
         clashes = {
             f"--use_tpu and --device={self.device}": self.use_tpu and self.device != "auto",
             "--use_tpu and --cpu_replicas": self.use_tpu and self.cpu_replicas > 1,

@@ -14,7 +14,7 @@ from absl import app, flags
 from absl import logging as absl_logging
 from tqdm import tqdm
 
-from pegasus import environment, files, progress
+from pegasus import environment, files, terminal
 from pegasus.errors import Failure, LostContact, UserError
 
 FAILURE = 1
@@ -116,7 +116,7 @@ def _parse_flags(argv: list[str]) -> list[str]:
 class _AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        if not getattr(record, progress.ON_THE_BAR, False):
+        if not getattr(record, terminal.ON_THE_BAR, False):
             tqdm.write(prefix + record.getMessage(), file=sys.stderr)
 
 

@@ -13,7 +13,8 @@ import contextlib
 
 from absl import flags
 
-from pegasus.backend.selection import open_device
+from pegasus.backend.engines import open_device
+from pegasus.backend.options import DeviceOptions
 from pegasus.bin import _flags, _program
 from pegasus.errors import require_at_least
 from pegasus.evaluation import sets
@@ -21,7 +22,7 @@ from pegasus.evaluation import sets
 FLAGS = flags.FLAGS
 
 _flags.define_model_flags("The run's directory. It need not exist yet.")
-_flags.define_device_flags()
+_flags.define_options(DeviceOptions)
 _flags.define_score_file_flags()
 flags.DEFINE_float("min_interval_secs", 60, "Least time from one evaluation's start to the next.")
 flags.DEFINE_float("timeout_secs", 0, "Above 0, give up after so long without a new checkpoint.")
@@ -32,14 +33,16 @@ def main(_: list[str]) -> None:
     require_at_least(FLAGS, min_interval_secs=0, timeout_secs=0)
     entries = FLAGS.eval_sets or ["dev"]
     sets.parse(entries)
-    choice = _flags.model_choice(eval_dir=FLAGS.eval_dir)
-    from pegasus.evaluation import console
-    from pegasus.evaluation.continuous import Follower
+    selector = _flags.checkpoint_selector(eval_dir=FLAGS.eval_dir)
+    from pegasus.evaluation.jobs import ContinuousEvaluator
+    from pegasus.evaluation.outputs import format_table
 
     device = open_device(options)
-    with contextlib.closing(Follower(choice, device, entries, FLAGS.enable_logging)) as follower:
+    with contextlib.closing(
+        ContinuousEvaluator(selector, device, entries, FLAGS.enable_logging)
+    ) as follower:
         for evaluation in follower.follow(FLAGS.min_interval_secs, FLAGS.timeout_secs):
-            _program.say(console.table(evaluation))
+            _program.say(format_table(evaluation))
 
 
 if __name__ == "__main__":

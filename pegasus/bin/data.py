@@ -16,25 +16,24 @@ from collections.abc import Iterator
 
 from absl import flags
 
-from pegasus import files
+from pegasus import files, terminal
 from pegasus.bin import _flags, _program
-from pegasus.data import sampling, sources, survey_report
-from pegasus.data.blocks import RawBlock, Source
-from pegasus.data.examples import ExampleEncoder
-from pegasus.data.records import TextPair
-from pegasus.data.survey import Survey
+from pegasus.data import inspection, sources
+from pegasus.data.formats import TextPair
+from pegasus.data.inspection import DataStatistics
+from pegasus.data.sources.blocks import RawBlock, Source
+from pegasus.data.tokenizing import ExampleEncoder, new_vocabulary
 from pegasus.errors import UserError
-from pegasus.params.pretrain_params import PretrainParams
-from pegasus.params.schema import Params
-from pegasus.progress import Progress
-from pegasus.text import display
+from pegasus.params.schema import Params, PretrainParams
+from pegasus.terminal import Progress
 from pegasus.text.vocabulary import Vocabulary
+from pegasus.training.options import RunOptions
 
 FLAGS = flags.FLAGS
 _log = logging.getLogger("pegasus.data")
 
 _flags.define_param_flags()
-_flags.define_init_checkpoint_flag()
+_flags.define_options(RunOptions, "train_init_checkpoint")
 flags.DEFINE_integer(
     "limit", None, "Print the first so many examples, as JSON lines.", lower_bound=0
 )
@@ -51,7 +50,7 @@ def main(_: list[str]) -> None:
         return
     pair = None
     for pair in itertools.islice(_examples(source, params, vocabulary), FLAGS.limit):
-        _program.say(display.json_line(pair._asdict()))
+        _program.say(terminal.json_line(pair._asdict()))
     if FLAGS.limit and not pair:
         raise UserError("No document gives an example. Lower pretrain_target_filter_min.")
 
@@ -71,7 +70,7 @@ def _examples(source: Source, params: Params, vocabulary: Vocabulary | None) -> 
 
 
 def _encoder(source: Source, params: Params, vocabulary: Vocabulary | None) -> ExampleEncoder:
-    return ExampleEncoder.from_params(params, vocabulary or sampling.new_vocabulary(source, params))
+    return ExampleEncoder.from_params(params, vocabulary or new_vocabulary(source, params))
 
 
 def _report(source: Source, params: Params, vocabulary: Vocabulary | None) -> None:
@@ -85,11 +84,11 @@ def _report(source: Source, params: Params, vocabulary: Vocabulary | None) -> No
         output = files.Output(FLAGS.results, "--results", precious)
     encoder = _encoder(source, params, vocabulary)
     with Progress("example", len(source), fleeting=True) as progress:
-        survey = Survey(_counted(source, progress), encoder)
-    found = survey_report.figures(source, survey, others)
-    _program.say("\n".join(survey_report.lines(found)))
+        statistics = DataStatistics(_counted(source, progress), encoder)
+    found = inspection.report_figures(source, statistics, others)
+    _program.say("\n".join(inspection.report_lines(found)))
     shares = [(name, s["also_in_train"] / s["examples"]) for name, s in found["sets"].items()]
-    for warning in survey.warnings(shares):
+    for warning in statistics.warnings(shares):
         _log.warning(warning)
     if output:
         output.write(files.json_text(found))

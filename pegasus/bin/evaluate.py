@@ -16,18 +16,19 @@ import re
 from absl import flags
 
 from pegasus import files
-from pegasus.backend.selection import open_device
+from pegasus.backend.engines import open_device
+from pegasus.backend.options import DeviceOptions
 from pegasus.bin import _flags, _program
+from pegasus.checkpoints.hub import is_hub_model
 from pegasus.data import sources
 from pegasus.errors import UserError
 from pegasus.evaluation import sets
-from pegasus.hub.location import is_published
 
 FLAGS = flags.FLAGS
 _log = logging.getLogger("pegasus.evaluate")
 
 _flags.define_checkpoint_flags()
-_flags.define_device_flags()
+_flags.define_options(DeviceOptions)
 _flags.define_score_file_flags()
 flags.DEFINE_bool("evaluate_test", False, "Score the test set instead of dev.")
 flags.DEFINE_bool("full", False, "Score every example, not just the first eval_max_predictions.")
@@ -43,23 +44,22 @@ flags.DEFINE_string("report", None, "The HTML report. If not given: among the ot
 def main(_: list[str]) -> None:
     options = _flags.device_options()
     entries = _entries()
-    choice = _flags.model_choice(
+    selector = _flags.checkpoint_selector(
         best=FLAGS.best, text_metrics_pattern=FLAGS.text_metrics_pattern, eval_dir=FLAGS.eval_dir
     )
-    from pegasus.checkpoints.trained import home_of
-    from pegasus.evaluation import console
-    from pegasus.evaluation.job import Job
-    from pegasus.evaluation.score_files import ScoreFiles
+    from pegasus.checkpoints.loading import run_of
+    from pegasus.evaluation.jobs import EvaluationJob
+    from pegasus.evaluation.outputs import ScoreFiles, format_table
 
     device = open_device(options)
     if FLAGS.wait:
-        choice.wait()
-    place, score_files = choice.find(), None
-    if FLAGS.eval_dir or not is_published(FLAGS.model_dir):
-        score_files = ScoreFiles(choice.output_directory(home_of(place).path))
+        selector.wait()
+    place, score_files = selector.find(), None
+    if FLAGS.eval_dir or not is_hub_model(FLAGS.model_dir):
+        score_files = ScoreFiles(selector.output_directory(run_of(place).path))
         score_files.check_writable()
     # Before the sets, which can be slow to open while a trainer deletes old checkpoints.
-    trained = choice.open(place, device)
+    trained = selector.open(place, device)
     cap = 0 if FLAGS.full else trained.params.eval_max_predictions
     datasets = [dataset.capped(cap) for dataset in sets.open_all(entries, trained.params)]
     precious = sources.files_of(*(dataset.pattern for dataset in datasets))
@@ -69,10 +69,12 @@ def main(_: list[str]) -> None:
     report = None if FLAGS.report is None else files.Output(FLAGS.report, "--report", precious)
 
     evaluations = []
-    with contextlib.closing(Job(trained, device, score_files, FLAGS.enable_logging)) as job:
+    with contextlib.closing(
+        EvaluationJob(trained, device, score_files, FLAGS.enable_logging)
+    ) as job:
         for dataset in datasets:
             evaluations.append(job.evaluate(trained, dataset, _tag(dataset.name)))
-            _program.say(console.table(evaluations[-1]))
+            _program.say(format_table(evaluations[-1]))
         if results:
             results.write(files.json_text({e.dataset.name: e.results() for e in evaluations}))
         job.write_report(trained, evaluations, _tag("+".join(sets.parse(entries))[:100]), report)
@@ -87,9 +89,9 @@ def _entries() -> list[str]:
         raise UserError("--text_metrics_pattern is for --best to choose by. Add --best.")
     if re.search(r"[/\0]", FLAGS.eval_tag):
         raise UserError("--eval_tag goes into file names. Remove its slash.")
-    if FLAGS.eval_tag and is_published(FLAGS.model_dir) and not FLAGS.eval_dir:
+    if FLAGS.eval_tag and is_hub_model(FLAGS.model_dir) and not FLAGS.eval_dir:
         raise UserError("--eval_tag names the files of --eval_dir. Add that, or remove the tag.")
-    if FLAGS.wait and is_published(FLAGS.model_dir):
+    if FLAGS.wait and is_hub_model(FLAGS.model_dir):
         raise UserError(f"--wait is for a run, and {FLAGS.model_dir} is none. Remove it.")
     entries: list[str] = FLAGS.eval_sets or ["test" if FLAGS.evaluate_test else "dev"]
     sets.parse(entries)

@@ -14,12 +14,12 @@ from absl import flags
 from pegasus import files
 from pegasus.bin import _flags, _program
 from pegasus.errors import UserError
-from pegasus.export import formats
+from pegasus.export import FORMATS, load_writer
 
 FLAGS = flags.FLAGS
 
 _flags.define_checkpoint_flags()
-flags.DEFINE_enum("format", None, formats.NAMES, "What to write.", required=True)
+flags.DEFINE_enum("format", None, FORMATS, "What to write.", required=True)
 flags.DEFINE_string("output", None, "A new directory, or an export to replace.", required=True)
 
 
@@ -27,14 +27,13 @@ def main(_: list[str]) -> None:
     if not FLAGS.output:
         raise UserError("--output is empty. Name a directory.")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # A trainer may be using them, and none is needed.
-    choice = _flags.model_choice(best=FLAGS.best)
-    from pegasus.export.destination import Destination
-    from pegasus.export.exporting import export
+    selector = _flags.checkpoint_selector(best=FLAGS.best)
+    from pegasus.export.destination import Destination, export
 
     destination = Destination(files.user_path(FLAGS.output), "--output")
     destination.check()
-    formats.writer(FLAGS.format)
-    export(choice.open(choice.find()), FLAGS.format, destination)
+    load_writer(FLAGS.format)
+    export(selector.open(selector.find()), FLAGS.format, destination)
 
 
 if __name__ == "__main__":

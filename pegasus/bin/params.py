@@ -1,4 +1,4 @@
-"""Lists the param sets, or shows one with the meaning of each param.
+"""Lists the presets, or shows one with the meaning of each param.
 
 Usage: pegasus params [NAME] [--config=FILE.yaml] [--param_overrides=name=value,...]
 """
@@ -11,20 +11,20 @@ if not __package__:  # Run as a file: the checkout need not be installed.
 
 from absl import flags
 
+from pegasus import terminal
 from pegasus.bin import _flags, _program
 from pegasus.errors import UserError
-from pegasus.params import modules, overrides, registry
+from pegasus.params import extensions, overrides, registry
 from pegasus.params.schema import Params
-from pegasus.text import display
 
 FLAGS = flags.FLAGS
 
-_flags.define_param_flags("The set, in place of NAME.")
+_flags.define_param_flags("The preset, in place of NAME.")
 
 
 def main(names: list[str]) -> None:
     if names and FLAGS.params:
-        raise UserError(f"Two sets are named. Remove {names[0]} or --params.")
+        raise UserError(f"Two presets are named. Remove {names[0]} or --params.")
     if names or FLAGS.params or FLAGS.config:
         params = _flags.chosen_params(names[0] if names else FLAGS.params)
         params.validate()
@@ -33,14 +33,16 @@ def main(names: list[str]) -> None:
             for name, value in params.values().items()
         ]
     elif FLAGS.param_overrides:
-        raise UserError("--param_overrides needs a set to change, as in `pegasus params small`.")
+        raise UserError("--param_overrides needs a preset to change, as in `pegasus params small`.")
     else:
-        rows = [["SET", "WIDTH", "LAYERS", "IN/OUT", "LENGTH", "TRAIN_PATTERN"]]
-        modules.import_all(FLAGS.import_modules)
-        rows += [_overview(name, registry.get_params(name)(None)) for name in registry.set_names()]
+        rows = [["PRESET", "WIDTH", "LAYERS", "IN/OUT", "LENGTH", "TRAIN_PATTERN"]]
+        extensions.import_modules(FLAGS.import_modules)
+        rows += [
+            _overview(name, registry.get_params(name)(None)) for name in registry.preset_names()
+        ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        _program.say(display.printable("  ".join(map(str.ljust, row, widths)).rstrip()))
+        _program.say(terminal.printable("  ".join(map(str.ljust, row, widths)).rstrip()))
 
 
 def _overview(name: str, params: Params) -> list[str]:

@@ -15,11 +15,13 @@ import logging
 from absl import flags
 
 from pegasus import files
-from pegasus.backend.selection import check_tpu_params
+from pegasus.backend.engines import check_tpu_params
 from pegasus.bin import _flags, _program
 from pegasus.errors import UserError, require_at_least
-from pegasus.params import modules, overrides
-from pegasus.preflight import check, toolchain, tpu_types
+from pegasus.params import extensions, overrides
+from pegasus.preflight import toolchain
+from pegasus.preflight.check import Check, Verdict, most_ids, parse_tpu_type
+from pegasus.training.options import RunOptions
 
 FLAGS = flags.FLAGS
 _log = logging.getLogger("pegasus.preflight")
@@ -27,7 +29,7 @@ _log = logging.getLogger("pegasus.preflight")
 DOES_NOT_FIT = 3
 
 _flags.define_param_flags()
-_flags.define_init_checkpoint_flag()
+_flags.define_options(RunOptions, "train_init_checkpoint")
 flags.DEFINE_string("tpu_type", None, "An accelerator type, such as v4-8 or v5e-8.")
 flags.DEFINE_integer("num_shards", None, "As for train. If not given: the TPU's number of devices.")
 flags.DEFINE_enum("step", "training", ["training", "decoding"], "What to compile.")
@@ -44,7 +46,7 @@ def main(_: list[str]) -> None:
     if not ((FLAGS.params or FLAGS.config) and FLAGS.tpu_type):
         raise UserError("Pass --params and --tpu_type, as in --params=base --tpu_type=v5e-8.")
     require_at_least(FLAGS, num_shards=1)
-    tpu = tpu_types.parse(FLAGS.tpu_type)
+    tpu = parse_tpu_type(FLAGS.tpu_type)
     params, vocabulary = _flags.params_at_start()
     if FLAGS.step == "decoding":
         params = params.for_evaluation()
@@ -54,9 +56,9 @@ def main(_: list[str]) -> None:
     if not toolchain.is_ready():
         raise UserError("The TPU compiler is not installed. Run `pegasus preflight --setup` once.")
 
-    num_ids = vocabulary.num_ids if vocabulary else check.most_ids(params)
-    own = modules.import_all(FLAGS.import_modules)
-    job = check.Check(tpu, FLAGS.num_shards or tpu.devices, FLAGS.step, num_ids, own)
+    num_ids = vocabulary.num_ids if vocabulary else most_ids(params)
+    own = extensions.import_modules(FLAGS.import_modules)
+    job = Check(tpu, FLAGS.num_shards or tpu.devices, FLAGS.step, num_ids, own)
     _log.info(
         f"Compiling the {job.step} step for {tpu.name} with {num_ids:,} ids, "
         f"{params.examples_at_once} examples at a time. A large model takes minutes."
@@ -79,7 +81,7 @@ def main(_: list[str]) -> None:
         sys.exit(DOES_NOT_FIT)
 
 
-def _described(verdict: check.Verdict, job: check.Check) -> str:
+def _described(verdict: Verdict, job: Check) -> str:
     work = "a step" if job.step == "training" else "to encode a batch and choose one id"
     return (
         f"{verdict.peak_bytes / 2**30:.2f} of {job.tpu.room_bytes / 2**30:.2f} GiB on each of "

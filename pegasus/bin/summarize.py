@@ -16,20 +16,20 @@ from collections.abc import Callable, Iterable, Iterator
 
 from absl import flags
 
-from pegasus import charsets, files
-from pegasus.backend.selection import open_device
+from pegasus import charsets, files, terminal
+from pegasus.backend.engines import open_device
+from pegasus.backend.options import DeviceOptions
 from pegasus.bin import _flags, _program
 from pegasus.data import sources
 from pegasus.errors import UserError
 from pegasus.params.schema import Params
-from pegasus.progress import Progress
-from pegasus.text import display
+from pegasus.terminal import Progress
 
 FLAGS = flags.FLAGS
 _log = logging.getLogger("pegasus.summarize")
 
 _flags.define_checkpoint_flags()
-_flags.define_device_flags()
+_flags.define_options(DeviceOptions)
 flags.DEFINE_string("text", None, "One document.")
 flags.DEFINE_string("input", None, "A file or pattern of documents. It needs no targets.")
 flags.DEFINE_bool("interactive", False, "Answer each line of standard input as it arrives.")
@@ -41,24 +41,24 @@ flags.DEFINE_string(
 def main(_: list[str]) -> None:
     options = _flags.device_options()
     _check_flags()
-    choice = _flags.model_choice(best=FLAGS.best)
-    from pegasus.decoding.predictor import Predictor, Tally
+    selector = _flags.checkpoint_selector(best=FLAGS.best)
+    from pegasus.inference.predictor import LengthCounts, Predictor
 
     device = open_device(options)
     # Before the input, which can be slow to come while a trainer deletes old checkpoints.
-    trained = choice.open(choice.find(), device)
+    trained = selector.open(selector.find(), device)
     precious = [files.Path("/dev/stdin"), *sources.files_of(FLAGS.input)]
     precious += trained.run.own_files()
     output = None if FLAGS.output is None else files.Output(FLAGS.output, "--output", precious)
     batches, count = _documents(trained.params)
-    predictor, tally = Predictor(trained, device), Tally()
+    predictor, counts = Predictor(trained, device), LengthCounts()
     _log.info("Summarizing with %s.", trained)
     with _writer(output) as write, Progress("input", count, fleeting=True) as progress:
         on_progress = progress.add if FLAGS.input else lambda count: None
         for texts in batches:
-            for prediction in predictor.predict(trained.weights, texts, tally, on_progress):
+            for prediction in predictor.predict(trained.weights, texts, counts, on_progress):
                 write(prediction.text)
-    _log.info(tally.describe(trained.params))
+    _log.info(counts.describe(trained.params))
 
 
 def _check_flags() -> None:
@@ -114,7 +114,7 @@ def _text(data: bytes, origin: str, encoding: str = "") -> str:
 def _writer(output: files.Output | None) -> Iterator[Callable[[str], None]]:
     if not output:
         # Of several summaries each takes one line, so that they can be told apart.
-        shown = display.one_line if FLAGS.input or FLAGS.interactive else display.printable
+        shown = terminal.one_line if FLAGS.input or FLAGS.interactive else terminal.printable
         yield lambda summary: _program.say(shown(summary))
         return
     with output.open() as file:

@@ -10,43 +10,27 @@ import sys
 if not __package__:  # Run as a file: the checkout need not be installed.
     sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
 
-import inspect
 import json
 
 from absl import flags
 
 from pegasus.bin import _flags, _program
-from pegasus.data import infeed, patterns
+from pegasus.data import infeed
+from pegasus.data.sources import patterns
 from pegasus.errors import UserError
-from pegasus.export import formats
-from pegasus.params import estimator_utils
-from pegasus.training.options import ExportOptions, RunOptions
+from pegasus.params.fields import Options
+from pegasus.training.options import GROUPS, RunOptions
 
 FLAGS = flags.FLAGS
 
 _flags.define_param_flags()
-flags.DEFINE_string("model_dir", None, "The run's directory.")
-_flags.define_device_flags()
+_OPTIONS: list[type[Options]] = [RunOptions, *GROUPS.values()]
+for _group in _OPTIONS:
+    _flags.define_options(_group)
 flags.DEFINE_integer(
     "train_infeed_parallelism",
     infeed.DEFAULT_PARALLELISM,
     "Input worker processes, up to one for each core.",
-)
-_flags.define_init_checkpoint_flag()
-flags.DEFINE_integer(
-    "train_warmup_steps",
-    RunOptions.train_warmup_steps,
-    "Steps of linear warm-up. If not given: the set's warmup_ratio if it has one, else 10000 "
-    "with --train_init_checkpoint and none without.",
-)
-flags.DEFINE_integer(
-    "save_checkpoints_steps", RunOptions.save_checkpoints_steps, "Steps between checkpoints."
-)
-flags.DEFINE_integer(
-    "keep_checkpoint_max", RunOptions.keep_checkpoint_max, "Checkpoints to keep; 0 keeps all."
-)
-flags.DEFINE_integer(
-    "save_summary_steps", RunOptions.save_summary_steps, "Steps between logged figures."
 )
 flags.DEFINE_list(
     "train_steps_overrides", [], "Steps to reach in turn, saving at each. Replaces train_steps."
@@ -54,53 +38,14 @@ flags.DEFINE_list(
 flags.DEFINE_integer(
     "tfds_train_examples", -1, "Above 0, train on only the first so many TFDS examples."
 )
-flags.DEFINE_integer(
-    "eval_every_steps",
-    None,
-    "Steps between evaluations; 0 for none. If not given: the set's eval_every_ratio of the run.",
-)
-_flags.define_eval_sets_flag()
-flags.DEFINE_string("best_set", None, "The set that decides the best. If not given: the first.")
-flags.DEFINE_string("best_metric", None, "The score that does. If not given: rouge-combined.")
-flags.DEFINE_enum("best_direction", None, ["max", "min"], "If not given: what suits the score.")
-flags.DEFINE_integer(
-    "early_stopping_patience", 0, "Above 0, stop after so many evaluations without a new best."
-)
-flags.DEFINE_string("results", None, "A JSON file for the scores of the last step.")
-flags.DEFINE_list("export_format", [], f"Formats to export: {', '.join(formats.NAMES)}.")
-flags.DEFINE_enum(
-    "export_when", ExportOptions.export_when, ["end", "best"], "At the end, or at each new best."
-)
-flags.DEFINE_integer(
-    "keep_export_max", ExportOptions.keep_export_max, "Exports to keep of a format; 0 keeps all."
-)
-flags.DEFINE_bool(
-    "continue_learning",
-    None,
-    "Insist that --model_dir has a checkpoint; or negated, that it has none.",
-)
-flags.DEFINE_bool(
-    "overwrite_params", False, "Resume even with params that change what the run means."
-)
-flags.DEFINE_bool("overwrite_output", False, "Clear the run in --model_dir, and start again.")
-flags.DEFINE_integer(
-    "save_profiling_steps", 0, "Above 0, trace one step in so many, for TensorBoard."
-)
-flags.DEFINE_bool("eager", False, "Run the steps uncompiled, for a debugger.")
 flags.DEFINE_bool("benchmark", False, "Time steps, print the figures as JSON, and write nothing.")
 flags.DEFINE_integer("bench_start", 10, "Steps before the timing begins.", lower_bound=0)
 flags.DEFINE_integer("bench_steps", 50, "Steps to time.", lower_bound=1)
 
-# Each keyword of `create_estimator` is the flag of that name.
-_KEYWORDS = [
-    name
-    for name in inspect.signature(estimator_utils.create_estimator).parameters
-    if name not in ("model_dir", "params")
-]
 _NOT_FOR_A_BENCHMARK = (
     *("save_profiling_steps", "results", "export_format", "eval_every_steps", "eval_sets"),
     *("best_set", "best_metric", "best_direction", "early_stopping_patience"),
-    *("continue_learning", "overwrite_params", "overwrite_output"),
+    *("continue_learning", "overwrite_params", "overwrite_output", "callbacks"),
 )
 
 
@@ -116,11 +61,12 @@ def main(_: list[str]) -> None:
     input_fn = infeed.get_input_fn(
         params.parser, params.train_pattern, "train", parallelism=FLAGS.train_infeed_parallelism
     )
-    estimator = estimator_utils.create_estimator(
-        model_dir=os.devnull if FLAGS.benchmark else FLAGS.model_dir or "",
-        params=params,
-        **_flags.values_of(_KEYWORDS),
-    )
+    options = _flags.option_values(*_OPTIONS)
+    if FLAGS.benchmark:
+        options["model_dir"] = os.devnull
+    from pegasus.training.estimator import create_estimator  # Late, so that --help is quick.
+
+    estimator = create_estimator(params=params, **options)
     if FLAGS.benchmark:
         _program.say(
             json.dumps(estimator.benchmark(input_fn, FLAGS.bench_start, FLAGS.bench_steps))

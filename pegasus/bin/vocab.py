@@ -15,16 +15,19 @@ from absl import flags
 
 from pegasus import files
 from pegasus.bin import _flags, _program
-from pegasus.data import sampling, sources
+from pegasus.data import sources
+from pegasus.data.tokenizing import new_vocabulary
 from pegasus.errors import UserError
 
 FLAGS = flags.FLAGS
 _log = logging.getLogger("pegasus.vocab")
 
-_flags.define_param_flags("A param set. If not given: the config's base, or pegasus_small.")
-flags.DEFINE_string("input", None, "Documents or examples. If not given: the set's train_pattern.")
+_flags.define_param_flags("A preset. If not given: the config's base, or pegasus_small.")
+flags.DEFINE_string(
+    "input", None, "Documents or examples. If not given: the preset's train_pattern."
+)
 flags.DEFINE_string("output", None, "The file to make. It must not exist yet.", required=True)
-flags.DEFINE_integer("vocab_size", None, "Most pieces. If not given: the set's vocab_size.")
+flags.DEFINE_integer("vocab_size", None, "Most pieces. If not given: the preset's vocab_size.")
 
 
 def main(_: list[str]) -> None:
@@ -42,7 +45,7 @@ def main(_: list[str]) -> None:
         raise UserError(
             f"{output.path} exists, and a model may depend on it. Name another --output."
         )
-    vocabulary = sampling.new_vocabulary(sources.open_source(params.train_pattern, params), params)
+    vocabulary = new_vocabulary(sources.open_source(params.train_pattern, params), params)
     with output.open() as file:
         file.write(vocabulary.model)
     pieces = len(vocabulary.pieces())

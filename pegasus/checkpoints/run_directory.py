@@ -1,21 +1,25 @@
-"""The files of a run. docs/run-directory.md describes them."""
+"""The files of a run, and the lock on them. docs/reference/run-directory.md describes them."""
 
 import contextlib
 import dataclasses
+import fcntl
+import itertools
 import json
+import logging
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 from pegasus import files
-from pegasus.checkpoints import bundles
-from pegasus.checkpoints.checkpoint_list import CheckpointList
-from pegasus.checkpoints.step_log import StepLog
+from pegasus.backend.device import remove_checkpoint_file
+from pegasus.checkpoints.store import CheckpointList
 from pegasus.errors import UserError
 from pegasus.params import saved
 from pegasus.params.schema import Params
 from pegasus.text.vocabulary import Vocabulary
+
+_log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 _RECORD = "run.json"
@@ -41,6 +45,45 @@ _PRODUCTS = (
     r"(inputs|targets|predictions|text_metrics|results|report)-\d+-"
     r"(eval_decode_.*|.*\..+)\.(txt|json|html)",
 )
+
+
+@dataclasses.dataclass(frozen=True)
+class StepLog:
+    """A file with one JSON object a line, each of which has a step."""
+
+    path: files.Path
+
+    def read(self) -> list[dict[str, Any]]:
+        with files.reported(f"read {self.path}", "Check its permissions."):
+            return [record for record in map(_parse, self._lines()) if record]
+
+    def append(self, step: int, record: Mapping[str, Any]) -> None:
+        files.append(self.path, json.dumps({"step": step, **record}).encode() + b"\n")
+
+    def drop_after(self, step: int) -> None:
+        """Steps after the restored one are about to be taken, and logged, again."""
+
+        def stays(line: bytes) -> bool:
+            record = _parse(line)
+            # Any other line is not ours to remove, unless it is a last one that a kill cut short.
+            return bool(record["step"] <= step) if record else line.endswith(b"\n")
+
+        lines = self._lines()
+        kept = [line.rstrip(b"\r\n") + b"\n" for line in lines if stays(line)]
+        if kept != lines:
+            files.write_atomically(self.path, b"".join(kept))
+
+    def _lines(self) -> list[bytes]:
+        content: bytes = self.path.read_bytes() if self.path.exists() else b""
+        return content.splitlines(keepends=True)
+
+
+def _parse(line: bytes) -> dict[str, Any] | None:
+    try:
+        record = json.loads(line)
+    except ValueError:
+        return None
+    return record if isinstance(record, dict) and isinstance(record.get("step"), int) else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,7 +180,7 @@ class RunDirectory:
         with self.writing():
             for path in files.named(self.path, "*"):
                 if re.fullmatch(_ORBAX, path.name):
-                    bundles.remove(path)
+                    remove_checkpoint_file(path)
             for pattern in _PRODUCTS:
                 for path in files.named(self.path, "*"):
                     if re.fullmatch(pattern, path.name) and not path.is_dir():
@@ -208,3 +251,49 @@ def _has_types(record: object, types: Mapping[str, type]) -> bool:
     return isinstance(record, dict) and all(
         isinstance(record.get(key), kind) for key, kind in types.items()
     )
+
+
+@contextlib.contextmanager
+def lock_run(run: RunDirectory) -> Iterator[None]:
+    """Keeps other trainers out. The kernel holds the lock, so it ends with its process.
+
+    Makes the directory, and removes it again if nothing has been put in it.
+    """
+    if files.is_remote(run.path):
+        yield
+        return
+    upwards = (run.path, *run.path.parents)
+    new = list(itertools.takewhile(lambda path: not os.path.lexists(path), upwards))
+    with run.writing():
+        files.check_writable(run.path)
+        descriptor = _lock(run.path)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            for path in new:
+                os.rmdir(path)
+        os.close(descriptor)
+
+
+def _lock(directory: files.Path) -> int:
+    while True:
+        directory.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(directory, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            raise UserError(
+                f"Another trainer is running in {directory}. Wait for it, stop it (`lsof "
+                f"{directory}` finds it), or choose another --model_dir."
+            ) from None
+        except OSError as error:
+            _log.warning(
+                "%s cannot be locked (%s). Start no other trainer there.", directory, error
+            )
+            return descriptor
+        # The last holder may have removed it between our opening and our locking.
+        if directory.exists() and os.path.samestat(os.fstat(descriptor), os.stat(directory)):
+            return descriptor
+        os.close(descriptor)

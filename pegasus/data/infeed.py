@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 
-from pegasus.data import patterns
+from pegasus.data.sources import patterns
 from pegasus.errors import UserError
 from pegasus.params.schema import MOST_TASKS, Params
 

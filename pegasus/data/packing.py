@@ -13,7 +13,13 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from pegasus.data.examples import Example
+
+class Example(NamedTuple):
+    """int32 ids without padding. Neither side is ever empty."""
+
+    inputs: np.ndarray
+    targets: np.ndarray
+
 
 Row = list[Example]
 
@@ -150,14 +156,14 @@ class FittedLayout:
         return [self.pack(ordered[replica::replicas]) for replica in range(replicas)]
 
     def most_target_slots(self, max_target_len: int) -> int:
-        return max(self.slots, rung(max_target_len, _LEAST_TARGET_WIDTH))
+        return max(self.slots, bucket_size(max_target_len, _LEAST_TARGET_WIDTH))
 
     def _options(self, examples: Sequence[Example]) -> Iterator[tuple[list[Row], list[Example]]]:
         """Yields ways to fill the next micro-batch, each with the examples that it leaves."""
         longest_input, longest_target = np.max([_lengths(e) for e in examples], axis=0)
-        narrowest = rung(longest_input, _LEAST_INPUT_WIDTH)
-        for width in (narrowest, rung(narrowest + 1, _LEAST_INPUT_WIDTH)):
-            target_width = max(width, rung(longest_target, _LEAST_TARGET_WIDTH))
+        narrowest = bucket_size(longest_input, _LEAST_INPUT_WIDTH)
+        for width in (narrowest, bucket_size(narrowest + 1, _LEAST_INPUT_WIDTH)):
+            target_width = max(width, bucket_size(longest_target, _LEAST_TARGET_WIDTH))
             most_rows = max(self.slots // target_width, 1)
             rows, left_over = _fill(examples, width, target_width, most_rows)
             yield from (
@@ -223,10 +229,14 @@ def _fill(
 
 def _shape(rows: Sequence[Row]) -> tuple[int, int, int]:
     inputs, targets = (max(sum(len(e[side]) for e in row) for row in rows) for side in (0, 1))
-    return len(rows), rung(inputs, _LEAST_INPUT_WIDTH), rung(targets, _LEAST_TARGET_WIDTH)
+    return (
+        len(rows),
+        bucket_size(inputs, _LEAST_INPUT_WIDTH),
+        bucket_size(targets, _LEAST_TARGET_WIDTH),
+    )
 
 
-def rung(length: int, least: int) -> int:
+def bucket_size(length: int, least: int) -> int:
     """Rounds up to a power of two, or to one and a half times one."""
     power = max(1 << (int(length) - 1).bit_length(), least)
     return power * 3 // 4 if least < power and length <= power * 3 // 4 else power

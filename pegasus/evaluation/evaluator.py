@@ -1,36 +1,96 @@
-"""Scores one set of weights on one evaluation set."""
+"""Scores a model on one evaluation set, and records the settings that the scores depend on."""
 
+import copy
 import dataclasses
 import functools
+import heapq
 import itertools
 import logging
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from pegasus.backend.device import Device
-from pegasus.checkpoints.trained import TrainedModel
-from pegasus.decoding.predictor import Predictor, Tally
-from pegasus.evaluation import names, settings, text_scores
-from pegasus.evaluation.cases import Case, Gallery
-from pegasus.evaluation.likelihood import Likelihood
-from pegasus.evaluation.score_table import ScoreTable
+import numpy as np
+
+from pegasus.backend import ops
+from pegasus.backend.device import Device, DevicePool
+from pegasus.backend.ops import Spec, Tensor
+from pegasus.checkpoints.loading import TrainedModel
+from pegasus.data.packing import MicroBatch
+from pegasus.data.sources.blocks import Source
+from pegasus.data.tokenizing import ExampleEncoder
+from pegasus.errors import UserError
+from pegasus.evaluation import metrics
+from pegasus.evaluation.metrics import ScoreTable
 from pegasus.evaluation.sets import EvalSet
-from pegasus.progress import Progress
+from pegasus.inference.predictor import LengthCounts, Prediction, Predictor
+from pegasus.inference.search import SearchSettings
+from pegasus.models import loss
+from pegasus.models.architectures import for_device
+from pegasus.models.dropout import Dropout
+from pegasus.models.interface import Rows, Weights, weight_signature
+from pegasus.params.schema import INPUT_FORM, Params, PretrainParams
+from pegasus.terminal import Progress
 from pegasus.text import words
 
 _log = logging.getLogger(__name__)
+
+_KEPT_OF_EACH_KIND = 1000
+LONGEST_TEXT = 3000
+
+
+class ScoredExample(NamedTuple):
+    number: int
+    inputs: str
+    targets: str
+    prediction: Prediction
+    scores: dict[str, float]
+
+
+class ExampleSample:
+    """Keeps the worst examples and an even spread of the rest. Of a small set it keeps all."""
+
+    def __init__(self, total: int) -> None:
+        self._stride = math.ceil(total / _KEPT_OF_EACH_KIND)
+        self.spread: list[ScoredExample] = []
+        self._worst: list[tuple[float, int, ScoredExample]] = []
+
+    def add(self, example: ScoredExample) -> None:
+        example = example._replace(inputs=clipped(example.inputs, LONGEST_TEXT))
+        if example.number % self._stride == 0:
+            self.spread.append(example)
+            return
+        heapq.heappush(
+            self._worst, (-metrics.combined_rouge(example.scores), -example.number, example)
+        )
+        if len(self._worst) > _KEPT_OF_EACH_KIND:
+            heapq.heappop(self._worst)
+
+    def worst_first(self) -> list[ScoredExample]:
+        kept = [*self.spread, *(example for _, _, example in self._worst)]
+        return sorted(
+            kept, key=lambda example: (metrics.combined_rouge(example.scores), example.number)
+        )
+
+    def samples(self, count: int = 3) -> list[ScoredExample]:
+        """The same examples whatever the model, so that its progress shows."""
+        return self.spread[:: max(len(self.spread) // count, 1)][:count]
+
+
+def clipped(text: str, length: int) -> str:
+    return text if len(text) <= length else text[: length - 1] + "…"
 
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
     dataset: EvalSet
     step: int
-    tally: Tally
+    counts: LengthCounts
     scored_as_unicode: int
     scores: dict[str, float]  # Of `names.ALL`.
     settings: dict[str, Any]
     table: ScoreTable
-    gallery: Gallery
+    sample: ExampleSample
 
     @functools.cached_property
     def intervals(self) -> dict[str, list[float]]:
@@ -38,13 +98,13 @@ class Evaluation:
 
     def results(self) -> dict[str, Any]:
         """Returns this set's entry in a results file."""
-        stored = {"settings": self.settings, "libraries": text_scores.library_versions()}
+        stored = {"settings": self.settings, "libraries": metrics.library_versions()}
         return {
-            "examples": self.tally.inputs,
+            "examples": self.counts.inputs,
             "step": self.step,
             **self.scores,
-            "inputs_truncated": self.tally.truncated,
-            "outputs_capped": self.tally.capped,
+            "inputs_truncated": self.counts.truncated,
+            "outputs_capped": self.counts.capped,
             "scored_as_unicode": self.scored_as_unicode,
             **stored,
         }
@@ -55,28 +115,30 @@ class Evaluator:
 
     def __init__(self, first: TrainedModel, device: Device) -> None:
         self._predictor = Predictor(first, device)
-        self._scorer = text_scores.TextScorer(first.params.rouge_tokenizer)
+        self._scorer = metrics.TextScorer(first.params.rouge_tokenizer)
         self.likelihood = Likelihood(first, device)
 
     def evaluate(
         self,
         trained: TrainedModel,
         dataset: EvalSet,
-        on_case: Callable[[Case], None] = lambda case: None,
+        on_example: Callable[[ScoredExample], None] = lambda example: None,
     ) -> Evaluation:
         source, table = dataset.source, ScoreTable()
-        gallery, tally, as_unicode, half_scored = Gallery(len(source)), Tally(), 0, 0
+        sample, counts, as_unicode, half_scored = ExampleSample(len(source)), LengthCounts(), 0, 0
         encoder = self.likelihood.encoder
         items, ahead = itertools.tee(encoder.kept_items(source))
         pairs = map(encoder.readable, items)
         with Progress("example", len(source), fleeting=True) as progress:
             inputs = (item.sides[0] for item in ahead)
-            predictions = self._predictor.predict(trained.weights, inputs, tally, progress.add)
+            predictions = self._predictor.predict(trained.weights, inputs, counts, progress.add)
             for number, (pair, prediction) in enumerate(zip(pairs, predictions, strict=True)):
-                case = Case(number, *pair, prediction, self._scorer.score(*pair, prediction.text))
-                table.add(case.scores)
-                gallery.add(case)
-                on_case(case)
+                example = ScoredExample(
+                    number, *pair, prediction, self._scorer.score(*pair, prediction.text)
+                )
+                table.add(example.scores)
+                sample.add(example)
+                on_example(example)
                 unicode = self._scorer.uses_unicode(pair.targets)
                 as_unicode += unicode
                 half_scored += not unicode and words.non_latin_share(pair.targets) > 0
@@ -87,6 +149,108 @@ class Evaluator:
                 f"references of {dataset.name} hold. Set rouge_tokenizer=unicode to count them."
             )
         means = table.means()
-        scores = likelihood | {names.COMBINED_ROUGE: names.combined_rouge(means)} | means
-        used = settings.of(trained.params, dataset, trained.averaged)
-        return Evaluation(dataset, trained.step, tally, as_unicode, scores, used, table, gallery)
+        scores = likelihood | {metrics.COMBINED_ROUGE: metrics.combined_rouge(means)} | means
+        used = score_settings(trained.params, dataset, trained.averaged)
+        return Evaluation(dataset, trained.step, counts, as_unicode, scores, used, table, sample)
+
+
+_EXAMPLES_AT_ONCE = 512
+_LARGEST_EXPONENT = 700  # JSON has no infinity.
+
+
+class Likelihood:
+    """Serves any weights of the model that it was made for."""
+
+    def __init__(self, trained: TrainedModel, device: Device) -> None:
+        self._params, self._device = trained.params, device
+        self._model = for_device(trained.model, trained.params, device)
+        self.encoder = ExampleEncoder.from_params(trained.params, trained.vocabulary)
+        target_slots = self._params.examples_at_once * self._params.max_target_len
+        self._pieces = loss.pieces_for(target_slots, self._model.num_ids)
+        side = Spec((3, None, None), "int32")
+        self._traced = self._device.compile(self._sums, weight_signature(self._model), side, side)
+
+    def measure(self, weights: Weights, source: Source) -> dict[str, float]:
+        """Each figure is a mean over all the target tokens, however they are batched."""
+        params, totals = self._params, np.zeros(4)
+        items = self.encoder.kept_items(source)
+        examples, sample = itertools.tee(self.encoder(*item.sides) for item in items)
+        if next(copy.copy(sample), None) is None:
+            raise UserError(
+                "No example is left to score. Lower pretrain_target_filter_min, or name more data."
+            )
+        layout = self._device.layout(params, itertools.cycle(sample))
+        del sample  # Or `tee` would hold every example for it.
+        pool = DevicePool(self._device, weights)
+
+        def sums(weights: Weights, batch: MicroBatch) -> np.ndarray:
+            return np.asarray(self._traced(weights, *batch), np.float64)
+
+        while some := list(itertools.islice(examples, _EXAMPLES_AT_ONCE)):
+            with self._device.failures_explained("Lower micro_batch_size or max_input_len."):
+                totals += sum(pool.map(sums, layout.pack(some)))
+        smoothed, plain, right = (totals[1:] / totals[0]).tolist()
+        perplexity = math.exp(min(plain, _LARGEST_EXPONENT))
+        return {"loss": smoothed, "perplexity": perplexity, "token_accuracy": right}
+
+    def _sums(self, weights: Weights, input_side: Tensor, target_side: Tensor) -> Tensor:
+        inputs, targets = (Rows(side[0], side[1], side[2]) for side in (input_side, target_side))
+        model, totals = self._model, ops.zeros([4])
+        memory = model.encode(weights, inputs, Dropout())
+        states = model.decode(weights, memory, inputs, targets, Dropout())
+        for piece, ids_N, real_N in loss.split(states, targets, self._pieces):
+            logits_NxV = model.logits(weights, ops.after(totals, piece))
+            figures = [
+                ops.ones_like(real_N),
+                loss.cross_entropy(logits_NxV, ids_N, self._params.label_smoothing),
+                loss.cross_entropy(logits_NxV, ids_N, 0.0),
+                ops.cast(ops.argmax(logits_NxV, -1) == ids_N, "float32"),
+            ]
+            totals += ops.sum(ops.stack(figures) * real_N, axis=1)
+        return totals
+
+
+_OTHER_SETTINGS = (
+    *INPUT_FORM,
+    *("max_input_len", "max_target_len", "bucket_decode_len", "task_id", "label_smoothing"),
+)
+
+
+def score_settings(params: Params, dataset: EvalSet, averaged: bool) -> dict[str, Any]:
+    decoding = dataclasses.asdict(SearchSettings.from_params(params))
+    if isinstance(params, PretrainParams):
+        decoding["masking"] = params.masking()
+    return {
+        "data": {
+            "pattern": dataset.shown_pattern,
+            "fingerprint": dataset.fingerprint,
+            "first": len(dataset.source),
+            "of": dataset.available,
+        },
+        "weights": "averaged" if averaged else "live",
+        "params": decoding | {name: getattr(params, name) for name in _OTHER_SETTINGS},
+        **metrics.scorer_settings(params.rouge_tokenizer),
+        "bootstrap": {"resamples": metrics.RESAMPLES, "seed": params.seed},
+    }
+
+
+def are_comparable(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    """Tells whether two settings give the same means."""
+
+    def telling(stored: dict[str, Any]) -> list[object]:
+        # Scores that are older than a param were made with its default.
+        names = (*_OTHER_SETTINGS, *SearchSettings.__dataclass_fields__)
+        params = {name: getattr(Params, name) for name in names} | stored["params"]
+        data = stored["data"]
+        decoding = params if params["temperature"] else params | {"seed": 0}
+        return [
+            data["fingerprint"],
+            data["first"],
+            decoding,
+            *(stored[k] for k in ("weights", "rouge", "bleu")),
+        ]
+
+    try:
+        return telling(first) == telling(second)
+    except (KeyError, TypeError):
+        return False

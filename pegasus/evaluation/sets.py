@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterable
 from typing import Self
 
-from pegasus.data import patterns, sources
-from pegasus.data.blocks import Source
+from pegasus.data import sources
+from pegasus.data.sources import patterns
+from pegasus.data.sources.blocks import Source
 from pegasus.errors import UserError
 from pegasus.params import saved
 from pegasus.params.schema import Params

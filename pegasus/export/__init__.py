@@ -1,1 +1,53 @@
-"""From a trained model to a directory that another program serves."""
+"""The export formats, and the library that each needs. Importing this imports none of them."""
+
+import importlib
+from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
+
+from pegasus import extras
+from pegasus.errors import UserError, suggest
+
+if TYPE_CHECKING:
+    import pathlib
+
+    from pegasus.checkpoints.loading import TrainedModel
+    from pegasus.params.schema import Params
+    from pegasus.text.vocabulary import Vocabulary
+
+
+class Writer(Protocol):
+    """Each format's module."""
+
+    def check(self, params: "Params", vocabulary: "Vocabulary") -> None:
+        """Refuses a model that the format cannot hold."""
+
+    def write(self, trained: "TrainedModel", directory: "pathlib.Path", name: str) -> None:
+        """Fills an empty local directory. `name` is the format's."""
+
+
+class _Format(NamedTuple):
+    module: str
+    library: str
+    extra: str
+
+
+_CTRANSLATE2 = _Format("ctranslate2", "ctranslate2", "ctranslate2")
+_FORMATS = {
+    "huggingface": _Format("huggingface", "safetensors", "hub"),
+    "saved_model": _Format("saved_model", "tensorflow_text", "saved-model"),
+    "ctranslate2": _CTRANSLATE2,
+    "ctranslate2_int8": _CTRANSLATE2,
+}
+FORMATS = tuple(_FORMATS)
+
+
+def check_format(name: str) -> None:
+    if name not in FORMATS:
+        raise UserError(f'There is no export format "{name}". {suggest(name, FORMATS)}')
+
+
+def load_writer(name: str) -> Writer:
+    module, library, extra = _FORMATS[name]
+    if module == "saved_model":
+        extras.require_tensorflow(f"The format {name}")
+    extras.require(library, extra, f"The format {name}")
+    return cast(Writer, importlib.import_module(f"{__package__}.{module}"))

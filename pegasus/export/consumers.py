@@ -6,12 +6,11 @@ import pathlib
 from collections.abc import Mapping
 from typing import Any
 
+from pegasus.checkpoints.hub import tokenizer_json
 from pegasus.errors import UserError
-from pegasus.hub import tokenizer_json
 from pegasus.params import extensions
 from pegasus.params.schema import Params
-from pegasus.text.front import Front
-from pegasus.text.vocabulary import Vocabulary
+from pegasus.text.vocabulary import InputPrefix, Vocabulary
 
 _log = logging.getLogger(__name__)
 
@@ -50,4 +49,4 @@ def write_json(path: pathlib.Path, record: Mapping[str, Any], indent: int | None
 
 
 def _markers(params: Params, vocabulary: Vocabulary) -> list[int]:
-    return Front.from_params(params, vocabulary).markers(params.task_id, params.asked_length)
+    return InputPrefix.from_params(params, vocabulary).markers(params.task_id, params.asked_length)

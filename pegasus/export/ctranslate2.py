@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from ctranslate2 import specs
 
-from pegasus.checkpoints.trained import TrainedModel
+from pegasus.checkpoints.hub import tokenizer_json
+from pegasus.checkpoints.loading import TrainedModel
 from pegasus.export import consumers
-from pegasus.hub import tokenizer_json
-from pegasus.models import sinusoids
+from pegasus.models.architectures import CONVERTERS
+from pegasus.models.encoder_decoder import EMBEDDING, STACKS
 from pegasus.params.schema import Params
 
 _ACTIVATIONS = {"relu": "RELU", "gelu": "GELU", "gelu_tanh": "GELUTanh", "silu": "SWISH"}
-_EMBEDDING = "embeddings/weights"
 
 check = consumers.check
 
@@ -22,7 +22,7 @@ check = consumers.check
 def write(trained: TrainedModel, directory: pathlib.Path, name: str) -> None:
     params, vocabulary = trained.params, trained.vocabulary
     consumers.warn_of_the_search(params)
-    spec = _Filler(params, trained.weights).spec()
+    spec = _SpecBuilder(trained.weights).build(params)
     tokens = tokenizer_json.tokens(vocabulary)
     spec.register_source_vocabulary(tokens)
     spec.register_target_vocabulary(tokens)
@@ -54,50 +54,32 @@ def _options(params: Params) -> dict[str, Any]:
     return options
 
 
-class _Filler:
-    def __init__(self, params: Params, weights: Mapping[str, Any]) -> None:
-        self._params, self._weights, self._is_t5 = params, weights, params.model_name == "t5"
+class _SpecBuilder:
+    """Fills in the layers that all architectures share. The weights show which parts there are."""
 
-    def spec(self) -> Any:
-        params = self._params
+    def __init__(self, weights: Mapping[str, Any]) -> None:
+        self._weights = weights
+
+    def build(self, params: Params) -> Any:
+        converter = CONVERTERS[params.model_name]
         spec = specs.TransformerSpec.from_config(
             (params.num_encoder_layers, params.num_decoder_layers),
             params.num_heads,
             pre_norm=True,
             activation=getattr(specs.Activation, _ACTIVATIONS[params.activation]),
-            ffn_glu=params.gated_ffn,
-            relative_attention_bias=self._is_t5,
-            rms_norm=self._is_t5,
+            **converter.ctranslate2_options(params),
         )
-        encoder, decoder = spec.encoder, spec.decoder
-        encoder.embeddings[0].weight = decoder.embeddings.weight = self._get(_EMBEDDING)
-        self._stack(encoder, "encoder")
-        self._stack(decoder, "decoder")
-        output = _EMBEDDING if params.tie_embeddings else "logits/weights"
-        decoder.projection.weight = self._get(output)
-        if params.extra_biases:
-            decoder.projection.bias = self._get("logits/bias")
-        if self._is_t5 and params.tie_embeddings:
-            decoder.scale_outputs = params.hidden_size**-0.5
-        decoder.start_from_zero_embedding = not self._is_t5 and params.decoder_start == "zeros"
+        spec.encoder.embeddings[0].weight = spec.decoder.embeddings.weight = self._get(EMBEDDING)
+        for stack in STACKS:
+            self._stack(getattr(spec, stack), stack)
+        converter.fill_ctranslate2(spec, params, self._get)
         return spec
 
     def _stack(self, spec: Any, stack: str) -> None:
-        params = self._params
-        spec.scale_embeddings = not self._is_t5 and params.scale_embeddings
-        if params.learned_positions:
-            spec.position_encodings.encodings = self._get(f"{stack}/positions")
-        elif not self._is_t5:
-            shape = sinusoids.rows_to_store(params), params.hidden_size
-            spec.position_encodings.encodings = sinusoids.table(*shape, params.sinusoid_form)
         self._norm(spec.layer_norm, stack)
         for number, layer in enumerate(spec.layer):
             scope = f"{stack}/layer_{number}"
             self._attention(layer.self_attention, f"{scope}/self_attention", ["qkv"])
-            if self._is_t5:
-                layer.self_attention.relative_attention_bias = self._get(f"{stack}/relative_bias")
-                far = np.int32(params.relative_max_distance)
-                layer.self_attention.relative_attention_max_distance = far
             if stack == "decoder":
                 self._attention(layer.attention, f"{scope}/memory_attention", ["q", "kv"])
             self._feed_forward(layer.ffn, f"{scope}/ffn")
@@ -106,13 +88,12 @@ class _Filler:
         self._norm(spec.layer_norm, scope)
         for linear, names in zip(spec.linear, [*fused, ["output"]], strict=True):
             self._linear(linear, *(f"{scope}/{name}_proj" for name in names))
-        if self._is_t5:
-            spec.queries_scale = 1.0
 
     def _feed_forward(self, spec: Any, scope: str) -> None:
         self._norm(spec.layer_norm, scope)
-        self._linear(spec.linear_0, f"{scope}/{'gate' if self._params.gated_ffn else 'dense'}")
-        if self._params.gated_ffn:
+        is_gated = f"{scope}/gate/kernel" in self._weights
+        self._linear(spec.linear_0, f"{scope}/{'gate' if is_gated else 'dense'}")
+        if is_gated:
             self._linear(spec.linear_0_noact, f"{scope}/dense")
         self._linear(spec.linear_1, f"{scope}/dense_1")
 
@@ -124,7 +105,7 @@ class _Filler:
 
     def _norm(self, spec: Any, scope: str) -> None:
         spec.gamma = self._get(f"{scope}/LayerNorm/gamma")
-        if not self._is_t5:
+        if f"{scope}/LayerNorm/beta" in self._weights:
             spec.beta = self._get(f"{scope}/LayerNorm/beta")
 
     def _get(self, name: str) -> np.ndarray:

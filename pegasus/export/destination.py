@@ -1,7 +1,8 @@
-"""A directory that holds one whole export, or none."""
+"""Writes an export into a directory that holds either all of it or none."""
 
 import contextlib
 import json
+import logging
 import os
 import pathlib
 import shutil
@@ -10,8 +11,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from pegasus import files
+from pegasus.checkpoints.hub.model import EXPORT_RECORD, EXPORT_VERSION, GENERATION_PARAMS, RECORDED
+from pegasus.checkpoints.loading import TrainedModel
 from pegasus.errors import UserError
-from pegasus.hub.published import EXPORT_RECORD, EXPORT_VERSION
+from pegasus.export import load_writer
+from pegasus.params.schema import ARCHITECTURE, Params
+
+_log = logging.getLogger(__name__)
 
 # What loaders look for first.
 _ENTRY_FILES = ("config.json", "saved_model.pb")
@@ -118,3 +124,23 @@ def _files_in(directory: os.PathLike[str]) -> list[str]:
         is_directory = files.is_own_directory(path)
         found += [f"{name}/{inner}" for inner in _files_in(path)] if is_directory else [name]
     return found
+
+
+def export(trained: TrainedModel, name: str, destination: Destination) -> None:
+    writer = load_writer(name)
+    writer.check(trained.params, trained.vocabulary)
+    record = {
+        "format": name,
+        "step": trained.step,
+        "weights": "averaged" if trained.averaged else "live",
+        "params": _of_its_use(trained.params),
+    }
+    with destination.replacing(record) as directory:
+        writer.write(trained, directory, name)
+    _log.info("Exported %s to %s, as %s.", trained, destination.path, name)
+
+
+def _of_its_use(params: Params) -> dict[str, object]:
+    """An export is made to be handed on, so it says nothing of the data or of this machine."""
+    names = (*ARCHITECTURE, *RECORDED, *GENERATION_PARAMS)
+    return {name: getattr(params, name) for name in names}

@@ -1,47 +1,45 @@
 """A directory as transformers' save_pretrained writes it."""
 
 import errno
-import logging
 import pathlib
 import re
 
 import numpy as np
 import safetensors.numpy
 
-from pegasus.checkpoints.trained import TrainedModel
+from pegasus.checkpoints.hub import CONFIG, tokenizer_json
+from pegasus.checkpoints.hub.model import GENERATION_FILE, SPECIAL_IDS, generation_config
+from pegasus.checkpoints.hub.weights import SAFETENSORS
+from pegasus.checkpoints.loading import TrainedModel
 from pegasus.export import consumers
-from pegasus.hub import generation, pegasus_port, ports, tokenizer_json
-from pegasus.hub.repository import CONFIG
-from pegasus.hub.weight_files import SAFETENSORS
-
-_log = logging.getLogger(__name__)
+from pegasus.models import architectures
 
 check = consumers.check
 
 
 def write(trained: TrainedModel, directory: pathlib.Path, name: str) -> None:
     params, vocabulary = trained.params, trained.vocabulary
-    port = ports.BY_MODEL_NAME[params.model_name]
+    converter = architectures.CONVERTERS[params.model_name]
     consumers.warn_of_the_search(params)
-    if port is pegasus_port and params.layer_norm_epsilon > pegasus_port.EPSILON:
-        _log.warning("transformers will use layer_norm_epsilon=%g.", pegasus_port.EPSILON)
 
     def theirs(name: str) -> np.ndarray:
         value = np.asarray(trained.weights[name])
         return np.ascontiguousarray(value.T) if name.endswith("/kernel") else value
 
-    tensors = port.exported(params, {new: theirs(old) for old, new in port.names(params).items()})
+    tensors = converter.exported(
+        params, {new: theirs(old) for old, new in converter.names(params).items()}
+    )
     try:
         safetensors.numpy.save_file(tensors, directory / SAFETENSORS, {"format": "pt"})
     except safetensors.SafetensorError as error:
         number = re.search(r"os error (\d+)", str(error))
         raise OSError(int(number[1]) if number else errno.EIO, str(error)) from error
 
-    config = port.config(params, vocabulary.num_ids) | generation.IDS
+    config = converter.config(params, vocabulary.num_ids) | SPECIAL_IDS
     task = {"summarization": {"prefix": consumers.prefix(params, vocabulary)}}
-    config |= {"model_type": port.MODEL_TYPE, "is_encoder_decoder": True}
+    config |= {"model_type": converter.MODEL_TYPE, "is_encoder_decoder": True}
     consumers.write_json(directory / CONFIG, config | {"task_specific_params": task})
-    consumers.write_json(directory / generation.FILE, generation.from_params(params))
+    consumers.write_json(directory / GENERATION_FILE, generation_config(params))
     consumers.write_tokenizer(params, vocabulary, directory)
     names = tokenizer_json.tokens(vocabulary)
     settings = {

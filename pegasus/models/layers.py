@@ -1,8 +1,9 @@
-"""Transformer parts over packed rows.
+"""Attention, norms and initializers, for rows that hold several examples.
 
 Shapes in names: R rows, Q query width, K key width, N = rows * width, D features, H heads.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from pegasus.backend import ops
 from pegasus.backend.device import AttentionKernel
 from pegasus.backend.ops import Tensor
 from pegasus.models.dropout import Dropout
-from pegasus.models.interface import Rows
+from pegasus.models.interface import Initializer, Rows
 
 # Large enough that a forbidden key gets exactly zero weight, small enough not to overflow.
 _FORBIDDEN = -1e9
@@ -127,3 +128,19 @@ def _mix(scores_RxHxQxK: Tensor, values: Tensor, mask_QxK: Tensor | None) -> Ten
 
     masks = [] if mask_QxK is None else [ops.cast(mask_QxK, values.dtype)]
     return mix(scores_RxHxQxK, values, *masks)
+
+
+def normal_init(deviation: float) -> Initializer:
+    return lambda rng, shape: rng.standard_normal(shape, np.float32) * deviation
+
+
+def glorot_init(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    return (2 * rng.random(shape, np.float32) - 1) * math.sqrt(6 / sum(shape))
+
+
+def ones_init(_: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    return np.ones(shape, np.float32)
+
+
+def zeros_init(_: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    return np.zeros(shape, np.float32)

@@ -11,8 +11,7 @@ from pegasus import charsets, files
 from pegasus.errors import UserError, suggest
 from pegasus.params import overrides
 from pegasus.params.extensions import EVALUATION_PREFIX
-from pegasus.params.pretrain_params import PretrainParams
-from pegasus.params.schema import Params
+from pegasus.params.schema import Params, PretrainParams
 
 _MOST_BYTES = 2**20
 _MOST_DEPTH = 8

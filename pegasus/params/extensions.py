@@ -1,17 +1,24 @@
-"""Functions by name, whose keyword-only arguments are params of their own."""
+"""Registries of functions by name, and the import of the modules that add to them.
+
+A registered function's keyword-only arguments become params, named NAME.ARGUMENT.
+"""
 
 import contextlib
 import dataclasses
 import functools
+import importlib
+import importlib.util
 import inspect
 import os
 import re
+import sys
 import sysconfig
 import textwrap
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
+from pegasus import environment
 from pegasus.errors import UserError, suggest
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -50,6 +57,11 @@ class Registry:
         """A user's entry of the same name wins, so adding a built-in one breaks nobody."""
         return self.built_in | self._registered
 
+    def own_params(self) -> dict[str, Any]:
+        return {
+            k: default for entry in self.all().values() for k, default in entry.defaults.items()
+        }
+
     def is_a_users(self, name: str) -> bool:
         return name in self._registered
 
@@ -81,16 +93,17 @@ class Registry:
         return entries[name]
 
 
-PARAM_SETS = Registry("param set")
+PRESETS = Registry("preset")
 DATASETS = Registry("data set")
 MODELS = Registry("model")
 SCHEDULES = Registry("schedule")
+CALLBACKS = Registry("callback")
 
 
 def own_params() -> dict[str, Any]:
-    """Returns the defaults of all that are registered."""
-    entries = (e for r in (PARAM_SETS, DATASETS, MODELS, SCHEDULES) for e in r.all().values())
-    return {name: default for entry in entries for name, default in entry.defaults.items()}
+    """Returns the default of every param that a registered function has declared."""
+    registries = PRESETS, DATASETS, MODELS, SCHEDULES, CALLBACKS
+    return {name: default for r in registries for name, default in r.own_params().items()}
 
 
 @contextlib.contextmanager
@@ -130,3 +143,31 @@ def _own_defaults(name: str, function: Callable[..., Any]) -> dict[str, Any]:
             raise UserError(f"The param {param} is registered already. Choose another name.")
         defaults[param] = kind(default)
     return defaults
+
+
+def import_modules(entries: Iterable[str]) -> list[str]:
+    """Takes names of modules or paths of .py files. Returns the names."""
+    environment.set_defaults()  # A module may import TensorFlow before we do.
+    return [_import(entry.strip()) for entry in entries if entry.strip()]
+
+
+def _import(entry: str) -> str:
+    directory, name = "", entry
+    if entry.endswith(".py"):
+        directory, name = os.path.split(os.path.expanduser(entry).removesuffix(".py"))
+    # Last, so that a stray file there cannot take the place of a library.
+    if (directory := os.path.abspath(directory)) not in sys.path:
+        sys.path.append(directory)
+    with blamed(f"Importing {entry}"):
+        top = name.partition(".")[0]
+        found = importlib.util.find_spec(top) if top else None
+        if not found or (entry.endswith(".py") and not os.path.isfile(f"{directory}/{name}.py")):
+            raise UserError(
+                f'--import_modules: there is no "{entry}". Name a .py file, or a module in the '
+                "working directory or on PYTHONPATH."
+            )
+        own = os.path.join(directory, f"{top}.py")
+        if os.path.isfile(own) and os.path.realpath(found.origin or "") != os.path.realpath(own):
+            raise UserError(f'Python has a module "{top}" already. Rename {own}.')
+        importlib.import_module(name)
+    return name

@@ -1,13 +1,18 @@
-"""How a param is declared, and how a value is checked against that."""
+"""How params and options are declared, and how a value is checked against its declaration.
+
+A param says what is trained, and is saved with the run. An option says how one start of the program
+is carried out, and is both a flag and a keyword of `create_estimator`.
+"""
 
 import dataclasses
 import math
 import numbers
 import operator
 import os
+from collections.abc import Sequence
 from typing import Any, Literal
 
-from pegasus.errors import UserError
+from pegasus.errors import UserError, require_at_least
 
 Value = bool | int | float | str
 # Who reads a param. A `shared` one must be the same for both, and an `either` one need not be.
@@ -86,3 +91,34 @@ def checked(field: dataclasses.Field[Any], value: Any) -> Value:
     if choices and typed not in choices:
         raise UserError(f"{field.name} must be {' or '.join(choices)}, not {typed!r}.")
     return typed
+
+
+def option(
+    default: object, help: str, *, at_least: float | None = None, choices: tuple[str, ...] = ()
+) -> Any:
+    """Declares a field of `Options`. Its flag and its line in the manual are made from this."""
+    metadata = {"help": help, "at_least": at_least, "choices": choices}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """A group of options, which are checked when it is made."""
+
+    @classmethod
+    def declared(cls) -> list[dataclasses.Field[Any]]:
+        return [field for field in dataclasses.fields(cls) if field.metadata]
+
+    def __post_init__(self) -> None:
+        for field in self.declared():
+            name, value, choices = field.name, getattr(self, field.name), field.metadata["choices"]
+            # From Python, a text may come as a path or None, and a list as its only entry.
+            if field.default == "":
+                value = os.fspath(value or "")
+            elif field.type == Sequence[str]:
+                value = [value] if isinstance(value, str) else list(value)
+            object.__setattr__(self, name, value)
+            if (least := field.metadata["at_least"]) is not None:
+                require_at_least(self, **{name: least})
+            if choices and value not in (*choices, field.default):
+                raise UserError(f"--{name} must be one of {', '.join(choices)}, not {value!r}.")

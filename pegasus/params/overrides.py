@@ -1,4 +1,4 @@
-"""Reads `name=value,name=value` and applies it to a param set."""
+"""Reads `name=value,name=value` and applies it to a preset."""
 
 import dataclasses
 import re

@@ -1,11 +1,9 @@
-"""Where users register param sets, data sets, models and schedules."""
+"""Where users register presets, data sets, models, schedules and callbacks."""
 
-import copy
-import importlib
 from collections.abc import Callable, Iterable
 
 from pegasus.errors import UserError, suggest
-from pegasus.params import extensions, overrides
+from pegasus.params import all_params, extensions, overrides  # noqa: F401
 from pegasus.params.extensions import Function
 from pegasus.params.schema import Params
 
@@ -14,8 +12,8 @@ ParamsFunction = Callable[..., Params]
 
 
 def register(name: str) -> Callable[[Function], Function]:
-    """Decorates a function from an override string, or None, to a param set."""
-    return extensions.PARAM_SETS.register(name)
+    """Decorates a function from an override string, or None, to params."""
+    return extensions.PRESETS.register(name)
 
 
 def register_dataset(name: str) -> Callable[[Function], Function]:
@@ -38,32 +36,30 @@ def register_schedule(name: str) -> Callable[[Function], Function]:
     return extensions.SCHEDULES.register(name)
 
 
-def register_built_in(name: str, defaults: Params) -> None:
-    @extensions.PARAM_SETS.register(name, built_in=True)
-    def with_overrides(param_overrides: str | None = None) -> Params:
-        return overrides.apply(copy.copy(defaults), param_overrides)
+def register_callback(name: str) -> Callable[[Function], Function]:
+    """Decorates a subclass of `Callback`, or a function that returns a callback."""
+    return extensions.CALLBACKS.register(name)
 
 
 def get_params(name: str) -> ParamsFunction:
-    """Returns a function from an override string, or None, to the set."""
-    if name not in (known := set_names()):
+    """Returns a function from an override string, or None, to the preset's params."""
+    if name not in (known := preset_names()):
         raise UserError(
-            f'There is no param set "{name}". {suggest(name, known)} `pegasus params` lists them.'
+            f'There is no preset "{name}". {suggest(name, known)} `pegasus params` lists them.'
         )
-    entry = extensions.PARAM_SETS.find(name)
+    entry = extensions.PRESETS.find(name)
 
     def with_own_params(param_overrides: str | None = None) -> Params:
         own = entry.defaults | overrides.values(Params(), param_overrides, only=entry.defaults)
-        with extensions.blamed(f'The param set "{name}"'):
+        with extensions.blamed(f'The preset "{name}"'):
             params = entry.given(own)(param_overrides)
         if not isinstance(params, Params):
-            raise UserError(f'The param set "{name}" gave {params!r:.40}. Return the params.')
+            raise UserError(f'The preset "{name}" gave {params!r:.40}. Return the params.')
         vars(params).update(own)
         return params
 
     return with_own_params
 
 
-def set_names() -> list[str]:
-    importlib.import_module("pegasus.params.all_params")
-    return sorted(extensions.PARAM_SETS.all())
+def preset_names() -> list[str]:
+    return sorted(extensions.PRESETS.all())

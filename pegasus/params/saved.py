@@ -9,8 +9,7 @@ from pegasus import redaction
 from pegasus.errors import UserError
 from pegasus.params import overrides
 from pegasus.params.extensions import DATASETS
-from pegasus.params.pretrain_params import PretrainParams
-from pegasus.params.schema import ARCHITECTURE, INPUT_FORM, Params
+from pegasus.params.schema import ARCHITECTURE, INPUT_FORM, Params, PretrainParams
 
 
 def recorded(params: Params) -> dict[str, Any]:

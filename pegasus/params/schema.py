@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 import re
 from collections.abc import Iterable
 from typing import Any, Self
@@ -27,7 +28,7 @@ _PUBLIC_SOURCE = re.compile(r"synthetic:|tfds(_transformed)?:[^-]+-")
 
 @dataclasses.dataclass(kw_only=True, eq=False)
 class Params:
-    """A param set. Assignments are checked at once, and combinations by `validate`.
+    """A preset. Assignments are checked at once, and combinations by `validate`.
 
     Names with a dot are attributes too: eval.NAME, and the own params of what users register.
     """
@@ -332,7 +333,13 @@ class Params:
             if field.metadata["use"] == "either"
         ]
         derived += [
-            fields.derived(name, default, use="training", meaning=f"Of {name.partition('.')[0]}.")
+            fields.derived(
+                name,
+                default,
+                use="training",
+                meaning=f"Of {name.partition('.')[0]}.",
+                free=name in extensions.CALLBACKS.own_params(),
+            )
             for name, default in extensions.own_params().items()
         ]
         return declared | {field.name: field for field in derived}
@@ -460,3 +467,77 @@ class Params:
 ARCHITECTURE = tuple(
     field.name for field in dataclasses.fields(Params) if field.metadata["use"] == "architecture"
 )
+
+
+_STRATEGIES = (
+    "dynamic_rouge",
+    "rouge",
+    "greedy_rouge",
+    "continuous_rouge",
+    "random",
+    "lead",
+    "hybrid",
+    "none",
+)
+
+
+def _share(default: float, meaning: str) -> Any:
+    return param("shared", default, meaning, at_least=0, at_most=1)
+
+
+@dataclasses.dataclass(kw_only=True, eq=False)
+class PretrainParams(Params):
+    """Adds the params of gap-sentence pre-training."""
+
+    max_total_words: int = param(
+        "shared", 0, "Above 0, documents are cut to this many words.", at_least=0
+    )
+    pretrain_target_filter_min: int = param("shared", 0, "Keep only longer targets.", at_least=0)
+    parser_strategy: str = param(
+        "shared", "dynamic_rouge", "How gaps are chosen.", choices=_STRATEGIES
+    )
+    parser_masked_sentence_ratio: float = _share(0.45, "Share of sentences that become gaps.")
+    parser_masked_words_ratio: float = _share(0.0, "Share of words that are masked.")
+    parser_mask_word_by_msk_token_prob: float = _share(0.8, "A chosen word becomes the mask.")
+    parser_mask_word_by_random_token_prob: float = _share(0.1, "It becomes random ids.")
+    parser_mask_word_by_intact_prob: float = _share(0.1, "It stays.")
+    parser_mask_sentence_by_msk_token_prob: float = _share(0.9, "A gap becomes the mask.")
+    parser_mask_sentence_by_random_sentence_prob: float = _share(0.0, "It becomes another one.")
+    parser_mask_sentence_by_intact_prob: float = _share(0.1, "It stays.")
+    parser_mask_sentence_by_remove_prob: float = _share(0.0, "It is deleted.")
+    parser_rouge_ngrams_size: int = param(
+        "shared", 1, "N-gram length for sentence scores.", at_least=1
+    )
+    parser_rouge_metric_type: str = param(
+        "shared", "F", "The sentence score.", choices=("F", "precision", "recall")
+    )
+    parser_rouge_compute_option: str = param(
+        "shared",
+        "standard",
+        "How repeated N-grams count.",
+        choices=("standard", "deduplicate", "log"),
+    )
+    parser_rouge_stopwords_filename: str = param(
+        "shared", "english", "A file of words that scores ignore; english, or empty."
+    )
+    parser_rouge_noise_ratio: float = param(
+        "shared", 0.2, "Noise on dynamic_rouge's scores.", at_least=0
+    )
+    parser_dynamic_mask_min_ratio: float = _share(0.33, "Least factor on the share of gaps.")
+
+    def masking(self) -> dict[str, Any]:
+        """Returns the values that decide a document's gaps."""
+        inherited = Params.__dataclass_fields__.keys() - {"seed"}
+        return {k: getattr(self, k) for k in self.__dataclass_fields__ if k not in inherited}
+
+    def validate(self) -> None:
+        super().validate()
+        if self.pretrain_target_filter_min >= self.max_target_len:
+            raise UserError(
+                f"pretrain_target_filter_min={self.pretrain_target_filter_min} would leave no "
+                f"example. Set it below max_target_len={self.max_target_len}."
+            )
+        for prefix in ("parser_mask_word_by_", "parser_mask_sentence_by_"):
+            total = sum(value for name, value in self.values().items() if name.startswith(prefix))
+            if not math.isclose(total, 1, abs_tol=1e-6):
+                raise UserError(f"The {prefix}* params add up to {total:g}. Make them add up to 1.")

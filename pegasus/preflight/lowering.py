@@ -8,17 +8,16 @@ from collections.abc import Callable
 from typing import Any
 
 from pegasus.backend import tf
-from pegasus.backend.loop import CUE_SPEC
+from pegasus.backend.loop import SCALARS_SPEC
 from pegasus.backend.tensorflow.loop import tensor_specs
 from pegasus.data.packing import FixedLayout
-from pegasus.decoding.search import Search, Settings
+from pegasus.inference.search import Search, SearchSettings
+from pegasus.models.architectures import build_model
 from pegasus.models.interface import Model, weight_signature
-from pegasus.models.selection import build_model
-from pegasus.params import modules, saved
+from pegasus.params import extensions, saved
 from pegasus.params.schema import Params
 from pegasus.text.vocabulary import Vocabulary
-from pegasus.training.replica import Replica
-from pegasus.training.step import Step
+from pegasus.training.step import Replica, Step
 
 # A function, its arguments, and how many of the first tensors among those it replaces.
 Program = tuple[Callable[..., Any], list[Any], int]
@@ -35,15 +34,19 @@ def training(model: Model, params: Params, num_shards: int, devices: int, compil
         return tf.raw_ops.CrossReplicaSum(input=tensor, group_assignment=[list(range(compiled))])
 
     def take_step(*arguments: Any) -> Any:
-        state, share, cue = arguments
-        totals = tf.nest.map_structure(all_reduce, replica.accumulate(state, share, cue))
-        return replica.update(state, totals, cue)
+        state, share, scalars = arguments
+        totals = tf.nest.map_structure(all_reduce, replica.accumulate(state, share, scalars))
+        return replica.update(state, totals, scalars)
 
-    return take_step, [replica.state_spec, replica.share_spec, CUE_SPEC], len(replica.state_spec)
+    return (
+        take_step,
+        [replica.state_spec, replica.share_spec, SCALARS_SPEC],
+        len(replica.state_spec),
+    )
 
 
 def decoding(model: Model, params: Params) -> Program:
-    search = Search(model, Settings.from_params(params), Vocabulary.eos_id)
+    search = Search(model, SearchSettings.from_params(params), Vocabulary.eos_id)
     rows = params.examples_at_once
     inputs = (tf.TensorSpec(s, tf.int32) for s in ([rows, params.max_input_len], [rows], [rows]))
     return search.whole, [weight_signature(model), *inputs], 0
@@ -51,7 +54,7 @@ def decoding(model: Model, params: Params) -> Program:
 
 def main() -> None:
     request = json.load(sys.stdin)
-    modules.import_all(request["modules"])
+    extensions.import_modules(request["modules"])
     params = saved.restored(request["params"])
     model = build_model(params, request["num_ids"])
     if request["step"] == "training":

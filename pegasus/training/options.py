@@ -1,34 +1,52 @@
-"""How a run is carried out, as opposed to what it trains."""
+"""The options of training. Each is a flag of `train`, and a keyword of `create_estimator`."""
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any, Self
 
 from pegasus.backend.options import DeviceOptions
-from pegasus.errors import UserError, require_at_least, suggest
-from pegasus.evaluation import names, sets
-from pegasus.export import formats
+from pegasus.errors import UserError, suggest
+from pegasus.evaluation import metrics, sets
+from pegasus.export import FORMATS, check_format
+from pegasus.params.fields import Options, option
 
 
 @dataclasses.dataclass(frozen=True)
-class ValidationOptions:
-    """Each field is the train flag of the same name."""
-
-    eval_every_steps: int | None = None
-    eval_sets: Sequence[str] = ()
-    best_set: str = ""
-    best_metric: str = ""
-    best_direction: str = ""
-    early_stopping_patience: int = 0
-    results: str = ""
+class ValidationOptions(Options):
+    eval_every_steps: int | None = option(
+        None,
+        "Steps between evaluations; 0 for none. If not given: eval_every_ratio of the run, and at "
+        "least 50.",
+        at_least=0,
+    )
+    eval_sets: Sequence[str] = option(
+        (), "Sets to score: train, dev, test or NAME=PATTERN. If not given: dev."
+    )
+    best_set: str = option(
+        "", "The set that decides which checkpoint is best. If not given: the first."
+    )
+    best_metric: str = option(
+        "", "The score that decides which checkpoint is best. If not given: rouge-combined."
+    )
+    best_direction: str = option(
+        "",
+        "Whether a higher or a lower score is better. If not given: what suits the score.",
+        choices=("max", "min"),
+    )
+    early_stopping_patience: int = option(
+        0, "Above 0, stop after this many evaluations without a new best.", at_least=0
+    )
+    results: str = option("", "A JSON file for the scores of the last step.")
 
     def __post_init__(self) -> None:
-        require_at_least(self, eval_every_steps=0, early_stopping_patience=0)
+        super().__post_init__()
         set_name, metric, direction = self.criterion
         if set_name not in sets.parse(self.entries):
             raise UserError(f"--best_set={set_name} is not evaluated. Add it to --eval_sets.")
-        if metric not in names.ALL:
-            raise UserError(f'--best_metric: there is no "{metric}". {suggest(metric, names.ALL)}')
-        if direction not in ("max", "min"):
+        if metric not in metrics.ALL:
+            nearest = suggest(metric, metrics.ALL)
+            raise UserError(f'--best_metric: there is no "{metric}". {nearest}')
+        if not direction:
             raise UserError(
                 f"Set --best_direction to max or min, whichever is better for {metric}."
             )
@@ -40,67 +58,84 @@ class ValidationOptions:
     @property
     def criterion(self) -> tuple[str, str, str]:
         """The set, metric and direction that make a checkpoint the best."""
-        metric = self.best_metric or names.COMBINED_ROUGE
-        usual = "max" if metric in names.HIGHER_IS_BETTER else ""
-        usual = "min" if metric in names.LOWER_IS_BETTER else usual
+        metric = self.best_metric or metrics.COMBINED_ROUGE
+        usual = "max" if metric in metrics.HIGHER_IS_BETTER else ""
+        usual = "min" if metric in metrics.LOWER_IS_BETTER else usual
         first_set = next(iter(sets.parse(self.entries)))
         return self.best_set or first_set, metric, self.best_direction or usual
 
-    def flags_that_need_periodic(self) -> list[str]:
-        needy = ["best_set", "best_metric", "best_direction", "early_stopping_patience"]
-        needy += [] if self.results else ["eval_sets"]
-        return [f"--{name}" for name in needy if getattr(self, name)]
-
 
 @dataclasses.dataclass(frozen=True)
-class ExportOptions:
-    """Each field is the train flag of the same name."""
-
-    export_format: Sequence[str] = ()
-    export_when: str = "end"
-    keep_export_max: int = 3
+class ExportOptions(Options):
+    export_format: Sequence[str] = option((), f"Formats to export: {', '.join(FORMATS)}.")
+    export_when: str = option(
+        "end", "Export at the end of the run, or at each new best.", choices=("end", "best")
+    )
+    keep_export_max: int = option(3, "Exports to keep of each format; 0 keeps all.", at_least=0)
 
     def __post_init__(self) -> None:
-        require_at_least(self, keep_export_max=0)
+        super().__post_init__()
         for name in self.export_format:
-            formats.check_name(name)
-        if self.export_when not in ("end", "best"):
-            raise UserError(f"--export_when must be end or best, not {self.export_when}.")
+            check_format(name)
         for name in () if self.export_format else ("export_when", "keep_export_max"):
             if getattr(self, name) != getattr(ExportOptions, name):
                 raise UserError(f"--{name} is for exports. Add --export_format, or remove it.")
 
 
 @dataclasses.dataclass(frozen=True)
-class RunOptions:
-    """Each plain field is the train flag of the same name."""
-
-    model_dir: str
+class RunOptions(Options):
+    model_dir: str = option("", "The run's directory, local or on gs://.")
     device: DeviceOptions = dataclasses.field(default_factory=DeviceOptions)
     validation: ValidationOptions = dataclasses.field(default_factory=ValidationOptions)
     exports: ExportOptions = dataclasses.field(default_factory=ExportOptions)
-    train_init_checkpoint: str = ""
-    train_warmup_steps: int | None = None
-    save_checkpoints_steps: int = 1000
-    keep_checkpoint_max: int = 5
-    save_summary_steps: int = 100
-    save_profiling_steps: int = 0
-    eager: bool = False
-    continue_learning: bool | None = None
-    overwrite_params: bool = False
-    overwrite_output: bool = False
+    train_init_checkpoint: str = option(
+        "",
+        "Weights to start from: a checkpoint's prefix, a run's directory, or hf:NAME_OR_DIRECTORY.",
+    )
+    train_warmup_steps: int | None = option(
+        None,
+        "Steps of linear warm-up. If not given: warmup_ratio of the run if that is set, or else "
+        "10000 with --train_init_checkpoint and none without.",
+        at_least=0,
+    )
+    save_checkpoints_steps: int = option(1000, "Steps between checkpoints.", at_least=1)
+    keep_checkpoint_max: int = option(
+        5,
+        "Checkpoints to keep, besides the best and the ends of segments; 0 keeps all.",
+        at_least=0,
+    )
+    save_summary_steps: int = option(100, "Steps between logged metrics.", at_least=1)
+    save_profiling_steps: int = option(
+        0, "Above 0, profile one step in this many, for TensorBoard.", at_least=0
+    )
+    eager: bool = option(False, "Run the steps without compiling them, for a debugger.")
+    continue_learning: bool | None = option(
+        None, "Fail unless --model_dir has a checkpoint; or, if negated, fail if it has one."
+    )
+    overwrite_params: bool = option(False, "Resume even with params that differ from the run's.")
+    overwrite_output: bool = option(False, "Clear the run in --model_dir, and start again.")
+    callbacks: Sequence[str] = option(
+        (), "Callbacks to add: mlflow, or your own from --import_modules."
+    )
+
+    @classmethod
+    def from_keywords(cls, **keywords: Any) -> Self:
+        """Takes the options of all the groups, by their names alone."""
+        is_uncompiled = keywords.get("eager") and not keywords.get("use_tpu")
+        if is_uncompiled and keywords.get("xla") is None and keywords.get("engine") != "jax":
+            keywords["xla"] = False
+        if keywords.get("keep_checkpoint_max", 0) is None:  # TPUEstimator's way to keep all.
+            keywords["keep_checkpoint_max"] = 0
+        groups: dict[str, Any] = {}
+        for name, group in GROUPS.items():
+            given = [field.name for field in group.declared() if field.name in keywords]
+            groups[name] = group(**{key: keywords.pop(key) for key in given})
+        return cls(**groups, **keywords)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not self.model_dir:
             raise UserError("--model_dir is missing or empty. Name the directory for the run.")
-        require_at_least(
-            self,
-            train_warmup_steps=0,
-            save_checkpoints_steps=1,
-            keep_checkpoint_max=0,
-            save_summary_steps=1,
-            save_profiling_steps=0,
-        )
         if self.continue_learning and self.overwrite_output:
             raise UserError(
                 "--continue_learning and --overwrite_output exclude each other. Remove one."
@@ -108,19 +143,9 @@ class RunOptions:
         if self.eager and (self.device.use_tpu or self.device.xla):
             raise UserError("--eager compiles nothing. Remove it, or --use_tpu and --xla.")
 
-    @property
-    def timing(self) -> tuple[object, ...]:
-        """What decides the steps and their grouping into calls, which hosts must share."""
-        device = self.device
-        intervals = self.save_checkpoints_steps, self.save_summary_steps, device.iterations_per_loop
-        others = self.train_warmup_steps, self.save_profiling_steps, self.eager
-        return *intervals, *others, device.num_shards, device.xla
 
-    def call_end(self, step: int, segment_end: int, eval_every_steps: int = 0) -> int:
-        """Returns the step at which a call to the device that begins at `step` must stop."""
-        intervals = (self.save_checkpoints_steps, self.save_summary_steps, eval_every_steps)
-        next_multiples = (step - step % interval + interval for interval in intervals if interval)
-        most = 1 if self.eager else self.device.iterations_per_loop
-        if every := self.save_profiling_steps:  # A traced step has a call to itself.
-            most = min(most, -(step + 1) % every or 1)
-        return min(segment_end, step + most, *next_multiples)
+GROUPS: dict[str, type[Options]] = {
+    "device": DeviceOptions,
+    "validation": ValidationOptions,
+    "exports": ExportOptions,
+}

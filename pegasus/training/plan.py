@@ -1,21 +1,24 @@
-"""The steps that a start is to take."""
+"""Decides where a start of training begins and ends, and checks it against the saved run."""
 
 import dataclasses
-import functools
 import logging
 import math
+import os
+import pathlib
 import zlib
 from collections.abc import Sequence
 from typing import Any, Self
 
-from pegasus.checkpoints import bundles
-from pegasus.checkpoints.origin import Origin
-from pegasus.data.blocks import Source
+from pegasus import files
+from pegasus.checkpoints.hub import PREFIX
+from pegasus.checkpoints.loading import InitialCheckpoint, ResumeState
+from pegasus.checkpoints.run_directory import RunDirectory
+from pegasus.data.sources.blocks import Source
 from pegasus.errors import UserError
-from pegasus.gaps import stop_words
 from pegasus.optim.schedule import Schedule
-from pegasus.params.pretrain_params import PretrainParams
-from pegasus.params.schema import Params
+from pegasus.params import overrides, saved
+from pegasus.params.schema import Params, PretrainParams
+from pegasus.text import gaps
 from pegasus.training.options import RunOptions
 
 _log = logging.getLogger(__name__)
@@ -23,34 +26,55 @@ _log = logging.getLogger(__name__)
 _WARM_START_WARMUP_STEPS = 10_000
 # AdamW's rate is absolute, and the presets' rates are meant for Adafactor.
 _HIGH_ADAMW_RATE = 3e-3
+_DATA_PARAMS = {"train_pattern", "input_field", "target_field", "text_encoding", "dev_share"}
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class RunPlan:
+    """The steps that one start is to take. Training saves at the end of each segment."""
+
     params: Params
-    options: RunOptions
-    origin: Origin
-    source: Source
+    first_step: int
     segment_ends: Sequence[int]
-    planned_steps: int  # By the params, or else by the segments.
+    planned_steps: int  # The length of the run, by the params or else by the segments.
+    warmup_steps: int
+    global_batch_size: int
+    batch_size_since: list[int]  # The step at which this size began, and the examples before it.
+    data: dict[str, Any]  # The size and fingerprint of the training data.
+    earlier: dict[str, Any]  # The run.json of the run that is resumed, or {}.
+    published: dict[str, Any] | None  # The hub model that the run descends from.
 
     @classmethod
     def make(
-        cls, params: Params, options: RunOptions, origin: Origin, source: Source, ends: list[int]
+        cls,
+        params: Params,
+        options: RunOptions,
+        source: Source,
+        ends: list[int],
+        initial: InitialCheckpoint | None,
+        resume: ResumeState | None,
     ) -> Self:
+        facts = initial.facts if initial else {}
+        earlier, size = facts if resume else {}, options.device.global_batch_size(params)
+        since_step, since_examples = _batch_size_since(resume, earlier, size)
         # Rounded first, or 0.07 epochs of 100 examples would be more than 7 of them.
         examples = round(params.num_epochs * len(source), 6)
-        size = options.device.global_batch_size(params)
-        since_step, since_examples = _batch_size_since(origin, size)
         of_epochs = examples and since_step + math.ceil(max(examples - since_examples, 0) / size)
         planned_steps = params.train_steps or int(of_epochs) or max(ends, default=0)
         if not planned_steps:
             raise UserError("The run has no length. Set train_steps or num_epochs.")
-        return cls(params, options, origin, source, ends or [planned_steps], planned_steps)
-
-    @functools.cached_property
-    def first_step(self) -> int:
-        return self.origin.counter(bundles.STEP)
+        return cls(
+            params,
+            first_step=resume.step if resume else 0,
+            segment_ends=ends or [planned_steps],
+            planned_steps=planned_steps,
+            warmup_steps=_warmup_steps(params, options, earlier, planned_steps),
+            global_batch_size=size,
+            batch_size_since=[since_step, since_examples],
+            data=_describe_data(params, source),
+            earlier=earlier,
+            published=facts.get("published"),
+        )
 
     @property
     def end(self) -> int:
@@ -58,44 +82,29 @@ class Plan:
 
     @property
     def last_step(self) -> int:
-        """Of the whole run, which a later plan may be the one to reach."""
+        """The last step of the whole run, which a later start may be the one to reach."""
         return max(self.planned_steps, self.end)
 
     @property
-    def global_batch_size(self) -> int:
-        return self.options.device.global_batch_size(self.params)
-
-    @functools.cached_property
     def schedule(self) -> Schedule:
-        params, options, before = self.params, self.options, self.before
-        if options.train_warmup_steps is not None:
-            warmup = options.train_warmup_steps
-        # A longer run, or one without its --train_init_checkpoint, must not warm up anew.
-        elif (
-            "warmup_steps" in before and before["params"].get("warmup_ratio") == params.warmup_ratio
-        ):
-            warmup = before["warmup_steps"]
-        elif params.warmup_ratio:
-            warmup = round(params.warmup_ratio * self.planned_steps)
-        else:
-            warmup = _WARM_START_WARMUP_STEPS if options.train_init_checkpoint else 0
-        return Schedule(params, warmup, self.last_step)
+        return Schedule(self.params, self.warmup_steps, self.last_step)
 
     def facts(self) -> dict[str, Any]:
-        """For run.json."""
-        reached = [end for end in self.before.get("segment_ends", []) if self._has_passed(end)]
+        """Returns what run.json records of the plan."""
+        ends = self.earlier.get("segment_ends", [])
+        reached = [end for end in ends if isinstance(end, int) and end <= self.first_step]
         return {
             "last_step": self.last_step,
             "segment_ends": sorted({*reached, *self.segment_ends}),
             "global_batch_size": self.global_batch_size,
-            "batch_size_since": _batch_size_since(self.origin, self.global_batch_size),
-            "warmup_steps": self.schedule.warmup_steps,
+            "batch_size_since": self.batch_size_since,
+            "warmup_steps": self.warmup_steps,
             "data": self.data,
-            **{key: value for key, value in self.origin.facts.items() if key == "published"},
+            **({} if self.published is None else {"published": self.published}),
         }
 
     def warn_of_rates(self) -> None:
-        params, schedule, before = self.params, self.schedule, self.before
+        params, schedule, earlier = self.params, self.schedule, self.earlier
         if schedule.warmup_steps > self.end:
             _log.warning(
                 f"The warm-up of {schedule.warmup_steps} steps is longer than the run of "
@@ -108,7 +117,7 @@ class Plan:
                 f"learning_rate={params.learning_rate} is high for AdamW, which usually takes "
                 "1e-5 to 1e-3."
             )
-        length = max(before.get("last_step", self.last_step), self.first_step)
+        length = max(earlier.get("last_step", self.last_step), self.first_step)
         was = dataclasses.replace(schedule, last_step=length)(self.first_step)
         if was != (now := schedule(self.first_step)):
             _log.warning(
@@ -116,29 +125,128 @@ class Plan:
                 f"from {was:.3g} to {now:.3g}."
             )
 
-    @functools.cached_property
-    def before(self) -> dict[str, Any]:
-        """The run.json of the run that is resumed."""
-        return self.origin.facts if self.origin.resumes else {}
 
-    @functools.cached_property
-    def data(self) -> dict[str, Any]:
-        data = {"examples": len(self.source), "fingerprint": self.source.fingerprint()}
-        if isinstance(self.params, PretrainParams):  # They decide the gaps, and may be in a file.
-            ignored = sorted(stop_words.load(self.params.parser_rouge_stopwords_filename))
-            data["stop_words"] = zlib.crc32(" ".join(ignored).encode())
-        return data
+def find_start(
+    run: RunDirectory, options: RunOptions
+) -> tuple[InitialCheckpoint | None, ResumeState | None]:
+    """Finds the checkpoint to start from. The run's own comes before --train_init_checkpoint.
 
-    def _has_passed(self, step: object) -> bool:
-        return isinstance(step, int) and step <= self.first_step
+    Changes nothing: --overwrite_output clears a run only when the new one is ready to train.
+    """
+    if options.overwrite_output:
+        others = [path for path in files.named(run.path, "*") if path.suffix != ".partial"]
+        if not run.facts() and others:
+            raise UserError(
+                f"--overwrite_output clears only a run, and {run.path} has no run.json. Empty it "
+                "yourself, or choose another --model_dir."
+            )
+    else:
+        _check_continue_learning(run, options.continue_learning)
+        if resume := ResumeState.find(run):
+            return InitialCheckpoint(resume.bundle), resume
+    if not (location := options.train_init_checkpoint):
+        return None, None
+    initial = InitialCheckpoint.open(location)
+    if options.overwrite_output and _is_in_the_run(run, initial, location):
+        raise UserError(
+            "--overwrite_output would delete --train_init_checkpoint. Choose another --model_dir."
+        )
+    return initial, None
 
 
-def _batch_size_since(origin: Origin, size: int) -> list[int]:
-    """Returns the step from which the run has had this size, and the examples before it."""
-    before, step = origin.facts if origin.resumes else {}, origin.counter(bundles.STEP)
-    since, examples = before.get("batch_size_since", [0, 0])
-    if since > step:  # The run has been taken back to before the change.
-        return [step, origin.counter(bundles.EXAMPLES_SEEN)]
-    if (was := before.get("global_batch_size", size)) != size:
-        return [step, examples + (step - since) * was]
+def check_resume(plan: RunPlan, options: RunOptions, run: RunDirectory) -> None:
+    """Refuses params that would make the run another experiment, and warns of changed data."""
+    earlier = plan.earlier
+    if not earlier:
+        return
+    changes = saved.differences(plan.params, earlier["params"])
+    if "optimizer_name" in changes:
+        raise UserError(
+            f"{run.path} has no state for {plan.params.optimizer_name}. Set "
+            f"optimizer_name={changes['optimizer_name'][1]}, or pass the run as "
+            "--train_init_checkpoint, with a new --model_dir."
+        )
+    shares = plan.params.held_out_share, saved.restored(earlier["params"]).held_out_share
+    if shares[0] != shares[1]:
+        changes["dev_share"] = shares  # Adding or removing dev_pattern does that too.
+    if earlier.get("data") == plan.data:
+        # The same examples, which have been moved or saved in another way.
+        changes = {name: pair for name, pair in changes.items() if name not in _DATA_PARAMS}
+    elif "data" in earlier and not changes.keys() & _DATA_PARAMS:
+        _log.warning(
+            f"The training data has changed since the last start: it had "
+            f"{earlier['data'].get('examples')} examples, and has {plan.data['examples']}. The run "
+            "goes on, but some examples of this epoch will be repeated and some left out."
+        )
+    if "global_batch_size" in earlier:
+        changes.pop("batch_size", None)
+    counts = {
+        "batch_size x --num_shards": (plan.global_batch_size, earlier.get("global_batch_size")),
+        "--train_warmup_steps": (plan.warmup_steps, earlier.get("warmup_steps")),
+    }
+    changes |= {name: (now, was) for name, (now, was) in counts.items() if was not in (now, None)}
+    listed = ", ".join(
+        f"{name}={overrides.spell(now)} (was {overrides.spell(was)})"
+        for name, (now, was) in changes.items()
+    )
+    if changes and not options.overwrite_params:
+        raise UserError(
+            f"{run.path} was trained with other params: {listed}. Set them back, "
+            "pass --overwrite_params to go on with the new ones, or choose another --model_dir."
+        )
+    if changes:
+        _log.warning("Going on with other params: %s.", listed)
+
+
+def _check_continue_learning(run: RunDirectory, continue_learning: bool | None) -> None:
+    newest = run.checkpoints.newest()
+    if continue_learning and not newest:
+        raise UserError(
+            f"--continue_learning, but {run.path} has no checkpoint. Check --model_dir, or remove "
+            "the flag to start a run."
+        )
+    if continue_learning is False and newest:
+        raise UserError(
+            f"--nocontinue_learning, but there is {newest}. Remove the flag to resume, pass "
+            "--overwrite_output to start again, or choose another --model_dir."
+        )
+
+
+def _is_in_the_run(run: RunDirectory, initial: InitialCheckpoint, location: str) -> bool:
+    home = pathlib.Path(os.path.realpath(run.path))
+    if initial.prefix:
+        return pathlib.Path(os.path.realpath(initial.prefix.parent)) == home
+    model = files.user_path(location.removeprefix(PREFIX))
+    return pathlib.Path(os.path.realpath(model)).is_relative_to(home / "export")
+
+
+def _warmup_steps(
+    params: Params, options: RunOptions, earlier: dict[str, Any], planned_steps: int
+) -> int:
+    if options.train_warmup_steps is not None:
+        return options.train_warmup_steps
+    # A run that is made longer, or resumed without --train_init_checkpoint, keeps its warm-up.
+    if "warmup_steps" in earlier and earlier["params"].get("warmup_ratio") == params.warmup_ratio:
+        return int(earlier["warmup_steps"])
+    if params.warmup_ratio:
+        return round(params.warmup_ratio * planned_steps)
+    return _WARM_START_WARMUP_STEPS if options.train_init_checkpoint else 0
+
+
+def _describe_data(params: Params, source: Source) -> dict[str, Any]:
+    data = {"examples": len(source), "fingerprint": source.fingerprint()}
+    if isinstance(params, PretrainParams):  # Stop words decide the gaps, and their file can change.
+        ignored = sorted(gaps.load_stop_words(params.parser_rouge_stopwords_filename))
+        data["stop_words"] = zlib.crc32(" ".join(ignored).encode())
+    return data
+
+
+def _batch_size_since(resume: ResumeState | None, earlier: dict[str, Any], size: int) -> list[int]:
+    if not resume:
+        return [0, 0]
+    since, examples = earlier.get("batch_size_since", [0, 0])
+    if since > resume.step:  # The run has been taken back to before the change.
+        return [resume.step, resume.examples_seen()]
+    if (was := earlier.get("global_batch_size", size)) != size:
+        return [resume.step, examples + (resume.step - since) * was]
     return [since, examples]

@@ -1,23 +1,33 @@
-"""The training step, as two pure functions with accumulation left between them.
+"""The training step, as pure functions that every engine runs, and the state that it changes.
 
-Losses and gradients are sums over real target tokens until `update` divides once, so the way
-that a step's examples are laid out changes its speed and not its result.
+`Step` has the arithmetic: the gradients of one micro-batch, and the update from their sum.
+`Replica` adds up one device's micro-batches in between. Losses and gradients are sums over real
+target tokens until the update divides once, so a step's layout changes its speed but not its
+result.
 """
 
 import dataclasses
+import math
+import zlib
 from collections.abc import Mapping
-from typing import Protocol
+from typing import Any, Protocol
+
+import numpy as np
 
 from pegasus.backend import ops
-from pegasus.backend.loop import State
-from pegasus.backend.ops import Tensor
-from pegasus.checkpoints.bundles import AVERAGE
-from pegasus.models import loss
+from pegasus.backend.device import Device
+from pegasus.backend.loop import Loop, ReplicaBatches, State, StepScalars, Totals
+from pegasus.backend.ops import Spec, Tensor
+from pegasus.checkpoints import store
+from pegasus.checkpoints.loading import InitialCheckpoint, ResumeState
+from pegasus.checkpoints.store import AVERAGE
+from pegasus.data.packing import FixedLayout, Layout
+from pegasus.models import dropout, loss
+from pegasus.models.architectures import without_attention_kernel
 from pegasus.models.dropout import Dropout
-from pegasus.models.interface import Model, Rows, Weights
-from pegasus.optim import averaging, loss_scale
-from pegasus.optim.adafactor import Adafactor
-from pegasus.optim.adamw import AdamW
+from pegasus.models.interface import Model, Rows, Weights, weight_signature
+from pegasus.optim import optimizers
+from pegasus.optim.optimizers import Adafactor, AdamW
 from pegasus.params.schema import Params
 
 
@@ -51,14 +61,14 @@ class Step:
         if self.params.weight_averaging_decay:
             shapes |= {name + AVERAGE: shape for name, shape in weights.items()}
         return shapes | dict.fromkeys(
-            loss_scale.FIRST_VALUES if self.params.use_float16 else (), ()
+            optimizers.INITIAL_LOSS_SCALE if self.params.use_float16 else (), ()
         )
 
     def gradients(
         self, state: State, inputs: Rows, targets: Rows, key: Tensor, loss_pieces: int = 1
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Returns one micro-batch's summed loss, and its gradients times the loss scale."""
-        params, scale = self.params, state.get(loss_scale.SCALE, 1.0)
+        params, scale = self.params, state.get(optimizers.LOSS_SCALE, 1.0)
         model = self.model.for_training(ops.as_dtype(params.compute_type), params.remat)
         weights = {name: state[name] for name in model.weight_specs()}
         # A bound on the examples here that comes from shapes alone, as XLA needs.
@@ -89,7 +99,7 @@ class Step:
 
         If the loss or the norm is not finite, the norm is NaN and the weights stay as they were.
         """
-        share = 1 / (ops.cast(target_tokens, "float32") * state.get(loss_scale.SCALE, 1.0))
+        share = 1 / (ops.cast(target_tokens, "float32") * state.get(optimizers.LOSS_SCALE, 1.0))
         gradients = {name: summed * share for name, summed in summed_gradients.items()}
         norm = ops.global_norm(gradients.values())
         finite = ops.isfinite(norm + summed_loss)
@@ -102,8 +112,134 @@ class Step:
             for name in (name for name in gradients if state[name].ndim > 1):
                 moved[name] -= learning_rate * decay * state[name]
         if decay := self.params.weight_averaging_decay:
-            moved |= averaging.update({**state, **moved}, gradients, step, decay)
+            moved |= optimizers.update_averages({**state, **moved}, gradients, step, decay)
         new_state = {name: ops.where(finite, value, state[name]) for name, value in moved.items()}
         if self.params.use_float16:
-            new_state |= loss_scale.update(state, finite)
+            new_state |= optimizers.update_loss_scale(state, finite)
         return new_state, ops.where(finite, norm, float("nan"))
+
+
+class Replica:
+    """One device's part in a step. Implements `backend.loop.ReplicaStep`."""
+
+    def __init__(self, step: Step, layout: Layout, replicas: int, at_once: int = 1) -> None:
+        """`at_once` micro-batches may be worked on together."""
+        self._step, self._replicas, self._at_once = step, replicas, at_once
+        self._fixed = layout if isinstance(layout, FixedLayout) else None
+        num_ids, params = step.model.num_ids, step.params
+        self._loss_pieces = loss.pieces_for(
+            layout.most_target_slots(params.max_target_len), num_ids
+        )
+        self.state_spec = {name: Spec(shape) for name, shape in step.state_shapes().items()}
+        self.totals_spec: Totals = Spec((2,)), weight_signature(step.model)
+        count = size = None
+        if fixed := self._fixed:
+            # Enough for a step in which no two examples share a row.
+            count = math.ceil(math.ceil(step.global_batch_size / fixed.rows) / replicas)
+            size = 3 * fixed.rows * (fixed.input_width + fixed.target_width)
+        shapes = (count, size) if fixed else (None,), (count,), (count, 3), (), ()
+        self.share_spec = ReplicaBatches(*(Spec(shape, "int32") for shape in shapes))
+
+    def accumulate(self, state: State, share: ReplicaBatches, scalars: StepScalars) -> Totals:
+        def add(index: Tensor, total: Tensor, gradients: Weights) -> tuple[Any, ...]:
+            key = dropout.key_for(
+                self._step.params.seed, scalars.step, index * self._replicas + share.number
+            )
+            inputs, targets = self._micro_batch(share, index)
+            new_loss, new = self._step.gradients(state, inputs, targets, key, self._loss_pieces)
+            return index + 1, total + new_loss, {name: gradients[name] + new[name] for name in new}
+
+        zeros = {name: ops.zeros_like(state[name]) for name in self._step.model.weight_specs()}
+        _, total, gradients = ops.while_loop(
+            lambda index, *_: index < share.count, add, (0, 0.0, zeros), self._at_once
+        )
+        return ops.stack([total, scalars.wants_to_stop]), gradients
+
+    def update(self, state: State, totals: Totals, scalars: StepScalars) -> tuple[State, Tensor]:
+        sums, gradients = totals
+        new_state, norm = self._step.update(
+            state, sums[0], gradients, scalars.target_tokens, scalars.step, scalars.learning_rate
+        )
+        return new_state, ops.stack([sums[0], norm, sums[1]])
+
+    def _micro_batch(self, share: ReplicaBatches, index: Tensor) -> list[Rows]:
+        if fixed := self._fixed:
+            data, start = ops.take(share.data, index, 0), 0
+            rows, widths = fixed.rows, [fixed.input_width, fixed.target_width]
+        else:
+            data, start, shape = share.data, share.starts[index], share.shapes[index]
+            rows, widths = shape[0], [shape[1], shape[2]]
+        sides = []
+        for width in widths:
+            end = start + 3 * rows * width
+            side = ops.reshape(data[start:end], [3, rows, width])
+            sides.append(Rows(side[0], side[1], side[2]))
+            start = end
+        return sides
+
+
+class TrainState:
+    """Everything that training changes, and that a checkpoint therefore holds."""
+
+    def __init__(
+        self,
+        step: Step,
+        device: Device,
+        initial: InitialCheckpoint | None = None,
+        resume: ResumeState | None = None,
+    ) -> None:
+        specs, shapes = step.model.weight_specs(), step.state_shapes()
+        if resume:
+            # A resume may turn averaging or float16 on, which adds state that was not saved.
+            optional = {*optimizers.INITIAL_LOSS_SCALE, *(name + store.AVERAGE for name in specs)}
+            resume.require(shapes.keys() - optional)
+
+        def first_value(name: str) -> np.ndarray:
+            if initial and name in initial.tensors.shapes and (resume or name in specs):
+                return initial.tensors.read(name).astype(np.float32, copy=False)
+            if name.endswith(store.AVERAGE):
+                return first_value(name.removesuffix(store.AVERAGE))
+            if name not in specs:
+                return np.full(shapes[name], optimizers.INITIAL_LOSS_SCALE.get(name, 0), np.float32)
+            # Keyed by name, so a weight starts the same whatever else the model holds.
+            rng = np.random.default_rng([step.params.seed, zlib.crc32(name.encode())])
+            return np.asarray(specs[name].initializer(rng, specs[name].shape), np.float32)
+
+        self.variables = device.variables((name, first_value(name)) for name in shapes)
+        self._names, self._weight_names = list(shapes), list(specs)
+        self._step, self._device = step, device
+        self._loop: tuple[Layout, Loop] | None = None
+        self.averaged = step.params.weight_averaging_decay > 0
+        self.step = resume.step if resume else 0
+        # The original saved no place in the data, so its runs go on from where ours would be.
+        at_full_batches = self.step * step.global_batch_size
+        self.examples_seen = resume.examples_seen(at_full_batches) if resume else 0
+
+    @property
+    def model(self) -> Model:
+        """The model with plain attention, since the kernel for training may not suit other uses."""
+        return without_attention_kernel(self._step.model)
+
+    def loop(self, layout: Layout, eager: bool = False) -> Loop:
+        """Returns the engine's loop over this state. It is compiled again only for a new layout."""
+        if not self._loop or self._loop[0] != layout:
+            replica = Replica(self._step, layout, self._device.replicas, self._device.tasks_at_once)
+            self._loop = layout, self.variables.loop(replica, eager)
+        return self._loop[1]
+
+    def weights_to_evaluate(self) -> dict[str, Tensor]:
+        suffix = store.AVERAGE if self.averaged else ""
+        return {name: self.variables.value(name + suffix) for name in self._weight_names}
+
+    def is_finite(self) -> bool:
+        """Looks at squares, since a weight whose square overflows ruins the next step as well."""
+        return self.variables.squares_are_finite(self._weight_names)
+
+    def snapshot(self, counters: Mapping[str, float]) -> dict[str, Tensor]:
+        """Returns a checkpoint's tensors in this host's memory, which later steps leave alone."""
+        return {
+            store.STEP: np.array(self.step, np.int64),
+            store.EXAMPLES_SEEN: np.array(self.examples_seen, np.int64),
+            **{store.PROGRESS + k: np.array(v, np.float64) for k, v in counters.items() if v},
+            **self.variables.on_host(self._names),
+        }

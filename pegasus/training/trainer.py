@@ -1,177 +1,289 @@
-"""The outer loop: decides when to call the devices, log, save and evaluate."""
+"""The training loop. Everything around the steps, such as logging and saving, is a callback."""
 
 import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 
 from pegasus import files
-from pegasus.checkpoints import bundles
-from pegasus.checkpoints.saver import Saver
-from pegasus.checkpoints.trained import TrainedModel
-from pegasus.data import index_cache
+from pegasus.backend.engines import open_device
+from pegasus.backend.loop import Loop
+from pegasus.checkpoints.loading import InitialCheckpoint, ResumeState, find_vocabulary
+from pegasus.checkpoints.run_directory import RunDirectory, lock_run
+from pegasus.data import sources
 from pegasus.data.infeed import InputFn
-from pegasus.progress import Progress
-from pegasus.provenance import start
-from pegasus.provenance.log_file import LogFile
-from pegasus.training.exports import Exports
-from pegasus.training.feed import Feeder
-from pegasus.training.health import Health
-from pegasus.training.learner import Learner
-from pegasus.training.metrics import MetricsLog
-from pegasus.training.plan import Plan
-from pegasus.training.speed import Speedometer
-from pegasus.training.stop_request import StopRequest
-from pegasus.training.sums import Sums
-from pegasus.training.validation import Validation
+from pegasus.data.inspection import check_data
+from pegasus.data.sources.blocks import Source, read_index_cache
+from pegasus.data.tokenizing import ExampleEncoder, ExampleReader, new_vocabulary
+from pegasus.errors import UserError
+from pegasus.export import load_writer
+from pegasus.models.architectures import build_model, failures_blamed, for_device
+from pegasus.params import extensions
+from pegasus.params.schema import Params
+from pegasus.training.batches import Prefetcher, packed_steps
+from pegasus.training.callbacks import Callback, CallbackError, RunContext, mlflow  # noqa: F401
+from pegasus.training.callbacks.evaluation import EarlyStopping, Validation, ValidationSets
+from pegasus.training.callbacks.export import Exporting
+from pegasus.training.callbacks.logs import Logging, Profiling, Timing
+from pegasus.training.callbacks.provenance import LogFile, Recording
+from pegasus.training.callbacks.saving import DivergenceGuard, Saving
+from pegasus.training.options import RunOptions
+from pegasus.training.plan import RunPlan, check_resume, find_start
+from pegasus.training.signals import StopSignal
+from pegasus.training.step import Step, TrainState
 
 _log = logging.getLogger(__name__)
 
+_MEMORY_FIX = (
+    "Set micro_batch_size lower, use_bfloat16=true or remat=true, which keep the batch as it is; "
+    "or lower max_input_len or the model's size. For a TPU, `pegasus preflight` finds what fits."
+)
+
 
 class Trainer:
-    """Carries one plan out."""
+    """Keeps the data, the weights and the compiled step from one call of `train` to the next."""
 
-    def __init__(
-        self, learner: Learner, plan: Plan, validation: Validation, exports: Exports
-    ) -> None:
-        self._exports = exports
-        self._learner, self._plan, self._validation = learner, plan, validation
-        self._state, self._hosts = learner.state, learner.device.hosts
-        self._options, self._run = plan.options, plan.origin.run
-        self._saver = Saver(self._run, plan.options.keep_checkpoint_max, learner.device)
-        self._saved_step = self._state.step if plan.origin.resumes else None
-        self._health = Health(plan, learner.model.num_ids)
+    def __init__(self, params: Params, options: RunOptions) -> None:
+        self.params, self._options = params, options
+        self._registered = _make_callbacks(options.callbacks, params)
+        self.run = RunDirectory(files.user_path(options.model_dir))
+        self.device = open_device(options.device, join_hosts=True)
+        for name in options.exports.export_format if self.device.hosts.is_chief else ():
+            load_writer(name)  # A library that is missing is reported before any work.
+        self._sources: dict[str, Source] = {}
+        self._validation_sets: ValidationSets | None = None
+        self._state: TrainState | None = None
 
-    def train(self, input_fn: InputFn, log: LogFile) -> None:
-        every_steps = self._validation.every_steps
-        call_end = functools.partial(self._options.call_end, eval_every_steps=every_steps)
-        with self._learner.fed(input_fn, self._plan, call_end) as feeder:
-            # The saver is left first, so that no signal cuts its last write short.
-            with StopRequest() as stop, self._saver:
-                self._begin(log)
-                stopped = self._take_steps(feeder, stop)
-            if stopped or stop:
-                _log.info("Stopped at step %d. Run the same command to go on.", self._state.step)
-                self._hosts.part()
-                stop.honour()
-
-    def _begin(self, log: LogFile) -> None:
-        plan, run, step = self._plan, self._run, self._state.step
-        vocabulary = self._learner.vocabulary
-        if self._hosts.is_chief:
-            if plan.origin.replaces and run.facts():
-                self._exports.clear()
-            plan.origin.tidy(vocabulary)
-            run.record(plan.params, vocabulary, **plan.facts())
-            run.forget_after(step)
-            self._exports.forget_after(step)
-            with run.writing():
-                index_cache.write(run.data_index_file, plan.source)
-            start.record(run, step, self._learner.device, dataclasses.asdict(self._options), log)
-        self._save(Sums())
-        if len(self._hosts) > 1:
-            self._saver.wait()
-            self._hosts.any(False)  # Waits for the chief.
-            self._hosts.require_same(
-                {
-                    # Or the first sign of it would be a restart that cannot go on.
-                    "what they see in --model_dir": run.checkpoints.shows(step),
-                    "their vocabulary": vocabulary.pieces(),
-                },
-                "Use a --model_dir and a vocab_filename that every host reaches, as on gs://.",
-            )
-
-    def _take_steps(self, feeder: Feeder, stop: StopRequest) -> bool:
-        """Returns whether any host was told to stop."""
-        options, plan, validation = self._options, self._plan, self._validation
-        with (
-            contextlib.closing(self._metrics()) as metrics,
-            Progress("step", plan.end, self._state.step) as progress,
-        ):
-            # One of several hosts cannot leave between two calls, since the others would not.
-            for call in feeder.calls(gives_up=lambda: bool(stop) and len(self._hosts) == 1):
-                with self._profiled(metrics.speed):
-                    outcome = self._learner.take(call, progress.reach, lambda: bool(stop))
-                step = self._state.step
-                self._saver.check()
-                self._health.add(call, outcome, self._saved_step)
-                metrics.add(call, outcome)
-                progress.reach(step)
-                if step % options.save_summary_steps == 0 or step == plan.end:
-                    metrics.write(step, progress)
-                due = step % options.save_checkpoints_steps == 0 or step in plan.segment_ends
-                if due or validation.is_due(step):
-                    self._save(metrics.sums)
-                if validation.is_due(step):
-                    self._evaluate(metrics.speed, stop)
-                if self._hosts.any(bool(stop)):
-                    self._save(metrics.sums)
-                    return True
-                if self._hosts.any(validation.out_of_patience):
-                    if metrics.sums.steps:
-                        metrics.write(step, progress)
-                    break
-            self._save(metrics.sums)
-        return False
-
-    def _metrics(self) -> MetricsLog:
-        plan, step = self._plan, self._state.step
-        names = [field.name for field in dataclasses.fields(Sums)]
-        sums = Sums(**{name: plan.origin.total(bundles.PROGRESS + name) for name in names})
-        # An early stop ends its interval after its checkpoint has been saved.
-        if sums.steps and any(line["step"] == step for line in self._run.metrics.read()):
-            sums = Sums()
-        peak = self._learner.device.peak_flops_per_sec(plan.params)
-        speedometer = functools.partial(Speedometer, plan.global_batch_size, peak)
-        return MetricsLog(self._run if self._hosts.is_chief else None, sums, speedometer)
-
-    @contextlib.contextmanager
-    def _profiled(self, speed: Speedometer) -> Iterator[None]:
-        every, step = self._options.save_profiling_steps, self._state.step + 1
-        if not (every and step % every == 0 and self._hosts.is_chief):
-            yield
-            return
-        device = self._learner.device
-        with speed.paused():
-            stop = device.start_profile(self._run.path)
-        try:
-            with device.step_marked(step):
-                yield
-        finally:
-            with speed.paused(), self._run.writing():
-                stop()
-        _log.info("Traced step %d, in %s.", step, self._run.path / "plugins/profile")
-
-    def _evaluate(self, speed: Speedometer, stop: StopRequest) -> None:
-        self._saver.wait()  # Only weights that have been saved can become the best.
-        learner, state = self._learner, self._state
-        trained = TrainedModel(
-            self._plan.params.for_evaluation(),
-            learner.vocabulary,
-            learner.model,
-            state.weights_to_evaluate(),
-            state.averaged,
-            self._run.checkpoints.at(state.step),
-            state.step,
+    def train(self, input_fn: InputFn, segment_ends: list[int]) -> None:
+        hosts, log, signal = self.device.hosts, LogFile(), StopSignal()
+        with lock_run(self.run) if hosts.is_chief else contextlib.nullcontext(), log.listening():
+            initial, resume = find_start(self.run, self._options)
+            context, input_fn = self._plan(input_fn, segment_ends, initial, resume)
+            check_resume(context.plan, self._options, self.run)
+            self._add_callbacks(context, self._sources[input_fn.pattern], log, signal)
+            self._check_that_hosts_agree(context)
+            try:
+                # Registered callbacks come first here, so that they miss none of the events.
+                context.notify_registered("on_train_begin")
+                context.notify_built_in("on_train_begin")
+                if context.step >= context.plan.end:
+                    _log.info(
+                        "%s is at step %d already: nothing to do.", self.run.path, context.step
+                    )
+                elif not hosts.any(context.should_stop):
+                    self._announce(context.plan, input_fn)
+                    with self.device.failures_explained(_MEMORY_FIX):
+                        context.state = self._build_state(context, initial)
+                        self._check_new_data(context, input_fn)
+                        self._take_steps(context, input_fn, signal)
+                    self._state = context.state
+                hosts.part()
+                context.notify("on_train_end")
+            except BaseException as error:
+                try:
+                    context.notify("on_exception", error)
+                except CallbackError as second:  # It must not hide the first error.
+                    _log.warning("%s", second)
+                raise
+        # These two options are about what was in the directory before the first call.
+        self._options = dataclasses.replace(
+            self._options, overwrite_output=False, continue_learning=None
         )
 
-        def open_model(prefix: files.Path) -> TrainedModel:
-            is_now = prefix == trained.place
-            return trained if is_now else TrainedModel.open(prefix, trained.params, state.averaged)
+    def benchmark(self, input_fn: InputFn, untimed_steps: int, steps: int) -> dict[str, float]:
+        """Times the steps of a new run, and writes nothing."""
+        location, ends = self._options.train_init_checkpoint, [untimed_steps, untimed_steps + steps]
+        initial = InitialCheckpoint.open(location) if location else None
+        context, input_fn = self._plan(input_fn, ends, initial, None)
+        context.built_in = [timing := Timing(self._options.save_summary_steps)]
+        with self.device.failures_explained(_MEMORY_FIX):
+            context.state = self._build_state(context, initial)
+            self._take_steps(context, input_fn, StopSignal())
+        self.device.hosts.part()
+        return timing.results
 
-        with speed.paused():
-            stop.unless_received(lambda: self._validation.evaluate(trained))
-            stop.unless_received(lambda: self._exports.of_the_best(open_model))
+    def _take_steps(self, context: RunContext, input_fn: InputFn, signal: StopSignal) -> None:
+        assert context.state
+        state, hosts, interrupted = context.state, self.device.hosts, False
+        with self._input(context, input_fn) as (prefetcher, loop):
+            # The signal is held until the callbacks are left, so that it cuts no save short.
+            with signal, contextlib.ExitStack() as callbacks:
+                for callback in context.built_in:
+                    callbacks.enter_context(callback.around_loop(context))
+                # One of several hosts cannot leave while it waits, since the others would not.
+                for call in prefetcher.calls(gives_up=lambda: bool(signal) and len(hosts) == 1):
+                    context.notify("on_step_begin")
+                    outcome = loop.run(
+                        call.batches, state.step, context.on_progress, signal.__bool__
+                    )
+                    state.step += outcome.steps
+                    state.examples_seen = call.positions[outcome.steps - 1]
+                    context.last_steps = call, outcome
+                    context.notify("on_step_end")
+                    if interrupted := hosts.any(bool(signal)):
+                        break
+                    if hosts.any(context.should_stop):
+                        context.request_stop()  # For the hosts that did not know yet.
+                        break
+            if interrupted or signal:
+                if context.saved_step is not None:
+                    _log.info("Stopped at step %d. Run the same command to go on.", state.step)
+                hosts.part()
+                signal.deliver()
 
-    def _save(self, sums: Sums) -> None:
-        step = self._state.step
-        if step != self._saved_step and self._hosts.is_chief:
-            # A finite gradient can still make an update that is not.
-            if step and not self._state.is_finite():
-                raise self._health.diverged(self._saved_step)
-            unlogged = dataclasses.asdict(sums) | self._health.counts()
-            self._saver.save(
-                step, lambda: self._state.snapshot(unlogged), self._health.checkpoint_to_keep
+    def _add_callbacks(
+        self, context: RunContext, source: Source, log: LogFile, signal: StopSignal
+    ) -> None:
+        options = self._options
+        self._validation_sets = self._validation_sets or ValidationSets(context)
+        guard = DivergenceGuard(context)
+        saving = Saving(options.save_checkpoints_steps, guard)
+        validation = Validation(context, self._validation_sets, saving, signal)
+        # In the order that they are called. Logging updates counters that Saving then saves.
+        context.built_in = [
+            Recording(source, log),
+            Profiling(options.save_profiling_steps),
+            guard,
+            Logging(options.save_summary_steps),
+            saving,
+            validation,
+            EarlyStopping(options.validation.early_stopping_patience, validation),
+            Exporting(context),
+        ]
+        context.registered = self._registered
+
+    def _plan(
+        self,
+        input_fn: InputFn,
+        ends: list[int],
+        initial: InitialCheckpoint | None,
+        resume: ResumeState | None,
+    ) -> tuple[RunContext, InputFn]:
+        """Checks the params against the checkpoint, and opens the data."""
+        if initial:
+            self.params = initial.adopt_architecture(self.params)
+            adopted = initial.adopt_architecture(input_fn.params)
+            input_fn = dataclasses.replace(input_fn, params=adopted)
+        self.params.validate()
+        params, options, pattern = self.params, self._options, input_fn.pattern
+        known = find_vocabulary(params, initial, None if options.overwrite_output else self.run)
+        if known and initial:
+            specs = build_model(params, known.num_ids).weight_specs()
+            initial.check(params, specs, whole=bool(resume))
+        if pattern not in self._sources:
+            indexes = read_index_cache(self.run.data_index_file) if resume else {}
+            self._sources = {pattern: sources.open_source(pattern, input_fn.params, indexes)}
+        source = self._sources[pattern]
+        plan = RunPlan.make(params, options, source, ends, initial, resume)
+        vocabulary = functools.cache(lambda: known or new_vocabulary(source, params))
+        context = RunContext(options, plan, self.run, self.device, resume, vocabulary)
+        if resume:
+            context.saved_step, context.counters = resume.step, resume.counters()
+        return context, input_fn
+
+    def _build_state(self, context: RunContext, initial: InitialCheckpoint | None) -> TrainState:
+        # `train` puts it back on success. After a failure its weights may belong to no step.
+        state, self._state = self._state, None
+        if state and context.resume and state.step == context.resume.step:
+            return state
+        del state  # Frees the old weights before the new ones are made.
+        params, resume = context.params, context.resume
+        model = build_model(params, context.get_vocabulary().num_ids)
+        size = sum(math.prod(spec.shape) for spec in model.weight_specs().values())
+        _log.info("Building a model of %s parameters in %s.", f"{size:,}", params.compute_type)
+        step = Step(
+            for_device(model, params, self.device, training=True),
+            params,
+            context.plan.global_batch_size,
+        )
+        state = TrainState(step, self.device, initial, resume)
+        if initial and not initial.saved_params:
+            _log.info("Taking num_heads=%d on trust: it was not recorded.", params.num_heads)
+        if resume:
+            _log.info("Resuming from %s, with its optimizer state.", resume.bundle)
+            if context.options.train_init_checkpoint:
+                _log.warning(
+                    "The run has its own checkpoint, so --train_init_checkpoint is not read."
+                )
+        elif initial:
+            initial.report_warm_start(model.weight_specs())
+        return state
+
+    @contextlib.contextmanager
+    def _input(self, context: RunContext, input_fn: InputFn) -> Iterator[tuple[Prefetcher, Loop]]:
+        """Starts the input pipeline, compiles the loop for its layout, and waits for a batch."""
+        assert context.state
+        state, plan, device, seed = context.state, context.plan, self.device, context.params.seed
+        options, callbacks = context.options, [*context.built_in, *context.registered.values()]
+
+        def call_end(step: int, segment_end: int) -> int:
+            most = 1 if options.eager else options.device.iterations_per_loop
+            return int(min(segment_end, step + most, *(c.next_pause(step) for c in callbacks)))
+
+        encoder = ExampleEncoder.from_params(input_fn.params, context.get_vocabulary())
+        source = self._sources[input_fn.pattern]
+        with ExampleReader(source, encoder, input_fn.parallelism) as reader:
+            # The sample is from the start of the data, so that a resume finds the same shape.
+            layout = device.layout(input_fn.params, reader.shuffled(seed, 0), device.replicas)
+            examples = reader.with_positions(seed, state.examples_seen)
+            size, replicas = plan.global_batch_size, device.replicas
+            steps = packed_steps(examples, size, layout, replicas, state.model)
+            pauses = state.step, plan.segment_ends, call_end
+            with Prefetcher(steps, *pauses, plan.schedule, device.own_replicas) as prefetcher:
+                with failures_blamed(plan.params):
+                    loop = state.loop(layout, options.eager)
+                prefetcher.wait()
+                yield prefetcher, loop
+
+    def _check_that_hosts_agree(self, context: RunContext) -> None:
+        options, device = context.options, context.options.device
+        pauses = [c.next_pause(0) for c in (*context.built_in, *context.registered.values())]
+        flags = device.iterations_per_loop, device.num_shards, device.xla, options.eager
+        self.device.hosts.require_same(
+            {
+                "the step that they see in --model_dir": context.step,
+                "their params": context.params.values(),
+                "their flags": (
+                    context.plan.segment_ends,
+                    context.plan.warmup_steps,
+                    pauses,
+                    flags,
+                ),
+                "their examples": context.plan.data,
+            },
+            "Give every host the same command, and the same files on storage that they share.",
+        )
+
+    def _announce(self, plan: RunPlan, input_fn: InputFn) -> None:
+        _log.info(
+            f"Training from step {plan.first_step} to {plan.end} on {plan.data['examples']:,} "
+            f"examples of %s, {plan.global_batch_size} a step.",
+            input_fn.pattern,
+        )
+        plan.warn_of_rates()
+
+    def _check_new_data(self, context: RunContext, input_fn: InputFn) -> None:
+        if not context.step and context.is_chief and self._validation_sets:
+            source = self._sources[input_fn.pattern]
+            datasets = [(s.name, s.pattern, s.source) for s in self._validation_sets.datasets]
+            check_data(source, datasets, input_fn.params, context.get_vocabulary())
+
+
+def _make_callbacks(names: Sequence[str], params: Params) -> dict[str, Callback]:
+    callbacks = {}
+    for name, entry in extensions.CALLBACKS.all().items():
+        if name not in names and (idle := entry.defaults.keys() & params.values().keys()):
+            raise UserError(f"{min(idle)} would do nothing. Pass --callbacks={name}.")
+    for name in names:
+        with extensions.blamed(f'The callback "{name}"'):
+            callback = extensions.CALLBACKS.find(name).given(params.values())()
+        if not isinstance(callback, Callback):
+            raise UserError(f'The callback "{name}" gave {callback!r:.40}. Return a Callback.')
+        if type(callback.every_steps) is not int or callback.every_steps < 0:
+            raise UserError(
+                f'Set every_steps of the callback "{name}" to a whole number from 0 up.'
             )
-        self._saved_step = step
+        callbacks[name] = callback
+    return callbacks

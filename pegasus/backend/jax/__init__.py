@@ -1,17 +1,39 @@
-"""The JAX engine. Its modules take `jax` from `library`."""
+"""The JAX engine. Other modules take `jax` from here, where it is set up and quiet."""
 
-from pegasus import extras
-from pegasus.errors import UserError
+import contextlib
+import os
+
+from pegasus import environment
+
+__all__ = ["jax", "jnp", "keep_programs", "use_platform"]
+
+environment.set_defaults()
+
+import jax  # noqa: E402, TID251
+import jax.numpy as jnp  # noqa: E402, TID251
+
+_MOST_CACHE_BYTES = 4 * 2**30
+# What the environment or the calling program had chosen, which is left as it is.
+_CALLERS_PLATFORMS = jax.config.jax_platforms
 
 
-def is_installed() -> bool:
-    return all(map(extras.is_installed, ("jax", "orbax")))
+def use_platform(platform: str, cpu_devices: int = 1) -> None:
+    """Keeps JAX off every other accelerator. It has no effect once JAX has started."""
+    if not _CALLERS_PLATFORMS:
+        jax.config.update("jax_platforms", "cpu" if platform == "cpu" else f"{platform},cpu")
+    if cpu_devices > 1:
+        with contextlib.suppress(RuntimeError):
+            jax.config.update("jax_num_cpu_devices", cpu_devices)
 
 
-def require(purpose: str) -> None:
-    if not is_installed():
-        raise UserError(
-            f"{purpose} needs JAX and Orbax, which are not both installed. In a clone of "
-            "pegasus-trainer, run `pip install '.[jax]'`, or '.[jax-cuda]' for a GPU or "
-            "'.[jax-tpu]' for a TPU."
-        )
+def keep_programs() -> None:
+    """Turns JAX's persistent cache on, unless the user has set one up."""
+    if jax.config.jax_compilation_cache_dir is not None:
+        return
+    directory = environment.cache_directory() / "jax"
+    with contextlib.suppress(OSError):  # A run does not need its home to be writable.
+        directory.mkdir(parents=True, exist_ok=True)
+    if os.access(directory, os.W_OK):
+        jax.config.update("jax_compilation_cache_dir", str(directory))
+        if jax.config.jax_compilation_cache_max_size < 0:
+            jax.config.update("jax_compilation_cache_max_size", _MOST_CACHE_BYTES)

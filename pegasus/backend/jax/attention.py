@@ -9,7 +9,7 @@ import warnings
 from typing import Any
 
 from pegasus.backend.device import AttentionKernel
-from pegasus.backend.jax.library import jax, jnp
+from pegasus.backend.jax import jax, jnp
 
 # Triton's matrix products need an Ampere GPU or a later one.
 _LEAST_COMPUTE_CAPABILITY = 8.0

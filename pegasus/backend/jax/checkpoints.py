@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 
 from pegasus import files
-from pegasus.backend.jax import library
-from pegasus.checkpoints import bundles
+from pegasus.backend.device import remove_checkpoint_file
+from pegasus.backend.jax import use_platform
 
 # Orbax starts JAX, which must not take an accelerator from another engine.
-library.use_platform("cpu")
+use_platform("cpu")
 
 import orbax.checkpoint as ocp  # noqa: E402
 
@@ -89,7 +89,7 @@ def write(prefix: files.Path, tensors: Mapping[str, np.ndarray]) -> None:
     contents = [[name, value.shape, _checksum(value)] for name, value in tensors.items()]
     directory = _directory(prefix)
     # Orbax's own `force` needs leave to read the bucket's settings, which a writer may lack.
-    bundles.remove(directory)
+    remove_checkpoint_file(directory)
     try:
         _checkpointer().save(directory, dict(tensors), custom_metadata={_CONTENTS: contents})
     except ValueError as error:

@@ -14,10 +14,8 @@ import numpy as np
 
 from pegasus import files
 from pegasus.backend import ops
-from pegasus.backend.device import Device
-from pegasus.backend.hosts import Hosts
-from pegasus.backend.jax import attention, library
-from pegasus.backend.jax.library import jax
+from pegasus.backend.device import Device, Hosts
+from pegasus.backend.jax import attention, jax, keep_programs, use_platform
 from pegasus.backend.jax.loop import JaxVariables
 from pegasus.backend.options import DeviceOptions
 from pegasus.errors import UserError
@@ -103,7 +101,7 @@ class JaxDevice(Device):
 
 
 def open_device(options: DeviceOptions, hosts: Hosts) -> JaxDevice:
-    library.keep_programs()
+    keep_programs()
     if options.use_tpu:
         kind, devices = "TPU", _tpus()
     elif gpus := options.gpus_to_use(find_gpus() if options.takes_gpus else [], len(hosts)):
@@ -121,16 +119,16 @@ def open_device(options: DeviceOptions, hosts: Hosts) -> JaxDevice:
 
 @functools.cache
 def find_gpus() -> list[Any]:
-    library.use_platform("cuda")
+    use_platform("cuda")
     try:
         return list(jax.local_devices(backend="cuda"))
     except RuntimeError:
-        library.use_platform("cpu")
+        use_platform("cpu")
         return []
 
 
 def _cpus(count: int) -> list[Any]:
-    library.use_platform("cpu", count)
+    use_platform("cpu", count)
     devices = jax.local_devices(backend="cpu")[:count]
     if len(devices) < count:
         raise UserError(
@@ -142,7 +140,7 @@ def _cpus(count: int) -> list[Any]:
 
 def _tpus() -> list[Any]:
     os.environ["TPU_LOAD_LIBRARY"] = "1"
-    library.use_platform("tpu")
+    use_platform("tpu")
     try:
         devices = list(jax.local_devices(backend="tpu"))
     except RuntimeError as error:

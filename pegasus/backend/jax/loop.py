@@ -7,8 +7,16 @@ from typing import Any
 import numpy as np
 
 from pegasus.backend import ops
-from pegasus.backend.jax.library import jax, jnp
-from pegasus.backend.loop import CUE_SPEC, Cue, Feed, Outcome, ReplicaStep, Share, State
+from pegasus.backend.jax import jax, jnp
+from pegasus.backend.loop import (
+    SCALARS_SPEC,
+    ReplicaBatches,
+    ReplicaStep,
+    State,
+    StepBatches,
+    StepResults,
+    StepScalars,
+)
 
 _AXIS = "replica"
 _ON_ALL, _ONE_EACH = jax.sharding.PartitionSpec(), jax.sharding.PartitionSpec(_AXIS)
@@ -21,13 +29,15 @@ def mesh_of(devices: Sequence[Any]) -> Any:
 
 
 def traced_step(step: ReplicaStep, mesh: Any) -> Any:
-    """Traces (state, stacked shares, cue) to (new state, figures), with the state donated."""
+    """Traces (state, stacked shares, scalars) to (new state, figures), with the state donated."""
 
     @ops.using("jax")
-    def on_replica(state: State, shares: Share, cue: Cue) -> tuple[State, jax.Array]:
-        totals = step.accumulate(state, Share(*(part[0] for part in shares)), cue)
+    def on_replica(
+        state: State, shares: ReplicaBatches, scalars: StepScalars
+    ) -> tuple[State, jax.Array]:
+        totals = step.accumulate(state, ReplicaBatches(*(part[0] for part in shares)), scalars)
         # Every replica gets the same sums, and makes the same update to its own copy.
-        return step.update(state, jax.lax.psum(totals, _AXIS), cue)
+        return step.update(state, jax.lax.psum(totals, _AXIS), scalars)
 
     def described(spec: ops.Spec, stacked: bool = False) -> Any:
         sharding = jax.sharding.NamedSharding(mesh, _ONE_EACH if stacked else _ON_ALL)
@@ -40,8 +50,8 @@ def traced_step(step: ReplicaStep, mesh: Any) -> Any:
     )
     return jax.jit(on_all, donate_argnums=0).trace(
         {name: described(spec) for name, spec in step.state_spec.items()},
-        Share(*(described(spec, stacked=True) for spec in step.share_spec)),
-        Cue(*map(described, CUE_SPEC)),
+        ReplicaBatches(*(described(spec, stacked=True) for spec in step.share_spec)),
+        StepScalars(*map(described, SCALARS_SPEC)),
     )
 
 
@@ -84,15 +94,15 @@ class JaxLoop:
 
     def run(
         self,
-        feed: Feed,
+        batches: StepBatches,
         first_step: int,
         on_progress: Callable[[int], None],
         wants_to_stop: Callable[[], bool] = lambda: False,
-    ) -> Outcome:
+    ) -> StepResults:
         variables, figures = self._variables, []
-        for at in range(len(feed.learning_rates)):
+        for at in range(len(batches.learning_rates)):
             # Both calls return at once, so a step's input is sent while earlier steps run.
-            inputs = self._sent(feed, at, first_step + at)
+            inputs = self._sent(batches, at, first_step + at)
             variables.state, of_step = self._take(variables.state, *inputs)
             of_step.copy_to_host_async()
             figures.append(of_step)
@@ -102,26 +112,31 @@ class JaxLoop:
             if wants_to_stop():
                 break
         losses, norms, _ = np.array(figures).T
-        return Outcome(losses, norms)
+        return StepResults(losses, norms)
 
-    def _sent(self, feed: Feed, at: int, step: int) -> tuple[Share, Cue]:
+    def _sent(self, batches: StepBatches, at: int, step: int) -> tuple[ReplicaBatches, StepScalars]:
         replicas, specs = self._mesh.size, self._step.share_spec
-        shares = Share(*(np.zeros((replicas, *spec.shape), np.int32) for spec in specs))
+        shares = ReplicaBatches(*(np.zeros((replicas, *spec.shape), np.int32) for spec in specs))
         for number in range(replicas):
-            own = feed.share(at * replicas + number, number)
+            own = batches.share(at * replicas + number, number)
             for stacked, part, spec in zip(shares, own, specs, strict=True):
                 flat = stacked.reshape(replicas, math.prod(spec.shape))
                 flat[number, : np.size(part)] = np.ravel(part)
-        cue = Cue(np.int32(step), feed.real_tokens[at, 1], feed.learning_rates[at], np.float32(0))
+        scalars = StepScalars(
+            np.int32(step), batches.real_tokens[at, 1], batches.learning_rates[at], np.float32(0)
+        )
         one_each, on_all = (jax.sharding.NamedSharding(self._mesh, s) for s in (_ONE_EACH, _ON_ALL))
-        return jax.device_put(shares, one_each), jax.device_put(cue, on_all)
+        return jax.device_put(shares, one_each), jax.device_put(scalars, on_all)
 
-    def _eagerly(self, state: State, shares: Share, cue: Cue) -> tuple[State, jax.Array]:
+    def _eagerly(
+        self, state: State, shares: ReplicaBatches, scalars: StepScalars
+    ) -> tuple[State, jax.Array]:
         """The replicas take turns, so that a debugger sees values."""
         on_all = jax.sharding.NamedSharding(self._mesh, _ON_ALL)
         with ops.using("jax"), jax.disable_jit():
             shares = jax.device_put(shares, on_all)
             totals = [
-                self._step.accumulate(state, Share(*own), cue) for own in zip(*shares, strict=True)
+                self._step.accumulate(state, ReplicaBatches(*own), scalars)
+                for own in zip(*shares, strict=True)
             ]
-            return self._step.update(state, jax.tree.map(lambda *xs: sum(xs), *totals), cue)
+            return self._step.update(state, jax.tree.map(lambda *xs: sum(xs), *totals), scalars)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from pegasus.backend.jax.library import jax, jnp
+from pegasus.backend.jax import jax, jnp
 
 all, max, mean, min, sum, logsumexp = jnp.all, jnp.max, jnp.mean, jnp.min, jnp.sum, jax.nn.logsumexp
 cos, exp, expm1, log, sin = jnp.cos, jnp.exp, jnp.expm1, jnp.log, jnp.sin

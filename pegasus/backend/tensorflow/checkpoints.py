@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from pegasus import files
-from pegasus.backend.tensorflow.library import tf
+from pegasus.backend.tensorflow import tf
 
 
 class Reader:

@@ -1,25 +1,32 @@
-"""TensorFlow's devices, under a `tf.distribute` strategy."""
+"""TensorFlow's devices and hosts, under a `tf.distribute` strategy."""
 
 import contextlib
 import dataclasses
 import functools
 import logging
 import os
+import socket
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from pegasus import files
-from pegasus.backend.device import CPU_TASKS_AT_ONCE, Device
-from pegasus.backend.hosts import Hosts
+from pegasus.backend import tpu
+from pegasus.backend.device import CPU_TASKS_AT_ONCE, Device, Hosts
 from pegasus.backend.options import DeviceOptions
-from pegasus.backend.tensorflow import checkpoints, library, tpu_lookup, tpu_runtime
-from pegasus.backend.tensorflow.hosts import joined, losses_reported
-from pegasus.backend.tensorflow.library import quietly, start_xla, tf
+from pegasus.backend.tensorflow import (
+    checkpoints,
+    cpu_kernels,
+    quietly,
+    start_xla,
+    tf,
+    without_grappler,
+)
 from pegasus.backend.tensorflow.loop import TensorFlowVariables, tensor_specs
 from pegasus.environment import usable_cores
-from pegasus.errors import UserError
+from pegasus.errors import LostContact, UserError
 
 _log = logging.getLogger(__name__)
 
@@ -42,14 +49,14 @@ class TensorFlowDevice(Device):
     def kernels(self) -> str:
         if self.xla:
             return "XLA"
-        return library.cpu_kernels() if self.kind == "CPU" else "its own kernels"
+        return cpu_kernels() if self.kind == "CPU" else "its own kernels"
 
     @contextlib.contextmanager
     def failures_explained(self, memory_fix: str) -> Iterator[None]:
         has_peers = len(self.hosts) > 1 or self.options.is_remote
         with (
             super().failures_explained(memory_fix),
-            losses_reported() if has_peers else contextlib.nullcontext(),
+            _lost_hosts_reported() if has_peers else contextlib.nullcontext(),
         ):
             yield
 
@@ -88,7 +95,7 @@ class TensorFlowDevice(Device):
             yield
 
     def running(self) -> contextlib.AbstractContextManager[None]:
-        return library.without_grappler()
+        return without_grappler()
 
     def _is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, tf.errors.ResourceExhaustedError)
@@ -101,7 +108,7 @@ def open_device(options: DeviceOptions, hosts: Hosts) -> TensorFlowDevice:
         kind, count = _configure_local(options, len(hosts))
         if len(hosts) > 1:
             _log.info("Joining %d hosts as number %d.", len(hosts), hosts.index)
-            hosts, strategy = joined(hosts, options.connect_timeout_secs)
+            hosts, strategy = _join_hosts(hosts, options.connect_timeout_secs)
         else:
             strategy = _local_strategy(kind, count)
     xla = kind != "CPU" if options.xla is None else options.xla
@@ -164,7 +171,7 @@ def _local_strategy(kind: str, count: int) -> tf.distribute.Strategy:
 def _tpu_strategy(options: DeviceOptions) -> tf.distribute.Strategy:
     if not options.is_remote:
         return _initialized_tpu("local")
-    addresses = tpu_lookup.addresses(options)
+    addresses = tpu.addresses(options)
     _log.info("Connecting to %s.", ", ".join(addresses))
     return _initialized_tpu(",".join(f"grpc://{address}" for address in addresses))
 
@@ -177,7 +184,7 @@ def _initialized_tpu(target: str) -> tf.distribute.Strategy:
             connect(resolver)
             if not tf.config.list_logical_devices("TPU"):
                 raise UserError(f"The workers at {target} have no TPU. Check --master.")
-            tpu_runtime.require_tpu_build()
+            tpu.require_tpu_build()
         tf.tpu.experimental.initialize_tpu_system(resolver)
         return tf.distribute.TPUStrategy(resolver)
     except (RuntimeError, tf.errors.OpError) as error:
@@ -201,3 +208,75 @@ def _described(name: str) -> str:
             f" ({tf.config.experimental.get_device_details(gpu).get('device_name', 'unknown')})"
         )
     return short if spec.job in (None, "localhost") else f"{short} of {spec.job} {spec.task}"
+
+
+# How TensorFlow reports a peer that has gone, depending on what it was doing.
+_CONTACT_ERRORS = (
+    tf.errors.UnavailableError,
+    tf.errors.AbortedError,
+    tf.errors.CancelledError,
+    tf.errors.DeadlineExceededError,
+    tf.errors.FailedPreconditionError,
+    tf.errors.UnknownError,
+)
+
+
+def _join_hosts(hosts: Hosts, timeout_secs: float) -> tuple[Hosts, tf.distribute.Strategy]:
+    """Waits for the other hosts."""
+    strategy = _join(hosts, timeout_secs)
+
+    def total(table: np.ndarray) -> np.ndarray:
+        with _lost_hosts_reported():
+            replicas = strategy.num_replicas_in_sync // len(hosts)
+            each = strategy.experimental_distribute_values_from_function(
+                lambda _: tf.constant(table)
+            )
+            return np.asarray(strategy.reduce("SUM", each, axis=None) // replicas)
+
+    return dataclasses.replace(hosts, total=total), strategy
+
+
+@contextlib.contextmanager
+def _lost_hosts_reported() -> Iterator[None]:
+    try:
+        yield
+    except _CONTACT_ERRORS as error:
+        raise LostContact(
+            f"Lost contact with another host ({type(error).__name__}). Start the same command on "
+            "every host again, to go on from the last checkpoint."
+        ) from error
+
+
+@functools.cache
+def _join(hosts: Hosts, timeout_secs: float) -> tf.distribute.Strategy:
+    _meet(hosts, timeout_secs)
+    return tf.distribute.MultiWorkerMirroredStrategy()
+
+
+def _meet(hosts: Hosts, timeout_secs: float) -> None:
+    """Returns once every host listens. TensorFlow would wait for ever, and deaf to signals."""
+    own, deadline = hosts.addresses[hosts.index], time.monotonic() + timeout_secs
+    name, port = _split(own)
+    interface = name if name in ("localhost", "127.0.0.1") else ""
+    with files.reported(f"listen at {own}", "Give TF_CONFIG a free port."):
+        listener = socket.create_server((interface, port), backlog=2 * len(hosts))
+    with listener:
+        for other in hosts.addresses:
+            while other != own and not _listens(other):
+                if time.monotonic() > deadline:
+                    raise LostContact(
+                        f"The host {other} of TF_CONFIG did not answer in {timeout_secs:g} s. "
+                        "Check that it was started, or raise --connect_timeout_secs."
+                    )
+                time.sleep(0.2)
+
+
+def _listens(address: str) -> bool:
+    with contextlib.suppress(OSError), socket.create_connection(_split(address), timeout=5):
+        return True
+    return False
+
+
+def _split(address: str) -> tuple[str, int]:
+    name, _, port = address.rpartition(":")
+    return name, int(port)

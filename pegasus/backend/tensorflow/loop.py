@@ -6,12 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from pegasus.backend.loop import CUE_SPEC, Cue, Feed, Outcome, ReplicaStep, Share
+from pegasus.backend.loop import (
+    SCALARS_SPEC,
+    ReplicaBatches,
+    ReplicaStep,
+    StepBatches,
+    StepResults,
+    StepScalars,
+)
 from pegasus.backend.ops import Spec
-from pegasus.backend.tensorflow.library import tf, without_grappler
+from pegasus.backend.tensorflow import tf, without_grappler
 
 _POLL_SECONDS = 0.25
-_FEED_SPEC = Feed(
+_BATCHES_SPEC = StepBatches(
     data=tf.TensorSpec([None], tf.int32),
     starts=tf.TensorSpec([None], tf.int32),
     shapes=tf.TensorSpec([None, 3], tf.int32),
@@ -83,22 +90,22 @@ class TensorFlowLoop:
 
         # The two heavy parts are traced once for all replicas.
         state, jit = step.state_spec, variables.jit
-        self._accumulate = traced(step.accumulate, state, step.share_spec, CUE_SPEC, jit=jit)
-        self._update = traced(step.update, state, step.totals_spec, CUE_SPEC, jit=jit)
-        self._call = traced(self._steps, _FEED_SPEC, CUE_SPEC.step)
+        self._accumulate = traced(step.accumulate, state, step.share_spec, SCALARS_SPEC, jit=jit)
+        self._update = traced(step.update, state, step.totals_spec, SCALARS_SPEC, jit=jit)
+        self._call = traced(self._steps, _BATCHES_SPEC, SCALARS_SPEC.step)
 
     def run(
         self,
-        feed: Feed,
+        batches: StepBatches,
         first_step: int,
         on_progress: Callable[[int], None],
         wants_to_stop: Callable[[], bool] = lambda: False,
-    ) -> Outcome:
+    ) -> StepResults:
         self._stop.assign(0)
         self._done.assign(0)
 
         def call() -> np.ndarray:
-            tensors = Feed(*map(tf.constant, feed)), tf.constant(first_step)
+            tensors = StepBatches(*map(tf.constant, batches)), tf.constant(first_step)
             with tf.device(self._host_cpu):
                 return np.asarray(self._call(*tensors))
 
@@ -108,7 +115,7 @@ class TensorFlowLoop:
 
         # A debugger follows the main thread.
         losses, norms, _ = (call() if self._eager else self._in_a_thread(call, wait_for)).T
-        return Outcome(losses, norms)
+        return StepResults(losses, norms)
 
     def _in_a_thread(
         self, call: Callable[[], np.ndarray], wait_for: Callable[[Future[np.ndarray]], None]
@@ -122,16 +129,18 @@ class TensorFlowLoop:
                 self._stop.assign(1)
         return future.result()
 
-    def _steps(self, feed: Feed, first_step: tf.Tensor) -> tf.Tensor:
-        strategy, count = self._variables.strategy, tf.size(feed.learning_rates)
+    def _steps(self, batches: StepBatches, first_step: tf.Tensor) -> tf.Tensor:
+        strategy, count = self._variables.strategy, tf.size(batches.learning_rates)
 
         def take_step(done: tf.Tensor, figures: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, ...]:
             stop = self._stop.read_value()
-            cue = Cue(first_step + done, feed.real_tokens[done, 1], feed.learning_rates[done], stop)
-            shares = strategy.experimental_distribute_values_from_function(
-                lambda context: self._share(feed, done, context.replica_id_in_sync_group)
+            scalars = StepScalars(
+                first_step + done, batches.real_tokens[done, 1], batches.learning_rates[done], stop
             )
-            of_replicas = strategy.run(self._on_replica, (shares, cue), options=_RUN_OPTIONS)
+            shares = strategy.experimental_distribute_values_from_function(
+                lambda context: self._share(batches, done, context.replica_id_in_sync_group)
+            )
+            of_replicas = strategy.run(self._on_replica, (shares, scalars), options=_RUN_OPTIONS)
             results = strategy.experimental_local_results(of_replicas)
             # The count is watched from outside, so it moves only when the step is done.
             with tf.control_dependencies(results):
@@ -148,17 +157,17 @@ class TensorFlowLoop:
             )
             return figures[:done]
 
-    def _share(self, feed: Feed, step: tf.Tensor, number: int) -> Share:
+    def _share(self, batches: StepBatches, step: tf.Tensor, number: int) -> ReplicaBatches:
         own = self._variables.own_replicas
-        share = feed.share(step * len(own) + own.index(number), tf.constant(number))
-        return Share(*map(_filled_out, share, self._share_spec))
+        share = batches.share(step * len(own) + own.index(number), tf.constant(number))
+        return ReplicaBatches(*map(_filled_out, share, self._share_spec))
 
-    def _on_replica(self, share: Share, cue: Cue) -> tf.Tensor:
+    def _on_replica(self, share: ReplicaBatches, scalars: StepScalars) -> tf.Tensor:
         variables = self._variables.state
         context = tf.distribute.get_replica_context()
         state = {name: variable.read_value() for name, variable in variables.items()}
-        totals = context.all_reduce("SUM", self._accumulate(state, share, cue))
-        new_state, figures = self._update(state, totals, cue)
+        totals = context.all_reduce("SUM", self._accumulate(state, share, scalars))
+        new_state, figures = self._update(state, totals, scalars)
         # Every replica has computed the same values, and sets its own copy.
         for name, variable in variables.items():
             variable.assign(new_state[name], read_value=False)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from pegasus.backend.tensorflow.library import tf
+from pegasus.backend.tensorflow import tf
 
 all, max, mean = tf.reduce_all, tf.reduce_max, tf.reduce_mean
 min, sum, logsumexp = tf.reduce_min, tf.reduce_sum, tf.reduce_logsumexp

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import IO, ClassVar
 
 from pegasus import charsets
-from pegasus.data.records import (
+from pegasus.data.formats import (
     MOST_RECORD_BYTES,
     BadFile,
     BadRecord,

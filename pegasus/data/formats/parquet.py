@@ -4,8 +4,15 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-from pegasus.data.formats import jsonl
-from pegasus.data.records import MOST_RECORD_BYTES, BadFile, BadRecord, Row, TextPair, too_large
+from pegasus.data.formats import (
+    MOST_RECORD_BYTES,
+    BadFile,
+    BadRecord,
+    Row,
+    TextPair,
+    jsonl,
+    too_large,
+)
 
 MAGIC = b"PAR1"
 _ROWS_AT_ONCE = 16

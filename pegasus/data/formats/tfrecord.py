@@ -11,8 +11,16 @@ from typing import IO, Any, ClassVar, Self
 import google_crc32c
 from google.protobuf import message
 
-from pegasus.data import fields
-from pegasus.data.records import MOST_RECORD_BYTES, BadFile, BadRecord, TextPair, row_of, too_large
+from pegasus.data.formats import (
+    MOST_RECORD_BYTES,
+    BadFile,
+    BadRecord,
+    TextPair,
+    join_sentences,
+    missing_field,
+    row_of,
+    too_large,
+)
 from pegasus.protos import Field, message_class
 
 _HEADER = struct.Struct("<QI")  # The payload's length, and a checksum of that length.
@@ -84,12 +92,12 @@ def _features(record: bytes) -> dict[str, Any]:
 
 def _text(features: dict[str, Any], name: str) -> str:
     if name not in features:
-        raise fields.missing(name, sorted(features))
+        raise missing_field(name, sorted(features))
     if features[name].floats or features[name].ints:
         raise BadRecord(f'"{name}" holds numbers. Store its text as bytes.')
     # As SentencePiece treats stray bytes, so files that the original took still train.
     texts: list[str] = [value.decode(errors="replace") for value in features[name].bytes_list.value]
-    return texts[0] if len(texts) == 1 else fields.joined(texts)
+    return texts[0] if len(texts) == 1 else join_sentences(texts)
 
 
 @functools.cache

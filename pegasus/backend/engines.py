@@ -1,0 +1,106 @@
+"""Chooses the engine, and opens the devices that the flags ask for. It never falls back."""
+
+import dataclasses
+import glob
+import importlib
+import logging
+import os
+import sys
+
+from pegasus import extras
+from pegasus.backend import tpu, tpu_chips
+from pegasus.backend.device import Device, Hosts
+from pegasus.backend.options import DeviceOptions
+from pegasus.errors import UserError
+from pegasus.params import extensions
+from pegasus.params.schema import Params
+
+_log = logging.getLogger(__name__)
+
+_NVIDIA_DEVICES = "/dev/nvidia[0-9]*"
+
+
+def choose_engine(options: DeviceOptions, *, join_hosts: bool = False) -> DeviceOptions:
+    """Returns the options with `auto` replaced by an engine, and readies the process for that.
+
+    With a TPU, this must come before anything imports TensorFlow.
+    """
+    several_hosts = join_hosts and not options.use_tpu and len(Hosts.from_environment()) > 1
+    if options.engine == "auto":
+        takes_jax = not several_hosts and _suits_jax(options)
+        options = dataclasses.replace(options, engine="jax" if takes_jax else "tensorflow")
+    if options.use_tpu and not options.is_remote and not tpu_chips.generation():
+        raise UserError(
+            "--use_tpu, but this machine has no TPU. Run on a TPU VM, name a TPU with --master, "
+            "or remove --use_tpu."
+        )
+    if options.engine == "jax":
+        extras.require_jax("--engine=jax")
+        if several_hosts:
+            raise UserError(
+                "JAX trains on one host, and TF_CONFIG lists several. Unset it, or pass "
+                "--engine=tensorflow."
+            )
+        if "tensorflow" not in sys.modules:  # Or epath would import it, to reach gs://.
+            os.environ.setdefault("EPATH_USE_TF", "0")
+        # If a checkpoint or an export calls for TensorFlow, it must leave the GPU's memory alone.
+        os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    else:
+        tpu.prepare(options)
+        if not extras.has_tensorflow():
+            extras.require_tensorflow("This run")
+    return options
+
+
+def open_device(options: DeviceOptions, *, join_hosts: bool = False) -> Device:
+    """Comes before any tensor is made, since that fixes an engine's devices."""
+    options = choose_engine(options, join_hosts=join_hosts)
+    hosts = Hosts.from_environment() if join_hosts and not options.use_tpu else Hosts()
+    engine = importlib.import_module(f"pegasus.backend.{options.engine}.device")
+    device: Device = engine.open_device(options, hosts)
+    names = ", ".join(device.descriptions)
+    _log.info("Using %s, with %s and %s.", names, device.library, device.kernels)
+    if device.kind == "TPU" and device.replicas > options.num_shards:
+        _log.warning(
+            f"{device.replicas} TPU devices share the batch of --num_shards={options.num_shards}. "
+            f"Set --num_shards={device.replicas} to give each batch_size examples."
+        )
+    if device.kind == "CPU" and options.takes_gpus and _has_nvidia_gpu():
+        extra = "jax-cuda" if _jax_can_serve(options) and len(hosts) == 1 else "gpu"
+        _log.warning(
+            f"This machine has an NVIDIA GPU that {device.library} cannot see, so the work is "
+            f"done on the CPU. In a clone of pegasus-trainer, run `pip install '.[{extra}]'` and "
+            "leave --engine out, or check nvidia-smi. --device=cpu ends this warning."
+        )
+    return device
+
+
+def check_tpu_params(params: Params) -> None:
+    if params.use_float16:
+        raise UserError("A TPU has no float16. Set use_bfloat16=true instead of use_float16.")
+
+
+def _suits_jax(options: DeviceOptions) -> bool:
+    if not (extras.has_jax() and _jax_can_serve(options)):
+        return False
+    if not extras.has_tensorflow():
+        return True
+    if options.use_tpu:
+        # TensorFlow's TPU build brings a libtpu that is too old for JAX.
+        return extras.is_installed("libtpu") and not tpu.has_tpu_build()
+    # JAX takes seconds to import, so it is asked only if it has a plugin for some device.
+    if not (options.takes_gpus and extras.is_installed("jax_plugins")):
+        return False
+    from pegasus.backend.jax.device import find_gpus
+
+    return bool(find_gpus())
+
+
+def _jax_can_serve(options: DeviceOptions) -> bool:
+    has_other_models = any("jax" not in entry.engines for entry in extensions.MODELS.all().values())
+    return not (options.is_remote or options.xla is False or has_other_models)
+
+
+def _has_nvidia_gpu() -> bool:
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not is_hidden and bool(glob.glob(_NVIDIA_DEVICES))

@@ -1,0 +1,362 @@
+"""Loads weights and their vocabulary: to start a run, to resume one, or to use a model."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import itertools
+import logging
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from pegasus import files
+from pegasus.backend.device import Device
+from pegasus.checkpoints import store
+from pegasus.checkpoints.hub import is_hub_model
+from pegasus.checkpoints.hub.model import HubModel
+from pegasus.checkpoints.run_directory import RunDirectory
+from pegasus.checkpoints.store import Bundle, DamagedCheckpoint, find_checkpoint, step_in_name
+from pegasus.errors import UserError
+from pegasus.models.architectures import build_model
+from pegasus.models.interface import Model, Weights, WeightSpec
+from pegasus.params import overrides, saved
+from pegasus.params.fields import Value
+from pegasus.params.schema import ARCHITECTURE, INPUT_FORM, Params
+from pegasus.text.vocabulary import Vocabulary
+
+_log = logging.getLogger(__name__)
+
+_LAYER = re.compile(r"(encoder|decoder)/layer_(\d+)/")
+_NOT_A_WEIGHT = re.compile(
+    rf"(/(Adafactor|Adam)(_1)?|{store.AVERAGE})$|^(loss_scale/|Adam/|{store.PROGRESS})"
+    rf"|^({store.STEP}|{store.EXAMPLES_SEEN})$"
+)
+# A warm start may take only some of the weights.
+_MAY_DIFFER_AT_FIRST = ("num_encoder_layers", "num_decoder_layers", "model_name")
+
+
+@dataclasses.dataclass(frozen=True)
+class InitialCheckpoint:
+    """Where a model's first weights come from: a checkpoint, or a model of transformers."""
+
+    tensors: Bundle | HubModel
+
+    @classmethod
+    def open(cls, location: str) -> Self:
+        """Takes the value of --train_init_checkpoint."""
+        if is_hub_model(location):
+            return cls(HubModel(location))
+        return cls(Bundle(find_checkpoint(location, "--train_init_checkpoint")))
+
+    @property
+    def prefix(self) -> files.Path | None:
+        return self.tensors.prefix if isinstance(self.tensors, Bundle) else None
+
+    @functools.cached_property
+    def facts(self) -> dict[str, Any]:
+        """The run.json of the run that made the checkpoint, or {} if the original made it."""
+        if isinstance(self.tensors, HubModel):
+            return self.tensors.facts
+        # A run.json beside a checkpoint of the original's describes a later resume.
+        is_ours = store.EXAMPLES_SEEN in self.tensors.shapes
+        return run_of(self.tensors.prefix).facts() if is_ours else {}
+
+    @property
+    def saved_params(self) -> dict[str, Any]:
+        return dict(self.facts.get("params", {}))
+
+    def adopt_architecture(self, params: Params) -> Params:
+        """A hub model decides the architecture, also for every run that descends from it."""
+        if "published" not in self.facts:
+            return params
+        return saved.adopted(params, self.saved_params, str(self.tensors))
+
+    def check(self, params: Params, specs: Mapping[str, WeightSpec], whole: bool) -> None:
+        """Refuses params that do not fit. Unless `whole`, the model may have other layers."""
+        _check_fit(self.tensors, self.saved_params, params, specs, whole)
+
+    def report_warm_start(self, weights: Iterable[str]) -> None:
+        wanted, offered = set(weights), _weight_names(self.tensors)
+        counts = len(wanted & offered), len(wanted)
+        _log.info("Warm start: loaded %d of %d weights from %s.", *counts, self.tensors)
+        if wanted - offered:
+            _log.warning("Not in the checkpoint, so left random: %s.", _by_layer(wanted - offered))
+        if offered - wanted:
+            _log.warning("Not in the model, so not loaded: %s.", _by_layer(offered - wanted))
+
+
+@dataclasses.dataclass(frozen=True)
+class ResumeState:
+    """What a resume restores besides the weights: optimizer state, step, and place in the data."""
+
+    bundle: Bundle
+    damaged: Sequence[files.Path]  # Newer checkpoints of the run that could not be read.
+
+    @classmethod
+    def find(cls, run: RunDirectory) -> Self | None:
+        """Takes the run's newest checkpoint that is whole. Returns None for a new run."""
+        run.facts()  # Refuses a directory that must not be written to.
+        errors = {}
+        for prefix in run.checkpoints.newest_first():
+            try:
+                bundle = _verified(run, prefix)
+            except DamagedCheckpoint as error:
+                errors[prefix] = error
+                continue
+            for damaged in errors:
+                _log.warning("%s is damaged or missing. Going on from %s.", damaged, prefix)
+            return cls(bundle, list(errors))
+        for prefix, damage in errors.items():
+            if run.checkpoints.files_of(prefix.name):
+                raise damage
+            _log.warning("%s is missing, and there is no other. Starting again.", prefix)
+        return None
+
+    @functools.cached_property
+    def step(self) -> int:
+        return _integer(self.bundle, store.STEP)
+
+    def examples_seen(self, default: int = 0) -> int:
+        return _integer(self.bundle, store.EXAMPLES_SEEN, default)
+
+    def counters(self) -> dict[str, float]:
+        """Returns the callbacks' counters, such as the sums since the last log line."""
+        names = (name for name in self.bundle.shapes if name.startswith(store.PROGRESS))
+        return {n.removeprefix(store.PROGRESS): float(self.bundle.read(n)) for n in names}
+
+    def require(self, names: Iterable[str]) -> None:
+        if missing := sorted({*names, store.STEP} - self.bundle.shapes.keys()):
+            raise UserError(
+                f"{self.bundle} cannot be resumed, as it lacks {missing[0]}. Pass it "
+                "as --train_init_checkpoint, with a new --model_dir."
+            )
+
+    def set_newer_aside(self, run: RunDirectory) -> None:
+        """Renames newer checkpoints, which would otherwise push the coming ones out of rotation."""
+        checkpoints, prefix = run.checkpoints, self.bundle.prefix
+        with run.writing():
+            if self.damaged:
+                checkpoints.set_aside(self.damaged, prefix, "damaged")
+            later = [other for other in checkpoints.steps() if other > self.step]
+            if later := [other for other in later if checkpoints.at(other) != prefix]:
+                checkpoints.set_aside(map(checkpoints.at, later), prefix, "abandoned")
+                _log.warning(
+                    "Going back from step %d. Later files are now *.abandoned.", max(later)
+                )
+
+
+def find_vocabulary(
+    params: Params, initial: InitialCheckpoint | None, run: RunDirectory | None = None
+) -> Vocabulary | None:
+    """Looks at vocab_filename, the run and the checkpoint, and requires that they agree.
+
+    Returns None only if there is no checkpoint, in which case a vocabulary can be trained.
+    """
+    paths = [files.user_path(params.vocab_filename)] if params.vocab_filename else []
+    runs = [run] if run else []
+    # Beside a checkpoint that is not ours, vocab.model may belong to another model.
+    if initial and initial.prefix and (not paths or initial.saved_params):
+        runs.append(run_of(initial.prefix))
+    paths += [each.vocabulary_file for each in runs if each.vocabulary_file.exists()]
+    found = {str(path): Vocabulary.load(path, params) for path in dict.fromkeys(paths)}
+    tensors = initial.tensors if initial else None
+    if isinstance(tensors, HubModel) and (own := tensors.vocabulary(params)):
+        found[str(tensors)] = own
+    if tensors and not found:
+        file = "vocab.model" if isinstance(tensors, Bundle) else "spiece.model or tokenizer.json"
+        raise UserError(
+            f"{tensors} has no {file} beside it. Set vocab_filename to the SentencePiece model "
+            "that it was trained with."
+        )
+    for (first, vocabulary), (other, its) in itertools.pairwise(found.items()):
+        if vocabulary.pieces() != its.pieces():
+            fix = "Remove vocab_filename" if params.vocab_filename else "Remove it"
+            raise UserError(
+                f"{first} is a different vocabulary from {other}. {fix}, or choose another "
+                "--model_dir."
+            )
+    return next(iter(found.values()), None)
+
+
+def _integer(checkpoint: store.Checkpoint, name: str, default: int = 0) -> int:
+    return int(checkpoint.read(name)) if name in checkpoint.shapes else default
+
+
+def _verified(run: RunDirectory, prefix: files.Path) -> Bundle:
+    with contextlib.suppress(DamagedCheckpoint):
+        return Bundle(prefix).verified()
+    # The engines' errors do not tell damage from a file that cannot be read just now.
+    for file in itertools.chain(*map(files.under, run.checkpoints.files_of(prefix.name))):
+        with files.reported(f"read {file}", "Check its permissions."), file.open("rb") as stream:
+            stream.read(1)
+    return Bundle(prefix).verified()
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainedModel:
+    """A model with its weights and vocabulary, ready to evaluate, summarize or export."""
+
+    params: Params
+    vocabulary: Vocabulary
+    model: Model
+    weights: Weights
+    averaged: bool
+    place: files.Path | HubModel  # A bundle's prefix.
+    step: int
+
+    @classmethod
+    def open(
+        cls,
+        place: files.Path | HubModel,
+        params: Params,
+        averaged: bool | None = None,
+        device: Device | None = None,
+    ) -> Self:
+        """Reads every weight now, so the checkpoint may be deleted afterwards.
+
+        Takes the averaged weights if there are any, unless `averaged` says which. They go to the
+        `device`, and without one they are NumPy's arrays.
+        """
+        bundle = place if isinstance(place, HubModel) else Bundle(place)
+        initial, run = InitialCheckpoint(bundle), run_of(place)
+        params = initial.adopt_architecture(params)
+        params.validate()
+        vocabulary = find_vocabulary(params, initial, run)
+        assert vocabulary  # There is always one, or an error, where there is a checkpoint.
+        model = build_model(params, vocabulary.num_ids)
+        specs = model.weight_specs()
+        initial.check(params, specs, whole=True)
+        _warn_of_other_inputs(params, run.saved_params() or initial.saved_params)
+        has_average = all(name + store.AVERAGE in bundle.shapes for name in specs)
+        if averaged and not has_average:
+            raise UserError(
+                f"{bundle} has no averaged weights. Remove --averaged, or train with "
+                "weight_averaging_decay above 0."
+            )
+        suffix = store.AVERAGE if has_average and averaged is not False else ""
+        put = device.put if device else np.asarray
+        weights = {name: put(_weight(bundle, name + suffix)) for name in specs}
+        step = step_in_name(initial.prefix) if initial.prefix else None
+        if step is None:
+            step = _integer(bundle, store.STEP)
+        return cls(params, vocabulary, model, weights, bool(suffix), place, step)
+
+    @property
+    def run(self) -> RunDirectory:
+        return run_of(self.place)
+
+    def __str__(self) -> str:
+        return f"{self.place}{' (averaged weights)' if self.averaged else ''}"
+
+
+def run_of(place: files.Path | HubModel) -> RunDirectory:
+    return RunDirectory.nowhere() if isinstance(place, HubModel) else RunDirectory(place.parent)
+
+
+def saved_params(run: RunDirectory) -> Params:
+    values = run.saved_params()
+    if values is None:
+        raise UserError(
+            f"{run.path} has no run.json to take params from. Pass the --params and "
+            "--param_overrides that it was trained with."
+        )
+    try:
+        params = saved.restored(values)
+    except UserError as error:
+        raise UserError(f"{run.path / 'run.json'}: {error}") from None
+    # Or removing dev_pattern would have trained-on rows scored as held out.
+    params.dev_share = params.held_out_share
+    if run.vocabulary_file.exists():
+        params.vocab_filename = ""  # The file that it was copied from may be long gone.
+    return params
+
+
+def _weight(bundle: store.Checkpoint, name: str) -> np.ndarray:
+    if name not in bundle.shapes:
+        raise UserError(f"{bundle} lacks the weight {name}. Use a whole PEGASUS checkpoint.")
+    value = bundle.read(name).astype(np.float32, copy=False)
+    if not np.isfinite(value).all():
+        raise DamagedCheckpoint(
+            f"The checkpoint {bundle} is damaged: {name} is not finite. Use an earlier one."
+        )
+    return value
+
+
+def _warn_of_other_inputs(params: Params, before: dict[str, Any]) -> None:
+    for name in INPUT_FORM:
+        value = getattr(params, name)
+        if before.get(name, value) != value:
+            spelled = map(overrides.spell, (before[name], value))
+            _log.warning("The model was trained with %s=%s, not %s.", name, *spelled)
+
+
+def _check_fit(
+    checkpoint: store.Checkpoint,
+    saved: Mapping[str, Any],
+    params: Params,
+    specs: Mapping[str, WeightSpec],
+    whole: bool,
+) -> None:
+    """Names the params to change. `saved` are those of the checkpoint, if it has any."""
+    shapes = checkpoint.shapes
+    if not specs.keys() & shapes.keys():
+        raise UserError(
+            f"{checkpoint} holds none of the model's weights (it has "
+            f"{', '.join(sorted(shapes)[:3])}, ...). Use a PEGASUS checkpoint."
+        )
+    made_as = saved.get("model_name", "transformer")
+    wanted: dict[str, Value] = {
+        name: saved[name]
+        for name in ARCHITECTURE
+        if name in saved and (whole or name not in _MAY_DIFFER_AT_FIRST)
+    }
+    if params.is_another_built_in_model(made_as):
+        wanted["model_name"] = made_as
+    if whole:
+        wanted |= _layer_counts(shapes)
+    changes = {k: (getattr(params, k), v) for k, v in wanted.items() if v != getattr(params, k)}
+    for name in sorted(specs.keys() & shapes.keys()):
+        axes = specs[name].axes
+        wrong = {
+            a.param: (a.size, n) for a, n in zip(axes, shapes[name], strict=False) if a.size != n
+        }
+        if len(axes) != len(shapes[name]) or (wrong.keys() & wanted.keys() and not changes):
+            raise UserError(
+                f"{checkpoint} has {name} in the shape {shapes[name]}, not {specs[name].shape}. "
+                "Use a whole checkpoint of PEGASUS or T5."
+            )
+        changes |= {param: sizes for param, sizes in wrong.items() if param not in wanted}
+    if changes:
+        fixes = ", ".join(_fix(param, *values) for param, values in changes.items())
+        heads = "" if saved else " Check num_heads too, which it does not record."
+        elsewhere = " Or choose another --model_dir." if whole else ""
+        raise UserError(f"{checkpoint} is another model. Set {fixes}.{heads}{elsewhere}")
+
+
+def _weight_names(checkpoint: store.Checkpoint) -> set[str]:
+    return {name for name in checkpoint.shapes if not _NOT_A_WEIGHT.search(name)}
+
+
+def _by_layer(names: Iterable[str]) -> str:
+    groups = collections.defaultdict(list)
+    for name in sorted(names):
+        layer = _LAYER.match(name)
+        groups[layer[0] if layer else name].append(name)
+    return ", ".join(
+        members[0] if len(members) == 1 else f"{len(members)} weights of {group.rstrip('/')}"
+        for group, members in groups.items()
+    )
+
+
+def _layer_counts(names: Iterable[str]) -> dict[str, int]:
+    layers = {match.groups() for match in map(_LAYER.match, names) if match}
+    return collections.Counter(f"num_{stack}_layers" for stack, _ in sorted(layers))
+
+
+def _fix(param: str, given: Value, wanted: Value) -> str:
+    if param == "vocab_filename":
+        return f"vocab_filename to its own vocabulary of {wanted:,} ids (not {given:,})"
+    return f"{param}={overrides.spell(wanted)} (not {overrides.spell(given)})"

@@ -1,0 +1,245 @@
+"""Checkpoints on disk: reading one of either engine, and listing and rotating those of a run."""
+
+import contextlib
+import dataclasses
+import importlib
+import re
+import textwrap
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Protocol, Self
+
+import numpy as np
+
+from pegasus import extras, files
+from pegasus.backend.device import COMMITTED, INDEX, ORBAX, remove_checkpoint_file
+from pegasus.errors import Failure, UserError
+
+STEP = "global_step"
+EXAMPLES_SEEN = "examples_seen"
+PROGRESS = "progress/"  # Before the name of a count since the last log line.
+AVERAGE = "/ExponentialMovingAverage"  # After the name of the weight.
+
+
+class DamagedCheckpoint(UserError):
+    """Or one that was deleted while it was being read."""
+
+
+class Checkpoint(Protocol):
+    """A bundle, or a published model. Its `str` is what messages call it."""
+
+    shapes: dict[str, tuple[int, ...]]
+
+    def read(self, name: str) -> np.ndarray: ...
+
+
+class Bundle:
+    """Reads tensors one at a time, so a large checkpoint is never in memory twice."""
+
+    def __init__(self, prefix: files.Path) -> None:
+        self.prefix = prefix
+        last = commit_file(prefix)
+        if not _is_there(last):
+            raise self._damaged(f"it has neither {INDEX} nor {ORBAX}/{COMMITTED}")
+        is_orbax = last.name == COMMITTED
+        (extras.require_jax if is_orbax else extras.require_tensorflow)(f"The checkpoint {prefix}")
+        engine = "jax" if is_orbax else "tensorflow"
+        store = importlib.import_module(f"pegasus.backend.{engine}.checkpoints")
+        with self._reading():
+            self._reader: Checkpoint = store.Reader(prefix)
+        self.shapes = self._reader.shapes
+
+    def __str__(self) -> str:
+        return str(self.prefix)
+
+    def read(self, name: str) -> np.ndarray:
+        with self._reading():
+            return self._reader.read(name)
+
+    def verified(self) -> Self:
+        """Reads all of it, which compares each tensor with its checksum."""
+        for name in self.shapes:
+            self.read(name)
+        return self
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (MemoryError, UserError, Failure):
+            raise
+        except Exception as error:  # Neither library has one type for what it cannot read.
+            raise self._damaged(textwrap.shorten(str(error), 300)) from error
+
+    def _damaged(self, cause: str) -> DamagedCheckpoint:
+        return DamagedCheckpoint(
+            f"The checkpoint {self.prefix} is damaged or incomplete ({cause}). Copy all of "
+            f"{self.prefix.name}.* again, or use an earlier checkpoint."
+        )
+
+
+def commit_file(prefix: files.Path) -> files.Path:
+    """Returns the file that the checkpoint's engine writes last."""
+    of_orbax = files.Path(f"{prefix}{ORBAX}") / COMMITTED
+    return of_orbax if _is_there(of_orbax) else files.Path(f"{prefix}{INDEX}")
+
+
+def exists(prefix: files.Path) -> bool:
+    return _is_there(commit_file(prefix))
+
+
+def _is_there(file: files.Path) -> bool:
+    with files.reported(f"reach {file}", "Check your connection and your Google credentials."):
+        return bool(file.exists())
+
+
+_PAUSES_TO_SHOW = (0, 1, 2, 4, 8)
+_BUNDLE_SUFFIX = r"\.(index|orbax|meta|data-\d+-of-\d+)"
+# TensorFlow's CheckpointState, as text. Only the last part of each path is used, because the
+# original recorded absolute ones and directories get moved.
+_STATE_LINE = re.compile(r'^\s*(#?\w+):\s*"(?:.*/)?(.*)"\s*$', re.MULTILINE)
+_NEWEST, _KEPT = "model_checkpoint_path", "all_model_checkpoint_paths"
+_WRITING = "#writing"  # A comment to TensorFlow. It is the newest as soon as it is whole.
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointList:
+    """The checkpoints in a directory, and TensorFlow's `checkpoint` file that lists them.
+
+    Every change is made in an order that a kill may interrupt anywhere.
+    """
+
+    directory: files.Path
+
+    def at(self, step: int) -> files.Path:
+        return self.directory / f"model.ckpt-{step}"
+
+    def has(self, step: int) -> bool:
+        return self._exists(self.at(step).name)
+
+    def shows(self, step: int) -> bool:
+        """Allows for a network file system that is slow to show what another host wrote."""
+        for pause in _PAUSES_TO_SHOW:
+            time.sleep(pause)
+            if step in self.steps():
+                return True
+        return False
+
+    def newest(self) -> files.Path | None:
+        return next((prefix for prefix in self.newest_first() if self._exists(prefix.name)), None)
+
+    def newest_first(self) -> list[files.Path]:
+        """Starts with the one that the list names as the newest, even if that is not there."""
+        if not self.directory.is_dir():
+            return []
+        steps = self.steps()
+        names = [*filter(self._exists, self._listed(_WRITING)), *self._listed(_NEWEST)]
+        named = [self.directory / name for name in names[:1]]
+        limit = step_in_name(named[0]) if named else None
+        # A list that has been edited to name an earlier step takes the run back to it.
+        earlier = {step for step in steps if limit is None or step < limit}
+        if earlier or (named and self._exists(named[0].name)):
+            steps = earlier
+        return named + [self.at(step) for step in sorted(steps, reverse=True)]
+
+    def add(
+        self, step: int, write: Callable[[files.Path], None], keep: int, spared: Iterable[int] = ()
+    ) -> files.Path:
+        """Of those listed, keeps the `spared` steps and the last `keep`, or all if that is 0."""
+        name, before = self.at(step).name, self.newest()
+        listed = [*(other for other in self._kept() if other != name), name]
+        self._write(before.name if before else None, listed[:-1], writing=name)
+        try:
+            write(self.at(step))
+        except Exception:
+            self.sweep()  # Gives a full disk its room back.
+            raise
+        self._write(name, listed)
+        staying = {*listed[-keep:], *(self.at(step).name for step in spared)}
+        if old := [other for other in listed if other not in staying]:
+            for other in old:
+                self._delete(other)
+            self._write(name, [other for other in listed if other in staying])
+        return self.at(step)
+
+    def release(self, step: int) -> None:
+        """Takes a checkpoint off the list, so that rotation never deletes it."""
+        if newest := self.newest():
+            self._write(newest.name, [name for name in self._kept() if name != self.at(step).name])
+
+    def set_aside(self, prefixes: Iterable[files.Path], newest: files.Path, reason: str) -> None:
+        """Renames their files, so that nothing reads or deletes them."""
+        names = [prefix.name for prefix in prefixes]
+        self._write(newest.name, [name for name in self._kept() if name not in names])
+        for name in names:
+            for file in self.files_of(name):
+                aside = file.with_name(f"{file.name}.{reason}")
+                files.remove(aside)
+                file.rename(aside)
+
+    def steps(self) -> set[int]:
+        names = (file.name for file in files.named(self.directory, "model.ckpt-*"))
+        found = (re.fullmatch(r"model\.ckpt-(0|[1-9][0-9]*)\.(index|orbax)", n) for n in names)
+        return {int(m[1]) for m in found if m and (m[2] == "index" or self.has(int(m[1])))}
+
+    def sweep(self) -> None:
+        """Deletes what was being written or deleted when a trainer died."""
+        for pattern in ("model.ckpt-*.tempstate*", "model.ckpt-*.orbax-checkpoint-tmp*"):
+            for file in files.named(self.directory, pattern):
+                files.remove(file)
+        for name in self._listed(_KEPT, _WRITING):
+            if not self._exists(name):
+                self._delete(name)
+
+    def files_of(self, name: str) -> list[files.Path]:
+        """The index comes first: without it, what is left does not look whole."""
+        own = re.compile(re.escape(name) + _BUNDLE_SUFFIX).fullmatch
+        found = [f for f in files.named(self.directory, "*") if own(f.name)]
+        found = [f for f in found if f.is_dir() == (f.suffix == ORBAX)]
+        return sorted(found, key=lambda file: file.suffix != INDEX)
+
+    def _exists(self, name: str) -> bool:
+        return exists(self.directory / name)
+
+    def _kept(self) -> list[str]:
+        return list(filter(self._exists, self._listed(_KEPT, _WRITING)))
+
+    def _listed(self, *keys: str) -> list[str]:
+        state = self.directory / "checkpoint"
+        with files.reported(f"read {state}", "Check its permissions."):
+            text = state.read_bytes().decode("utf-8-sig", "replace") if state.exists() else ""
+        return list({name: None for found, name in _STATE_LINE.findall(text) if found in keys})
+
+    def _write(self, newest: str | None, kept: list[str], writing: str = "") -> None:
+        lines = [f'{_NEWEST}: "{newest}"\n'] if newest else []
+        lines += [f'{_KEPT}: "{other}"\n' for other in kept]
+        lines += [f'{_WRITING}: "{writing}"\n'] if writing else []
+        files.write_atomically(self.directory / "checkpoint", "".join(lines).encode())
+
+    def _delete(self, name: str) -> None:
+        for file in self.files_of(name):
+            remove_checkpoint_file(file)
+
+
+def step_in_name(prefix: files.Path) -> int | None:
+    number = re.search(r"-([0-9]+)$", prefix.name)
+    return int(number[1]) if number else None
+
+
+def find_checkpoint(location: str, flag: str) -> files.Path:
+    """Takes a checkpoint's prefix, one of its files, or a directory with checkpoints."""
+    path = files.user_path(location)
+    if prefix := CheckpointList(path).newest():
+        return prefix
+    prefix = files.Path(re.sub(_BUNDLE_SUFFIX + "$", "", str(path)))
+    if exists(prefix):
+        return prefix
+    if (path / "config.json").exists():
+        raise UserError(
+            f"{location} looks like a model of transformers'. Set {flag}=hf:{location}."
+        )
+    nearby = CheckpointList(path.parent).newest()
+    raise UserError(
+        f"There is no checkpoint at {location}. Set {flag} to a run's directory or to a prefix "
+        f"such as {nearby or 'DIR/model.ckpt-1000'}."
+    )

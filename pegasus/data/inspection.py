@@ -1,0 +1,275 @@
+"""Measures a data set, warns of what is seriously wrong, and formats `pegasus data`'s report."""
+
+import array
+import collections
+import dataclasses
+import itertools
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from pegasus.data import shuffling
+from pegasus.data.formats import TextPair
+from pegasus.data.sources import patterns
+from pegasus.data.sources.blocks import RawBlock, Source, content_key
+from pegasus.data.tokenizing import ExampleEncoder, Item
+from pegasus.errors import UserError
+from pegasus.params.schema import Params, PretrainParams
+from pegasus.text import gaps
+from pegasus.text.vocabulary import Vocabulary
+
+_log = logging.getLogger(__name__)
+
+LONGEST_MEASURED = 16_384
+# What training looks at by itself, which takes a second or two.
+_BLOCKS_TO_COMPARE, _MOST_ROWS_TOKENISED, _MOST_CHARACTERS = 160, 1000, 3_000_000
+_LEAST_TO_JUDGE = 20
+
+
+@dataclasses.dataclass
+class Lengths:
+    """Of one side, in ids with the EOS."""
+
+    limit: int
+    counts: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
+    unknown_ids: int = 0
+
+    def percentile(self, percent: float) -> int:
+        """Returns the least length that so many do not exceed."""
+        lengths = sorted(self.counts)
+        reached = np.cumsum([self.counts[length] for length in lengths])
+        return lengths[int(np.searchsorted(100 * reached, percent * reached[-1]))]
+
+    def share_between(self, low: int, high: float = np.inf) -> float:
+        """Of those above `low` and up to `high`."""
+        return (
+            sum(n for length, n in self.counts.items() if low < length <= high)
+            / self.counts.total()
+        )
+
+    @property
+    def truncated_share(self) -> float:
+        return self.share_between(self.limit)
+
+    @property
+    def unknown_share(self) -> float:
+        return self.unknown_ids / max(sum((length - 1) * n for length, n in self.counts.items()), 1)
+
+
+class DataStatistics:
+    """Keeps 8 bytes for each row."""
+
+    def __init__(
+        self, blocks: Iterable[RawBlock], encoder: ExampleEncoder, is_a_sample: bool = False
+    ) -> None:
+        self._encoder = encoder
+        self.inputs, self.targets = Lengths(encoder.max_input_len), Lengths(encoder.max_target_len)
+        self.copies = self.filtered = self.documents = self.one_sentence = self.unpunctuated = 0
+        self.one_fits = characters = 0
+        keys = array.array("Q")
+        for block in blocks:
+            if not is_a_sample or (
+                len(keys) < _MOST_ROWS_TOKENISED and characters < _MOST_CHARACTERS
+            ):
+                rows = list(map(self._measured, encoder.items(block)))
+                characters += sum(len(row.inputs) for row in rows)
+            else:
+                rows = block.texts()
+            keys.extend(content_key(row.inputs) for row in rows)
+            self.copies += sum(row.inputs.strip() == row.targets.strip() for row in rows)
+        self._keys = np.unique(np.frombuffer(keys, np.uint64))
+        self.examples, self.duplicates = len(keys), len(keys) - len(self._keys)
+
+    @classmethod
+    def of_a_sample(cls, source: Source, encoder: ExampleEncoder, seed: int) -> "DataStatistics":
+        blocks = itertools.islice(shuffling.sample_blocks(source, seed), _BLOCKS_TO_COMPARE)
+        return cls(blocks, encoder, is_a_sample=True)
+
+    def _measured(self, item: Item) -> TextPair:
+        encoder, vocabulary, row = self._encoder, self._encoder.vocabulary, item.row
+        self.filtered += item.is_filtered
+        if item.masked:
+            self.documents += 1
+            is_alone = item.masked.sentences == 1 and not item.masked.has_more
+            self.one_fits += item.masked.sentences == 1 and item.masked.has_more
+            self.one_sentence += is_alone
+            self.unpunctuated += is_alone and not gaps.has_sentence_end(row.inputs)
+        # A document counts with its whole length, and not with that of its input.
+        for lengths, side, extra in (
+            (self.inputs, row.inputs, encoder.prefix.length),
+            (self.targets, item.sides[1], 0),
+        ):
+            most = max(LONGEST_MEASURED, lengths.limit + 1)
+            ids = vocabulary.encode(side, most) if isinstance(side, str) else side
+            lengths.counts[len(ids) + extra] += 1
+            lengths.unknown_ids += ids.count(vocabulary.unknown_id)
+        return row
+
+    def overlap(self, other: Source) -> int:
+        """Counts the examples of `other` whose input is here too."""
+        keys = np.fromiter((content_key(pair.inputs) for pair in other.texts()), np.uint64)
+        return int(np.isin(keys, self._keys).sum())
+
+    def warnings(self, overlaps: Sequence[tuple[str, float]]) -> Iterator[str]:
+        """Takes the share of each evaluation set that is in the training data."""
+        inputs, targets = self.inputs, self.targets
+        if inputs.counts.total() < _LEAST_TO_JUDGE:
+            return
+        measured = inputs.counts.total()
+        if (share := self.one_sentence / measured) > 0.2:
+            yield (
+                f"{share:.0%} of the rows are documents of one sentence, which leaves the model "
+                "nothing to read. Put a whole document on each line, or [SEP] between sentences."
+            )
+        if (share := self.one_fits / measured) > 0.2:
+            yield f"Of {share:.0%} of the rows, only one sentence fits. Raise max_input_len."
+        if (share := self.filtered / measured) > 0.5:
+            yield f"{share:.0%} of the rows give no example. Lower pretrain_target_filter_min."
+        # A document that is cut loses nothing that its target needs.
+        most_inputs = 0.5 + self.documents / measured
+        for name, side, most in (("input", inputs, most_inputs), ("target", targets, 0.2)):
+            if side.truncated_share > most:
+                yield (
+                    f"{side.truncated_share:.0%} of the {name}s are cut at max_{name}_len="
+                    f"{side.limit}. {side.percentile(95)} would cover 95%."
+                )
+        if (unknown := max(inputs.unknown_share, targets.unknown_share)) > 0.02:
+            yield f"The vocabulary lacks {unknown:.0%} of the ids. Use one made for this language."
+        if not self.documents and targets.percentile(50) > inputs.percentile(50):
+            yield "The targets are longer than the inputs. Check input_field and target_field."
+        if (share := self.copies / self.examples) > 0.1:
+            yield f"{share:.0%} of the targets equal their input, which teaches copying."
+        if (share := self.duplicates / self.examples) > 0.2:
+            yield f"{share:.0%} of the inputs repeat an earlier one. Remove the duplicates."
+        for name, share in overlaps:
+            if share > 0.1:
+                yield (
+                    f"{share:.0%} of the inputs of {name} are in the training data, so its scores "
+                    "will be too good. Remove them from one of the two."
+                )
+
+
+def check_data(
+    source: Source,
+    datasets: Sequence[tuple[str, str, Source]],
+    params: Params,
+    vocabulary: Vocabulary,
+) -> None:
+    """Warns of what a sample of a new run's data shows. `datasets` are (name, pattern, source)."""
+    encoder = ExampleEncoder.from_params(params, vocabulary)
+    for name, _, other in datasets:
+        if not any(encoder.kept_items(other)):
+            raise UserError(
+                f"No document of {name} gives an example. Lower "
+                "pretrain_target_filter_min, or give it more data."
+            )
+    statistics = DataStatistics.of_a_sample(source, encoder, params.seed)
+    if statistics.documents:
+        _log.info(
+            f"Of {statistics.documents:,} sampled documents, {statistics.one_sentence:,} have one "
+            f"sentence, {statistics.unpunctuated:,} no punctuation, and "
+            f"{statistics.filtered:,} give no example."
+        )
+    elif isinstance(params, PretrainParams):
+        _log.warning(
+            "The data has targets, so no gaps are made. To pre-train on its inputs, set "
+            "input_field and no target_field."
+        )
+    overlaps, own_files = [], {part.file.name for part in source.parts}
+    for name, pattern, other in datasets:
+        if name != "train" and not pattern.startswith(patterns.HELD_OUT):
+            # The sample would miss most of a file that train_pattern's glob takes in.
+            shared = [p for p in other.parts if p.file.name in own_files and not p.file.stamp]
+            some = other.first(1000)
+            share = len(Source(shared)) / len(other)
+            overlaps.append((name, max(share, statistics.overlap(some) / len(some))))
+    for warning in statistics.warnings(overlaps):
+        _log.warning("%s `pegasus data` tells more.", warning)
+
+
+_PERCENTILES = (0, 5, 25, 50, 75, 95, 99, 100)
+_BAR_WIDTH = 40
+
+
+def report_figures(
+    source: Source, statistics: DataStatistics, others: Mapping[str, Source]
+) -> dict[str, Any]:
+    skipped = [part.file.index.skipped for part in source.parts]
+    total = sum(member.weight for member in source.members)
+    return {
+        "examples": statistics.examples,
+        "skipped_empty": sum(one.empty for one in skipped),
+        "skipped_bad": sum(one.bad for one in skipped),
+        "mixture": [{"examples": len(m.source), "share": m.weight / total} for m in source.members],
+        "duplicates": statistics.duplicates,
+        "targets_equal_to_inputs": statistics.copies,
+        "documents": statistics.documents,
+        "documents_of_one_sentence": statistics.one_sentence,
+        "documents_without_punctuation": statistics.unpunctuated,
+        "filtered": statistics.filtered,
+        "sets": {
+            name: {"examples": len(other), "also_in_train": statistics.overlap(other)}
+            for name, other in others.items()
+        },
+        "inputs": _side(statistics.inputs),
+        "targets": _side(statistics.targets),
+    }
+
+
+def report_lines(found: Mapping[str, Any]) -> Iterator[str]:
+    def counted(label: str, count: int, of: int = found["examples"]) -> str:
+        return f"{label:32}{count:>11,}  {count / of:6.1%}"
+
+    yield f"{'Training examples':32}{found['examples']:>11,}"
+    for task, member in enumerate(found["mixture"]):
+        yield f"  of set {task:<23}{member['examples']:>11,}  {member['share']:6.1%} of each step"
+    yield counted("  duplicates of an earlier input", found["duplicates"])
+    yield counted("  targets equal to their inputs", found["targets_equal_to_inputs"])
+    if found["documents"] or found["filtered"]:
+        yield counted("  documents, with no target", found["documents"])
+        yield counted("    of one sentence", found["documents_of_one_sentence"])
+        yield counted("    without punctuation", found["documents_without_punctuation"])
+        yield counted("  filtered out in epoch 1", found["filtered"])
+    yield f"{'Skipped as empty':32}{found['skipped_empty']:>11,}"
+    yield f"{'Skipped as malformed':32}{found['skipped_bad']:>11,}"
+    for name, other in found["sets"].items():
+        yield f"{f'Examples in {name}':32}{other['examples']:>11,}"
+        yield counted("  overlap with train", other["also_in_train"], other["examples"])
+
+    sides = {"input": found["inputs"], "target": found["targets"]}
+    heads = ["min", *(f"p{percent}" for percent in _PERCENTILES[1:-1]), "max"]
+    yield f"\n{'Length in ids':14}{''.join(f'{head:>7}' for head in heads)}  truncated  unknown"
+    for name, side in sides.items():
+        lengths = "".join(f"{_length(n):>7}" for n in side["percentiles"].values())
+        yield f"{f'{name}s':14}{lengths}{side['truncated_share']:11.1%}{side['unknown_share']:9.2%}"
+    for name, side in sides.items():
+        yield f"\n{name.capitalize()} lengths"
+        tallest = max(side["histogram"].values())
+        for bounds, share in side["histogram"].items():
+            yield f"{bounds:>13} {share:6.1%} {'#' * round(_BAR_WIDTH * share / tallest)}".rstrip()
+    cover = ",".join(
+        f"max_{name}_len={_length(side['percentiles']['95'])}" for name, side in sides.items()
+    )
+    now = " and ".join(str(side["limit"]) for side in sides.values())
+    yield f"\n{cover} would cover 95% of each. They are {now}."
+
+
+def _side(lengths: Lengths) -> dict[str, Any]:
+    first, last = ((lengths.percentile(percent) - 1).bit_length() for percent in (0, 100))
+    bounds = [2**power // 2 for power in range(first, last + 2)]
+    return {
+        "limit": lengths.limit,
+        "percentiles": {str(percent): lengths.percentile(percent) for percent in _PERCENTILES},
+        "histogram": {
+            f"{low + 1}-{high}": lengths.share_between(low, high)
+            for low, high in itertools.pairwise(bounds)
+        },
+        "truncated_share": lengths.truncated_share,
+        "unknown_share": lengths.unknown_share,
+    }
+
+
+def _length(ids: int) -> str:
+    return f"{ids}{'+' * (ids >= LONGEST_MEASURED)}"

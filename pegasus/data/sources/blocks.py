@@ -1,0 +1,357 @@
+"""A `Source` is a list of files, each cut into blocks of examples that can be read in any order.
+
+One pass over a file builds its `Index`. That pass also finds a bad record before training starts,
+and decides which rows are held out.
+"""
+
+import bisect
+import contextlib
+import dataclasses
+import enum
+import functools
+import hashlib
+import io
+import itertools
+import json
+import math
+import threading
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from pegasus import files
+from pegasus.data.formats import BadFile, BadRecord, Document, Format, Row, TextPair, rows_of
+from pegasus.errors import UserError
+
+# Inputs that agree this far are the same to a model, which cuts them.
+_KEY_CHARACTERS = 4096
+
+
+class RowUse(enum.Enum):
+    KEPT = enum.auto()
+    EMPTY = enum.auto()
+    HELD_OUT = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class RowFilter:
+    skips_empty: bool = False
+    held_out_share: float = 0.0
+
+    def use_of(self, pair: TextPair) -> RowUse:
+        texts = pair[:1] if isinstance(pair, Document) else pair
+        if self.skips_empty and not all(text and not text.isspace() for text in texts):
+            return RowUse.EMPTY
+        if self.held_out_share and content_key(pair.inputs) < self.held_out_share * 2**64:
+            return RowUse.HELD_OUT
+        return RowUse.KEPT
+
+
+def content_key(text: str) -> int:
+    """Returns 64 bits that ignore case and spacing. Stored runs depend on them for their split."""
+    plain = " ".join(text[: 4 * _KEY_CHARACTERS].casefold().split())[:_KEY_CHARACTERS]
+    return int.from_bytes(hashlib.blake2b(plain.encode(), digest_size=8).digest())
+
+
+BLOCK_EXAMPLES = 128
+_HELD_OUT_BLOCK = 16  # They lie far apart, and an evaluation takes only some.
+_BLOCK_CHARACTERS = 4 * 2**20
+_MOST_SHOWN = 3
+
+
+@dataclasses.dataclass
+class BlockTable:
+    """The lists of bounds end with the end of the last block."""
+
+    offsets: list[int]
+    starts: list[int] = dataclasses.field(default_factory=lambda: [0])  # Numbers of examples.
+    checksums: list[int] = dataclasses.field(default_factory=list)  # Of the texts.
+
+    @property
+    def examples(self) -> int:
+        return self.starts[-1]
+
+
+@dataclasses.dataclass
+class Skipped:
+    empty: int = 0
+    bad: int = 0
+    reasons: list[str] = dataclasses.field(default_factory=list)  # Of the first few bad ones.
+
+
+@dataclasses.dataclass
+class Index:
+    kept: BlockTable
+    held_out: BlockTable  # Its offsets count entries of `spans`.
+    spans: list[int]  # The start and the end of each held-out record.
+    skipped: Skipped
+    fields: list[str] = dataclasses.field(default_factory=list)
+
+
+def well_formed(
+    name: str, rows: Iterable[Row], most_bad: int | None, skipped: Skipped
+) -> Iterator[TextPair | None]:
+    """Yields None for a bad record that is allowed. With no `most_bad`, none can be."""
+    for unit, number, content in rows:
+        if not isinstance(content, BadRecord):
+            yield content
+            continue
+        reason = f"{name}, {unit} {number}: {content}"
+        if isinstance(content, BadFile) or most_bad is None:
+            raise UserError(reason)
+        if skipped.bad >= most_bad:
+            raise UserError(f"{reason} {over_the_limit(most_bad)}")
+        skipped.bad += 1
+        skipped.reasons = [*skipped.reasons, reason][:_MOST_SHOWN]
+        yield None
+
+
+def over_the_limit(most_bad: int) -> str:
+    return "To skip such records, " + (
+        "raise max_bad_records." if most_bad else "set max_bad_records."
+    )
+
+
+def build_index(
+    pairs: Iterable[TextPair | None],
+    tell: Callable[[], int],
+    row_filter: RowFilter,
+    skipped: Skipped,
+    even_blocks: bool = False,
+) -> Index:
+    """`tell` gives the offset after the last pair. Blocks that are not even end early if large."""
+    start, spans = tell(), list[int]()
+    kept, held_out = (
+        _BlockBuilder(start, BLOCK_EXAMPLES, even_blocks),
+        _BlockBuilder(0, _HELD_OUT_BLOCK, False),
+    )
+    for pair in pairs:
+        end, use = tell(), pair and row_filter.use_of(pair)
+        if pair and use is RowUse.KEPT:
+            kept.add(pair, end)
+        elif pair and use is RowUse.HELD_OUT:
+            spans += start, end
+            held_out.add(pair, len(spans))
+        skipped.empty += use is RowUse.EMPTY
+        start = end
+    return Index(kept.blocks, held_out.blocks, spans, skipped)
+
+
+def _checksum(so_far: int, pair: TextPair) -> int:
+    return zlib.crc32(f"{pair.inputs}\0{pair.targets}\0".encode(), so_far)
+
+
+class _BlockBuilder:
+    def __init__(self, offset: int, size: int, even_blocks: bool) -> None:
+        self.blocks, self._size, self._even_blocks = BlockTable([offset]), size, even_blocks
+        self._examples_left = self._characters_left = 0
+
+    def add(self, pair: TextPair, end: int) -> None:
+        blocks = self.blocks
+        if not self._examples_left or (self._characters_left <= 0 and not self._even_blocks):
+            self._examples_left, self._characters_left = self._size, _BLOCK_CHARACTERS
+            blocks.offsets.append(end)
+            blocks.starts.append(blocks.examples)
+            blocks.checksums.append(0)
+        self._examples_left -= 1
+        self._characters_left -= len(pair.inputs) + len(pair.targets)
+        blocks.offsets[-1] = end
+        blocks.starts[-1] += 1
+        blocks.checksums[-1] = _checksum(blocks.checksums[-1], pair)
+
+
+@dataclasses.dataclass(eq=False)
+class DataFile:
+    name: str
+    format: Format
+    row_filter: RowFilter
+    read_spans: Callable[[Sequence[int]], bytes]  # Takes start, end, start, end and so on.
+    make_index: Callable[[], Index]
+    identity: str = ""  # If its index may be cached: changes whenever the file does.
+    stamp: str = ""  # If it is indexed late, in even blocks: stands for its content.
+
+    def __post_init__(self) -> None:
+        self._index: Index | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def index(self) -> Index:
+        """Made on first use, by whichever thread gets there first."""
+        with self._lock:
+            self._index = self._index or self.make_index()
+            return self._index
+
+    def block_at(self, example: int) -> tuple[int, range]:
+        """Returns the number of the block that holds an example, and the examples that it holds."""
+        if self.stamp:
+            number = example // BLOCK_EXAMPLES
+            return number, range(number * BLOCK_EXAMPLES, (number + 1) * BLOCK_EXAMPLES)
+        starts = self.index.kept.starts
+        number = bisect.bisect_right(starts, example) - 1
+        return number, range(*starts[number : number + 2])
+
+    def whole(self) -> "Part":
+        return Part(self, range(self.index.kept.examples))
+
+    def held_out(self) -> "DataFile":
+        """Returns those records, as if they were a file of their own."""
+        spans = self.index.spans
+
+        def gather(bounds: Sequence[int]) -> bytes:
+            return self.read_spans(spans[slice(*bounds)])
+
+        own = Index(self.index.held_out, BlockTable([0]), [], Skipped())
+        return DataFile(self.name, self.format, RowFilter(), gather, lambda: own)
+
+
+@dataclasses.dataclass(frozen=True)
+class RawBlock:
+    """A block's bytes, with all that another process needs to parse them."""
+
+    file_name: str
+    format: Format
+    row_filter: RowFilter
+    data: bytes
+    checksum: int
+    wanted: range
+    first_number: int  # In the file.
+
+    def texts(self) -> list[TextPair]:
+        contents = (row.content for row in rows_of(io.BytesIO(self.data), self.format))
+        pairs = [
+            pair
+            for pair in contents
+            if isinstance(pair, TextPair) and self.row_filter.use_of(pair) is RowUse.KEPT
+        ]
+        if not pairs or functools.reduce(_checksum, pairs, 0) != self.checksum:
+            raise UserError(
+                f"{self.file_name} changed while it was being read. Put it back, or start again "
+                "to go on with it as it is."
+            )
+        return [pairs[number] for number in self.wanted]
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    file: DataFile
+    examples: range  # Their numbers in the file.
+
+    def read(self) -> RawBlock:
+        file, blocks, examples = self.file, self.file.index.kept, self.examples
+        if examples[-1] >= blocks.examples:
+            raise UserError(
+                f"{file.name} holds only {blocks.examples:,} examples, fewer than its data "
+                "set lists. Copy or prepare it again."
+            )
+        number, held = file.block_at(examples.start)
+        data = file.read_spans(blocks.offsets[number : number + 2])
+        wanted = range(examples.start - held.start, examples[-1] + 1 - held.start, examples.step)
+        return RawBlock(
+            file.name,
+            file.format,
+            file.row_filter,
+            data,
+            blocks.checksums[number],
+            wanted,
+            examples.start,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """The examples of one file that a source uses."""
+
+    file: DataFile
+    examples: range
+
+    def blocks(self) -> Iterator[Block]:
+        rest = self.examples
+        while rest:
+            count = bisect.bisect_left(rest, self.file.block_at(rest.start)[1].stop)
+            yield Block(self.file, rest[:count])
+            rest = rest[count:]
+
+
+class Member(NamedTuple):
+    source: "Source"
+    weight: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    parts: Sequence[Part]
+    # How many files a shuffle draws on at a time, for sources too large to index up prefix.
+    files_at_once: int | None = None
+    members: Sequence[Member] = ()  # Of a mixture, whose `parts` are all of theirs.
+
+    @classmethod
+    def mixture(cls, members: Sequence[Member]) -> "Source":
+        return cls([part for member in members for part in member.source.parts], None, members)
+
+    def __len__(self) -> int:
+        return sum(len(part.examples) for part in self.parts)
+
+    def fingerprint(self) -> str:
+        """Depends on the texts and their order, and not on where or how they are stored."""
+        marks: list[object] = [
+            (part.file.stamp or part.file.index.kept.checksums, part.examples)
+            for part in self.parts
+        ]
+        marks += [(len(member.source), member.weight) for member in self.members]
+        return hashlib.sha256(repr(marks).encode()).hexdigest()[:16]
+
+    def blocks(self) -> Iterator[Block]:
+        return itertools.chain.from_iterable(part.blocks() for part in self.parts)
+
+    def texts(self) -> Iterator[TextPair]:
+        """Yields each example once, in the order of the files."""
+        for block in self.blocks():
+            yield from block.read().texts()
+
+    def first(self, count: int, spread: bool = False) -> "Source":
+        """Of a mixture, takes from each member by its weight. `spread` takes every so-manyth."""
+        if len(self) <= count:
+            return self
+        if not self.members:
+            return self.subset(len(self) // max(count, 1) if spread else 1, count)
+        taken, weight_left = {}, sum(member.weight for member in self.members)
+        # Those that run out come first, so that the others make up for them.
+        for at, (source, weight) in sorted(
+            enumerate(self.members), key=lambda m: len(m[1][0]) / m[1][1]
+        ):
+            share = min(math.ceil(count * weight / weight_left - 1e-9), count)
+            taken[at] = Member(source.first(share, spread), weight)
+            count, weight_left = count - len(taken[at].source), weight_left - weight
+        return Source.mixture([taken[at] for at in sorted(taken)])
+
+    def subset(self, shard: int, take: int | None) -> "Source":
+        """Keeps every `shard`-th example and then the first `take`, in the order of the files."""
+        parts, seen, kept = [], 0, 0
+        for part in self.parts:
+            examples = part.examples[-seen % shard :: shard]
+            if take is not None:
+                examples = examples[: take - kept]
+            if examples:
+                parts.append(Part(part.file, examples))
+            seen += len(part.examples)
+            kept += len(examples)
+        return dataclasses.replace(self, parts=parts)
+
+
+def read_index_cache(path: files.Path) -> dict[str, Index]:
+    """Returns indexes by `DataFile.identity`. It is only a cache, so a bad one is an empty one."""
+    with contextlib.suppress(OSError, ValueError, TypeError, AttributeError, KeyError):
+        entries = json.loads(path.read_bytes()) if path.exists() else {}
+        kinds = {"kept": BlockTable, "held_out": BlockTable, "skipped": Skipped}
+        return {
+            identity: Index(**entry | {name: kind(**entry[name]) for name, kind in kinds.items()})
+            for identity, entry in entries.items()
+        }
+    return {}
+
+
+def write_index_cache(path: files.Path, source: Source) -> None:
+    entries = {part.file.identity: part.file.index for part in source.parts if part.file.identity}
+    if entries and entries.keys() != read_index_cache(path).keys():
+        text = json.dumps(entries, default=vars, separators=(",", ":"))
+        files.write_atomically(path, text.encode())

@@ -1,0 +1,89 @@
+"""Our own temporary form, for examples from a file that cannot be entered in the middle."""
+
+import contextlib
+import dataclasses
+import os
+import struct
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO, ClassVar
+
+from pegasus import files
+from pegasus.data.formats import Document, TextPair
+from pegasus.data.sources.blocks import DataFile, RowFilter, Skipped, build_index
+
+_BUFFER_BYTES = 2**20
+
+
+class Spool:
+    """One nameless temporary file for all of a source's files. Even a kill leaves nothing."""
+
+    def __init__(self) -> None:
+        with spooling():
+            self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._size, self._unwritten = 0, bytearray()
+        weakref.finalize(self, self._file.close)
+
+    def add(
+        self,
+        name: str,
+        pairs: Iterable[TextPair | None],
+        row_filter: RowFilter,
+        skipped: Skipped,
+    ) -> DataFile:
+        made = build_index(self._written(pairs), lambda: self._size, row_filter, skipped)
+        return DataFile(name, Packed(), row_filter, self._read, lambda: made)
+
+    def _written(self, pairs: Iterable[TextPair | None]) -> Iterator[TextPair]:
+        packed = Packed()
+        for pair in filter(None, pairs):
+            record = packed.write(pair)
+            self._unwritten += record
+            self._size += len(record)
+            if len(self._unwritten) > _BUFFER_BYTES:
+                self._flush()
+            yield pair
+        self._flush()
+
+    def _flush(self) -> None:
+        with spooling():
+            while self._unwritten:
+                del self._unwritten[: self._file.write(self._unwritten)]
+
+    def _read(self, bounds: Sequence[int]) -> bytes:
+        """Safe to call from several threads."""
+        spans = zip(bounds[::2], bounds[1::2], strict=True)
+        return b"".join(os.pread(self._file.fileno(), end - start, start) for start, end in spans)
+
+
+# Of the input and the target, and whether there is a target.
+_LENGTHS = struct.Struct("<II?")
+
+
+@dataclasses.dataclass(frozen=True)
+class Packed:
+    unit: ClassVar[str] = "example"
+
+    def write(self, pair: TextPair) -> bytes:
+        inputs, targets = pair.inputs.encode(), pair.targets.encode()
+        return b"".join(
+            [
+                _LENGTHS.pack(len(inputs), len(targets), not isinstance(pair, Document)),
+                inputs,
+                targets,
+            ]
+        )
+
+    def split(self, stream: IO[bytes]) -> Iterator[bytes]:
+        while lengths := stream.read(_LENGTHS.size):
+            yield lengths + stream.read(sum(_LENGTHS.unpack(lengths)[:2]))
+
+    def parse(self, record: bytes) -> TextPair:
+        length, _, is_labelled = _LENGTHS.unpack_from(record)
+        middle, kind = _LENGTHS.size + length, TextPair if is_labelled else Document
+        return kind(record[_LENGTHS.size : middle].decode(), record[middle:].decode())
+
+
+def spooling() -> contextlib.AbstractContextManager[None]:
+    return files.reported(f"keep data in {tempfile.gettempdir()}", "Point TMPDIR at more room.")

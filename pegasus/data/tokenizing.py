@@ -1,0 +1,185 @@
+"""Turns texts into the ids that the model trains on, and streams them from worker processes."""
+
+import dataclasses
+import functools
+import itertools
+import logging
+from collections.abc import Iterator
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from pegasus.data import shuffling
+from pegasus.data.formats import Document, TextPair
+from pegasus.data.packing import Example
+from pegasus.data.shuffling import sample_blocks
+from pegasus.data.sources.blocks import Block, RawBlock, Source
+from pegasus.data.workers import WorkerPool
+from pegasus.errors import UserError
+from pegasus.params.schema import Params, PretrainParams
+from pegasus.text.gaps import Masked, Masker
+from pegasus.text.vocabulary import InputPrefix, Vocabulary, train_vocabulary
+
+_log = logging.getLogger(__name__)
+
+# A text, or its ids and EOS.
+Side = str | list[int]
+
+
+class Item(NamedTuple):
+    """A row, with its gaps if it is a document."""
+
+    row: TextPair
+    masked: Masked | None
+    is_filtered: bool
+
+    @property
+    def sides(self) -> tuple[Side, Side]:
+        return (self.masked.inputs, self.masked.targets) if self.masked else self.row
+
+
+@dataclasses.dataclass(frozen=True)
+class ExampleEncoder:
+    vocabulary: Vocabulary
+    max_input_len: int
+    max_target_len: int
+    prefix: InputPrefix
+    task_id: int = 0
+    masker: Masker | None = None
+    target_filter_min: int = 0
+
+    @classmethod
+    def from_params(cls, params: Params, vocabulary: Vocabulary, masks: bool = True) -> Self:
+        pretraining = params if masks and isinstance(params, PretrainParams) else None
+        return cls(
+            vocabulary,
+            params.max_input_len,
+            params.max_target_len,
+            InputPrefix.from_params(params, vocabulary),
+            params.task_id,
+            Masker(pretraining, vocabulary) if pretraining else None,
+            pretraining.pretrain_target_filter_min if pretraining else 0,
+        )
+
+    def __call__(self, inputs: Side, targets: Side) -> Example:
+        target_ids = self._ids(targets, self.max_target_len)
+        input_ids, _ = self.encode_input(inputs, len(target_ids))
+        return Example(input_ids, np.array(target_ids, np.int32))
+
+    def encode_input(self, inputs: Side, target_len: int) -> tuple[np.ndarray, bool]:
+        """Returns the ids, and whether any of the text was cut off."""
+        ids = self.prefix.ids(self.task_id, target_len) + self._ids(inputs, self.max_input_len + 2)
+        kept = self.vocabulary.cut(ids, self.max_input_len)
+        has_eos = kept[-1] == self.vocabulary.eos_id
+        return np.array(kept, np.int32), len(kept) - has_eos < len(ids) - 1
+
+    def items(self, block: RawBlock, epoch: int | None = 0) -> Iterator[Item]:
+        """Without an epoch, as in evaluation, a document's gaps do not depend on its place."""
+        for number, row in enumerate(block.texts(), block.first_number):
+            if not (self.masker and isinstance(row, Document)):
+                yield Item(row, None, is_filtered=False)
+                continue
+            masked = self.masker(row.inputs, *((0, 0) if epoch is None else (epoch, number)))
+            is_short = min(len(masked.targets), self.max_target_len) <= self.target_filter_min
+            yield Item(row, masked, is_filtered=is_short or not masked.sentences)
+
+    def kept_items(self, source: Source, epoch: int | None = None) -> Iterator[Item]:
+        """In the order of the files."""
+        for block in source.blocks():
+            yield from (item for item in self.items(block.read(), epoch) if not item.is_filtered)
+
+    def readable(self, item: Item) -> TextPair:
+        """Returns a document's input as the model gets it, and the whole text of its gaps."""
+        if not item.masked:
+            return item.row
+        inputs = self.vocabulary.decode(self(*item.sides).inputs, names_masks=True)
+        return TextPair(inputs.strip(" "), item.masked.target_text)
+
+    def _ids(self, side: Side, max_len: int) -> list[int]:
+        if isinstance(side, str):
+            return self.vocabulary.encode(side, max_len)
+        return self.vocabulary.cut(side, max_len)
+
+
+_MOST_FILTERED_IN_A_ROW = 10_000
+
+
+class ExampleReader:
+    """A context that parses and encodes blocks in worker processes."""
+
+    def __init__(self, source: Source, encoder: ExampleEncoder, parallelism: int) -> None:
+        self._source = source
+        self._pool = WorkerPool(functools.partial(_encode_block, encoder), parallelism)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.close()
+
+    def shuffled(self, seed: int, position: int) -> Iterator[Example]:
+        """Repeats for ever, leaving out the first `position` rows without reading them."""
+        return (example for _, example in self.with_positions(seed, position))
+
+    def with_positions(self, seed: int, position: int) -> Iterator[tuple[int, Example]]:
+        """Yields each example with the position after it. A row that is filtered has one too."""
+        last = position
+        for after, example in enumerate(self._rows(seed, position), position + 1):
+            if example:
+                last = after
+                yield after, example
+            elif after - last >= _MOST_FILTERED_IN_A_ROW:
+                raise UserError(
+                    f"{_MOST_FILTERED_IN_A_ROW:,} rows in a row gave no example. Lower "
+                    "pretrain_target_filter_min, and check the data with `pegasus data`."
+                )
+
+    def _rows(self, seed: int, position: int) -> Iterator[Example | None]:
+        if not (members := self._source.members):
+            return self._of_task(self._source, 0, seed, position)
+        given, turns = shuffling.mixture_order(
+            [member.weight for member in members], seed, position
+        )
+        streams = [
+            self._of_task(member.source, task, seed, given[task])
+            for task, member in enumerate(members)
+        ]
+        return (next(streams[task]) for task in turns)
+
+    def _of_task(
+        self, source: Source, task: int, seed: int, position: int
+    ) -> Iterator[Example | None]:
+        windows, upcoming = itertools.tee(shuffling.windows_from(source, seed, position))
+        loaders = (
+            functools.partial(_load, block, task, window.epoch)
+            for window in upcoming
+            for block in window.blocks
+        )
+        encoded = self._pool.map(loaders, ahead=shuffling.WINDOW_BLOCKS // 2)
+        for window in windows:
+            examples = [example for _ in window.blocks for example in next(encoded)]
+            yield from (examples[number] for number in window.order)
+
+
+def _load(block: Block, task: int, epoch: int) -> tuple[RawBlock, int, int]:
+    return block.read(), task, epoch
+
+
+def _encode_block(encoder: ExampleEncoder, work: tuple[RawBlock, int, int]) -> list[Example | None]:
+    block, task, epoch = work
+    encoder = dataclasses.replace(encoder, task_id=task)
+    return [
+        None if item.is_filtered else encoder(*item.sides) for item in encoder.items(block, epoch)
+    ]
+
+
+def new_vocabulary(source: Source, params: Params) -> Vocabulary:
+    _log.info("Training a vocabulary of up to %d pieces.", params.vocab_size)
+    texts = (
+        text
+        for block in sample_blocks(source, params.seed)
+        for row in block.texts()
+        for text in row
+    )
+    model = train_vocabulary(texts, params.vocab_size, params.encoder_type).model
+    return Vocabulary.parse(model, params, "The new vocabulary")

@@ -1,0 +1,204 @@
+"""What `evaluate` and `continuous_eval` do: score checkpoints, and file the results."""
+
+import logging
+import time
+from collections.abc import Iterator, Mapping, Sequence
+
+from pegasus import files
+from pegasus.backend.device import Device
+from pegasus.checkpoints import store
+from pegasus.checkpoints.hub import is_hub_model
+from pegasus.checkpoints.loading import TrainedModel
+from pegasus.checkpoints.run_directory import RunDirectory
+from pegasus.checkpoints.store import DamagedCheckpoint, step_in_name
+from pegasus.checkpoints.tensorboard import TensorBoardWriter
+from pegasus.errors import UserError
+from pegasus.evaluation import metrics, report, sets
+from pegasus.evaluation.evaluator import Evaluation, Evaluator
+from pegasus.evaluation.outputs import ScoreFiles, format_samples, tensorboard_values
+from pegasus.evaluation.selector import CheckpointSelector
+from pegasus.evaluation.sets import EvalSet
+from pegasus.params.schema import Params
+
+_log = logging.getLogger(__name__)
+
+
+class EvaluationJob:
+    """Serves every checkpoint that has the params of the first. Files are optional."""
+
+    def __init__(
+        self, first: TrainedModel, device: Device, score_files: ScoreFiles | None, dumps: bool
+    ) -> None:
+        self._evaluator = Evaluator(first, device)
+        self._files, self._dumps = score_files, dumps
+        self._tensorboard = TensorBoardWriter(score_files.directory) if score_files else None
+
+    def evaluate(self, trained: TrainedModel, dataset: EvalSet, tag: str) -> Evaluation:
+        _log.info(
+            f"Evaluating %s on {len(dataset.source):,} examples of %s.", trained, dataset.pattern
+        )
+        if self._files and self._tensorboard:
+            with self._files.dumps(trained.step, tag, self._dumps) as dump:
+                evaluation = self._evaluator.evaluate(trained, dataset, dump)
+                samples = evaluation.sample.samples() if self._dumps else ()
+                self._tensorboard.write(
+                    tag, trained.step, tensorboard_values(evaluation.scores, samples)
+                )
+            self._files.write_scores(evaluation, tag)
+        else:
+            evaluation = self._evaluator.evaluate(trained, dataset)
+        if self._dumps:
+            _log.info(format_samples(evaluation))
+        _log.info(evaluation.counts.describe(trained.params))
+        return evaluation
+
+    def measure(self, trained: TrainedModel, dataset: EvalSet) -> Mapping[str, float]:
+        """Takes only the figures that need no decoding."""
+        return self._evaluator.likelihood.measure(trained.weights, dataset.source)
+
+    def plot(self, name: str, step: int, figures: Mapping[str, float]) -> None:
+        if self._files and self._tensorboard:
+            with self._files.writing():
+                self._tensorboard.write(name, step, tensorboard_values(figures))
+
+    def write_report(
+        self,
+        trained: TrainedModel,
+        evaluations: Sequence[Evaluation],
+        tag: str,
+        output: files.Output | None = None,
+    ) -> None:
+        """Without an `output`, only if dumps are wanted, since it holds the texts too."""
+        if not output and self._files and self._dumps:
+            path = self._files.path("report", trained.step, tag, "html")
+            output = files.Output(str(path), "--report")
+        if not output:
+            return
+        charts = report.charts_of_run(trained.run, self._files, evaluations) if self._files else []
+        output.write(report.render(str(trained), evaluations, charts))
+        _log.info("The report is %s.", output.path)
+
+    def close(self) -> None:
+        if self._tensorboard:
+            self._tensorboard.close()
+
+
+_POLL_SECONDS = 1
+
+
+class ContinuousEvaluator:
+    def __init__(
+        self, selector: CheckpointSelector, device: Device, eval_sets: list[str], dumps: bool
+    ) -> None:
+        self._selector, self._device, self._entries, self._dumps = (
+            selector,
+            device,
+            eval_sets,
+            dumps,
+        )
+        self._run = RunDirectory(files.user_path(selector.model_dir))
+        is_one = is_hub_model(selector.model_dir) or store.exists(self._run.path)
+        if is_one or self._run.path.is_file():
+            raise UserError(f"{selector.model_dir} is no directory. Set --model_dir to the run's.")
+        self._files = ScoreFiles(selector.output_directory(self._run.path))
+        self._files.check_writable()
+        self._params: Params | None = None
+        self._job: EvaluationJob | None = None
+        self._sets: dict[str, sets.EvalSet] = {}
+        self._complained_of: files.Path | None = None
+
+    def follow(self, min_interval_secs: float, timeout_secs: float) -> Iterator[Evaluation]:
+        """Ends after the run's last checkpoint. `timeout_secs` of 0 waits for ever."""
+        _log.info("Watching %s.", self._run.path)
+        seen, idle_since = None, time.monotonic()
+        while True:
+            began = time.monotonic()
+            # Asked once, so that all that follows is about one checkpoint.
+            prefix = self._run.checkpoints.newest()
+            # It can become the last after it was scored, by an early stop.
+            is_last = prefix is not None and self._is_last(prefix)
+            if prefix and (prefix != seen or is_last) and (trained := self._open(prefix, is_last)):
+                yield from self._evaluate(trained, is_last)
+                # Asked again, in case a trainer has since been started that takes the run further.
+                if is_last and self._is_last(prefix):
+                    _log.info(
+                        "The run ends at step %d. Start again if it is taken further.", trained.step
+                    )
+                    return
+                del trained
+                seen, idle_since = prefix, time.monotonic()
+                time.sleep(max(began + min_interval_secs - idle_since, 0))
+            elif timeout_secs and time.monotonic() - idle_since > timeout_secs:
+                raise UserError(
+                    f"{self._run.path} has had no new checkpoint for {timeout_secs:g} s, and its "
+                    "run is not over. Check the trainer, or raise --timeout_secs."
+                )
+            else:
+                time.sleep(_POLL_SECONDS)
+
+    def close(self) -> None:
+        if self._job:
+            self._job.close()
+
+    def _is_last(self, prefix: files.Path) -> bool:
+        ends = [self._selector.params_at(prefix).train_steps, self._run.last_step()]
+        return any(end and (step_in_name(prefix) or 0) >= end for end in ends)
+
+    def _open(self, prefix: files.Path, is_last: bool) -> TrainedModel | None:
+        """Returns None for a checkpoint that is gone, or that may still be being copied."""
+        try:
+            return self._selector.open(prefix, self._device)
+        except DamagedCheckpoint as error:
+            deleted = not store.exists(prefix)
+            if is_last and not deleted:
+                raise
+            if prefix != self._complained_of:
+                _log.warning(f"{prefix} was deleted before it could be read." if deleted else error)
+            self._complained_of = prefix
+            return None
+
+    def _evaluate(self, trained: TrainedModel, is_last: bool) -> Iterator[Evaluation]:
+        job, step, cap = self._job_for(trained), trained.step, trained.params.eval_max_predictions
+        watched = [self._sets[name] for name in sets.parse(self._entries)]
+        unscored = [
+            dataset.capped(cap)
+            for dataset in watched
+            if not self._files.has_scores(
+                trained, dataset.capped(cap), f"eval_decode_{dataset.name}"
+            )
+        ]
+        if unscored and "train" in self._sets and self._sets["train"] not in watched:
+            job.plot("eval_train", step, job.measure(trained, self._sets["train"].capped(cap)))
+        for dataset in unscored:
+            evaluation = job.evaluate(trained, dataset, f"eval_decode_{dataset.name}")
+            job.plot(
+                f"eval_{dataset.name}", step, {n: evaluation.scores[n] for n in metrics.LIKELIHOOD}
+            )
+            yield evaluation
+        final = {
+            f"eval_decode_final_{s.name}": s
+            for s in self._sets.values()
+            if s.name == "test" or s in watched
+        }
+        if is_last and not all(self._files.has_scores(trained, s, tag) for tag, s in final.items()):
+            evaluations = []
+            for tag, dataset in final.items():
+                evaluations.append(job.evaluate(trained, dataset, tag))
+                yield evaluations[-1]
+            job.write_report(trained, evaluations, "eval_decode_final")
+
+    def _job_for(self, trained: TrainedModel) -> EvaluationJob:
+        """A trainer that is started again may have other params."""
+        if not self._job or trained.params != self._params:
+            self.close()
+            self._params = params = trained.params
+            opened = sets.open_all(self._entries, params)
+            for name in ("train", "test"):
+                if name not in sets.parse(self._entries) and getattr(params, f"{name}_pattern"):
+                    try:
+                        opened = sets.open_all([name], params) + opened
+                    except UserError as error:
+                        _log.warning("Leaving the %s set out: %s", name, error)
+            self._sets = {dataset.name: dataset for dataset in opened}
+            self._job = EvaluationJob(trained, self._device, self._files, self._dumps)
+        return self._job

@@ -1,0 +1,264 @@
+"""The scores of a summary, their statistics over a set, and the original's text_metrics file.
+
+docs/evaluation.md says what each score means.
+"""
+
+import array
+import collections
+import contextlib
+import functools
+import importlib.metadata
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from pegasus import files
+from pegasus.errors import UserError
+from pegasus.text import words
+
+ROUGE_TYPES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
+COMBINED_ROUGE = "rouge-combined"
+
+# T is the target, P the prediction and R their ratio; for ROUGE, R and P are recall and precision.
+ROUGE = [f"{kind}-{part}" for kind in ROUGE_TYPES for part in "RPF"]
+REPETITION = [f"regs{kind}-{side}-token" for kind in ("1", "2", "3", "TCR") for side in "TP"]
+LENGTH = [f"{unit}-{side}" for unit in ("char", "word") for side in "TPR"]
+EXTRACTION = [f"{kind}-{side}" for kind in ("coverage", "density") for side in "TP"]
+LEAD = [f"lead-{kind}-F" for kind in ROUGE_TYPES]
+
+ORIGINAL = [*ROUGE, "bleu", *REPETITION, *LENGTH]
+ADDED = [*EXTRACTION, "empty-P", *LEAD]
+LIKELIHOOD = ["loss", "perplexity", "token_accuracy"]
+ALL = [*LIKELIHOOD, COMBINED_ROUGE, *ORIGINAL, *ADDED]
+
+HIGHER_IS_BETTER = {*ROUGE, COMBINED_ROUGE, "bleu", "token_accuracy"}
+LOWER_IS_BETTER = {"loss", "perplexity", "empty-P", *(n for n in REPETITION if "-P-" in n)}
+
+
+def combined_rouge(scores: Mapping[str, float]) -> float:
+    """What the original ranks checkpoints by."""
+    return scores["rouge1-F"] + 2 * scores["rouge2-F"] + scores["rougeL-F"]
+
+
+_BLEU = {"tokenize": "intl", "smooth_method": "exp", "lowercase": False, "effective_order": True}
+
+
+class _Tokenizer:
+    """rouge-score's own, which sees only a-z and 0-9, or one that agrees with it on those."""
+
+    def __init__(self, unicode: bool) -> None:
+        # Late, because NLTK takes seconds to import, and many runs score nothing.
+        from nltk.stem import porter
+        from rouge_score import tokenize
+
+        self._unicode, self._ascii_words = unicode, tokenize.tokenize
+        # Stemming is most of the cost of ROUGE.
+        self.stem = functools.lru_cache(maxsize=2**16)(porter.PorterStemmer().stem)
+
+    def tokenize(self, text: str) -> list[str]:
+        if not self._unicode:
+            return list(self._ascii_words(text, self))
+        return [self.stem(w) if w.isascii() and len(w) > 3 else w for w in words.words(text)]
+
+
+class TextScorer:
+    def __init__(self, rouge_tokenizer: str) -> None:
+        import sacrebleu
+        from rouge_score import rouge_scorer
+
+        self._rouge_tokenizer = rouge_tokenizer
+        self._rouge = {
+            unicode: rouge_scorer.RougeScorer(ROUGE_TYPES, tokenizer=_Tokenizer(unicode))
+            for unicode in (False, True)
+        }
+        self._bleu = sacrebleu.BLEU(**_BLEU)  # type: ignore[arg-type]
+
+    def uses_unicode(self, target: str) -> bool:
+        """Looks at the reference alone, so every system is scored on the same terms."""
+        if self._rouge_tokenizer == "auto":
+            return words.non_latin_share(target) >= 0.5
+        return self._rouge_tokenizer == "unicode"
+
+    def score(self, document: str, target: str, prediction: str) -> dict[str, float]:
+        """Returns `names.ORIGINAL` and `names.ADDED`."""
+        unicode = self.uses_unicode(target)
+        scores: dict[str, float] = {"empty-P": float(not prediction.strip())}
+        for kind, rouge in self._rouge[unicode].score(target, prediction).items():
+            scores |= {f"{kind}-{part}": value for part, value in zip("PRF", rouge, strict=True)}
+        for kind, rouge in self._rouge[unicode].score(target, lead(document, target)).items():
+            scores[f"lead-{kind}-F"] = rouge.fmeasure
+
+        texts = {"T": target, "P": prediction}
+        spaced = {side: words.spaced(text) if unicode else text for side, text in texts.items()}
+        scores["bleu"] = self._bleu.corpus_score([spaced["P"]], [[spaced["T"]]]).score
+        document_words = words.words(document)
+        for side, text in texts.items():
+            split = spaced[side].split()
+            scores |= {f"char-{side}": len(text), f"word-{side}": len(split)}
+            scores |= {f"regs{n}-{side}-token": ngram_share(split, n) for n in (1, 2, 3)}
+            scores[f"regsTCR-{side}-token"] = consecutive_share(split)
+            copied = coverage_and_density(document_words, words.words(text))
+            scores[f"coverage-{side}"], scores[f"density-{side}"] = copied
+        for unit in ("char", "word"):
+            length = scores[f"{unit}-T"]
+            scores[f"{unit}-R"] = scores[f"{unit}-P"] / length if length else 0.0
+        return scores
+
+
+def lead(document: str, target: str) -> str:
+    """The baseline: as many of the input's first sentences as the reference has."""
+    return "\n".join(words.sentences(document)[: max(len(words.sentences(target)), 1)])
+
+
+def scorer_settings(rouge_tokenizer: str) -> dict[str, Any]:
+    return {
+        "rouge": {"tokenizer": rouge_tokenizer, "stemmer": "porter", "sentence_end": "\n"},
+        "bleu": {"average": "examples", **_BLEU},
+    }
+
+
+def library_versions() -> dict[str, str]:
+    return {name: importlib.metadata.version(name) for name in ("rouge-score", "nltk", "sacrebleu")}
+
+
+def coverage_and_density(document: Sequence[str], summary: Sequence[str]) -> tuple[float, float]:
+    """Measures how much of a summary is copied from its input (Grusky, Naaman and Artzi, 2018).
+
+    Returns the share of words in copied fragments, and a word's mean fragment length.
+    """
+    # As one string, so that the search for a fragment runs in C.
+    text = f" {' '.join(document)} "
+    lengths, start = [], 0
+    while start < len(summary):
+        end, found_at = start, 0
+        while end < len(summary):
+            found_at = text.find(f" {' '.join(summary[start : end + 1])} ", found_at)
+            if found_at < 0:
+                break
+            end += 1
+        lengths.append(end - start)
+        start = max(end, start + 1)
+    count = max(len(summary), 1)
+    return sum(lengths) / count, sum(length**2 for length in lengths) / count
+
+
+def ngram_share(words: Sequence[str], size: int) -> float:
+    """Returns the share of n-grams that occur more than once."""
+    counts = collections.Counter(
+        tuple(words[at : at + size]) for at in range(len(words) - size + 1)
+    )
+    return sum(count for count in counts.values() if count > 1) / max(counts.total(), 1)
+
+
+def consecutive_share(words: Sequence[str]) -> float:
+    """Returns the share of words in back-to-back repeats, counted as the original counts them."""
+    words = tuple(words)
+    marked: set[int] = set()
+    known: set[Sequence[str]] = set()
+    for period in range(1, len(words) // 2 + 1):
+        start = 0
+        while start <= len(words) - 2 * period:
+            if known and words[start : start + period] in known:
+                start += period
+                continue
+            end = start + period
+            while end < len(words) and words[end] == words[end - period]:
+                end += 1
+            copies, extra = divmod(end - start, period)
+            if copies > 1:
+                marked.update(range(start, end))
+                known.update(
+                    words[at : at + count * period]
+                    for count in range(1, copies)
+                    for at in range(start, start + extra + 1)
+                )
+            start = max(start, end - period) + 1
+    return len(marked) / max(len(words), 1)
+
+
+RESAMPLES = 1000
+_COLUMNS = [*ORIGINAL, *ADDED]
+
+
+class ScoreTable:
+    """The scores of every example of a set, and their statistics."""
+
+    def __init__(self) -> None:
+        self._values = array.array("d")
+
+    def add(self, scores: Mapping[str, float]) -> None:
+        self._values.extend(scores[name] for name in _COLUMNS)
+
+    def column(self, name: str) -> np.ndarray:
+        return self._rows()[:, _COLUMNS.index(name)]
+
+    def means(self) -> dict[str, float]:
+        return dict(zip(_COLUMNS, self._rows().mean(axis=0).tolist(), strict=True))
+
+    def intervals(self, seed: int) -> dict[str, list[float]]:
+        """Returns the 2.5th and 97.5th percentiles of each mean over resampled sets."""
+        rows, rng = self._rows(), np.random.default_rng(seed)
+        count = len(rows)
+        means = [
+            np.bincount(rng.integers(count, size=count), minlength=count) @ rows / count
+            for _ in range(RESAMPLES)
+        ]
+        return dict(
+            zip(_COLUMNS, np.percentile(means, [2.5, 97.5], axis=0).T.tolist(), strict=True)
+        )
+
+    def _rows(self) -> np.ndarray:
+        return np.frombuffer(self._values).reshape(-1, len(_COLUMNS))
+
+
+_BIN_WIDTHS = {"char": 20, "word": 5}
+_RATIO_BIN_WIDTH = 0.1
+
+
+def format_text_metrics(table: ScoreTable, intervals: Mapping[str, Sequence[float]]) -> str:
+    means = table.means()
+
+    def line(name: str) -> str:
+        low, high = intervals[name]
+        return f"{name},{low:.6f},{means[name]:.6f},{high:.6f}"
+
+    histograms = [
+        f"{unit}-hist-{side},"
+        + histogram(table.column(f"{unit}-{side}"), _RATIO_BIN_WIDTH if side == "R" else width)
+        for unit, width in _BIN_WIDTHS.items()
+        for side in "TPR"
+    ]
+    # Our own lines come last, so that each of the original's keeps its number.
+    return "\n".join([*map(line, ORIGINAL), *histograms, *map(line, ADDED), ""])
+
+
+def histogram(values: np.ndarray, width: float) -> str:
+    def bound(number: int) -> str:
+        return f"{number * width:.{0 if isinstance(width, int) else 2}f}"
+
+    def label(number: int) -> str:
+        if number <= 1:
+            return f"(0, {bound(1)})" if number else "[0]"
+        return f"[{bound(number - 1)}, {bound(number)})"
+
+    # Rounded first, or 0.3 / 0.1 would fall short of 3.
+    bins = np.where(values > 0, np.floor(np.round(values / width, 9)) + 1, 0).astype(int)
+    numbers, counts = np.unique(bins, return_counts=True)
+    return "".join(
+        f"{label(n)}: {c / len(values):.4f}, " for n, c in zip(numbers, counts, strict=True)
+    )
+
+
+def read_text_metrics(path: files.Path) -> dict[str, float]:
+    """Returns the middle values of a file of ours or of the original's."""
+    with files.reported(f"read {path}", "Check its permissions."):
+        lines = path.read_bytes().decode("utf-8-sig", "replace").splitlines()
+    scores = {}
+    for line in lines:
+        with contextlib.suppress(ValueError):  # A histogram.
+            name, _, middle, _ = line.split(",")
+            scores[name] = float(middle)
+    if not scores.keys() >= {"rouge1-F", "rouge2-F", "rougeL-F"}:
+        raise UserError(f"{path} has no ROUGE scores. Remove it, or evaluate that step again.")
+    return scores

@@ -1,0 +1,176 @@
+"""Writes an evaluation as files, as lines for a terminal, and as values for TensorBoard."""
+
+import contextlib
+import dataclasses
+import json
+import re
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from pegasus import files
+from pegasus.checkpoints.loading import TrainedModel
+from pegasus.checkpoints.store import commit_file
+from pegasus.evaluation import metrics
+from pegasus.evaluation.evaluator import (
+    Evaluation,
+    ScoredExample,
+    are_comparable,
+    clipped,
+    score_settings,
+)
+from pegasus.evaluation.sets import EvalSet
+from pegasus.terminal import one_line
+
+_LIKE_A_SEPARATOR = re.compile(r"(?<![^\n\r])(?=-----:\d)")
+
+
+@dataclasses.dataclass(frozen=True)
+class ScoreFiles:
+    directory: files.Path
+
+    def path(self, kind: str, step: int, tag: str, extension: str = "txt") -> files.Path:
+        return self.directory / f"{kind}-{step}-{tag}.{extension}"
+
+    def writing(self) -> contextlib.AbstractContextManager[None]:
+        return files.reported(
+            f"write to {self.directory}", "Set --eval_dir to a writable directory with room."
+        )
+
+    def check_writable(self) -> None:
+        with self.writing():
+            files.check_writable(self.directory)
+
+    @contextlib.contextmanager
+    def dumps(
+        self, step: int, tag: str, enabled: bool
+    ) -> Iterator[Callable[[ScoredExample], None]]:
+        """Yields a function that adds a example. The files appear only if the block succeeds."""
+        with self.writing(), contextlib.ExitStack() as stack:
+            self.directory.mkdir(parents=True, exist_ok=True)
+            kinds = ("inputs", "targets", "predictions") if enabled else ()
+            opened = {
+                k: stack.enter_context(files.replacing(self.path(k, step, tag))) for k in kinds
+            }
+
+            def add(example: ScoredExample) -> None:
+                texts = {
+                    "inputs": f"[0]:\n{example.inputs}",
+                    "targets": example.targets,
+                    "predictions": example.prediction.text,
+                }
+                for kind, file in opened.items():
+                    text = _LIKE_A_SEPARATOR.sub(" ", texts[kind])
+                    file.write(f"-----:{example.number}\n{text}\n".encode())
+
+            yield add
+
+    def write_scores(self, evaluation: Evaluation, tag: str) -> None:
+        """text_metrics comes last, so that where it stands the rest does too."""
+        lines = metrics.format_text_metrics(evaluation.table, evaluation.intervals)
+        results = files.json_text({evaluation.dataset.name: evaluation.results()})
+        with self.writing():
+            files.write_atomically(
+                self.path("results", evaluation.step, tag, "json"), results.encode()
+            )
+            files.write_atomically(self.path("text_metrics", evaluation.step, tag), lines.encode())
+
+    def has_scores(self, trained: TrainedModel, dataset: EvalSet, tag: str) -> bool:
+        """Not those of other settings, nor of an earlier checkpoint of the same name."""
+        wanted = score_settings(trained.params, dataset, trained.averaged)
+        lines = self.path("text_metrics", trained.step, tag)
+        results = self.path("results", trained.step, tag, "json")
+        checkpoint = commit_file(trained.run.checkpoints.at(trained.step))
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            if lines.stat().mtime >= checkpoint.stat().mtime:
+                with results.open("rb") as file:
+                    stored = json.load(file)[dataset.name]["settings"]
+                return are_comparable(stored, wanted)
+        return False
+
+    def earlier_results(self) -> Iterable[dict[str, Any]]:
+        """Yields the results filed here. They only feed curves, so a bad file is passed over."""
+        for path in files.named(self.directory, "results-*.json"):
+            with contextlib.suppress(OSError, ValueError):
+                yield json.loads(path.read_bytes())
+
+
+def format_headline(evaluation: Evaluation) -> str:
+    scores = evaluation.scores
+    rouge, lead = (
+        "/".join(f"{100 * scores[f'{who}{kind}-F']:.2f}" for kind in metrics.ROUGE_TYPES[:3])
+        for who in ("", "lead-")
+    )
+    return f"{_title(evaluation)}: loss {scores['loss']:.4f}  ROUGE-1/2/L {rouge}  (lead {lead})"
+
+
+def format_samples(evaluation: Evaluation) -> str:
+    return "\n".join(
+        f"  {title:10} {clipped(one_line(text), 160)}"
+        for example in evaluation.sample.samples()
+        for title, text in [
+            ("Input:", example.inputs),
+            ("Reference:", example.targets),
+            ("Summary:", example.prediction.text),
+        ]
+    )
+
+
+def format_table(evaluation: Evaluation) -> str:
+    scores = evaluation.scores
+    lines = [_title(evaluation), f"  {'':10} {'model':>6}  {'95% interval':>13}  {'lead':>6}"]
+    for kind in metrics.ROUGE_TYPES:
+        low, high = evaluation.intervals[f"{kind}-F"]
+        model, lead = 100 * scores[f"{kind}-F"], 100 * scores[f"lead-{kind}-F"]
+        interval = f"{100 * low:.2f}-{100 * high:.2f}"
+        lines.append(
+            f"  {kind.replace('rouge', 'ROUGE-'):10} {model:6.2f}  {interval:>13}  {lead:6.2f}"
+        )
+    lines.append(
+        f"  BLEU {scores['bleu']:.2f}, loss {scores['loss']:.4f}, perplexity "
+        f"{scores['perplexity']:.4g}, token accuracy {scores['token_accuracy']:.1%}"
+    )
+    lines.append(
+        f"  {scores['word-P']:.1f} words a summary ({scores['word-T']:.1f} a reference), "
+        f"{scores['coverage-P']:.0%} of them from the input; {scores['empty-P']:.1%} are empty"
+    )
+    return "\n".join(lines)
+
+
+def _title(evaluation: Evaluation) -> str:
+    dataset = evaluation.dataset
+    count, available = len(dataset.source), dataset.available
+    extent = f"{count:,}" if count == available else f"{count:,} of {available:,}"
+    return f"{dataset.name} at step {evaluation.step}, {extent} examples"
+
+
+_TAGS = {
+    "loss": "loss",
+    "perplexity": "metrics/perplexity_pad_masked",
+    "token_accuracy": "metrics/accuracy_pad_masked",
+}
+
+
+def tensorboard_values(
+    scores: Mapping[str, float], samples: Sequence[ScoredExample] = ()
+) -> dict[str, float | str]:
+    tags = (_TAGS.get(name, f"text_eval/{name.removesuffix('-token')}") for name in scores)
+    texts = {f"samples/{example.number}": _markdown(example) for example in samples}
+    return {**dict(zip(tags, scores.values(), strict=True)), **texts}
+
+
+def _markdown(example: ScoredExample) -> str:
+    texts = {
+        "Input": example.inputs,
+        "Reference": example.targets,
+        "Summary": example.prediction.text,
+    }
+    # Indented, a text is a code block, in which Markdown and HTML mean nothing.
+    return "\n\n".join(
+        f"**{title}**\n\n" + textwrap.indent("\n".join(_lines(text)), "    ", lambda line: True)
+        for title, text in texts.items()
+    )
+
+
+def _lines(text: str) -> list[str]:
+    return [part for line in clipped(text, 1000).splitlines() for part in textwrap.wrap(line, 100)]

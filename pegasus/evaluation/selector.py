@@ -1,0 +1,122 @@
+"""Which checkpoint a user means, and with which params."""
+
+import copy
+import dataclasses
+import logging
+import re
+import time
+
+from pegasus import files
+from pegasus.backend.device import Device
+from pegasus.checkpoints.hub import is_hub_model
+from pegasus.checkpoints.hub.model import HubModel
+from pegasus.checkpoints.loading import TrainedModel, saved_params
+from pegasus.checkpoints.run_directory import RunDirectory
+from pegasus.checkpoints.store import find_checkpoint, step_in_name
+from pegasus.errors import UserError
+from pegasus.evaluation import metrics
+from pegasus.params import overrides, registry
+from pegasus.params.config import Config
+from pegasus.params.schema import Params
+
+_log = logging.getLogger(__name__)
+
+POLL_SECONDS = 10
+# What continuous_eval writes, and then what evaluate does.
+_DEV_SCORES = (
+    "text_metrics-*-eval_decode_dev.txt",
+    "text_metrics-*-.dev.full.txt",
+    "text_metrics-*-.dev.txt",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointSelector:
+    """Each field is the flag of the same name."""
+
+    model_dir: str
+    params: str | None = None
+    param_overrides: str | None = None
+    best: bool = False
+    averaged: bool | None = None
+    text_metrics_pattern: str | None = None
+    eval_dir: str | None = None
+    config: Config = dataclasses.field(default_factory=Config)
+
+    def find(self) -> files.Path | HubModel:
+        if is_hub_model(self.model_dir):
+            if self.best:
+                raise UserError(f"{self.model_dir} has only one set of weights. Remove --best.")
+            return HubModel(self.model_dir)
+        newest = find_checkpoint(self.model_dir, "--model_dir")
+        if not self.best:
+            return newest
+        run = RunDirectory(files.user_path(self.model_dir))
+        if not run.path.is_dir():
+            raise UserError(f"--best chooses within a directory. Set --model_dir={newest.parent}.")
+        kept = None if self.text_metrics_pattern else run.best_checkpoint()
+        scored = max((line["step"] for line in run.evaluations.read()), default=0)
+        if kept and 0 < scored < (step_in_name(newest) or 0):
+            _log.warning(
+                "This is the best up to step %d. Later steps have not been scored.", scored
+            )
+        return kept or self._best_by_text_metrics(run)
+
+    def wait(self) -> None:
+        """Returns once there is the checkpoint, which with `best` means one with scores."""
+        said = False
+        while True:
+            try:
+                self.find()
+                return
+            except UserError as error:
+                if not said:
+                    _log.info("Waiting for a checkpoint. %s", error)
+                said = True
+                time.sleep(POLL_SECONDS)
+
+    def params_at(self, place: files.Path | HubModel) -> Params:
+        """Returns the named set, or else the run's own params, with the changes on top."""
+
+        def of_the_run(changes: str) -> Params:
+            if isinstance(place, HubModel):
+                return overrides.apply(copy.copy(place.params), changes)
+            return overrides.apply(saved_params(RunDirectory(place.parent)), changes)
+
+        name = self.params or self.config.base
+        base = registry.get_params(name) if name else of_the_run
+        return self.config.resolve(base, self.param_overrides).for_evaluation()
+
+    def open(self, place: files.Path | HubModel, device: Device | None = None) -> TrainedModel:
+        return TrainedModel.open(place, self.params_at(place), self.averaged, device)
+
+    def output_directory(self, model_dir: files.Path) -> files.Path:
+        return files.user_path(self.eval_dir) if self.eval_dir else model_dir
+
+    def _best_by_text_metrics(self, run: RunDirectory) -> files.Path:
+        directory = self.output_directory(run.path)
+        patterns = [self.text_metrics_pattern] if self.text_metrics_pattern else _DEV_SCORES
+        found: list[files.Path] = next(
+            filter(None, (files.named(directory, p) for p in patterns)), []
+        )
+        scores = {
+            int(step[1]): metrics.combined_rouge(metrics.read_text_metrics(file))
+            for file in found
+            if (step := re.search(r"-(\d+)-", file.name))
+        }
+        if not scores:
+            raise UserError(
+                f"--best needs scores, and {directory} has none ({patterns[0]}). Train with "
+                "--eval_every_steps, run evaluate or continuous_eval, or remove --best."
+            )
+        ranked = sorted(scores, key=lambda step: (-scores[step], step))
+        left = [step for step in ranked if run.checkpoints.has(step)]
+        if not left:
+            raise UserError(
+                f"Every checkpoint of {run.path} that was scored has been deleted. Remove --best."
+            )
+        if left[0] != ranked[0]:
+            _log.warning(
+                "Step %d scored best but was deleted, so step %d it is.", ranked[0], left[0]
+            )
+        return run.checkpoints.at(left[0])

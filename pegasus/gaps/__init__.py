@@ -1,1 +1,0 @@
-"""Gap-sentence generation: turns a document into an input with gaps, and their text."""

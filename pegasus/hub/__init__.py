@@ -1,1 +1,0 @@
-"""Models as transformers stores them. None of this imports PyTorch or transformers."""

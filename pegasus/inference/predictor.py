@@ -1,0 +1,286 @@
+"""Turns texts into summaries: batches them by length, runs the search, and restores the order."""
+
+import dataclasses
+import functools
+import itertools
+import logging
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, overload
+
+import numpy as np
+
+from pegasus import backend
+from pegasus.backend import ops
+from pegasus.backend.device import Device, DevicePool
+from pegasus.backend.ops import Spec, Tensor
+from pegasus.checkpoints.loading import TrainedModel
+from pegasus.data.packing import bucket_size
+from pegasus.data.tokenizing import ExampleEncoder, Side
+from pegasus.errors import UserError
+from pegasus.inference.search import Search, SearchSettings, State
+from pegasus.models.architectures import for_device
+from pegasus.models.interface import Cache, Weights, weight_signature
+from pegasus.params.schema import Params
+
+_log = logging.getLogger(__name__)
+
+# Sorting so many by length leaves little padding, and still lets the results flow.
+_BATCHES_AT_ONCE = 32
+_MEMORY_FIX = "Lower micro_batch_size, beam_size, max_input_len or max_decode_len."
+
+
+class Prediction(NamedTuple):
+    text: str
+    input_truncated: bool
+    hit_length_cap: bool
+
+
+class Predictor:
+    """Serves any weights of the model that it was made for."""
+
+    def __init__(self, trained: TrainedModel, device: Device) -> None:
+        params = trained.params
+        _warn_of_idle_params(params)
+        self._vocabulary = trained.vocabulary
+        self._encoder = ExampleEncoder.from_params(params, trained.vocabulary, masks=False)
+        self._asked_length = params.asked_length
+        if params.length_bucket_size and not params.bucket_decode_len:
+            _log.info("Asking for %d ids. bucket_decode_len changes that.", self._asked_length)
+        self._device, self._batch_size = device, params.examples_at_once
+        model = for_device(trained.model, params, device)
+        search = Search(model, SearchSettings.from_params(params), trained.vocabulary.eos_id)
+        self._decoder = make_decoder(search, device, params)
+
+    def predict(
+        self,
+        weights: Weights,
+        texts: Iterable[Side],
+        counts: "LengthCounts",
+        on_progress: Callable[[int], object] = lambda count: None,
+    ) -> Iterator[Prediction]:
+        """A blank text gets an empty summary, since the model could only make one up."""
+        encoded = (
+            self._encoder.encode_input(text, self._asked_length)
+            if not isinstance(text, str) or text.strip()
+            else None
+            for text in texts
+        )
+        pool = DevicePool(self._device, weights)
+        at_once = _BATCHES_AT_ONCE * self._batch_size * len(self._device.descriptions)
+        while window := list(itertools.islice(encoded, at_once)):
+            inputs = [entry[0] for entry in window if entry]
+            with self._device.failures_explained(_MEMORY_FIX):
+                outputs = iter(
+                    decode_all(self._decoder, pool, inputs, self._batch_size, on_progress)
+                )
+            on_progress(len(window) - len(inputs))
+            for entry in window:
+                prediction = Prediction("", False, False)
+                if entry:
+                    ids = next(outputs)
+                    capped = self._vocabulary.eos_id not in ids
+                    prediction = Prediction(self._vocabulary.decode(ids), entry[1], capped)
+                counts.add(prediction)
+                yield prediction
+
+
+@dataclasses.dataclass
+class LengthCounts:
+    """How often the length limits were met."""
+
+    inputs: int = 0
+    truncated: int = 0
+    capped: int = 0
+
+    def add(self, prediction: Prediction) -> None:
+        self.inputs += 1
+        self.truncated += prediction.input_truncated
+        self.capped += prediction.hit_length_cap
+
+    def describe(self, params: Params) -> str:
+        return (
+            f"{self.truncated:,} of {self.inputs:,} inputs were truncated "
+            f"(max_input_len={params.max_input_len}), and {self.capped:,} summaries hit the length "
+            f"cap (max_decode_len={params.max_decode_len})."
+        )
+
+
+def _warn_of_idle_params(params: Params) -> None:
+    if params.beam_size > 1:
+        return
+    if params.beam_min or params.beam_max > 0:
+        _log.warning(
+            "beam_min and beam_max do nothing at beam_size=1. min_decode_len and max_decode_len "
+            "are hard limits at any size."
+        )
+    if (params.top_k or params.top_p) and not params.temperature:
+        _log.warning("top_k and top_p do nothing at temperature=0. Set temperature=1 to sample.")
+
+
+_LEAST_WIDTH = 32
+_LEAST_ROOM = 8
+_IDS, _LENGTHS, _KEYS = Spec((None, None), "int32"), Spec((None,), "int32"), Spec((None,), "int32")
+
+
+class Decoder(Protocol):
+    """Traced once, whatever weights and inputs it is given."""
+
+    def __call__(self, weights: Weights, inputs: list[np.ndarray]) -> np.ndarray:
+        """Returns [inputs, max_decode_len], zero after the EOS."""
+
+
+def make_decoder(search: Search, device: Device, params: Params) -> Decoder:
+    return (_StaticDecoder if device.xla else _StagedDecoder)(search, device, params)
+
+
+class _StaticDecoder:
+    """For XLA, which compiles for each shape: a program for each width, and on a TPU just one."""
+
+    def __init__(self, search: Search, device: Device, params: Params) -> None:
+        self._search, self._rows = search, params.examples_at_once
+        self._width = params.max_input_len if device.kind == "TPU" else None
+        weights = weight_signature(search.model)
+        self._whole = device.compile(search.whole, weights, _IDS, _LENGTHS, _KEYS)
+
+    def __call__(self, weights: Weights, inputs: list[np.ndarray]) -> np.ndarray:
+        filled = inputs + inputs[-1:] * (self._rows - len(inputs))
+        ids = self._whole(weights, *_padded(filled, self._width), _keys(self._search, filled))
+        return np.asarray(ids)[: len(inputs)]
+
+
+class _StagedDecoder:
+    """Does no work on padding: the cache grows in stages, and settled inputs leave between them.
+
+    That takes a graph that serves any shape, which only TensorFlow without XLA has.
+    """
+
+    def __init__(self, search: Search, device: Device, params: Params) -> None:
+        self._search, self._slots = search, device.slots(params)
+        self._most_steps = device.options.iterations_per_loop
+        weights = weight_signature(search.model)
+        self._remember = device.compile(search.remember, weights, _IDS, _LENGTHS)
+        shapes = (output.shape for output in _outputs(self._remember).projections)
+        projections = [Spec((None, heads, None, depth)) for _, heads, _, depth in shapes]
+        memory = Cache(projections, Spec((None, 1, None), "bool"))
+        self._start = device.compile(search.start, memory, _KEYS)
+        self._map = backend.tf.nest.map_structure
+        state = self._map(lambda x: Spec(tuple(x.shape), x.dtype.name), _outputs(self._start))
+        position = Spec((), "int32")
+        self._advance = device.compile(
+            self._in_room, weights, state._replace(past=projections), *[position] * 3
+        )
+
+    def __call__(self, weights: Weights, inputs: list[np.ndarray]) -> np.ndarray:
+        search, length = self._search, self._search.settings.max_decode_len
+        state = self._start(self._memory(weights, inputs), _keys(search, inputs))
+        outputs = np.zeros((len(inputs), length), np.int32)
+        rows, position = np.arange(len(inputs)), 0
+        while True:
+            room = min(bucket_size(position + 1, _LEAST_ROOM), length)
+            end = min(room, position + self._most_steps)
+            state = self._advance(weights, state, *map(np.int32, (room, position, end)))
+            outputs[rows], position, settled = search.result(state), end, state.settled_B.numpy()
+            if settled.all():
+                return outputs
+            # A power of two, to keep the shapes few.
+            needed = 1 << (int(np.count_nonzero(~settled)) - 1).bit_length()
+            if needed < len(rows):
+                kept = np.argsort(settled, kind="stable")[:needed]
+                state = self._map(functools.partial(ops.take, indices=kept, axis=0), state)
+                rows = rows[kept]
+
+    def _memory(self, weights: Weights, inputs: list[np.ndarray]) -> Cache:
+        parts = [self._remember(weights, *_padded(group)) for group in self._groups(inputs)]
+        width = parts[0].visible.shape[2]
+
+        def widened(part: Tensor) -> Tensor:
+            padding = [[0, 0]] * part.ndim
+            padding[2] = [0, width - part.shape[2]]
+            return ops.pad(part, padding)
+
+        joined: Cache = self._map(lambda *same: ops.concatenate([*map(widened, same)], 0), *parts)
+        return joined
+
+    def _groups(self, inputs: list[np.ndarray]) -> Iterator[list[np.ndarray]]:
+        """Splits a batch into what the encoder takes at a time."""
+        for width, alike in itertools.groupby(
+            inputs, lambda ids: bucket_size(len(ids), _LEAST_WIDTH)
+        ):
+            rest = list(alike)
+            while rest:
+                count = 1 << (max(min(self._slots // width, len(rest)), 1).bit_length() - 1)
+                yield rest[:count]
+                rest = rest[count:]
+
+    def _in_room(
+        self, weights: Weights, state: State, room: Tensor, first: Tensor, end: Tensor
+    ) -> State:
+        return self._search.advance(weights, self._search.with_room(state, room), first, end)
+
+
+def _outputs(traced: Any) -> Any:
+    return traced.structured_outputs
+
+
+def _padded(inputs: list[np.ndarray], width: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+    width = width or bucket_size(len(inputs[0]), _LEAST_WIDTH)
+    ids = [np.pad(row, (0, width - len(row))) for row in inputs]
+    return np.array(ids, np.int32), np.array(list(map(len, inputs)), np.int32)
+
+
+def _keys(search: Search, inputs: list[np.ndarray]) -> np.ndarray:
+    """From the content and not the place, so that a sample is the same in any company."""
+    keys = [zlib.crc32(ids.tobytes(), search.settings.seed) for ids in inputs]
+    return np.array(keys, np.uint32).view(np.int32)
+
+
+def decode_all(
+    decoder: Decoder,
+    pool: DevicePool,
+    inputs: Sequence[np.ndarray],
+    batch_size: int,
+    on_progress: Callable[[int], object] = lambda count: None,
+) -> list[np.ndarray]:
+    """Returns each input's ids, after decoding those of like length together."""
+    # Longest first, so that too little memory shows at once.
+    order = sorted(range(len(inputs)), key=lambda number: -len(inputs[number]))
+    batches = [order[at : at + batch_size] for at in range(0, len(order), batch_size)]
+    outputs: dict[int, np.ndarray] = {}
+    decoded = pool.map(decoder, ([inputs[number] for number in batch] for batch in batches))
+    for numbers, ids in zip(batches, decoded, strict=True):
+        outputs.update(zip(numbers, ids, strict=True))
+        on_progress(len(numbers))
+    return [outputs[number] for number in range(len(inputs))]
+
+
+class Summarizer:
+    def __init__(self, trained: TrainedModel, device: Device) -> None:
+        self._trained = trained
+        self._predictor = Predictor(trained, device)
+
+    @overload
+    def summarize(self, texts: str) -> str: ...  # type: ignore[overload-overlap]
+    @overload
+    def summarize(self, texts: Iterable[str]) -> list[str]: ...
+    def summarize(self, texts: str | Iterable[str]) -> str | list[str]:
+        """Returns a summary for each text, in order, or for a lone string its summary."""
+        if isinstance(texts, str):
+            return self.summarize([texts])[0]
+        checked = (_checked(number, text) for number, text in enumerate(texts))
+        counts = LengthCounts()
+        summaries = [
+            p.text for p in self._predictor.predict(self._trained.weights, checked, counts)
+        ]
+        _log.info(counts.describe(self._trained.params))
+        return summaries
+
+
+def _checked(number: int, text: object) -> str:
+    if not isinstance(text, str):
+        raise UserError(f"texts[{number}] is of type {type(text).__name__}. Pass strings only.")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise UserError(f"texts[{number}] holds half of a surrogate pair. Remove it.") from None
+    return text

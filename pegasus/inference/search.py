@@ -1,0 +1,287 @@
+"""Beam search as pure functions. Greedy decoding and plain sampling are its case of one beam.
+
+Shapes in names: B inputs, M beams, N = B * M, L `max_decode_len`, V ids, C candidates.
+"""
+
+import dataclasses
+import math
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from pegasus.backend import ops
+from pegasus.backend.ops import Tensor
+from pegasus.models.dropout import Dropout
+from pegasus.models.interface import Cache, Model, Rows, Weights
+from pegasus.params.schema import Params
+
+_OUT_OF_RANGE_PENALTY = 1000
+
+
+@dataclasses.dataclass(frozen=True)
+class SearchSettings:
+    """The params that decide a summary's ids."""
+
+    max_decode_len: int
+    min_decode_len: int
+    no_repeat_ngram_size: int
+    beam_size: int
+    beam_start: int
+    beam_alpha: float
+    beam_min: int
+    beam_max: int
+    unfinished_beams_compete: bool
+    temperature: float
+    top_k: int
+    top_p: float
+    seed: int
+
+    @classmethod
+    def from_params(cls, params: Params) -> Self:
+        return cls(*(getattr(params, field.name) for field in dataclasses.fields(cls)))
+
+
+class State(NamedTuple):
+    """The first axis of every tensor is the input, so finished inputs can be left out."""
+
+    memory: Cache
+    keys_B: Tensor  # int32, for sampling.
+    # The past is never reordered. A beam notes whose slot it descends from at each position.
+    past: list[Tensor]
+    ancestors_BxMxL: Tensor
+    ids_BxMxL: Tensor
+    log_probs_BxM: Tensor
+    # Only the best finished beam can become the result, so no others are kept.
+    best_ids_BxL: Tensor
+    best_score_B: Tensor
+    settled_B: Tensor  # No live beam can overtake the best finished one.
+
+
+@dataclasses.dataclass(frozen=True)
+class Search:
+    model: Model
+    settings: SearchSettings
+    eos_id: int
+
+    def whole(self, weights: Weights, ids_BxI: Tensor, lengths_B: Tensor, keys_B: Tensor) -> Tensor:
+        """Goes from padded inputs to the `result`, in shapes that depend on the inputs' alone."""
+        length = self.settings.max_decode_len
+        state = self.with_room(
+            self.start(self.remember(weights, ids_BxI, lengths_B), keys_B), length
+        )
+        return self.result(self.advance(weights, state, ops.asarray(0), ops.asarray(length)))
+
+    def remember(self, weights: Weights, ids_BxI: Tensor, lengths_B: Tensor) -> Cache:
+        positions = ops.broadcast_to(ops.arange(ops.shape(ids_BxI)[1]), ops.shape(ids_BxI))
+        real_BxI = positions < lengths_B[:, None]
+        inputs = Rows(ids_BxI, ops.cast(real_BxI, "int32"), positions)
+        memory = self.model.encode(weights, inputs, Dropout())
+        return Cache(self.model.project_memory(weights, memory, inputs), real_BxI[:, None])
+
+    def start(self, memory: Cache, keys_B: Tensor) -> State:
+        """The past starts with no room; `with_room` makes it."""
+        count = ops.shape(keys_B)[0]
+        beams, length = self.settings.beam_size, self.settings.max_decode_len
+        return State(
+            memory,
+            keys_B,
+            past=[projection[:, :, :0] for projection in memory.projections],
+            ancestors_BxMxL=ops.full([count, beams, length], -1),
+            ids_BxMxL=ops.zeros([count, beams, length], "int32"),
+            log_probs_BxM=ops.tile(ops.asarray([[0.0] + [IMPOSSIBLE] * (beams - 1)]), [count, 1]),
+            best_ids_BxL=ops.zeros([count, length], "int32"),
+            best_score_B=ops.full([count], IMPOSSIBLE),
+            settled_B=ops.zeros([count], "bool"),
+        )
+
+    def with_room(self, state: State, positions: int) -> State:
+        missing = positions * self.settings.beam_size - ops.shape(state.past[0])[2]
+        padding = [[0, 0], [0, 0], [0, missing], [0, 0]]
+        return state._replace(past=[ops.pad(projection, padding) for projection in state.past])
+
+    def advance(self, weights: Weights, state: State, first: Tensor, end: Tensor) -> State:
+        """Chooses the ids from position `first` up to `end`, or until every input is settled."""
+
+        def more(position: Tensor, state: State) -> Tensor:
+            return (position < end) & ~ops.all(state.settled_B)
+
+        def step(position: Tensor, state: State) -> tuple[Tensor, State]:
+            return position + 1, self._step(weights, state, position)
+
+        final: State = ops.while_loop(more, step, (first, state))[1]
+        return final
+
+    def result(self, state: State) -> Tensor:
+        """Returns [B, L]: the best finished beam, zero after its EOS, or else the best live one."""
+        finished_Bx1 = state.best_score_B[:, None] > IMPOSSIBLE
+        if self.settings.unfinished_beams_compete:
+            cut_off_Bx1 = self._scores(state.log_probs_BxM[:, :1])[:, -1:]
+            finished_Bx1 &= state.best_score_B[:, None] >= cut_off_Bx1
+        return ops.where(finished_Bx1, state.best_ids_BxL, state.ids_BxMxL[:, 0])
+
+    def _step(self, weights: Weights, state: State, position: Tensor) -> State:
+        beams = self.settings.beam_size
+        here_L = ops.arange(self.settings.max_decode_len) == position
+        ancestors_BxMxL = ops.where(here_L, ops.arange(beams)[:, None], state.ancestors_BxMxL)
+        slots = ops.shape(state.past[0])[2]
+        visible = ancestors_BxMxL[:, :, : slots // beams, None] == ops.arange(beams)
+        past = Cache(state.past, ops.reshape(visible, [-1, beams, slots]))
+        previous_BxM = ops.take(state.ids_BxMxL, ops.maximum(position - 1, 0), axis=2)
+        states, written = self.model.decode_next(
+            weights, state.memory, past, previous_BxM, position
+        )
+        sums_BxC, parents_BxC, next_BxC = self._candidates(
+            self.model.logits(weights, states), state, position
+        )
+        ids_BxCxL = ops.where(
+            here_L, next_BxC[:, :, None], ops.take_in_rows(state.ids_BxMxL, parents_BxC)
+        )
+
+        # Those that end here have one length, so the likeliest of them scores best.
+        ends_BxC = next_BxC == self.eos_id
+        ended_Bx1, winner_Bx1 = ops.top_k(ops.where(ends_BxC, sums_BxC, IMPOSSIBLE), 1)
+        score_B = ops.take(self._scores(ended_Bx1), position, axis=1)
+        better_B = score_B > state.best_score_B
+        winner_BxL = ops.take_in_rows(ids_BxCxL, winner_Bx1)[:, 0]
+        best_score_B = ops.maximum(score_B, state.best_score_B)
+
+        live_BxM, kept_BxM = ops.top_k(ops.where(ends_BxC, IMPOSSIBLE, sums_BxC), beams)
+        # A sum only falls, so no beam will score more than the likeliest would by ending for free.
+        later_L = ops.arange(self.settings.max_decode_len) > position
+        bound_B = ops.max(ops.where(later_L, self._scores(live_BxM[:, :1]), IMPOSSIBLE), 1)
+        return state._replace(
+            past=written,
+            ancestors_BxMxL=ops.take_in_rows(
+                ancestors_BxMxL, ops.take_in_rows(parents_BxC, kept_BxM)
+            ),
+            ids_BxMxL=ops.take_in_rows(ids_BxCxL, kept_BxM),
+            log_probs_BxM=live_BxM,
+            best_ids_BxL=ops.where(better_B[:, None], winner_BxL, state.best_ids_BxL),
+            best_score_B=best_score_B,
+            settled_B=best_score_B >= bound_B,
+        )
+
+    def _candidates(
+        self, logits_NxV: Tensor, state: State, position: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the summed log-probability, beam and id of the likeliest continuations."""
+        beams = self.settings.beam_size
+        # Twice the beams leaves enough that do not end. A lone beam ends when it chooses EOS.
+        count = 2 * beams if beams > 1 else 1
+        allowed_NxV, normalised_NxV = self._filtered(logits_NxV, state, position)
+        # Each beam's own best come first, which spares the other ids all arithmetic.
+        each = min(count, logits_NxV.shape[-1])
+        best_NxC, ids_NxC = largest(allowed_NxV, each)
+        if beams > 1:
+            best_NxC -= ops.logsumexp(normalised_NxV, axis=1, keepdims=True)
+            best_NxC += ops.reshape(state.log_probs_BxM, [-1, 1])
+        else:  # It has no rival to be ranked with.
+            best_NxC = ops.reshape(state.log_probs_BxM, [-1, 1])
+        sums_BxC, chosen_BxC = ops.top_k(ops.reshape(best_NxC, [-1, beams * each]), count)
+        ids_BxC = ops.take_in_rows(ops.reshape(ids_NxC, [-1, beams * each]), chosen_BxC)
+        return sums_BxC, chosen_BxC // each, ids_BxC
+
+    def _filtered(
+        self, logits_NxV: Tensor, state: State, position: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the logits to choose from, and those whose probabilities add up to one."""
+        settings, allowed_NxV = self.settings, logits_NxV
+        ids_NxL = ops.reshape(state.ids_BxMxL, [-1, settings.max_decode_len])
+        if settings.min_decode_len:
+            eos_Nx1 = ops.full([ops.shape(ids_NxL)[0], 1], self.eos_id)
+            early_Nx1 = ops.full(ops.shape(eos_Nx1), position < settings.min_decode_len)
+            allowed_NxV = ban(allowed_NxV, eos_Nx1, early_Nx1)
+        if 0 < settings.no_repeat_ngram_size < settings.max_decode_len:
+            size = settings.no_repeat_ngram_size
+            allowed_NxV = ban_repeats(allowed_NxV, ids_NxL, position, size)
+        if not (settings.top_k or settings.top_p or settings.temperature):
+            return allowed_NxV, logits_NxV  # As in transformers, a ban makes no other id likelier.
+        if settings.top_k:
+            allowed_NxV = keep_top_k(allowed_NxV, settings.top_k)
+        if 0 < settings.top_p < 1:
+            allowed_NxV = keep_top_p(allowed_NxV, settings.top_p)
+        if settings.temperature:
+            shape = settings.beam_size, logits_NxV.shape[-1]
+            allowed_NxV += settings.temperature * gumbel_noise(state.keys_B, position, *shape)
+        return allowed_NxV, allowed_NxV
+
+    def _scores(self, sums_Bx1: Tensor) -> Tensor:
+        """Returns [B, L]: what a beam with this sum would score by ending at each position."""
+        settings = self.settings
+        lengths = np.arange(1, settings.max_decode_len + 1)
+        norms = ((settings.beam_start + lengths) / (settings.beam_start + 1)) ** settings.beam_alpha
+        most = settings.beam_max if settings.beam_max > 0 else settings.max_decode_len
+        outside = (lengths < settings.beam_min) | (lengths > most)
+        penalties = outside * np.float32(_OUT_OF_RANGE_PENALTY)
+        scores_BxL = sums_Bx1 / norms.astype(np.float32) - penalties
+        return ops.where(sums_Bx1 > IMPOSSIBLE / 2, scores_BxL, IMPOSSIBLE)
+
+
+# Finite, so that sums and differences of it stay numbers.
+IMPOSSIBLE = -1e30
+
+
+def ban(logits_NxV: Tensor, ids_NxK: Tensor, banned_NxK: Tensor) -> Tensor:
+    return ops.minimum_at(logits_NxV, ids_NxK, ops.where(banned_NxK, IMPOSSIBLE, -IMPOSSIBLE))
+
+
+def ban_repeats(logits_NxV: Tensor, ids_NxL: Tensor, position: Tensor, size: int) -> Tensor:
+    """Bans each id that, at `position`, would end a run of `size` ids that the row has had."""
+    ends_L = ops.arange(ids_NxL.shape[1])
+    repeats_NxL = ops.broadcast_to((size - 1 <= ends_L) & (ends_L < position), ops.shape(ids_NxL))
+    for back in range(1, size):
+        latest_N = ops.take(ids_NxL, ops.maximum(position - back, 0), axis=1)
+        earlier_NxL = ops.pad(ids_NxL, [[0, 0], [back, 0]])[:, :-back]
+        repeats_NxL &= earlier_NxL == latest_N[:, None]
+    return ban(logits_NxV, ids_NxL, repeats_NxL)
+
+
+def keep_top_k(logits_NxV: Tensor, k: int) -> Tensor:
+    kept_NxK = largest(logits_NxV, min(k, logits_NxV.shape[-1]))[0]
+    return _at_least(logits_NxV, kept_NxK[:, -1:])
+
+
+def keep_top_p(logits_NxV: Tensor, mass: float) -> Tensor:
+    """Keeps an id unless the likelier ones hold more than `mass` between them."""
+    ranked_NxV = -ops.sort(-logits_NxV)
+    ahead_NxV = ops.exclusive_cumsum(ops.softmax(ranked_NxV))
+    kept_NxV = ops.where(ahead_NxV > mass, -IMPOSSIBLE, ranked_NxV)
+    return _at_least(logits_NxV, ops.min(kept_NxV, axis=-1, keepdims=True))
+
+
+def gumbel_noise(keys_B: Tensor, position: Tensor, beams: int, num_ids: int) -> Tensor:
+    """Returns [N, V]. Each input draws from its own key, so its neighbours do not matter."""
+
+    def draw(key: Tensor) -> Tensor:
+        seed = ops.stack([key, position])
+        return ops.uniform([beams, num_ids], seed, minval=1e-20)
+
+    uniform = ops.map_rows(draw, keys_B)
+    return ops.reshape(-ops.log(-ops.log(uniform)), [-1, num_ids])
+
+
+def _at_least(logits_NxV: Tensor, floor_Nx1: Tensor) -> Tensor:
+    return ops.where(logits_NxV < floor_Nx1, IMPOSSIBLE, logits_NxV)
+
+
+_BLOCK = 64
+
+
+def largest(values_NxV: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Returns what `ops.top_k` does, ties included, in a third of the time or less.
+
+    The winners lie in the blocks with the largest maxima, and a maximum is cheap to find.
+    """
+    rows, size = ops.shape(values_NxV)[0], values_NxV.shape[1]
+    blocks = math.ceil(size / _BLOCK)
+    if count == 1 or blocks <= 2 * count:
+        values_NxC, ids_NxC = ops.top_k(values_NxV, count)
+        return values_NxC, ids_NxC
+    filler = ops.full([rows, blocks * _BLOCK - size], -math.inf)
+    in_blocks = ops.reshape(ops.concatenate([values_NxV, filler], 1), [-1, blocks, _BLOCK])
+    blocks_NxC = ops.sort(ops.top_k(ops.max(in_blocks, 2), count)[1])
+    rivals = ops.reshape(ops.take_in_rows(in_blocks, blocks_NxC), [-1, count * _BLOCK])
+    values_NxC, places_NxC = ops.top_k(rivals, count)
+    ids_NxC = ops.take_in_rows(blocks_NxC, places_NxC // _BLOCK) * _BLOCK
+    # Only among NaNs can the filler win.
+    return values_NxC, ops.minimum(ids_NxC + places_NxC % _BLOCK, size - 1)

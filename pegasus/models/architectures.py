@@ -1,0 +1,91 @@
+"""Lists the built-in architectures, and builds the model that `model_name` names."""
+
+import contextlib
+import dataclasses
+import logging
+
+from pegasus.backend import ops
+from pegasus.backend.device import Device
+from pegasus.errors import UserError
+from pegasus.models.conversion import Converter
+from pegasus.models.encoder_decoder import EncoderDecoder
+from pegasus.models.interface import Model
+from pegasus.models.pegasus import convert as pegasus_convert
+from pegasus.models.pegasus.model import Transformer
+from pegasus.models.t5 import convert as t5_convert
+from pegasus.models.t5.model import T5
+from pegasus.params import extensions
+from pegasus.params.schema import Params
+
+_log = logging.getLogger(__name__)
+
+# To add an architecture, give it a folder with model.py and convert.py, and a line here.
+_BUILT_IN: list[tuple[type[EncoderDecoder], Converter]] = [
+    (Transformer, pegasus_convert),
+    (T5, t5_convert),
+]
+CONVERTERS = {converter.MODEL_NAME: converter for _, converter in _BUILT_IN}
+CONVERTERS_BY_MODEL_TYPE = {converter.MODEL_TYPE: converter for _, converter in _BUILT_IN}
+for _model, _converter in _BUILT_IN:
+    extensions.MODELS.register(_converter.MODEL_NAME, built_in=True, engines=("tensorflow", "jax"))(
+        _model.from_params
+    )
+
+
+def build_model(params: Params, num_ids: int) -> Model:
+    entry = extensions.MODELS.find(params.model_name)
+    with failures_blamed(params):
+        model: Model = entry.given(params.values())(params, num_ids)
+        model.weight_specs()
+        # A subclass that is written for TensorFlow alone may count on TensorFlow's DType.
+        if entry.engines == ("tensorflow",) and isinstance(model, EncoderDecoder):
+            model = dataclasses.replace(model, dtype=ops.as_dtype(model.dtype))
+    return model
+
+
+def for_device(model: Model, params: Params, device: Device, *, training: bool = False) -> Model:
+    """Refuses a model that the device's engine cannot run, and chooses its attention."""
+    engines = extensions.MODELS.find(params.model_name).engines
+    if device.engine not in engines:
+        raise UserError(
+            f'The model "{params.model_name}" is registered for {engines[0]} alone. Pass '
+            f"--engine={engines[0]}, or write it for both as docs/extending.md describes."
+        )
+    if params.attention == "plain":
+        return model
+    obstacle = _obstacle_to_fusing(model, params, device, training)
+    if obstacle and params.attention == "fused":
+        raise UserError(f"Attention cannot be fused: {obstacle}. attention=auto works anywhere.")
+    if params.attention == "auto" and not (training and params.compute_type != "float32"):
+        obstacle = obstacle or "auto fuses it only for training in 16 bits"
+    if training and device.attention_kernel:
+        how = f"plain: {obstacle}" if obstacle else f"fused, by {device.attention_kernel.name}"
+        _log.info("Attention is %s.", how)
+    if obstacle or not isinstance(model, EncoderDecoder):
+        return model
+    return dataclasses.replace(model, attention_kernel=device.attention_kernel)
+
+
+def without_attention_kernel(model: Model) -> Model:
+    if isinstance(model, EncoderDecoder) and model.attention_kernel:
+        return dataclasses.replace(model, attention_kernel=None)
+    return model
+
+
+def _obstacle_to_fusing(model: Model, params: Params, device: Device, training: bool) -> str:
+    """Says why a kernel would not give what plain attention gives."""
+    if not device.attention_kernel:
+        return "it needs JAX, on a GPU from Ampere on or a TPU from v4 on"
+    if not isinstance(model, EncoderDecoder):
+        return "the model has an attention of its own"
+    if model.has_attention_bias:
+        return "no kernel takes T5's bias for distances"
+    if training and params.attention_dropout_rate:
+        return "no kernel drops attention weights, so set attention_dropout=0"
+    return device.attention_kernel.obstacle(model.head_width)
+
+
+def failures_blamed(params: Params) -> contextlib.AbstractContextManager[None]:
+    if extensions.MODELS.is_a_users(params.model_name):
+        return extensions.blamed(f'The model "{params.model_name}"')
+    return contextlib.nullcontext()

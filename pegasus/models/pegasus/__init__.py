@@ -1,0 +1,1 @@
+"""PEGASUS: its model, and its names and settings in transformers and CTranslate2."""

@@ -1,0 +1,183 @@
+"""Converts PEGASUS to and from transformers, and to CTranslate2.
+
+In transformers the same weights compute a slightly different function. On import, each difference
+becomes a param. On export, it goes into the position tables, which transformers loads as weights.
+"""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from pegasus.models.conversion import (
+    ACTIVATIONS,
+    ReadWeight,
+    Tensors,
+    Unsupported,
+    our_activation,
+    tensors_differ,
+)
+from pegasus.models.pegasus.model import sinusoid_table, stored_positions
+from pegasus.params.fields import Value
+from pegasus.params.schema import Params
+
+_log = logging.getLogger(__name__)
+
+MODEL_TYPE, MODEL_NAME = "pegasus", "transformer"
+_EPSILON = 1e-5  # Its config cannot change this.
+
+_STACKS = ("encoder", "decoder")
+_LOGITS_BIAS = "final_logits_bias"
+_ROUNDING = 1e-4
+_DEFAULTS: dict[str, Any] = {
+    "vocab_size": 50265,
+    "d_model": 1024,
+    "encoder_layers": 12,
+    "decoder_layers": 12,
+    "encoder_ffn_dim": 4096,
+    "decoder_ffn_dim": 4096,
+    "encoder_attention_heads": 16,
+    "decoder_attention_heads": 16,
+    "activation_function": "gelu",
+    "scale_embedding": False,
+}
+_ATTENTIONS = {"self_attention": "self_attn", "memory_attention": "encoder_attn"}
+_PROJECTIONS = {"q": "q", "k": "k", "v": "v", "output": "out"}
+
+
+def architecture(config: Mapping[str, Any], tensors: Tensors) -> dict[str, Value]:
+    config = _DEFAULTS | dict(config)
+    for size in ("ffn_dim", "attention_heads"):
+        if config[f"encoder_{size}"] != config[f"decoder_{size}"]:
+            raise Unsupported(f"an encoder_{size} that differs from its decoder_{size}")
+    if tensors_differ(tensors, "lm_head.weight", "shared.weight"):
+        raise Unsupported("an output projection that is not its embedding")
+    scale = config["d_model"] ** 0.5 if config["scale_embedding"] else 1.0
+    biases = (t for name, t in tensors.items() if name.endswith(("_proj.bias", _LOGITS_BIAS)))
+    return {
+        "vocab_convention": "transformers",
+        "vocab_rows": config["vocab_size"],
+        "hidden_size": config["d_model"],
+        "filter_size": config["encoder_ffn_dim"],
+        "num_heads": config["encoder_attention_heads"],
+        "num_encoder_layers": config["encoder_layers"],
+        "num_decoder_layers": config["decoder_layers"],
+        "activation": our_activation(config["activation_function"]),
+        "layer_norm_epsilon": _EPSILON,
+        "scale_embeddings": config["scale_embedding"],
+        "extra_biases": any(bias.read().any() for bias in biases),
+        **_positions(tensors, scale),
+    }
+
+
+def _positions(tensors: Tensors, scale: float) -> dict[str, Value]:
+    """Recognises a table of sinusoids. Any other has been trained."""
+    usual: dict[str, Value] = {"sinusoid_form": "transformers", "decoder_start": "pad"}
+    if _table("encoder") not in tensors:
+        return usual
+    encoder, decoder = (tensors[_table(stack)].read() for stack in _STACKS)
+    starts = {"pad": 0, "zeros": scale * tensors["shared.weight"].read()[0]}
+    for form in ("transformers", "pegasus"):
+        table = sinusoid_table(len(encoder), encoder.shape[1], form)
+        for start, cancelled in starts.items():
+            pairs = [(encoder, table), (decoder[1:], table[1:]), (decoder[0] + cancelled, table[0])]
+            if all(np.allclose(found, wanted, 0, _ROUNDING) for found, wanted in pairs):
+                return {"sinusoid_form": form, "decoder_start": start}
+    return usual | {"learned_positions": len(encoder)}
+
+
+def names(params: Params) -> dict[str, str]:
+    found = {"embeddings/weights": "shared.weight"}
+
+    def add_norm(ours: str, theirs: str) -> None:
+        found[f"{ours}/LayerNorm/gamma"] = f"{theirs}layer_norm.weight"
+        found[f"{ours}/LayerNorm/beta"] = f"{theirs}layer_norm.bias"
+
+    def add_dense(ours: str, theirs: str, has_bias: bool = True) -> None:
+        found[f"{ours}/kernel"] = f"{theirs}.weight"
+        if has_bias:
+            found[f"{ours}/bias"] = f"{theirs}.bias"
+
+    for stack, attentions in zip(_STACKS, (["self_attention"], _ATTENTIONS), strict=True):
+        for number in range(getattr(params, f"num_{stack}_layers")):
+            ours, theirs = f"{stack}/layer_{number}", f"{stack}.layers.{number}"
+            for attention in attentions:
+                scopes = f"{ours}/{attention}", f"{theirs}.{_ATTENTIONS[attention]}"
+                add_norm(scopes[0], f"{scopes[1]}_")
+                for a, b in _PROJECTIONS.items():
+                    add_dense(f"{scopes[0]}/{a}_proj", f"{scopes[1]}.{b}_proj", params.extra_biases)
+            add_norm(f"{ours}/ffn", f"{theirs}.final_")
+            add_dense(f"{ours}/ffn/dense", f"{theirs}.fc1")
+            add_dense(f"{ours}/ffn/dense_1", f"{theirs}.fc2")
+        add_norm(stack, f"{stack}.")
+        if params.learned_positions:
+            found[f"{stack}/positions"] = _table(stack)
+    return found | ({"logits/bias": _LOGITS_BIAS} if params.extra_biases else {})
+
+
+def imported(name: str, value: np.ndarray, params: Params, config: Mapping[str, Any]) -> np.ndarray:
+    return value.reshape(-1) if name == "logits/bias" else value
+
+
+def config(params: Params, num_ids: int) -> dict[str, Any]:
+    if params.layer_norm_epsilon > _EPSILON:
+        _log.warning("transformers will use layer_norm_epsilon=%g.", _EPSILON)
+    sizes = {"ffn_dim": params.filter_size, "attention_heads": params.num_heads}
+    return {
+        "architectures": ["PegasusForConditionalGeneration"],
+        "vocab_size": num_ids,
+        "d_model": params.hidden_size,
+        "encoder_layers": params.num_encoder_layers,
+        "decoder_layers": params.num_decoder_layers,
+        **{f"{stack}_{name}": size for stack in _STACKS for name, size in sizes.items()},
+        "activation_function": ACTIVATIONS[params.activation][0],
+        "scale_embedding": params.scale_embeddings,
+        "max_position_embeddings": stored_positions(params),
+        **dict.fromkeys(("dropout", "activation_dropout"), params.dropout),
+        "attention_dropout": params.attention_dropout_rate,
+        "tie_word_embeddings": True,
+        "forced_eos_token_id": None,
+        # CTranslate2's converter reads these two.
+        "normalize_before": True,
+        "normalize_embedding": False,
+    }
+
+
+def exported(params: Params, tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    shared, width = tensors["shared.weight"], params.hidden_size
+    table = sinusoid_table(stored_positions(params), width, params.sinusoid_form)
+    for stack in _STACKS:
+        tensors[_table(stack)] = tensors.get(_table(stack), table).copy()
+    if params.decoder_start == "zeros":
+        # Their decoder starts from pad's embedding, so its first position takes that away again.
+        tensors[_table("decoder")][0] -= shared[0] * (width**0.5 if params.scale_embeddings else 1)
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        tensors.setdefault(name.replace(".weight", ".bias"), np.zeros(width, np.float32))
+    logits_bias = tensors.pop(_LOGITS_BIAS, np.zeros(len(shared), np.float32))
+    return {f"model.{name}": value for name, value in tensors.items()} | {
+        _LOGITS_BIAS: logits_bias[None]
+    }
+
+
+def ctranslate2_options(params: Params) -> dict[str, Any]:
+    return {}
+
+
+def fill_ctranslate2(spec: Any, params: Params, weight: ReadWeight) -> None:
+    for stack in _STACKS:
+        own = getattr(spec, stack)
+        own.scale_embeddings = params.scale_embeddings
+        own.position_encodings.encodings = (
+            weight(f"{stack}/positions")
+            if params.learned_positions
+            else sinusoid_table(stored_positions(params), params.hidden_size, params.sinusoid_form)
+        )
+    spec.decoder.start_from_zero_embedding = params.decoder_start == "zeros"
+    spec.decoder.projection.weight = weight("embeddings/weights")
+    if params.extra_biases:
+        spec.decoder.projection.bias = weight("logits/bias")
+
+
+def _table(stack: str) -> str:
+    return f"{stack}.embed_positions.weight"

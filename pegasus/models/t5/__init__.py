@@ -1,0 +1,1 @@
+"""T5: its model, and its names and settings in transformers and CTranslate2."""

@@ -1,1 +1,0 @@
-"""What explains a run later: who started it, with what, and what it said."""

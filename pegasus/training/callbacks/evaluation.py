@@ -1,0 +1,223 @@
+"""The callbacks that evaluate during training, keep the best checkpoint, and stop early."""
+
+import logging
+from typing import Any
+
+from pegasus import files
+from pegasus.checkpoints.loading import TrainedModel
+from pegasus.checkpoints.tensorboard import TensorBoardWriter
+from pegasus.data import sources
+from pegasus.errors import UserError
+from pegasus.evaluation import sets
+from pegasus.evaluation.evaluator import Evaluation, Evaluator, are_comparable, score_settings
+from pegasus.evaluation.outputs import format_headline, format_samples, tensorboard_values
+from pegasus.params.schema import Params
+from pegasus.training.callbacks import Callback, RunContext
+from pegasus.training.callbacks.saving import Saving
+from pegasus.training.options import RunOptions
+from pegasus.training.signals import StopSignal
+
+_log = logging.getLogger(__name__)
+
+# Without a floor, a very short run would spend most of its time evaluating.
+_LEAST_DEFAULT_INTERVAL = 50
+
+
+class ValidationSets:
+    """The sets that a run scores. They are opened once, and serve every later call of `train`.
+
+    Only the chief evaluates, so that each example counts once. The other hosts get no sets.
+    """
+
+    def __init__(self, context: RunContext) -> None:
+        params, options = context.params.for_evaluation(), context.options.validation
+        self.is_periodic = _is_periodic(params, context.options)
+        results = options.results if context.is_chief else ""
+        wanted = options.entries if context.is_chief and (self.is_periodic or results) else []
+        self.datasets = [
+            s.capped(params.eval_max_predictions) for s in sets.open_all(wanted, params)
+        ]
+        self.results_file = None
+        if results:
+            data = sources.files_of(params.train_pattern, *(s.pattern for s in self.datasets))
+            self.results_file = files.Output(results, "--results", data + context.run.own_files())
+        averaged = params.weight_averaging_decay > 0
+        self.settings = {s.name: score_settings(params, s, averaged) for s in self.datasets}
+        self._device = context.device
+        self._evaluator: Evaluator | None = None
+
+    def evaluate(self, trained: TrainedModel) -> list[Evaluation]:
+        self._evaluator = self._evaluator or Evaluator(trained, self._device)
+        return [self._evaluator.evaluate(trained, dataset) for dataset in self.datasets]
+
+
+class Validation(Callback):
+    """Evaluates and marks the best checkpoint. Its history is the run's evaluations.jsonl."""
+
+    def __init__(
+        self, context: RunContext, datasets: ValidationSets, saving: Saving, signal: StopSignal
+    ) -> None:
+        self._run, self._options = context.run, context.options.validation
+        self._sets, self._saving, self._signal = datasets, saving, signal
+        self._tensorboard = TensorBoardWriter(context.run.path)
+        step, options = context.step, self._options
+        if datasets.is_periodic:
+            share = round(context.params.eval_every_ratio * context.plan.planned_steps)
+            self.every_steps = options.eval_every_steps or max(share, _LEAST_DEFAULT_INTERVAL)
+        self._history: dict[int, dict[str, Any]] = {}
+        for line in self._run.evaluations.read() if step else ():
+            for name, results in line.get("results", {}).items() if line["step"] <= step else ():
+                if are_comparable(results.get("settings"), datasets.settings.get(name, {})):
+                    self._history.setdefault(line["step"], {})[name] = results
+        # Scoring a finished run on its test set must not let that set choose the best.
+        best = self._marked_best(step)
+        asked = options.best_set or options.best_metric or options.best_direction
+        self._marks_best = datasets.is_periodic and bool(
+            step < context.plan.end or asked or not best or self._is_comparable(best)
+        )
+
+    def on_train_begin(self, context: RunContext) -> None:
+        # A kill can fall between a save and its evaluation, or between that and best.json.
+        if self._is_due(context):
+            self._evaluate(context)
+        self._mark_best(context.step)
+
+    def on_step_end(self, context: RunContext) -> None:
+        if self._is_due(context):
+            self._saving.save(context)
+            self._saving.wait()  # Only weights that have been saved can become the best.
+            with context.paused():
+                self._signal.unless_received(lambda: self._evaluate(context))
+
+    def on_train_end(self, context: RunContext) -> None:
+        if self._is_due(context):  # A registered callback has stopped the run.
+            self._evaluate(context)
+        if self._sets.results_file and context.step:
+            self._sets.results_file.write(files.json_text(self._history[context.step]))
+
+    def evaluations_since_best(self) -> int:
+        scores = self._scores()
+        best = max(scores, key=scores.__getitem__, default=0)
+        return sum(step > best for step in scores)
+
+    def _is_due(self, context: RunContext) -> bool:
+        step = context.step
+        is_periodic = self.every_steps and step % self.every_steps == 0
+        is_end = step >= context.plan.end or context.should_stop
+        is_done = self._history.get(step, {}).keys() >= self._sets.settings.keys()
+        return bool(step and (is_periodic or is_end) and not is_done)
+
+    def _evaluate(self, context: RunContext) -> None:
+        step = context.step
+        evaluations = self._sets.evaluate(model_at(context, step))
+        results = {e.dataset.name: e.results() for e in evaluations}
+        with self._run.writing():
+            for e in evaluations:
+                _log.info("Scored %s\n%s", format_headline(e), format_samples(e))
+                values = tensorboard_values(e.scores, e.sample.samples())
+                self._tensorboard.write(f"validation_{e.dataset.name}", step, values)
+            self._run.evaluations.drop_after(step)
+            self._run.evaluations.append(step, {"results": results})
+        self._history[step] = results
+        self._mark_best(step)
+        context.notify("on_evaluate", results)
+
+    def _mark_best(self, now: int) -> None:
+        """Names the best checkpoint that still exists in best.json, so rotation spares it."""
+        scores = self._scores()
+        left = [step for step in scores if self._run.checkpoints.has(step)]
+        if not (left and self._marks_best):
+            return
+        step = max(left, key=scores.__getitem__)
+        set_name, metric, direction = self._options.criterion
+        value = self._history[step][set_name][metric]
+        best = {"step": step, "set": set_name, "metric": metric, "direction": direction}
+        best["value"], before = value, self._marked_best(now)
+        if best == before:
+            return
+        if before and before["step"] != step and not self._is_comparable(before):
+            with self._run.writing():
+                self._run.checkpoints.release(before["step"])
+            _log.warning(
+                "Step %d was the best under other settings, which cannot be compared with these. "
+                "Its checkpoint stays until you delete it.",
+                before["step"],
+            )
+        self._run.mark_best(best)
+        _log.info("Best so far: step %d, with %s %.4f on %s.", step, metric, value, set_name)
+
+    def _marked_best(self, now: int) -> dict[str, Any] | None:
+        """Returns best.json, unless it names a step that is to be taken again."""
+        best = self._run.best() if now else None
+        return best if best and best["step"] <= now else None
+
+    def _is_comparable(self, best: dict[str, Any]) -> bool:
+        criterion = tuple(best.get(key) for key in ("set", "metric", "direction"))
+        return criterion == self._options.criterion and best["step"] in self._scores()
+
+    def _scores(self) -> dict[int, float]:
+        """Higher is better. The steps are in order, so `max` takes the earlier of two equals."""
+        set_name, metric, direction = self._options.criterion
+        return {
+            step: results[set_name][metric] * (1 if direction == "max" else -1)
+            for step, results in sorted(self._history.items())
+            if self._sets.is_periodic and set_name in results
+        }
+
+
+class EarlyStopping(Callback):
+    """Stops after `patience` evaluations without a new best, and records any early end."""
+
+    def __init__(self, patience: int, validation: Validation) -> None:
+        self._patience, self._validation = patience, validation
+
+    def wants_to_stop(self) -> bool:
+        return bool(self._patience) and self._validation.evaluations_since_best() >= self._patience
+
+    def on_train_end(self, context: RunContext) -> None:
+        if not (context.is_chief and context.step < context.plan.end):
+            return
+        context.run.end_at(context.step)  # Or `continuous_eval` would wait for the last step.
+        reason = "a callback asked for it."
+        if self.wants_to_stop():
+            reason = (
+                f"{context.options.validation.criterion[1]} has not improved in {self._patience} "
+                "evaluations. To go on, raise --early_stopping_patience."
+            )
+        _log.info("Stopped early at step %d: %s", context.step, reason)
+
+
+def model_at(context: RunContext, step: int) -> TrainedModel:
+    """Returns the model of a saved step, from memory if training is at that step."""
+    params, state = context.params.for_evaluation(), context.state
+    prefix = context.run.checkpoints.at(step)
+    if state and step == state.step:
+        weights, vocabulary = state.weights_to_evaluate(), context.get_vocabulary()
+        return TrainedModel(params, vocabulary, state.model, weights, state.averaged, prefix, step)
+    if context.resume and step == context.resume.step:
+        prefix = context.resume.bundle.prefix
+    return TrainedModel.open(prefix, params, None if params.weight_averaging_decay else False)
+
+
+def _is_periodic(params: Params, options: RunOptions) -> bool:
+    own = options.validation
+    names = ["best_set", "best_metric", "best_direction", "early_stopping_patience"]
+    names += [] if own.results else ["eval_sets"]
+    dependents = [f"--{name}" for name in names if getattr(own, name)]
+    dependents += ["--export_when=best"] * (options.exports.export_when == "best")
+    if own.eval_every_steps is not None:
+        periodic = own.eval_every_steps > 0
+    elif params.eval_every_ratio and not (
+        own.eval_sets or dependents or params.dev_pattern or sources.open_held_out(params)
+    ):
+        _log.info(
+            "There is no dev_pattern and nothing is held out, so the run will not be evaluated."
+        )
+        periodic = False
+    else:
+        periodic = params.eval_every_ratio > 0
+    if dependents and not periodic:
+        raise UserError(
+            f"{dependents[0]} needs evaluations during training. Set --eval_every_steps."
+        )
+    return periodic

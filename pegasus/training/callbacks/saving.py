@@ -1,0 +1,142 @@
+"""The callbacks that keep a run's work safe: saving, and the guard against divergence."""
+
+import contextlib
+import functools
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from pegasus.backend.ops import Tensor
+from pegasus.errors import UserError
+from pegasus.training.callbacks import Callback, CallbackError, RunContext
+
+_log = logging.getLogger(__name__)
+
+# Enough for the loss scale of float16 to fall all the way.
+_MOST_SKIPPED_IN_A_ROW = 30
+# A loss is hopeless at this many times that of a blind guess. New weights can be a few times worse.
+_HOPELESS = 10
+# Names of counters in a checkpoint. Both are 0 in a healthy run.
+_SKIPPED, _AFTER_SOUND = "skipped_in_a_row", "step_after_sound_checkpoint"
+
+
+class DivergenceGuard(Callback):
+    """Stops a run whose loss is no longer finite, and remembers its last sound checkpoint."""
+
+    def __init__(self, context: RunContext) -> None:
+        self._skipped_in_a_row = int(context.counters.get(_SKIPPED, 0))
+        sound = int(context.counters.get(_AFTER_SOUND, 0)) - 1
+        self._sound_checkpoint = sound if sound >= 0 else None
+        self._is_sound, self._has_warned = sound < 0, False
+
+    @property
+    def checkpoint_to_keep(self) -> int | None:
+        """While the run looks ruined, rotation must spare the last checkpoint from before that."""
+        return None if self._is_sound else self._sound_checkpoint
+
+    def on_step_end(self, context: RunContext) -> None:
+        assert context.last_steps and context.state
+        call, outcome = context.last_steps
+        hopeless_loss = _HOPELESS * math.log(context.state.model.num_ids)
+        for loss, norm, tokens in zip(*outcome, call.batches.real_tokens[:, 1], strict=False):
+            self._skipped_in_a_row = 0 if math.isfinite(norm) else self._skipped_in_a_row + 1
+            self._is_sound = not self._skipped_in_a_row and loss / tokens < hopeless_loss
+            if self._is_sound:
+                self._sound_checkpoint = context.saved_step
+            elif self._skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
+                raise self.diverged(context)
+            elif not (self._skipped_in_a_row or self._has_warned):
+                self._has_warned = True
+                _log.warning(
+                    f"A loss of {loss / tokens:.3g} is far worse than guessing. %s",
+                    self._advice(context, None),
+                )
+        keep = self.checkpoint_to_keep
+        context.counters[_SKIPPED] = self._skipped_in_a_row
+        context.counters[_AFTER_SOUND] = 0 if keep is None else keep + 1
+
+    def diverged(self, context: RunContext) -> UserError:
+        advice = self._advice(context, context.saved_step)
+        return UserError(f"The loss or the weights stopped being finite. {advice}")
+
+    def _advice(self, context: RunContext, newest: int | None) -> str:
+        other = " or turn use_float16 off," if context.params.use_float16 else ""
+        advice, sound = f"Lower learning_rate{other} and run again with", self._sound_checkpoint
+        if sound is not None and sound == newest:
+            return f"{advice} --overwrite_params, to go on from step {sound}."
+        is_known = sound is not None and context.run.checkpoints.has(sound)
+        which = (
+            f'"model.ckpt-{sound}", the last sound one,' if is_known else "an earlier checkpoint"
+        )
+        return (
+            f"{advice} --overwrite_params, after naming {which} as model_checkpoint_path in "
+            f"{context.run.path / 'checkpoint'}. Or start afresh with --overwrite_output."
+        )
+
+
+class Saving(Callback):
+    """Writes checkpoints in the background. One at a time, so it holds one copy of the state."""
+
+    def __init__(self, every_steps: int, guard: DivergenceGuard) -> None:
+        self.every_steps, self._guard = every_steps, guard
+        self._writing: Future[None] | None = None
+
+    @contextlib.contextmanager
+    def around_loop(self, context: RunContext) -> Iterator[None]:
+        with ThreadPoolExecutor(1, "pegasus-saver") as self._thread:
+            try:
+                with context.paused():
+                    self.save(context)
+                    self._check_that_hosts_share_the_run(context)
+                yield
+                self.save(context)
+            except CallbackError:
+                self.save(context)
+                raise
+            finally:
+                self.wait()
+
+    def on_step_end(self, context: RunContext) -> None:
+        if self._writing and self._writing.done():
+            self.wait()  # Raises the error of a write that has failed.
+        if context.step % self.every_steps == 0 or context.step in context.plan.segment_ends:
+            self.save(context)
+
+    def save(self, context: RunContext) -> None:
+        """Does nothing if this step has been saved."""
+        assert context.state
+        if context.step != context.saved_step and context.is_chief:
+            # A finite gradient can still make an update that is not finite.
+            if context.step and not context.state.is_finite():
+                raise self._guard.diverged(context)
+            self.wait()
+            tensors, keep = context.state.snapshot(context.counters), self._guard.checkpoint_to_keep
+            self._writing = self._thread.submit(_write, context, context.step, tensors, keep)
+        context.saved_step = context.step
+
+    def wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def _check_that_hosts_share_the_run(self, context: RunContext) -> None:
+        """Otherwise the first sign of separate directories would be a restart that fails."""
+        if len(hosts := context.device.hosts) > 1:
+            self.wait()
+            hosts.any(False)  # Waits for the chief.
+            hosts.require_same(
+                {
+                    "what they see in --model_dir": context.run.checkpoints.shows(context.step),
+                    "their vocabulary": context.get_vocabulary().pieces(),
+                },
+                "Use a --model_dir and a vocab_filename that every host reaches, as on gs://.",
+            )
+
+
+def _write(
+    context: RunContext, step: int, tensors: Mapping[str, Tensor], also_keep: int | None
+) -> None:
+    write = functools.partial(context.device.write_checkpoint, tensors=tensors)
+    prefix = context.run.save(step, write, context.options.keep_checkpoint_max, also_keep)
+    _log.info("Saved %s.", prefix)

@@ -1,0 +1,126 @@
+"""Choosing devices. There are no GPUs here, so TensorFlow's list of them is replaced."""
+
+import contextlib
+import json
+import threading
+import types
+
+import pytest
+
+from pegasus.backend import engines, tf
+from pegasus.backend.device import DevicePool, Hosts
+from pegasus.backend.options import DeviceOptions
+from pegasus.backend.tensorflow import device as of_tensorflow
+from pegasus.errors import UserError
+
+
+@pytest.fixture
+def four_gpus(monkeypatch):
+    told = {"growing": []}
+    monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: ["a", "b", "c", "d"])
+    monkeypatch.setattr(tf.config, "set_visible_devices", lambda gpus, _: told.update(visible=gpus))
+    monkeypatch.setattr(
+        tf.config.experimental, "set_memory_growth", lambda gpu, _: told["growing"].append(gpu)
+    )
+    return told
+
+
+@pytest.mark.parametrize(
+    ("options", "hosts", "used", "warning"),
+    [
+        ({}, 1, "a", "3 of 4 GPUs are left idle. Set --num_shards=4"),
+        ({"num_shards": 4, "device": "gpu"}, 1, "abcd", ""),
+        ({"num_shards": 16}, 1, "abcd", ""),
+        ({"num_shards": 4}, 2, "ab", "Set --num_shards=8"),
+        ({"device": "cpu"}, 1, "", ""),
+    ],
+)
+def test_gpus_follow_the_shards(four_gpus, log, options, hosts, used, warning):
+    chosen = of_tensorflow._configure_local(DeviceOptions(**options), hosts)
+    assert chosen == (("GPU", len(used)) if used else ("CPU", 1))
+    assert four_gpus == {"visible": list(used), "growing": list(used)}
+    assert warning in log.text if warning else not log.text
+
+
+def test_a_missing_device_is_an_error():
+    with pytest.raises(UserError, match="finds no GPU"):
+        engines.open_device(DeviceOptions(device="gpu"))
+    tf.constant(0)
+    with pytest.raises(UserError, match="1 of the 3 CPU devices"):
+        engines.open_device(DeviceOptions(cpu_replicas=3))
+
+
+TASK = {"type": "worker", "index": 1}
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        "{worker",
+        [],
+        {"cluster": {"worker": ["a:1", "b:1"]}},
+        {"cluster": {"worker": ["a:1"]}, "task": TASK},
+        {"cluster": {"worker": ["a:1", "a:1"]}, "task": TASK},
+        {"cluster": {"worker": ["a", "b"]}, "task": TASK},
+        {"cluster": {"worker": ["a:1", "b:1"], "ps": ["c:1"]}, "task": TASK},
+    ],
+    ids=str,
+)
+def test_a_bad_tf_config(monkeypatch, config):
+    monkeypatch.setenv("TF_CONFIG", config if isinstance(config, str) else json.dumps(config))
+    with pytest.raises(UserError, match="Cannot use TF_CONFIG"):
+        Hosts.from_environment()
+
+
+def test_the_chief_is_the_first_host(monkeypatch):
+    monkeypatch.setenv(
+        "TF_CONFIG",
+        json.dumps({"cluster": {"worker": ["a:1", "b:1"], "chief": ["c:1"]}, "task": TASK}),
+    )
+    assert Hosts.from_environment() == Hosts(("c:1", "a:1", "b:1"), 2)
+    monkeypatch.setenv("TF_CONFIG", "{}")
+    assert len(Hosts.from_environment()) == 1
+
+
+def idle_devices(count):
+    nothing = {"using": contextlib.nullcontext, "running": contextlib.nullcontext}
+    return types.SimpleNamespace(descriptions=["CPU"] * count, tasks_at_once=2, **nothing)
+
+
+def test_of_several_devices_each_gets_one_thread():
+    device = idle_devices(2)
+    both_busy = threading.Barrier(2, timeout=60)
+
+    def work(weights, task):
+        both_busy.wait()
+        return threading.get_ident()
+
+    assert len(set(DevicePool(device, {}).map(work, range(8)))) == 2
+
+
+def test_a_long_task_holds_up_no_other():
+    device, last_done = idle_devices(1), threading.Event()
+
+    def work(weights, task):
+        if task == 0:
+            assert last_done.wait(60)
+        if task == 5:
+            last_done.set()
+        return task
+
+    assert list(DevicePool(device, {}).map(work, range(6))) == list(range(6))
+
+
+@pytest.mark.parametrize(
+    ("cores", "options", "variable", "threads"),
+    [(2, {}, "", [1]), (8, {}, "", []), (2, {"xla": True}, "", []), (2, {}, "2", [])],
+)
+def test_threads_for_each_op(monkeypatch, cores, options, variable, threads):
+    told = []
+    monkeypatch.delenv("TF_NUM_INTRAOP_THREADS", raising=False)
+    if variable:
+        monkeypatch.setenv("TF_NUM_INTRAOP_THREADS", variable)
+    monkeypatch.setattr(of_tensorflow, "usable_cores", lambda: cores)
+    monkeypatch.setattr(tf.config.threading, "set_intra_op_parallelism_threads", told.append)
+    of_tensorflow._configure_local(DeviceOptions(**options), 1)
+    assert told == threads

@@ -1,0 +1,267 @@
+"""Replicas, hosts, accumulation and remat change the speed of a run and not its result."""
+
+import contextlib
+import json
+import re
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from tests import support
+from tests.support import (
+    DEV,
+    PEGASUS,
+    TINY,
+    assert_error,
+    free_ports,
+    metrics,
+    needs_jax,
+    needs_xla,
+    run,
+)
+
+VALUES = {"dropout": 0.0, "train_steps": 20, "dev_pattern": DEV, "beam_size": 2}
+
+
+def flags(model_dir, shards=1, **values):
+    own = support.train_flags(model_dir, **VALUES | {"batch_size": 12 // shards} | values)
+    return [*own, f"--num_shards={shards}", "--save_summary_steps=1"]
+
+
+def losses(model_dir):
+    return [line["loss"] for line in metrics(model_dir)]
+
+
+@pytest.fixture(scope="module")
+def one_device(tmp_path_factory):
+    model_dir = tmp_path_factory.mktemp("one")
+    params = support.reference_params(**TINY, **VALUES, batch_size=12)
+    support.train(model_dir, params, None, save_summary_steps=1, results=model_dir / "r")
+    return model_dir
+
+
+def assert_same_run(model_dir, one_device):
+    np.testing.assert_allclose(losses(model_dir), losses(one_device), rtol=1e-4)
+    ours, expected = (support.evaluations(d)[-1]["results"]["dev"] for d in (model_dir, one_device))
+    assert (ours["step"], ours["examples"]) == (20, 32)
+    for name in ("loss", "token_accuracy", "char-P", "char-T"):
+        assert ours[name] == pytest.approx(expected[name], rel=1e-4)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("replicas", "shards", "values", "way"),
+    [
+        (2, 2, {}, "--noxla"),
+        (4, 12, {"remat": True}, "--noxla"),  # Fewer devices than shards.
+        pytest.param(4, 4, {"micro_batch_size": 2}, "--xla", marks=needs_xla),
+        pytest.param(4, 4, {}, "--engine=jax", marks=needs_jax),
+        pytest.param(2, 6, {"remat": True, "micro_batch_size": 1}, "--engine=jax", marks=needs_jax),
+    ],
+)
+def test_replicas(tmp_path, one_device, replicas, shards, values, way):
+    more = [f"--cpu_replicas={replicas}", way, f"--results={tmp_path}/r"]
+    result = run(*PEGASUS, "train", *flags(tmp_path, shards, **values), *more)
+    assert result.returncode == 0, result.stderr
+    assert f"Using {', '.join(f'CPU:{n}' for n in range(replicas))}, with" in result.stderr
+    assert_same_run(tmp_path, one_device)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("values", "tolerance"),
+    [
+        ({"micro_batch_size": 1}, 1e-4),
+        ({"use_bfloat16": True}, 1e-2),
+        ({"use_float16": True}, 2e-3),
+    ],
+    ids=str,
+)
+@support.on_both_engines
+def test_settings_that_save_memory(tmp_path, one_device, values, tolerance, engine):
+    params = support.reference_params(**TINY, **VALUES, batch_size=12, **values)
+    support.train(tmp_path, params, None, save_summary_steps=1, engine=engine)
+    np.testing.assert_allclose(losses(tmp_path), losses(one_device), rtol=tolerance)
+    assert losses(tmp_path) != losses(one_device)
+    saved = support.tensors(tmp_path / "model.ckpt-20")
+    assert {value.dtype.name for value in saved.values()} == {"float32", "int64"}
+
+
+@pytest.mark.long
+@support.on_both_engines
+def test_replicas_do_not_share_dropout_masks(tmp_path, engine):
+    """With one example and a rate of 0, a copy with the same masks would have the same loss."""
+    pattern = support.write_jsonl(tmp_path / "one.jsonl", [("budget due", "budget")])
+    values = {"train_pattern": pattern, "learning_rate": 0.0, "batch_size": 1, "dropout": 0.3}
+    support.train(
+        tmp_path / "1",
+        support.reference_params(**TINY, **values),
+        20,
+        save_summary_steps=1,
+        engine=engine,
+    )
+    result = run(
+        *PEGASUS,
+        "train",
+        *flags(tmp_path / "2", 2, **values),
+        "--cpu_replicas=2",
+        f"--engine={engine}",
+    )
+    assert result.returncode == 0, result.stderr
+    first = np.array(losses(tmp_path / "1"))
+    second = 2 * np.array(losses(tmp_path / "2")) - first
+    assert (np.abs(first - second) > 1e-4).all()
+
+
+def tf_config(ports, index):
+    cluster = {"chief": [f"127.0.0.1:{ports[0]}"], "worker": [f"127.0.0.1:{ports[1]}"]}
+    return json.dumps({"cluster": cluster, "task": {"type": list(cluster)[index], "index": 0}})
+
+
+@contextlib.contextmanager
+def two_hosts(*flags_of_each):
+    ports = free_ports(2)
+    with contextlib.ExitStack() as stack:
+        yield [
+            stack.enter_context(support.started("train", *own, TF_CONFIG=tf_config(ports, index)))
+            for index, own in enumerate(flags_of_each)
+        ]
+
+
+def finished(hosts):
+    logs = [host.communicate(timeout=180)[1] for host in hosts]
+    return [host.returncode for host in hosts], logs
+
+
+@pytest.mark.long
+def test_two_hosts_survive_a_kill_and_give_what_one_does(tmp_path, one_device):
+    endless = [
+        *flags(tmp_path, 2, train_steps=10**6),
+        "--save_checkpoints_steps=4",
+        "--keep_checkpoint_max=0",
+    ]
+    with two_hosts(endless, endless) as (chief, worker):
+        support.read_until(chief, "model.ckpt-8.")
+        worker.kill()
+        (status, _), (log, _) = finished([chief, worker])
+    assert status == 1
+    assert "Error: Lost contact with another host" in log
+    assert "Traceback" not in log
+
+    (tmp_path / "checkpoint").write_text(
+        'model_checkpoint_path: "model.ckpt-8"'
+    )  # Wherever it got.
+    again = [*flags(tmp_path, 2), "--eval_every_steps=10"]
+    with two_hosts(again, again) as hosts:
+        statuses, logs = finished(hosts)
+    assert statuses == [0, 0], logs
+    assert [("Resuming" in log, "Saved" in log, "Scored" in log) for log in logs] == [
+        (True, True, True),
+        (True, False, False),
+    ]
+    assert_same_run(tmp_path, one_device)
+
+
+@pytest.mark.long
+def test_a_signal_to_one_host_stops_all_at_one_saved_step(tmp_path):
+    endless = flags(tmp_path, 2, train_steps=10**6)
+    with two_hosts(endless, endless) as (chief, worker):
+        support.read_until(worker, "step 3/")
+        worker.send_signal(signal.SIGTERM)
+        statuses, logs = finished([chief, worker])
+    assert statuses == [130, 143], logs
+    assert support.saved_steps(tmp_path) == [0, metrics(tmp_path)[-1]["step"]]
+
+
+@pytest.mark.long
+def test_a_preemption_during_an_evaluation_is_no_failure(tmp_path):
+    slow = {"dev_pattern": "synthetic:train", "eval_max_predictions": 0, "train_steps": 10**6}
+    own = [*flags(tmp_path, 2, **slow), "--eval_every_steps=2"]
+    with two_hosts(own, own) as hosts:
+        support.read_until(hosts[0], "model.ckpt-2.")
+        for host in hosts:
+            host.terminate()
+        statuses, logs = finished(hosts)
+    assert set(statuses) <= {130, 143}, logs
+    assert support.saved_steps(tmp_path) == [0, 2]
+    assert not (tmp_path / "evaluations.jsonl").exists()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("directory", "values", "message"),
+    [("b", {}, "what they see in --model_dir"), ("a", {"seed": 1}, "their params")],
+)
+def test_hosts_that_differ_are_refused(tmp_path, directory, values, message):
+    with two_hosts(flags(tmp_path / "a", 2), flags(tmp_path / directory, 2, **values)) as hosts:
+        statuses, logs = finished(hosts)
+    assert statuses == [2, 2], logs
+    assert all(f"differ in {message}" in log for log in logs)
+    assert not list(tmp_path.glob("*/metrics.jsonl"))
+
+
+@pytest.mark.long
+def test_a_host_that_never_comes(tmp_path):
+    command = [*PEGASUS, "train", *flags(tmp_path), "--connect_timeout_secs=1"]
+    ports = free_ports(2)
+    result = run(*command, TF_CONFIG=tf_config(ports, 0), timeout=60)
+    assert result.returncode == 1
+    assert f"Error: The host 127.0.0.1:{ports[1]} of TF_CONFIG did not answer" in result.stderr
+
+
+WORKER = """
+import sys
+from pegasus.backend import tf
+two_devices = tf.compat.v1.ConfigProto(device_count={"CPU": 2})
+tf.distribute.Server({"worker": [sys.argv[1]]}, "worker", 0, config=two_devices).join()
+"""
+# All of --use_tpu but the chips: a remote worker's CPU devices stand in for them.
+COORDINATOR = """
+import runpy
+from pegasus.backend import tf
+from pegasus.backend.tensorflow import device
+
+def without_chips(target):
+    device.connect(tf.distribute.cluster_resolver.TPUClusterResolver(target))
+    names = [f"/job:worker/replica:0/task:0/device:CPU:{n}" for n in range(2)]
+    return tf.distribute.MirroredStrategy(names, tf.distribute.ReductionToOneDevice())
+
+device._initialized_tpu = without_chips
+runpy.run_module("pegasus.bin.train", run_name="__main__")
+"""
+
+
+@pytest.fixture
+def pod_worker(tmp_path):
+    """A bare TensorFlow server, in a directory of its own."""
+    (tmp_path / "worker").mkdir()
+    (port,) = free_ports(1)
+    command = [sys.executable, "-c", WORKER, f"127.0.0.1:{port}"]
+    with subprocess.Popen(command, cwd=tmp_path / "worker", env=support.environment()) as process:
+        try:
+            support.wait_for_port(port, process)
+            yield f"--master=grpc://127.0.0.1:{port}"
+        finally:
+            process.kill()
+
+
+@pytest.mark.long
+@needs_xla
+def test_a_pods_worker_needs_neither_our_python_nor_our_files(tmp_path, pod_worker, one_device):
+    own = [*flags("run", 2), "--use_tpu", pod_worker, "--results=r", "--train_steps_overrides=20"]
+    result = run(sys.executable, "-c", COORDINATOR, *own, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert re.search("Using CPU:0 of worker 0, CPU:1 of worker 0, with Tens.* XLA", result.stderr)
+    assert_same_run(tmp_path / "run", one_device)
+    assert support.saved_steps(tmp_path / "run") == [0, 20]
+    assert support.board(tmp_path / "run")["loss"]
+    assert not list((tmp_path / "worker").iterdir())
+
+
+@pytest.mark.long
+def test_a_worker_without_a_tpu_is_not_used(tmp_path, pod_worker):
+    result = run(*PEGASUS, "train", *flags("run"), "--use_tpu", pod_worker, cwd=tmp_path)
+    assert_error(result, "have no TPU")

@@ -1,0 +1,50 @@
+"""Runs that earlier releases wrote. They are never changed, and every release must pass."""
+
+import json
+import shutil
+
+import pytest
+
+import pegasus
+from pegasus.checkpoints.run_directory import FORMAT_VERSION
+from tests import support
+from tests.support import PEGASUS, ROOT, run
+
+VERSIONS = range(1, FORMAT_VERSION + 1)
+
+
+@pytest.fixture(params=VERSIONS)
+def home(request, tmp_path):
+    return shutil.copytree(ROOT / f"tests/formats/{request.param}", tmp_path, dirs_exist_ok=True)
+
+
+def expected(home):
+    return json.loads((home / "expected.json").read_text())
+
+
+@pytest.mark.long
+@support.on_both_engines
+def test_it_opens(home, engine):
+    for weights, summaries in expected(home)["summaries"].items():
+        model = pegasus.load(
+            home / "run", best=weights == "best", averaged=weights != "live", engine=engine
+        )
+        assert model.summarize(list(summaries)) == list(summaries.values())
+
+
+@pytest.mark.long
+@support.on_both_engines
+def test_it_resumes_as_it_would_have_gone_on(home, engine):
+    result = run(
+        *PEGASUS,
+        "train",
+        "--flagfile=train.flags",
+        "--continue_learning",
+        f"--engine={engine}",
+        cwd=home,
+    )
+    assert result.returncode == 0, result.stderr
+    assert "Warning" not in result.stderr
+    losses = {str(line["step"]): line["loss"] for line in support.metrics(home / "run")}
+    assert losses == pytest.approx(expected(home)["losses"], rel=1e-3)
+    assert support.saved_steps(home / "run") == expected(home)["checkpoints"]

@@ -1,0 +1,182 @@
+"""The scores of texts. Those that are compared with the original's are never to be loosened."""
+
+import re
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from rouge_score import rouge_scorer
+
+from pegasus.evaluation import metrics
+from pegasus.evaluation.evaluator import ExampleSample, ScoredExample
+from pegasus.evaluation.metrics import ScoreTable, TextScorer, lead
+from pegasus.inference.predictor import Prediction
+from tests.support import REFERENCE, reference_json
+
+ORIGINAL = reference_json("scores.json")
+SCORERS = {name: TextScorer(name) for name in ("auto", "ascii", "unicode")}
+score = SCORERS["auto"].score
+
+
+def dump(kind):
+    text = (REFERENCE / f"{kind}-1500-.dev.txt").read_text()
+    return [entry.removesuffix("\n") for entry in re.split(r"-----:\d+\n", text)[1:]]
+
+
+@pytest.fixture(scope="module")
+def dev_table():
+    """Of the very texts that the original scored."""
+    table = ScoreTable()
+    for target, prediction in zip(dump("targets"), dump("predictions"), strict=True):
+        table.add(score("", target, prediction))
+    return table
+
+
+@pytest.mark.parametrize("pair", ORIGINAL["pairs"], ids=lambda pair: pair["prediction"])
+def test_the_originals_pairs(pair):
+    expected = pair["scores"]
+    if pair["target"] == pair["prediction"]:
+        expected = expected | {"bleu": 100}  # Its defect: 0 for anything under four tokens.
+    ours = score("", pair["target"], pair["prediction"])
+    assert {name: ours[name] for name in metrics.ORIGINAL} == pytest.approx(expected, abs=1e-7)
+
+
+def test_the_originals_dev_scores(dev_table):
+    long_enough = np.array([len(re.findall(r"\w+|\S", text)) >= 4 for text in dump("predictions")])
+    assert 10 < long_enough.sum() < 32
+    for name, theirs in ORIGINAL["dev_per_example"].items():
+        rows = long_enough if name == "bleu" else slice(None)
+        np.testing.assert_allclose(dev_table.column(name)[rows], np.array(theirs)[rows], atol=1e-7)
+        if name != "bleu":
+            assert dev_table.means()[name] == pytest.approx(ORIGINAL["dev_mean"][name], abs=1e-7)
+
+
+def test_text_metrics_has_the_originals_lines(dev_table):
+    lines = metrics.format_text_metrics(dev_table, dev_table.intervals(0)).splitlines()
+    theirs = (REFERENCE / "text_metrics-1500-.dev.txt").read_text().splitlines()
+    for our_line, their_line in zip(lines, theirs, strict=False):
+        name, *ours = our_line.split(",")
+        assert their_line.startswith(f"{name},")
+        if "hist" not in name and name != "bleu":
+            assert ours[1] == f"{ORIGINAL['dev_mean'][name]:.6f}"
+            low, _, high = map(float, their_line.split(",")[1:])
+            assert [float(ours[0]), float(ours[2])] == pytest.approx(
+                [low, high], abs=(high - low) / 8
+            )
+    # Its labels are one bin too high.
+    assert "char-hist-T,(0, 20): 0.4062, [20, 40): 0.2812, [40, 60): 0.3125, " in lines
+    assert "word-hist-P,(0, 5): 0.4688, [5, 10): 0.5312, " in lines
+    assert [line.split(",")[0] for line in lines[len(theirs) :]] == metrics.ADDED
+
+
+def test_a_value_lies_in_the_bin_that_is_named():
+    shown = metrics.histogram(np.array([0, 0.05, 3 / 10, 7 / 10, 1]), 0.1)
+    assert re.findall(r"(\S+(?: \S+)?): 0.2000, ", shown) == [
+        "[0]",
+        "(0, 0.10)",
+        "[0.30, 0.40)",
+        "[0.70, 0.80)",
+        "[1.00, 1.10)",
+    ]
+
+
+def test_the_bootstrap_follows_its_seed(dev_table):
+    assert dev_table.intervals(1) == dev_table.intervals(1) != dev_table.intervals(2)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Цены на книги выросли",
+        "东京的咖啡馆关门了",
+        "ราคาหนังสือสูงขึ้น",
+        "किताबें महंगी हुईं",
+        "ارتفعت أسعار الكتب",
+        "책 가격이 올랐다",
+        "Οι τιμές ανέβηκαν 9 %",
+    ],
+)
+def test_other_scripts_are_scored(text):
+    perfect = score(text, text, text)
+    assert [perfect[name] for name in ("rouge1-F", "rouge2-F", "rougeLsum-F", "coverage-P")] == [
+        1
+    ] * 4
+    assert perfect["bleu"] == pytest.approx(100)
+    assert 0 < score(text, text, text[: len(text) // 2 + 2])["rouge1-F"] < 1
+    assert score(text, text, "猫 кот")["rouge1-F"] == 0
+
+
+def test_unspaced_scripts_count_by_character():
+    scores = score("", "东京下雨", "东京下雪")
+    assert (scores["rouge1-F"], scores["word-T"]) == (0.75, 4)
+    assert scores["rouge2-F"] == pytest.approx(2 / 3)
+    assert 0 < scores["bleu"] < 100
+
+
+def test_the_tokenizer_can_be_chosen():
+    texts = "", "café broken in 東京", "café broken in 北京"
+    assert SCORERS["ascii"].score(*texts)["rouge1-F"] == score(*texts)["rouge1-F"] == 1
+    assert SCORERS["unicode"].score(*texts)["rouge1-F"] == pytest.approx(0.8)
+    assert SCORERS["ascii"].score("", "кот", "кот")["rouge1-F"] == 0
+
+
+english = st.lists(
+    st.sampled_from(
+        ["Rises", "rising", "it's", "a_b", "3.5%", "the", "PRICES", "\n", "-", "price."]
+    )
+).map(" ".join)
+
+
+@given(english, english)
+def test_on_ascii_every_tokenizer_is_the_librarys(target, prediction):
+    library = rouge_scorer.RougeScorer(metrics.ROUGE_TYPES, use_stemmer=True).score(
+        target, prediction
+    )
+    for scorer in SCORERS.values():
+        ours = scorer.score("", target, prediction)
+        assert [ours[f"{kind}-F"] for kind in library] == [s.fmeasure for s in library.values()]
+
+
+@given(st.text(), st.text(), st.text())
+def test_any_text_gets_every_score(document, target, prediction):
+    scores = score(document, target, prediction)
+    assert scores.keys() == {*metrics.ORIGINAL, *metrics.ADDED}
+    assert np.isfinite(list(scores.values())).all()
+    shares = [*metrics.ROUGE, *metrics.REPETITION, *metrics.LEAD, "coverage-P"]
+    assert all(0 <= scores[name] <= 1 for name in shares)
+
+
+few_words = st.lists(st.sampled_from(["a", "b", "ab", "c"]), max_size=12)
+
+
+@given(few_words, few_words)
+def test_fragments_are_the_longest_that_start_at_each_place(document, summary):
+    spans = {tuple(document[i:j]) for i in range(13) for j in range(13)}
+    lengths, rest = [], summary
+    while rest:
+        lengths.append(max(n for n in range(len(rest) + 1) if tuple(rest[:n]) in spans))
+        rest = rest[max(lengths[-1], 1) :]
+    expected = np.array([sum(lengths), np.square(lengths).sum()]) / max(len(summary), 1)
+    assert metrics.coverage_and_density(document, summary) == tuple(expected)
+
+
+def test_extraction_emptiness_and_lead():
+    document = "\n--\nThe Bridge is shut. It opens on Monday!\nUse the ferry."
+    scores = score(document, "Bridge shut", "the bridge is closed, Monday")
+    assert (scores["coverage-P"], scores["density-P"]) == (4 / 5, (9 + 1) / 5)
+    assert (scores["empty-P"], score(document, "x", " \n")["empty-P"]) == (0, 1)
+    assert scores["lead-rouge1-F"] == pytest.approx(2 / 3)
+    assert lead(document, "One. Two.") == "The Bridge is shut.\nIt opens on Monday!"
+    assert lead("下雨了。桥关了。", "桥") == "下雨了。"
+
+
+@pytest.mark.parametrize(("total", "kept"), [(1, 1), (2000, 2000), (9000, 2000)])
+def test_the_gallery_is_bounded_and_has_the_worst(total, kept):
+    sample, values = ExampleSample(total), np.random.default_rng(0).random(total)
+    for number, value in enumerate(values):
+        scores = dict.fromkeys(metrics.ROUGE, value)
+        sample.add(ScoredExample(number, "x" * 5000, "", Prediction("", False, False), scores))
+    cases = sample.worst_first()
+    assert (len(cases), len(cases[0].inputs)) == (kept, 3000)
+    assert [case.number for case in cases[:1000]] == np.argsort(values)[:1000].tolist()
