@@ -5,7 +5,7 @@ import sys
 
 from pegasus.errors import suggest
 
-_VERBS = {
+VERBS = {
     "train": "Train a summarizer, or resume a run.",
     "evaluate": "Score a checkpoint, and write a report.",
     "continuous_eval": "Score each new checkpoint of a run.",
@@ -20,14 +20,14 @@ _VERBS = {
 
 def main() -> int:
     verb = sys.argv.pop(1) if len(sys.argv) > 1 else "--help"
-    if verb in _VERBS:
+    if verb in VERBS:
         runpy.run_module(f"pegasus.bin.{verb}", run_name="__main__", alter_sys=True)
     elif verb in ("-h", "--help", "help"):
         print("Usage: pegasus VERB [--help] [FLAGS]\n")
-        for name, purpose in _VERBS.items():
+        for name, purpose in VERBS.items():
             print(f"  {name:16} {purpose}")
     else:
-        print(f'Error: There is no verb "{verb}". {suggest(verb, _VERBS)}', file=sys.stderr)
+        print(f'Error: There is no verb "{verb}". {suggest(verb, VERBS)}', file=sys.stderr)
         return 2
     return 0
 

@@ -33,7 +33,10 @@ class UnknownEncoding(ValueError):
 
 
 def sniff(stream: IO[bytes], encoding: str = "") -> Form:
-    """Leaves the stream at its start. `encoding` is for a file that is not Unicode."""
+    """Finds the encoding and the line end, and rewinds the stream.
+
+    `encoding` applies only to a file that is not Unicode.
+    """
     head = stream.read(CHUNK)
     marked = next((name for mark, name in _MARKS.items() if head.startswith(mark)), "")
     found = marked or _unmarked_utf16(head[:4096]) or _eight_bit(head, stream, encoding)
@@ -44,7 +47,7 @@ def sniff(stream: IO[bytes], encoding: str = "") -> Form:
 
 
 def opened(stream: IO[bytes], form: Form, newline: str | None) -> io.TextIOWrapper:
-    """A byte that cannot be decoded becomes a character that `fault` finds."""
+    """Decodes the stream. A bad byte becomes a character that `fault` finds."""
     return io.TextIOWrapper(stream, form.encoding, "pegasus.marked", newline)
 
 
@@ -70,7 +73,7 @@ def decode(data: bytes, encoding: str = "") -> str:
 
 
 def _unmarked_utf16(head: bytes) -> str:
-    """In Latin text, every other byte is zero."""
+    """Recognises UTF-16 without a byte-order mark: in Latin text, every other byte is zero."""
     even, odd = head[::2].count(0), head[1::2].count(0)
     if (
         2 * max(even, odd) > len(head) / 2
@@ -82,7 +85,7 @@ def _unmarked_utf16(head: bytes) -> str:
 
 
 def _eight_bit(chunk: bytes, stream: IO[bytes], named: str) -> str:
-    """Goes by the first part of the file that is not ASCII."""
+    """Chooses between UTF-8 and an 8-bit encoding, by the first chunk that is not ASCII."""
     while chunk and chunk.isascii():
         chunk = stream.read(CHUNK)
     rest = stream.read(4)  # The chunk may end within a character.

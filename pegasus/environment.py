@@ -15,7 +15,7 @@ def set_defaults() -> None:
 
 
 def set_verbosity(verbosity: int) -> None:
-    """Takes absl's scale: 0 for information, less for less, and more for debugging."""
+    """Sets TensorFlow's log level from absl's scale, on which 0 is information and 1 debugging."""
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = str(min(max(-verbosity, 0), 3))
     if verbosity > 1:
         os.environ["TF_CPP_MAX_VLOG_LEVEL"] = str(verbosity - 1)

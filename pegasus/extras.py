@@ -8,7 +8,7 @@ from pegasus.errors import UserError
 
 
 def is_installed(module: str) -> bool:
-    """Does not import it."""
+    """Looks for a module without importing it."""
     try:
         return importlib.util.find_spec(module) is not None
     except ImportError:

@@ -49,7 +49,7 @@ def _uses_gcsfs() -> bool:
 
 
 def _set_up_gcsfs(location: str) -> None:
-    """epath passes it no options, so they have to be fsspec's defaults. A user's own come first."""
+    """Makes our options fsspec's defaults, since epath passes none. A user's own are kept."""
     if not importlib.util.find_spec("gcsfs"):
         raise UserError(f"{location} needs gcsfs, which is not installed. Run `pip install gcsfs`.")
     defaults = importlib.import_module("fsspec.config").conf
@@ -80,7 +80,7 @@ def under(path: Path) -> list[Path]:
 
 
 def matches(pattern: Path) -> list[Path]:
-    """Searches from the last fixed directory, whose scheme decides the file system."""
+    """Returns the paths that match a glob, searching from its last directory without wildcards."""
     wild = (at for at, part in enumerate(pattern.parts) if set(part) & set("*?["))
     first = next(wild, len(pattern.parts) - 1)
     return sorted(Path(*pattern.parts[:first]).glob("/".join(pattern.parts[first:])))
@@ -119,7 +119,7 @@ def _of_tensorflow(error: Exception) -> tuple[str, bool] | None:
 
 
 def _of_gcsfs(error: Exception) -> tuple[str, bool] | None:
-    """Its errors share no type, and many are those of other libraries, so their path tells."""
+    """Recognises an error of gcsfs by its traceback, since those errors share no type."""
     modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__))
     if not any(name.startswith("gcsfs.") for name in modules):
         return None
@@ -143,7 +143,7 @@ def version(path: Path) -> str:
 
 
 def is_own_directory(path: Path) -> bool:
-    """Not one that a link leads to."""
+    """Tells whether the path is a directory, and not a link to one."""
     return bool(path.is_dir()) and not os.path.islink(path)
 
 
@@ -173,7 +173,7 @@ def is_stream(path: Path) -> bool:
 
 
 def check_name(path: Path) -> None:
-    """gcsfs takes a name for a glob when it renames or deletes, and so would hit other files."""
+    """Refuses a name that gcsfs would take for a glob, and so rename or delete other files."""
     if is_remote(path) and set(str(path)) & set("*?[") and _uses_gcsfs():
         raise UserError(f"Cannot write to {path}. In a bucket, choose a name without *, ? or [.")
 

@@ -23,7 +23,7 @@ def one_line(text: str) -> str:
 
 
 def json_line(value: object) -> str:
-    """Escapes only what gives a terminal orders, or what some readers take for a line's end."""
+    """Returns JSON on one line, with control characters and Unicode line breaks escaped."""
     text = json.dumps(value, ensure_ascii=False)
     return re.sub("[\x7f-\x9f\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", text)
 

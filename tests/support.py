@@ -123,7 +123,11 @@ def first_example(page, language):
 
 
 def run_example(page, cwd):
-    script = f'pegasus() {{ {shlex.join(PEGASUS)} "$@"; }}\n{first_example(page, "sh")}'
+    return run_script(first_example(page, "sh"), cwd)
+
+
+def run_script(commands, cwd):
+    script = f'pegasus() {{ {shlex.join(PEGASUS)} "$@"; }}\n{commands}'
     result = run("bash", "-ec", script, cwd=cwd)
     assert result.returncode == 0, result.stderr
     return result

@@ -6,9 +6,20 @@ import sys
 
 import pytest
 
-from tests.support import PEGASUS, ROOT, first_example, json_lines, run, run_example, saved_steps
+from pegasus.training.options import GROUPS, RunOptions
+from tests.support import (
+    PEGASUS,
+    ROOT,
+    evaluations,
+    first_example,
+    json_lines,
+    run,
+    run_example,
+    saved_steps,
+)
+from tools import reference
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 @pytest.fixture
@@ -42,28 +53,29 @@ def test_the_flag_file(checkout):
     assert "hidden_size=128" in run(*PEGASUS, "params", "--flagfile=flags", cwd=checkout).stdout
 
 
-def test_every_flag_is_documented_and_no_other():
-    pages = {
-        "train": ["training", "export"],
-        "export": ["export", "summarizing"],
-        "preflight": ["memory"],
-        "data": ["data"],
-        "vocab": ["pretraining"],
-        "summarize": ["summarizing"],
-        "evaluate": ["summarizing", "evaluation"],
-        "continuous_eval": ["summarizing", "evaluation"],
-    }
-    all_flags, all_documented = set(), set()
-    for verb, own in pages.items():
-        flags = set(re.findall(r"(?m)^  --(?:\[no\])?(\w+):", run(*PEGASUS, verb, "--help").stdout))
-        text = "".join(
-            (ROOT / f"docs/{page}.md").read_text() for page in [*own, "accelerators", "params"]
-        )
-        documented = set(re.findall(r"(?m)^\| `--(\w+)`", text))
-        assert flags <= documented, verb
-        all_flags |= flags
-        all_documented |= documented
-    assert all_flags == all_documented
+def test_the_reference_tables_are_current():
+    for path, text in reference.pages().items():
+        assert path.read_text() == text, "Run `python -m tools.reference`."
+        assert text.count("\n| `") > 90
+
+
+def test_the_api_page_lists_every_keyword_of_create_estimator():
+    (row,) = re.findall(r"create_estimator\(master.*", (ROOT / "docs/api.md").read_text())
+    for group in (RunOptions, *GROUPS.values()):
+        assert {field.name for field in group.declared()} <= set(re.findall(r"\w+", row))
+
+
+@pytest.mark.long
+def test_the_callback_example(checkout):
+    (checkout / "good_enough.py").write_text(first_example("callbacks.md", "python"))
+    (command,) = [
+        c for c in commands_in((ROOT / "docs/callbacks.md").read_text()) if "runs/enough" in c[2]
+    ]
+    result = run(*PEGASUS, *command, cwd=checkout)
+    assert result.returncode == 0, result.stderr
+    scores = [e["results"]["dev"]["rouge1-F"] for e in evaluations(checkout / "runs/enough")]
+    assert scores[-1] >= 0.5 > max(scores[:-1], default=0)
+    assert "a callback asked for it" in result.stderr
 
 
 @pytest.mark.long
@@ -82,14 +94,23 @@ def commands_in(text):
 
 @pytest.mark.long
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_commands_parse_and_links_lead_somewhere(page):
+def test_commands_parse(page):
     """Most of the commands need a download or hardware, so they go no further than their flags."""
-    text = page.read_text()
-    for command in commands_in(text):
+    for command in commands_in(page.read_text()):
         result = run(*PEGASUS, *command, "--only_check_args")
         assert result.returncode == 0, (command, result.stderr)
-    for name, anchor in re.findall(r"\]\(([\w./-]*\.md)?#([\w-]+)\)", text):
-        headings = re.findall(r"(?m)^#+ (.*)", (page.parent / (name or page.name)).read_text())
-        assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
-    for name in re.findall(r"\]\(([\w-]+\.md|docs/[\w-]+\.md)\)", text):
-        assert (page.parent / name).exists()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(
+        r"\]\(([\w./-]*\.md|[\w./-]*\.png|)#?([\w-]*)\)", page.read_text()
+    ):
+        if "/tests/" in name or name + anchor == "LICENSE":  # Bazel does not give a test these.
+            continue
+        target = page.parent / (name or page.name)
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            slugs = [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+            assert anchor in slugs, (name, anchor)

@@ -175,7 +175,7 @@ def test_gcsfs_sees_the_bucket_as_it_is(cloud, script):
         storage.put(name, b"")
     script(f"""
         import gcsfs
-        from pegasus.data.file_source import read_spans
+        from pegasus.data.sources.user_files import read_spans
 
         assert not files.named(bucket / "marked", "*")
         assert files.named(bucket / "twice", "*") == [bucket / "twice/twice"]

@@ -33,7 +33,10 @@ _EXAMPLE = '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "work
 
 @dataclasses.dataclass(frozen=True)
 class Hosts:
-    """Every host must make the same calls in the same order."""
+    """The processes that train together, as TF_CONFIG lists them.
+
+    The methods that compare hosts block, so every host must call them in the same order.
+    """
 
     addresses: tuple[str, ...] = ("",)
     index: int = 0
@@ -66,7 +69,7 @@ class Hosts:
 
     @property
     def is_chief(self) -> bool:
-        """The chief alone writes."""
+        """The chief is the only host that writes files."""
         return self.index == 0
 
     def any(self, wish: bool) -> bool:
@@ -81,7 +84,7 @@ class Hosts:
                 raise UserError(f"The hosts {chief} and {other} differ in {name}. {fix}")
 
     def part(self) -> None:
-        """Lets the others receive the last answer before this host goes."""
+        """Waits for the other hosts, so that none is left waiting for an answer from this one."""
         with contextlib.suppress(LostContact):
             self.any(False)
 
@@ -122,7 +125,7 @@ class AttentionKernel(Protocol):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Device(abc.ABC):
-    """Made by `engines.open_device`. Each engine has a subclass."""
+    """The devices of one run. `engines.open_device` makes the subclass of the chosen engine."""
 
     engine: ClassVar[str]
 
@@ -135,7 +138,7 @@ class Device(abc.ABC):
     @property
     @abc.abstractmethod
     def descriptions(self) -> list[str]:
-        """Of the devices that this process drives, one for each of its replicas."""
+        """Names the devices that this process drives. Each one is a replica."""
 
     @property
     @abc.abstractmethod
@@ -148,7 +151,7 @@ class Device(abc.ABC):
 
     @property
     def replicas(self) -> int:
-        """On all hosts together."""
+        """The number of replicas on all hosts together."""
         return len(self.descriptions) * len(self.hosts)
 
     @property
@@ -161,7 +164,7 @@ class Device(abc.ABC):
         return CPU_TASKS_AT_ONCE if self.kind == "CPU" else 1
 
     def peak_flops_per_sec(self, params: Params) -> float | None:
-        """Of all the replicas together, if their kind is known."""
+        """Returns the peak of all the replicas together, or None for an unknown device."""
         is_own_tpu = self.kind == "TPU" and not self.options.is_remote
         name = f"TPU {tpu_chips.generation()}" if is_own_tpu else self.descriptions[0]
         peak = peak_flops(name, params.compute_type)
@@ -199,19 +202,19 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def using(self, number: int) -> contextlib.AbstractContextManager[None]:
-        """Has this thread's tensors and calls go to one of `descriptions`, not to the first."""
+        """Sends this thread's tensors and calls to the device of that number."""
 
     @abc.abstractmethod
     def compile(self, function: Callable[..., Any], *specs: Any) -> Callable[..., Any]:
-        """Takes a function of `ops` and a nest of `Spec` for each argument. It takes arrays too."""
+        """Compiles a function of `ops`, given a nest of `Spec` for each of its arguments."""
 
     @abc.abstractmethod
     def variables(self, first_values: Iterable[tuple[str, np.ndarray]]) -> Variables:
-        """Takes one value at a time, so that the host never holds them all."""
+        """Puts the state on the devices, one value at a time to spare the host's memory."""
 
     @abc.abstractmethod
     def write_checkpoint(self, prefix: files.Path, tensors: Mapping[str, Tensor]) -> None:
-        """Takes arrays, and what `Variables.on_host` returns."""
+        """Writes NumPy arrays, or the tensors that `Variables.on_host` returns."""
 
     @abc.abstractmethod
     def start_profile(self, directory: files.Path) -> Callable[[], None]:
@@ -264,6 +267,7 @@ class DevicePool:
                 threads.shutdown(cancel_futures=True)
 
 
+# The makers' figures for dense matrix products, against which utilisation is measured:
 # TFLOP/s in 16 bits, and in float32 as TensorFlow runs it: as TensorFloat-32 where a GPU has
 # that, and in bfloat16 passes on a TPU. The first pattern that a device's name matches counts.
 _PEAKS = {
@@ -294,7 +298,7 @@ COMMITTED = "commit_success.txt"  # Orbax writes this file last.
 
 
 def remove_checkpoint_file(part: files.Path) -> None:
-    """Takes a file or Orbax's directory. What a kill leaves of it does not look whole."""
+    """Deletes a file or Orbax's directory, in an order that a kill can safely interrupt."""
     if files.is_own_directory(part):
         (part / COMMITTED).unlink(missing_ok=True)
     files.remove(part)

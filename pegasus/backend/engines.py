@@ -53,7 +53,7 @@ def choose_engine(options: DeviceOptions, *, join_hosts: bool = False) -> Device
 
 
 def open_device(options: DeviceOptions, *, join_hosts: bool = False) -> Device:
-    """Comes before any tensor is made, since that fixes an engine's devices."""
+    """Opens the devices. Call it before making any tensor, which would fix them."""
     options = choose_engine(options, join_hosts=join_hosts)
     hosts = Hosts.from_environment() if join_hosts and not options.use_tpu else Hosts()
     engine = importlib.import_module(f"pegasus.backend.{options.engine}.device")

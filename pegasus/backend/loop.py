@@ -13,7 +13,7 @@ Totals = tuple[Tensor, Mapping[str, Tensor]]
 
 
 class StepBatches(NamedTuple):
-    """For S steps on the R replicas of this process, with M micro-batches in all."""
+    """The micro-batches of S steps on this process's R replicas, M micro-batches in all."""
 
     data: np.ndarray  # int32: each micro-batch's inputs and then its targets, flattened.
     starts: np.ndarray  # int32 [M + 1]: where each micro-batch begins in `data`.
@@ -23,7 +23,7 @@ class StepBatches(NamedTuple):
     learning_rates: np.ndarray  # float32 [S]
 
     def share(self, at: Tensor, number: Tensor) -> "ReplicaBatches":
-        """Cuts out entry `at` of the S * R, not yet padded. The fields may be tensors."""
+        """Returns one replica's micro-batches for one step. `at` counts up to S * R."""
         first, end = self.first_micro_batch[at], self.first_micro_batch[at + 1]
         data = self.data[self.starts[first] : self.starts[end]]
         starts = self.starts[first:end] - self.starts[first]
@@ -37,11 +37,11 @@ class ReplicaBatches(NamedTuple):
     starts: Tensor  # int32 [K]: where each begins in flat data.
     shapes: Tensor  # int32 [K, 3]: rows, input width and target width.
     count: Tensor  # K, which may be 0.
-    number: Tensor  # Of the replica, among those of all hosts.
+    number: Tensor  # The replica's number among those of all hosts.
 
 
 class StepScalars(NamedTuple):
-    """What all the replicas are told about a step."""
+    """The numbers that every replica needs for a step."""
 
     step: Tensor  # int32: how many came before.
     target_tokens: Tensor
@@ -53,7 +53,7 @@ SCALARS_SPEC = StepScalars(Spec((), "int32"), Spec((), "int32"), Spec(()), Spec(
 
 
 class StepResults(NamedTuple):
-    """The arrays have an entry for each step taken."""
+    """The loss and the gradient norm of each step that was taken."""
 
     summed_losses: np.ndarray
     gradient_norms: np.ndarray  # NaN for a step that was skipped.
@@ -91,7 +91,7 @@ class Variables(Protocol):
     """The state of training, of which every replica holds a copy."""
 
     def value(self, name: str) -> Tensor:
-        """Is good until the next step."""
+        """Returns a variable's value, which stays valid until the next step."""
 
     def on_host(self, names: Iterable[str]) -> dict[str, Tensor]:
         """Returns values in this host's memory, which later steps leave alone."""

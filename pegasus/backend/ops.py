@@ -35,7 +35,7 @@ class Spec(NamedTuple):
 
 @contextlib.contextmanager
 def using(engine: str) -> Iterator[None]:
-    """Holds for the calling thread alone. It also serves as a decorator."""
+    """Makes `ops` forward to this engine, in the calling thread. It also works as a decorator."""
     token = _ENGINE.set(engine)
     try:
         yield

@@ -130,7 +130,7 @@ def _of_healthy_tpu(options: DeviceOptions) -> list[str]:
 
 
 def _answer(question: Callable[[], Result], failure: str, fix: str) -> Result:
-    """The client has no time limits, and no common type for its errors."""
+    """Asks the client with a time limit, and turns its many kinds of error into one."""
     future: Future[Result] = Future()
 
     def run() -> None:

@@ -53,7 +53,7 @@ def option_values(*groups: type[Options]) -> dict[str, Any]:
 
 
 def device_options() -> DeviceOptions:
-    """Comes before anything that imports an engine."""
+    """Reads the device flags and chooses the engine. Call it before anything imports one."""
     options = DeviceOptions(**option_values(DeviceOptions))
     # The user's modules may import TensorFlow, which must know of a TPU first. Otherwise they
     # come first, since `auto` depends on their models.
@@ -119,7 +119,7 @@ def define_checkpoint_flags() -> None:
 
 
 def checkpoint_selector(**others: Any) -> "CheckpointSelector":
-    """Reports first the mistakes that can be found without a checkpoint."""
+    """Reads the flags that choose a model, and reports the mistakes that need no checkpoint."""
     if not FLAGS.model_dir:
         raise UserError("--model_dir is empty. Name the directory of the run.")
     config = load_config()

@@ -70,7 +70,7 @@ class _Signals:
 
     @contextlib.contextmanager
     def kept_apart(self) -> Iterator[None]:
-        """A library that is interrupted in its import may raise an error of its own instead."""
+        """Treats an error after a signal as the signal: an interrupted import may raise one."""
         try:
             yield
         except Exception as error:
@@ -83,7 +83,7 @@ class _Signals:
         raise KeyboardInterrupt
 
     def _try_again(self, unraisable: Any) -> None:
-        """Python drops what is raised in a finalizer."""
+        """Sends the signal again if it came during a finalizer, where Python drops exceptions."""
         if unraisable.exc_type is KeyboardInterrupt and self.received:
             threading.Timer(0.1, os.kill, (os.getpid(), self.received)).start()
         else:

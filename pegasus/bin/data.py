@@ -35,7 +35,7 @@ _log = logging.getLogger("pegasus.data")
 _flags.define_param_flags()
 _flags.define_options(RunOptions, "train_init_checkpoint")
 flags.DEFINE_integer(
-    "limit", None, "Print the first so many examples, as JSON lines.", lower_bound=0
+    "limit", None, "Print this many examples from the start, as JSON lines.", lower_bound=0
 )
 flags.DEFINE_string("results", None, "A JSON file for the figures of the report.")
 

@@ -36,7 +36,7 @@ flags.DEFINE_list(
     "train_steps_overrides", [], "Steps to reach in turn, saving at each. Replaces train_steps."
 )
 flags.DEFINE_integer(
-    "tfds_train_examples", -1, "Above 0, train on only the first so many TFDS examples."
+    "tfds_train_examples", -1, "Above 0, train on only this many TFDS examples, from the start."
 )
 flags.DEFINE_bool("benchmark", False, "Time steps, print the figures as JSON, and write nothing.")
 flags.DEFINE_integer("bench_start", 10, "Steps before the timing begins.", lower_bound=0)

@@ -46,7 +46,7 @@ class InitialCheckpoint:
 
     @classmethod
     def open(cls, location: str) -> Self:
-        """Takes the value of --train_init_checkpoint."""
+        """Opens what --train_init_checkpoint names."""
         if is_hub_model(location):
             return cls(HubModel(location))
         return cls(Bundle(find_checkpoint(location, "--train_init_checkpoint")))
@@ -69,7 +69,7 @@ class InitialCheckpoint:
         return dict(self.facts.get("params", {}))
 
     def adopt_architecture(self, params: Params) -> Params:
-        """A hub model decides the architecture, also for every run that descends from it."""
+        """Gives the params the architecture of the hub model that this checkpoint descends from."""
         if "published" not in self.facts:
             return params
         return saved.adopted(params, self.saved_params, str(self.tensors))

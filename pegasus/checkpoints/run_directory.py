@@ -1,4 +1,4 @@
-"""The files of a run, and the lock on them. docs/reference/run-directory.md describes them."""
+"""The files of a run, and the lock on them. docs/reference/run-directory.md lists them."""
 
 import contextlib
 import dataclasses
@@ -61,7 +61,7 @@ class StepLog:
         files.append(self.path, json.dumps({"step": step, **record}).encode() + b"\n")
 
     def drop_after(self, step: int) -> None:
-        """Steps after the restored one are about to be taken, and logged, again."""
+        """Removes the lines of later steps, which a resume is about to take and log again."""
 
         def stays(line: bytes) -> bool:
             record = _parse(line)
@@ -164,7 +164,7 @@ class RunDirectory:
             self._write_json(_RECORD, record | {"last_step": step})
 
     def forget_after(self, step: int) -> None:
-        """Steps after the restored one are about to be taken again."""
+        """Removes what a kill left behind, and the records of steps that will be taken again."""
         with self.writing():
             self.checkpoints.sweep()
             for partial in files.named(self.path, ".*.partial"):
@@ -210,7 +210,7 @@ class RunDirectory:
             return self.checkpoints.add(step, write, keep, spared)
 
     def own_files(self) -> list[files.Path]:
-        """Those that no other output may replace."""
+        """Returns the files of the run that no output flag may replace."""
         checkpoints = files.named(self.path, "model.ckpt*")
         return [*self._records(), *(file for part in checkpoints for file in files.under(part))]
 

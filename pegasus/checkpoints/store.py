@@ -17,16 +17,16 @@ from pegasus.errors import Failure, UserError
 
 STEP = "global_step"
 EXAMPLES_SEEN = "examples_seen"
-PROGRESS = "progress/"  # Before the name of a count since the last log line.
-AVERAGE = "/ExponentialMovingAverage"  # After the name of the weight.
+PROGRESS = "progress/"  # The prefix of the names of the callbacks' counters.
+AVERAGE = "/ExponentialMovingAverage"  # The suffix of an averaged weight's name.
 
 
 class DamagedCheckpoint(UserError):
-    """Or one that was deleted while it was being read."""
+    """A checkpoint cannot be read, or was deleted while it was being read."""
 
 
 class Checkpoint(Protocol):
-    """A bundle, or a published model. Its `str` is what messages call it."""
+    """Named tensors, from a `Bundle` or a hub model. Messages name it by its `str`."""
 
     shapes: dict[str, tuple[int, ...]]
 
@@ -34,7 +34,7 @@ class Checkpoint(Protocol):
 
 
 class Bundle:
-    """Reads tensors one at a time, so a large checkpoint is never in memory twice."""
+    """A checkpoint of either engine. It reads one tensor at a time, to save memory."""
 
     def __init__(self, prefix: files.Path) -> None:
         self.prefix = prefix
@@ -118,7 +118,7 @@ class CheckpointList:
         return self._exists(self.at(step).name)
 
     def shows(self, step: int) -> bool:
-        """Allows for a network file system that is slow to show what another host wrote."""
+        """Tells whether another host's checkpoint is visible, waiting for a slow file system."""
         for pause in _PAUSES_TO_SHOW:
             time.sleep(pause)
             if step in self.steps():
@@ -129,7 +129,7 @@ class CheckpointList:
         return next((prefix for prefix in self.newest_first() if self._exists(prefix.name)), None)
 
     def newest_first(self) -> list[files.Path]:
-        """Starts with the one that the list names as the newest, even if that is not there."""
+        """Lists the prefixes. The first is the one named as the newest, even if it is missing."""
         if not self.directory.is_dir():
             return []
         steps = self.steps()
@@ -145,7 +145,10 @@ class CheckpointList:
     def add(
         self, step: int, write: Callable[[files.Path], None], keep: int, spared: Iterable[int] = ()
     ) -> files.Path:
-        """Of those listed, keeps the `spared` steps and the last `keep`, or all if that is 0."""
+        """Writes a checkpoint, and deletes listed ones but for the last `keep` and the `spared`.
+
+        A `keep` of 0 deletes none.
+        """
         name, before = self.at(step).name, self.newest()
         listed = [*(other for other in self._kept() if other != name), name]
         self._write(before.name if before else None, listed[:-1], writing=name)
@@ -192,7 +195,7 @@ class CheckpointList:
                 self._delete(name)
 
     def files_of(self, name: str) -> list[files.Path]:
-        """The index comes first: without it, what is left does not look whole."""
+        """Lists a checkpoint's files with the index first, which is the order to delete them in."""
         own = re.compile(re.escape(name) + _BUNDLE_SUFFIX).fullmatch
         found = [f for f in files.named(self.directory, "*") if own(f.name)]
         found = [f for f in found if f.is_dir() == (f.suffix == ORBAX)]
@@ -227,7 +230,7 @@ def step_in_name(prefix: files.Path) -> int | None:
 
 
 def find_checkpoint(location: str, flag: str) -> files.Path:
-    """Takes a checkpoint's prefix, one of its files, or a directory with checkpoints."""
+    """Returns the prefix, given a prefix, one of its files, or a directory of checkpoints."""
     path = files.user_path(location)
     if prefix := CheckpointList(path).newest():
         return prefix

@@ -19,14 +19,14 @@ _NUMBERS = itertools.count()
 
 
 class TensorBoardWriter:
-    """Keeps to one file for each subdirectory, since TensorBoard follows only its newest."""
+    """Writes one event file for each subdirectory, since TensorBoard follows only the newest."""
 
     def __init__(self, directory: files.Path) -> None:
         self._directory = directory
         self._files: dict[str, files.Path] = {}
 
     def write(self, subdirectory: str, step: int, values: Mapping[str, float | str]) -> None:
-        """A text is shown as Markdown."""
+        """Writes scalars, and texts that TensorBoard shows as Markdown."""
         now, events = time.time(), []
         if subdirectory not in self._files:
             name = f"{int(now)}.{socket.gethostname()}.{os.getpid()}.{next(_NUMBERS)}"
@@ -44,5 +44,5 @@ class TensorBoardWriter:
         files.append(self._files[subdirectory], records.getvalue())
 
     def close(self) -> None:
-        """Later figures go to new files."""
+        """Makes later values go to new files."""
         self._files.clear()

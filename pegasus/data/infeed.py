@@ -13,7 +13,7 @@ DEFAULT_PARALLELISM = 32
 
 @dataclasses.dataclass(frozen=True)
 class InputFn:
-    """Opaque to callers. The estimator opens it, since only it knows the vocabulary."""
+    """Describes an input. The estimator opens it, since only the estimator has the vocabulary."""
 
     params: Params
     pattern: str

@@ -30,20 +30,20 @@ _LEAST_TO_JUDGE = 20
 
 @dataclasses.dataclass
 class Lengths:
-    """Of one side, in ids with the EOS."""
+    """The lengths of the inputs or of the targets, in ids and with the EOS."""
 
     limit: int
     counts: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
     unknown_ids: int = 0
 
     def percentile(self, percent: float) -> int:
-        """Returns the least length that so many do not exceed."""
+        """Returns the least length that `percent` of the lengths do not exceed."""
         lengths = sorted(self.counts)
         reached = np.cumsum([self.counts[length] for length in lengths])
         return lengths[int(np.searchsorted(100 * reached, percent * reached[-1]))]
 
     def share_between(self, low: int, high: float = np.inf) -> float:
-        """Of those above `low` and up to `high`."""
+        """Returns the share of lengths above `low` and up to `high`."""
         return (
             sum(n for length, n in self.counts.items() if low < length <= high)
             / self.counts.total()
@@ -59,7 +59,7 @@ class Lengths:
 
 
 class DataStatistics:
-    """Keeps 8 bytes for each row."""
+    """Counts lengths, duplicates and other faults of a data set. It keeps 8 bytes a row."""
 
     def __init__(
         self, blocks: Iterable[RawBlock], encoder: ExampleEncoder, is_a_sample: bool = False
@@ -113,7 +113,7 @@ class DataStatistics:
         return int(np.isin(keys, self._keys).sum())
 
     def warnings(self, overlaps: Sequence[tuple[str, float]]) -> Iterator[str]:
-        """Takes the share of each evaluation set that is in the training data."""
+        """Yields the warnings. `overlaps` has each evaluation set's share in the training data."""
         inputs, targets = self.inputs, self.targets
         if inputs.counts.total() < _LEAST_TO_JUDGE:
             return

@@ -52,7 +52,7 @@ class Layout(Hashable, Protocol):
         """Returns each replica's micro-batches."""
 
     def most_target_slots(self, max_target_len: int) -> int:
-        """Of any one micro-batch."""
+        """Returns the most target slots that one micro-batch can have."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,9 +117,9 @@ class FixedLayout:
         return self.deal(examples, 1)[0]
 
     def _rows(self, examples: Sequence[Example], at_once: int) -> list[Row]:
-        """First fit crowds short inputs into its last rows, whose targets then fill up first.
+        """Packs by first fit, or evenly if that saves every replica one micro-batch.
 
-        So where spreading them evenly saves all the replicas a round, that is done instead.
+        First fit crowds short inputs into its last rows, whose targets then fill up first.
         """
         widths = self.input_width, self.target_width
         rows, _ = _fill(examples, *widths, len(examples))
@@ -207,7 +207,7 @@ def _fill(
     max_rows: int,
     evenly: bool = False,
 ) -> tuple[list[Row], list[Example]]:
-    """Longest input first, to the first row with room, or `evenly` to the one with the most.
+    """Packs the longest inputs first, each into the first row with room or, `evenly`, the emptiest.
 
     Returns the rows used and the examples left over.
     """

@@ -28,7 +28,7 @@ class Window(NamedTuple):
 
 
 def windows_from(source: Source, seed: int, position: int) -> Iterator[Window]:
-    """Goes on for ever, from where `position` examples have been used."""
+    """Yields windows for ever, starting after the first `position` examples."""
     first_epoch, skip = divmod(position, len(source))
     for epoch in itertools.count(first_epoch):
         for number, blocks in enumerate(epoch_windows(source, seed, epoch)):
@@ -58,7 +58,10 @@ _ROUND_EXAMPLES = 256
 def mixture_order(
     weights: Sequence[float], seed: int, position: int
 ) -> tuple[list[int], Iterator[int]]:
-    """Returns how many examples each set has given before `position`, and whose turns follow."""
+    """Returns how many examples each set has given before `position`, and whose turns follow.
+
+    In each round every set gets its share, rounded so that no error builds up, in a shuffled order.
+    """
     exact = list(map(Fraction, weights))
     dues = [_ROUND_EXAMPLES * weight / sum(exact) for weight in exact]
 

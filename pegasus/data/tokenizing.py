@@ -74,7 +74,10 @@ class ExampleEncoder:
         return np.array(kept, np.int32), len(kept) - has_eos < len(ids) - 1
 
     def items(self, block: RawBlock, epoch: int | None = 0) -> Iterator[Item]:
-        """Without an epoch, as in evaluation, a document's gaps do not depend on its place."""
+        """Yields a block's rows, with documents masked.
+
+        Evaluation passes no epoch, so that a document always gets the same gaps.
+        """
         for number, row in enumerate(block.texts(), block.first_number):
             if not (self.masker and isinstance(row, Document)):
                 yield Item(row, None, is_filtered=False)
@@ -84,7 +87,7 @@ class ExampleEncoder:
             yield Item(row, masked, is_filtered=is_short or not masked.sentences)
 
     def kept_items(self, source: Source, epoch: int | None = None) -> Iterator[Item]:
-        """In the order of the files."""
+        """Yields the rows that give an example, in the order of the files."""
         for block in source.blocks():
             yield from (item for item in self.items(block.read(), epoch) if not item.is_filtered)
 
@@ -118,7 +121,7 @@ class ExampleReader:
         self._pool.close()
 
     def shuffled(self, seed: int, position: int) -> Iterator[Example]:
-        """Repeats for ever, leaving out the first `position` rows without reading them."""
+        """Yields examples for ever. The first `position` rows are skipped without being read."""
         return (example for _, example in self.with_positions(seed, position))
 
     def with_positions(self, seed: int, position: int) -> Iterator[tuple[int, Example]]:

@@ -101,7 +101,7 @@ class _Worker:
 
 
 def serve() -> None:
-    """A worker's life: receives the function, then answers tasks until the pipe closes."""
+    """The main function of a worker. It applies the function that it is sent to each task."""
     requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # A stray print must not land among the replies.
     try:

@@ -73,7 +73,7 @@ class ExampleSample:
         )
 
     def samples(self, count: int = 3) -> list[ScoredExample]:
-        """The same examples whatever the model, so that its progress shows."""
+        """Returns the same few examples for any model, so that its progress shows."""
         return self.spread[:: max(len(self.spread) // count, 1)][:count]
 
 
@@ -111,7 +111,7 @@ class Evaluation:
 
 
 class Evaluator:
-    """Traces once, and serves every checkpoint with the params and vocabulary of the first."""
+    """Compiles once, and can then score any checkpoint with the same params and vocabulary."""
 
     def __init__(self, first: TrainedModel, device: Device) -> None:
         self._predictor = Predictor(first, device)
@@ -159,7 +159,7 @@ _LARGEST_EXPONENT = 700  # JSON has no infinity.
 
 
 class Likelihood:
-    """Serves any weights of the model that it was made for."""
+    """Measures loss, perplexity and token accuracy, with the reference as the decoder's input."""
 
     def __init__(self, trained: TrainedModel, device: Device) -> None:
         self._params, self._device = trained.params, device

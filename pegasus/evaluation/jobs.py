@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 
 
 class EvaluationJob:
-    """Serves every checkpoint that has the params of the first. Files are optional."""
+    """Scores checkpoints that share their params, and writes the files if there is a place."""
 
     def __init__(
         self, first: TrainedModel, device: Device, score_files: ScoreFiles | None, dumps: bool
@@ -53,7 +53,7 @@ class EvaluationJob:
         return evaluation
 
     def measure(self, trained: TrainedModel, dataset: EvalSet) -> Mapping[str, float]:
-        """Takes only the figures that need no decoding."""
+        """Returns only the figures that need no decoding."""
         return self._evaluator.likelihood.measure(trained.weights, dataset.source)
 
     def plot(self, name: str, step: int, figures: Mapping[str, float]) -> None:
@@ -68,7 +68,7 @@ class EvaluationJob:
         tag: str,
         output: files.Output | None = None,
     ) -> None:
-        """Without an `output`, only if dumps are wanted, since it holds the texts too."""
+        """Writes the HTML report. It holds the texts, so without dumps it needs an `output`."""
         if not output and self._files and self._dumps:
             path = self._files.path("report", trained.step, tag, "html")
             output = files.Output(str(path), "--report")
@@ -87,6 +87,8 @@ _POLL_SECONDS = 1
 
 
 class ContinuousEvaluator:
+    """Follows a run from another process, and scores each newest checkpoint."""
+
     def __init__(
         self, selector: CheckpointSelector, device: Device, eval_sets: list[str], dumps: bool
     ) -> None:
@@ -108,7 +110,7 @@ class ContinuousEvaluator:
         self._complained_of: files.Path | None = None
 
     def follow(self, min_interval_secs: float, timeout_secs: float) -> Iterator[Evaluation]:
-        """Ends after the run's last checkpoint. `timeout_secs` of 0 waits for ever."""
+        """Yields evaluations until the run's last checkpoint. A timeout of 0 waits for ever."""
         _log.info("Watching %s.", self._run.path)
         seen, idle_since = None, time.monotonic()
         while True:
@@ -188,7 +190,7 @@ class ContinuousEvaluator:
             job.write_report(trained, evaluations, "eval_decode_final")
 
     def _job_for(self, trained: TrainedModel) -> EvaluationJob:
-        """A trainer that is started again may have other params."""
+        """Returns the job, which is made again if a restarted trainer has changed the params."""
         if not self._job or trained.params != self._params:
             self.close()
             self._params = params = trained.params

@@ -1,6 +1,6 @@
 """The scores of a summary, their statistics over a set, and the original's text_metrics file.
 
-docs/evaluation.md says what each score means.
+docs/reference/scores.md says what each score means.
 """
 
 import array
@@ -37,7 +37,7 @@ LOWER_IS_BETTER = {"loss", "perplexity", "empty-P", *(n for n in REPETITION if "
 
 
 def combined_rouge(scores: Mapping[str, float]) -> float:
-    """What the original ranks checkpoints by."""
+    """Returns the score by which the original ranks checkpoints."""
     return scores["rouge1-F"] + 2 * scores["rouge2-F"] + scores["rougeL-F"]
 
 
@@ -45,7 +45,7 @@ _BLEU = {"tokenize": "intl", "smooth_method": "exp", "lowercase": False, "effect
 
 
 class _Tokenizer:
-    """rouge-score's own, which sees only a-z and 0-9, or one that agrees with it on those."""
+    """ROUGE's tokenizer: rouge-score's own for a-z and 0-9, or its extension to any script."""
 
     def __init__(self, unicode: bool) -> None:
         # Late, because NLTK takes seconds to import, and many runs score nothing.
@@ -75,7 +75,7 @@ class TextScorer:
         self._bleu = sacrebleu.BLEU(**_BLEU)  # type: ignore[arg-type]
 
     def uses_unicode(self, target: str) -> bool:
-        """Looks at the reference alone, so every system is scored on the same terms."""
+        """Decides by the reference alone, so that every system is scored on the same terms."""
         if self._rouge_tokenizer == "auto":
             return words.non_latin_share(target) >= 0.5
         return self._rouge_tokenizer == "unicode"
@@ -107,7 +107,7 @@ class TextScorer:
 
 
 def lead(document: str, target: str) -> str:
-    """The baseline: as many of the input's first sentences as the reference has."""
+    """Returns the baseline summary: as many first sentences as the reference has."""
     return "\n".join(words.sentences(document)[: max(len(words.sentences(target)), 1)])
 
 

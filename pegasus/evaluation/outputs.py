@@ -66,7 +66,7 @@ class ScoreFiles:
             yield add
 
     def write_scores(self, evaluation: Evaluation, tag: str) -> None:
-        """text_metrics comes last, so that where it stands the rest does too."""
+        """Writes text_metrics last, so that its presence means that the other files are there."""
         lines = metrics.format_text_metrics(evaluation.table, evaluation.intervals)
         results = files.json_text({evaluation.dataset.name: evaluation.results()})
         with self.writing():
@@ -76,7 +76,7 @@ class ScoreFiles:
             files.write_atomically(self.path("text_metrics", evaluation.step, tag), lines.encode())
 
     def has_scores(self, trained: TrainedModel, dataset: EvalSet, tag: str) -> bool:
-        """Not those of other settings, nor of an earlier checkpoint of the same name."""
+        """Tells whether this very checkpoint has been scored, under the same settings."""
         wanted = score_settings(trained.params, dataset, trained.averaged)
         lines = self.path("text_metrics", trained.step, tag)
         results = self.path("results", trained.step, tag, "json")

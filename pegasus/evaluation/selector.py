@@ -32,7 +32,7 @@ _DEV_SCORES = (
 
 @dataclasses.dataclass(frozen=True)
 class CheckpointSelector:
-    """Each field is the flag of the same name."""
+    """Finds and opens the checkpoint that the flags name. Each field is the flag of its name."""
 
     model_dir: str
     params: str | None = None

@@ -21,7 +21,7 @@ class EvalSet:
     pattern: str
     source: Source
     available: int  # Examples before the cap.
-    fingerprint: str  # Likewise.
+    fingerprint: str  # Of the examples before the cap.
 
     @property
     def shown_pattern(self) -> str:

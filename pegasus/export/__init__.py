@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Writer(Protocol):
-    """Each format's module."""
+    """What the module of each format provides."""
 
     def check(self, params: "Params", vocabulary: "Vocabulary") -> None:
         """Refuses a model that the format cannot hold."""

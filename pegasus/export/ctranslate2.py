@@ -39,7 +39,7 @@ def write(trained: TrainedModel, directory: pathlib.Path, name: str) -> None:
 
 
 def _options(params: Params) -> dict[str, Any]:
-    """Of `Translator.translate_batch`."""
+    """Returns the keywords for CTranslate2's `Translator.translate_batch`."""
     options: dict[str, Any] = {
         "beam_size": params.beam_size,
         "length_penalty": params.beam_alpha,

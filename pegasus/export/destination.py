@@ -25,7 +25,7 @@ _UPLOAD_BYTES = 2**26  # gcsfs makes a request of each write.
 
 
 class Destination:
-    """It replaces only an earlier export, and only one that nothing has been added to."""
+    """An export's directory. It replaces only an earlier export to which nothing was added."""
 
     def __init__(self, path: files.Path, flag: str) -> None:
         self.path = path if files.is_remote(path) else files.Path(os.path.realpath(path))
@@ -93,7 +93,7 @@ class Destination:
         files.sync(self.path.parent)
 
     def _upload(self, new: pathlib.Path) -> None:
-        """A bucket cannot rename a directory, so no loader finds its entry until all is there."""
+        """Uploads the file that loaders look for last, since a bucket cannot rename a directory."""
         for name in sorted(_files_in(self.path), key=_turn, reverse=True):
             (self.path / name).unlink()
         for name in sorted(_files_in(new), key=_turn):
@@ -141,6 +141,6 @@ def export(trained: TrainedModel, name: str, destination: Destination) -> None:
 
 
 def _of_its_use(params: Params) -> dict[str, object]:
-    """An export is made to be handed on, so it says nothing of the data or of this machine."""
+    """Returns the params that using the model needs, and none about the data or the machine."""
     names = (*ARCHITECTURE, *RECORDED, *GENERATION_PARAMS)
     return {name: getattr(params, name) for name in names}

@@ -70,6 +70,8 @@ def write(trained: TrainedModel, directory: pathlib.Path, name: str) -> None:
 
 
 class GraphText:
+    """Does what `Vocabulary` and `ExampleEncoder` do to a text, as TensorFlow ops."""
+
     def __init__(self, params: Params, vocabulary: Vocabulary) -> None:
         self.pieces = tensorflow_text.SentencepieceTokenizer(vocabulary.model)
         self._vocabulary, self._max_len = vocabulary, params.max_input_len
@@ -103,7 +105,10 @@ class GraphText:
     def _with_reserved_ids(
         self, ids_BxL: tf.Tensor, kept_BxL: tf.Tensor, is_text_BxL: tf.Tensor
     ) -> tf.Tensor:
-        """A row has P parts, each a run of text or one reserved id, with spaces between them."""
+        """Decodes as the original does: runs of text and reserved ids, joined by spaces.
+
+        P is the number of such parts in a row.
+        """
         follows_text_BxL = tf.pad(is_text_BxL[:, :-1], [[0, 0], [1, 0]])
         opens_BxL = kept_BxL & ~(is_text_BxL & follows_text_BxL)
         firsts_BxP = tf.ragged.boolean_mask(ids_BxL, opens_BxL)

@@ -25,7 +25,7 @@ from pegasus.params.schema import Params
 
 _log = logging.getLogger(__name__)
 
-# Sorting so many by length leaves little padding, and still lets the results flow.
+# Sorting this many by length leaves little padding, and still lets the results flow.
 _BATCHES_AT_ONCE = 32
 _MEMORY_FIX = "Lower micro_batch_size, beam_size, max_input_len or max_decode_len."
 
@@ -37,7 +37,7 @@ class Prediction(NamedTuple):
 
 
 class Predictor:
-    """Serves any weights of the model that it was made for."""
+    """Compiles the search once, and can then summarize with any weights of the model."""
 
     def __init__(self, trained: TrainedModel, device: Device) -> None:
         params = trained.params
@@ -59,7 +59,7 @@ class Predictor:
         counts: "LengthCounts",
         on_progress: Callable[[int], object] = lambda count: None,
     ) -> Iterator[Prediction]:
-        """A blank text gets an empty summary, since the model could only make one up."""
+        """Yields a prediction for each text, in order. A blank text gets an empty summary."""
         encoded = (
             self._encoder.encode_input(text, self._asked_length)
             if not isinstance(text, str) or text.strip()
@@ -87,7 +87,7 @@ class Predictor:
 
 @dataclasses.dataclass
 class LengthCounts:
-    """How often the length limits were met."""
+    """Counts the inputs that were truncated and the summaries that reached max_decode_len."""
 
     inputs: int = 0
     truncated: int = 0
@@ -124,7 +124,7 @@ _IDS, _LENGTHS, _KEYS = Spec((None, None), "int32"), Spec((None,), "int32"), Spe
 
 
 class Decoder(Protocol):
-    """Traced once, whatever weights and inputs it is given."""
+    """Decodes one batch, whose inputs come longest first. It is traced only once."""
 
     def __call__(self, weights: Weights, inputs: list[np.ndarray]) -> np.ndarray:
         """Returns [inputs, max_decode_len], zero after the EOS."""
@@ -135,7 +135,7 @@ def make_decoder(search: Search, device: Device, params: Params) -> Decoder:
 
 
 class _StaticDecoder:
-    """For XLA, which compiles for each shape: a program for each width, and on a TPU just one."""
+    """The decoder for XLA. It compiles one program for each input width, and on a TPU only one."""
 
     def __init__(self, search: Search, device: Device, params: Params) -> None:
         self._search, self._rows = search, params.examples_at_once
@@ -150,9 +150,9 @@ class _StaticDecoder:
 
 
 class _StagedDecoder:
-    """Does no work on padding: the cache grows in stages, and settled inputs leave between them.
+    """A decoder that skips padding: its cache grows in stages, and finished inputs leave early.
 
-    That takes a graph that serves any shape, which only TensorFlow without XLA has.
+    This needs a graph that takes any shape, which only TensorFlow without XLA has.
     """
 
     def __init__(self, search: Search, device: Device, params: Params) -> None:
@@ -230,7 +230,7 @@ def _padded(inputs: list[np.ndarray], width: int | None = None) -> tuple[np.ndar
 
 
 def _keys(search: Search, inputs: list[np.ndarray]) -> np.ndarray:
-    """From the content and not the place, so that a sample is the same in any company."""
+    """Returns each input's key for sampling. It depends on the ids, and not on the batch."""
     keys = [zlib.crc32(ids.tobytes(), search.settings.seed) for ids in inputs]
     return np.array(keys, np.uint32).view(np.int32)
 
@@ -255,6 +255,8 @@ def decode_all(
 
 
 class Summarizer:
+    """What `pegasus.load` returns."""
+
     def __init__(self, trained: TrainedModel, device: Device) -> None:
         self._trained = trained
         self._predictor = Predictor(trained, device)

@@ -42,7 +42,7 @@ class SearchSettings:
 
 
 class State(NamedTuple):
-    """The first axis of every tensor is the input, so finished inputs can be left out."""
+    """The state of a search. The first axis is always the input, so inputs can be dropped."""
 
     memory: Cache
     keys_B: Tensor  # int32, for sampling.
@@ -64,7 +64,7 @@ class Search:
     eos_id: int
 
     def whole(self, weights: Weights, ids_BxI: Tensor, lengths_B: Tensor, keys_B: Tensor) -> Tensor:
-        """Goes from padded inputs to the `result`, in shapes that depend on the inputs' alone."""
+        """Runs the whole search on padded inputs. Its shapes are static, as XLA needs."""
         length = self.settings.max_decode_len
         state = self.with_room(
             self.start(self.remember(weights, ids_BxI, lengths_B), keys_B), length
@@ -79,7 +79,7 @@ class Search:
         return Cache(self.model.project_memory(weights, memory, inputs), real_BxI[:, None])
 
     def start(self, memory: Cache, keys_B: Tensor) -> State:
-        """The past starts with no room; `with_room` makes it."""
+        """Returns the first state. Its cache is empty until `with_room` has been called."""
         count = ops.shape(keys_B)[0]
         beams, length = self.settings.beam_size, self.settings.max_decode_len
         return State(
@@ -175,7 +175,7 @@ class Search:
         if beams > 1:
             best_NxC -= ops.logsumexp(normalised_NxV, axis=1, keepdims=True)
             best_NxC += ops.reshape(state.log_probs_BxM, [-1, 1])
-        else:  # It has no rival to be ranked with.
+        else:  # A lone beam is ranked against nothing, so its score is not needed.
             best_NxC = ops.reshape(state.log_probs_BxM, [-1, 1])
         sums_BxC, chosen_BxC = ops.top_k(ops.reshape(best_NxC, [-1, beams * each]), count)
         ids_BxC = ops.take_in_rows(ops.reshape(ids_NxC, [-1, beams * each]), chosen_BxC)

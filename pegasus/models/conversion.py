@@ -11,7 +11,7 @@ from pegasus.params.schema import Params
 
 
 class StoredTensor(NamedTuple):
-    """In PyTorch's layout. Nothing is read until it is asked for."""
+    """A weight in a file, in PyTorch's layout. It is read only when it is needed."""
 
     shape: tuple[int, ...]
     read: Callable[[], np.ndarray]
@@ -29,7 +29,7 @@ ACTIVATIONS = {
 
 
 class Unsupported(UserError):
-    """Its message says what the model has, and follows its name."""
+    """A model has something that we lack. The message completes "The model has ..."."""
 
 
 class Converter(Protocol):
@@ -42,15 +42,15 @@ class Converter(Protocol):
         """Returns the params that compute what transformers does with these files."""
 
     def names(self, params: Params) -> dict[str, str]:
-        """From our name of each weight to theirs. Their kernels are ours transposed."""
+        """Maps our name of each weight to theirs. Their kernels are ours transposed."""
 
     def imported(
         self, name: str, value: np.ndarray, params: Params, config: Mapping[str, Any]
     ) -> np.ndarray:
-        """Makes the changes that are not a name or a transposition."""
+        """Returns our value of a weight that has been renamed and transposed already."""
 
     def config(self, params: Params, num_ids: int) -> dict[str, Any]:
-        """Has every field, since their defaults are not ours."""
+        """Returns config.json. It sets every field, since their defaults differ from ours."""
 
     def exported(self, params: Params, tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Takes weights under their `names`, and returns all that the file is to hold."""
@@ -70,5 +70,5 @@ def our_activation(theirs: str) -> str:
 
 
 def tensors_differ(tensors: Tensors, name: str, other: str) -> bool:
-    """A file may hold a tied weight under both of its names."""
+    """Tells whether a weight that might be tied to another is stored with other values."""
     return name in tensors and not np.array_equal(tensors[name].read(), tensors[other].read())

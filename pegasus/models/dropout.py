@@ -10,7 +10,7 @@ from pegasus.backend.ops import Tensor
 
 @dataclasses.dataclass(frozen=True)
 class Dropout:
-    """Masks depend on `key` and the site's name alone, so they can be drawn again."""
+    """Stateless dropout. A mask depends only on `key` and the site, so remat can draw it again."""
 
     rate: float = 0.0
     key: Tensor | None = None  # From `key_for`.

@@ -28,7 +28,10 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Sublayers:
-    """Those of one stack. Each returns what is added to the residual stream."""
+    """The sublayers of one stack. Each returns what is added to the residual stream.
+
+    A bias or a gate is used if the weights hold one.
+    """
 
     weights: Weights
     segments: Tensor
@@ -98,9 +101,9 @@ _OF_THE_MEMORY = ("memory_attention/k_proj/kernel", "memory_attention/v_proj/ker
 
 @dataclasses.dataclass(frozen=True)
 class EncoderDecoder(abc.ABC):
-    """Implements `interface.Model`, but for the weights and the two ends of each stack."""
+    """Implements `interface.Model`. A subclass adds its weights, embedding and logits."""
 
-    has_attention_bias: ClassVar[bool] = False  # Beyond the mask.
+    has_attention_bias: ClassVar[bool] = False  # Whether attention adds more than the mask.
 
     num_ids: int
     hidden_size: int
@@ -212,7 +215,7 @@ class EncoderDecoder(abc.ABC):
 
     @functools.cached_property
     def _products_a_token(self) -> tuple[int, int]:
-        """In the dense layers, for a token of the input and for one of the target."""
+        """The multiplications in the dense layers, for an input token and for a target token."""
         products = [0, self.num_ids * self.hidden_size]
         for name, spec in self.weight_specs().items():
             if name.endswith("/kernel"):
@@ -226,7 +229,7 @@ class EncoderDecoder(abc.ABC):
 
     @property
     def _attention_size(self) -> int:
-        """Of all the heads together."""
+        """The width of all the heads together."""
         return self.hidden_size
 
     @property
@@ -240,7 +243,7 @@ class EncoderDecoder(abc.ABC):
     def _fused(
         self, queries: Rows, keys: Rows | None = None, causal: bool = False
     ) -> layers.Fused | None:
-        """Without `keys`, the queries attend to their own rows."""
+        """Returns the fused kernel's arguments, if it applies. No `keys` means self-attention."""
         kernel = self.attention_kernel
         if kernel and (keys is None or kernel.attends_across):
             return layers.Fused(kernel, (queries.segments, (keys or queries).segments), causal)

@@ -47,7 +47,7 @@ class WeightSpec(NamedTuple):
 
 
 class Model(Protocol):
-    """Stateless. Activations are flat, [rows * width, features]."""
+    """An architecture, as pure functions. Activations are [rows * width, features]."""
 
     @property
     def num_ids(self) -> int: ...

@@ -71,7 +71,10 @@ def split(states: Tensor, targets: Rows, pieces: int) -> Iterator[tuple[Tensor, 
 
 
 def cross_entropy(logits_NxV: Tensor, ids_N: Tensor, smoothing: float) -> Tensor:
-    """Against (1 - smoothing) * one_hot + smoothing / V, which is built in neither direction."""
+    """Returns each token's loss against the label (1 - smoothing) * one_hot + smoothing / V.
+
+    Neither the loss nor its gradient builds that label, which would be as large as the logits.
+    """
 
     @ops.custom_gradient
     def losses(logits_NxV: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:

@@ -15,6 +15,8 @@ _WEIGHT_SIZE_FLOOR = 1e-3
 
 @dataclasses.dataclass(frozen=True)
 class Adafactor:
+    """Shazeer and Stern (2018), as PEGASUS has it: no momentum, and every matrix factored."""
+
     relative_rate: bool = True  # Steps are in proportion to the weight's size.
 
     def slot_shapes(self, weights: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
@@ -70,6 +72,8 @@ _UPDATES = "Adam/updates"
 
 @dataclasses.dataclass(frozen=True)
 class AdamW:
+    """Adam (Kingma and Ba, 2015). `Step` adds the decoupled weight decay."""
+
     beta1: float
     beta2: float
     epsilon: float
@@ -113,6 +117,7 @@ def update_averages(
     }
 
 
+# Dynamic loss scaling keeps float16 gradients from vanishing.
 LOSS_SCALE, _FINITE_STEPS = "loss_scale/value", "loss_scale/steps_since_change"
 # Lower than is usual, because the loss is a sum over tokens and not their mean.
 INITIAL_LOSS_SCALE = {LOSS_SCALE: 256.0, _FINITE_STEPS: 0.0}

@@ -20,7 +20,7 @@ class Schedule:
     last_step: int
 
     def __call__(self, step: int) -> float:
-        """`step` counts the updates made before this one."""
+        """Returns the learning rate of the update that follows `step` others."""
         what = f'The schedule "{self.params.learning_rate_schedule}"'
         with extensions.blamed(what):
             share = float(self._share(step, self.warmup_steps, self.last_step))

@@ -1,1 +1,1 @@
-"""Typed params, their overrides and the registered sets."""
+"""Typed params, their overrides and the registered presets."""

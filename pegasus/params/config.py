@@ -14,7 +14,6 @@ from pegasus.params.extensions import EVALUATION_PREFIX
 from pegasus.params.schema import Params, PretrainParams
 
 _MOST_BYTES = 2**20
-_MOST_DEPTH = 8
 # Each section, and the uses of the params that it may hold.
 _SECTIONS = {
     "values": ("training", "evaluation", "shared", "either", "architecture"),
@@ -29,7 +28,7 @@ _PLAIN_TAGS = {
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """Each section maps names to texts, as overrides do."""
+    """A config file. Each section maps the names of params to their values as text."""
 
     base: str = ""
     values: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -62,7 +61,7 @@ class Config:
         return cls(base, **sections)
 
     def resolve(self, make: Callable[[str], Params], param_overrides: str | None) -> Params:
-        """`make` gives the base under an override string. The overrides go on top of all."""
+        """Returns the params: the base that `make` builds, then this config, then the overrides."""
         top = overrides.parse(param_overrides or "")
         # The set's function sees all that does not differ between training and evaluation.
         plain = {
@@ -97,15 +96,11 @@ class _Reader:
     location: str
 
     def compose(self, text: str) -> yaml.Node | None:
-        """Aliases stay references, so they cost nothing however they nest."""
+        """Parses the text into nodes, which keep their lines. Aliases are not expanded."""
         try:
-            depth = 0
-            for event in yaml.parse(text, yaml.SafeLoader):
-                depth += isinstance(event, yaml.CollectionStartEvent)
-                depth -= isinstance(event, yaml.CollectionEndEvent)
-                if depth > _MOST_DEPTH:
-                    raise UserError(f"{self.location} is nested too deeply. Write name: value.")
             root: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
+        except RecursionError:
+            raise UserError(f"{self.location} is nested too deeply. Write name: value.") from None
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             raise UserError(

@@ -54,7 +54,7 @@ class Registry:
         self._registered: dict[str, Extension] = {}
 
     def all(self) -> dict[str, Extension]:
-        """A user's entry of the same name wins, so adding a built-in one breaks nobody."""
+        """Returns every entry. A user's replaces a built-in one, so new built-ins break nothing."""
         return self.built_in | self._registered
 
     def own_params(self) -> dict[str, Any]:
@@ -146,7 +146,7 @@ def _own_defaults(name: str, function: Callable[..., Any]) -> dict[str, Any]:
 
 
 def import_modules(entries: Iterable[str]) -> list[str]:
-    """Takes names of modules or paths of .py files. Returns the names."""
+    """Imports modules by name or by the path of a .py file, and returns their names."""
     environment.set_defaults()  # A module may import TensorFlow before we do.
     return [_import(entry.strip()) for entry in entries if entry.strip()]
 

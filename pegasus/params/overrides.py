@@ -83,7 +83,7 @@ def meant_by(name: str) -> tuple[str, ...]:
 
 
 def not_replaced(texts: Mapping[str, str], later: Mapping[str, str]) -> dict[str, str]:
-    """Leaves out what later overrides set, or turn off."""
+    """Returns `texts` without the params that the `later` overrides set or turn off."""
     names = {name for key in later for name in meant_by(key)}
     names |= {ALTERNATIVES[name] for name in names & ALTERNATIVES.keys()}
     names |= {_OUTPUT_LEN} if "max_target_len" in names else set()

@@ -26,7 +26,7 @@ def recorded(params: Params) -> dict[str, Any]:
 
 
 def without_credentials(pattern: str) -> str:
-    """Only a user's own data set takes any. Other patterns are paths, which must stay exact."""
+    """Redacts a registered data set's pattern. Other patterns are paths, which must stay exact."""
     kinds = re.findall(r"(?:^|(?<=[:+]))\s*([^:+]+)(?=:)", pattern)
     return redaction.redacted(pattern) if any(map(DATASETS.is_a_users, kinds)) else pattern
 

@@ -28,22 +28,24 @@ _PUBLIC_SOURCE = re.compile(r"synthetic:|tfds(_transformed)?:[^-]+-")
 
 @dataclasses.dataclass(kw_only=True, eq=False)
 class Params:
-    """A preset. Assignments are checked at once, and combinations by `validate`.
+    """The params of a run. An assignment is checked at once, and combinations by `validate`.
 
     Names with a dot are attributes too: eval.NAME, and the own params of what users register.
     """
 
-    train_pattern: str = param("training", "", "Training data: a file, or KIND:REST.")
+    train_pattern: str = param("training", "", "The training data: a file, a glob or a pattern.")
     dev_pattern: str = param(
-        "evaluation", "", "Validation data. Empty: dev_share of your own files."
+        "evaluation", "", "The validation data. If empty: dev_share of the training files."
     )
     test_pattern: str = param("evaluation", "", "Test data.")
     dev_share: float = param(
-        "shared", 0.05, "Without dev_pattern, the share to hold out.", at_least=0, below=1
+        "shared", 0.05, "The share to hold out if dev_pattern is empty.", at_least=0, below=1
     )
-    input_field: str = param("shared", "", "The column of the inputs. Empty: a well-known one.")
+    input_field: str = param("shared", "", "The column of the inputs. If empty: a well-known name.")
     target_field: str = param("shared", "", "The column of the targets.")
-    text_encoding: str = param("shared", "", "Of files that are not Unicode. Empty: Windows-1252.")
+    text_encoding: str = param(
+        "shared", "", "The encoding of files that are not Unicode. If empty: Windows-1252."
+    )
     max_bad_records: int = param(
         "shared", 0, "Malformed records that a pattern may skip.", at_least=0, free=True
     )
@@ -52,14 +54,14 @@ class Params:
     length_bucket_size: int = param(
         "shared",
         0,
-        "Above 0, an input starts with its target's length in units of this.",
+        "Above 0, each input starts with an id for its target's length, in units of this many ids.",
         at_least=0,
     )
     add_task_id: bool = param("shared", False, "Start each input with the id of its data set.")
     input_prefix: str = param("shared", "", "Words to put before each input, such as summarize:.")
 
     vocab_filename: str = param(
-        "shared", "", "SentencePiece model. Empty: the checkpoint's, or a new one.", free=True
+        "shared", "", "A SentencePiece model. If empty: the checkpoint's, or a new one.", free=True
     )
     vocab_size: int = param(
         "shared", 8000, "Most pieces in a new vocabulary.", at_least=16, at_most=10**6
@@ -73,11 +75,14 @@ class Params:
     vocab_convention: str = param(
         "architecture",
         "pegasus",
-        "Whose ids, cuts and special tokens: pegasus, its port in transformers, or t5.",
+        "Whose rules apply to ids, truncation and special tokens.",
         choices=("pegasus", "transformers", "t5"),
     )
     vocab_rows: int = param(
-        "architecture", 0, "Above 0, the number of ids, with unused ones at the end.", at_least=0
+        "architecture",
+        0,
+        "Rows of the embedding. If 0: the vocabulary's pieces plus 103.",
+        at_least=0,
     )
 
     model_name: str = param("architecture", "transformer", "transformer, t5 or your own.")
@@ -91,10 +96,12 @@ class Params:
     activation: str = param(
         "architecture",
         "relu",
-        "Of the feed-forward layers.",
+        "The activation of the feed-forward layers.",
         choices=("relu", "gelu", "gelu_tanh", "silu"),
     )
-    layer_norm_epsilon: float = param("architecture", 1e-12, "Added to each variance.", above=0)
+    layer_norm_epsilon: float = param(
+        "architecture", 1e-12, "Added to the variance in each norm.", above=0
+    )
 
     scale_embeddings: bool = param(
         "architecture", True, "Multiply embeddings by the root of the width.", of="transformer"
@@ -102,14 +109,14 @@ class Params:
     sinusoid_form: str = param(
         "architecture",
         "pegasus",
-        "Whose frequencies the position signal has: pegasus or transformers.",
+        "Whose frequencies the sinusoidal positions have.",
         choices=("pegasus", "transformers"),
         of="transformer",
     )
     learned_positions: int = param(
         "architecture",
         0,
-        "Above 0, the signal of so many positions is trained.",
+        "Above 0, this many position embeddings are learned, which limits all lengths.",
         at_least=0,
         of="transformer",
     )
@@ -125,17 +132,17 @@ class Params:
     )
 
     head_size: int = param(
-        "architecture", 0, "Width of a head. 0: its share of hidden_size.", at_least=0, of="t5"
+        "architecture", 0, "Width of a head. If 0: hidden_size / num_heads.", at_least=0, of="t5"
     )
     gated_ffn: bool = param("architecture", False, "Feed-forward layers have a gate.", of="t5")
     tie_embeddings: bool = param(
-        "architecture", True, "The embedding makes the logits too.", of="t5"
+        "architecture", True, "The embedding is also the output projection.", of="t5"
     )
     relative_buckets: int = param(
-        "architecture", 32, "Distances that attention tells apart.", at_least=4, of="t5"
+        "architecture", 32, "Buckets of the relative position bias.", at_least=4, of="t5"
     )
     relative_max_distance: int = param(
-        "architecture", 128, "From here on, all distances are alike.", at_most=10**6, of="t5"
+        "architecture", 128, "Longer distances share the last bucket.", at_most=10**6, of="t5"
     )
 
     train_steps: int = param(
@@ -172,22 +179,22 @@ class Params:
         "training", 0.9, "AdamW's decay of the gradient's mean.", at_least=0, below=1
     )
     adam_beta2: float = param(
-        "training", 0.999, "AdamW's decay of its mean square.", at_least=0, below=1
+        "training", 0.999, "AdamW's decay of the squared gradient's mean.", at_least=0, below=1
     )
-    adam_epsilon: float = param(
-        "training", 1e-8, "AdamW's floor under its root mean square.", above=0
-    )
+    adam_epsilon: float = param("training", 1e-8, "Added to AdamW's denominator.", above=0)
     weight_decay: float = param(
         "training", 0.0, "Each step shrinks matrices by this times the rate.", at_least=0
     )
     max_gradient_norm: float = param(
-        "training", 0.0, "Above 0, a longer gradient is scaled to this.", at_least=0
+        "training", 0.0, "Above 0, the gradient is clipped to this global norm.", at_least=0
     )
     dropout: float = param("training", 0.1, "Dropout rate.", at_least=0, below=1)
     attention_dropout: float = param(
-        "training", -1.0, "Its rate on attention weights. -1: the same.", at_least=-1, below=1
+        "training", -1.0, "Dropout rate of attention weights. If -1: dropout.", at_least=-1, below=1
     )
-    label_smoothing: float = param("either", 0.1, "Mass spread over all ids.", at_least=0, below=1)
+    label_smoothing: float = param(
+        "either", 0.1, "Label smoothing of the loss.", at_least=0, below=1
+    )
     weight_averaging_decay: float = param(
         "training",
         0.0,
@@ -196,13 +203,17 @@ class Params:
         below=1,
     )
     seed: int = param(
-        "either", 0, "Decides first weights, order, dropout, samples.", at_least=0, below=2**31
+        "either",
+        0,
+        "Decides the first weights, the order of the data, dropout and sampling.",
+        at_least=0,
+        below=2**31,
     )
 
     micro_batch_size: int = param(
         "either",
         0,
-        "Above 0, a device holds at most so many full-length examples at a time.",
+        "Above 0, a device holds at most this many full-length examples at a time.",
         at_least=0,
         free=True,
     )
@@ -210,7 +221,7 @@ class Params:
         "training", False, "Train with matrix products in bfloat16.", free=True
     )
     use_float16: bool = param(
-        "training", False, "Train with them in float16, and scale the loss.", free=True
+        "training", False, "Train with matrix products in float16, and scale the loss.", free=True
     )
     remat: bool = param(
         "training", False, "Recompute each layer's activations for the gradient.", free=True
@@ -218,7 +229,7 @@ class Params:
     attention: str = param(
         "either",
         "auto",
-        "fused, plain, or auto for fused in 16-bit training where that keeps the result.",
+        "The attention kernel. auto fuses 16-bit training where that keeps the result.",
         choices=("auto", "fused", "plain"),
         free=True,
     )
@@ -226,7 +237,7 @@ class Params:
     task_id: int = param(
         "evaluation",
         0,
-        "With add_task_id, the set of the mixture to act as.",
+        "With add_task_id, the number of the data set whose task to perform.",
         at_least=0,
         below=MOST_TASKS,
     )
@@ -235,12 +246,12 @@ class Params:
         "evaluation", 0, "Fewest ids in a summary, before its EOS.", at_least=0
     )
     no_repeat_ngram_size: int = param(
-        "evaluation", 0, "Above 0, no run of so many ids repeats.", at_least=0
+        "evaluation", 0, "Above 0, no run of this many ids repeats.", at_least=0
     )
     bucket_decode_len: int = param(
         "evaluation",
         0,
-        "With length buckets, the length to ask for. 0: half of max_target_len.",
+        "With length_bucket_size, the length to ask for. If 0: half of max_target_len.",
         at_least=0,
     )
     beam_size: int = param("evaluation", 1, "Beams; 1 is greedy.", at_least=1)
@@ -274,7 +285,7 @@ class Params:
     rouge_tokenizer: str = param(
         "evaluation",
         "auto",
-        "How ROUGE finds words: ascii, unicode, or auto by each reference's script.",
+        "How ROUGE finds words. auto chooses by each reference's script.",
         choices=("auto", "ascii", "unicode"),
     )
 
@@ -282,7 +293,7 @@ class Params:
         self.forget_assignments()
 
     def forget_assignments(self, but: Iterable[str] = ()) -> None:
-        """Makes the present values count as the set's own, which no user has insisted on."""
+        """Makes the present values count as the preset's, rather than as a user's overrides."""
         vars(self)[_ASSIGNED] = frozenset(but)
 
     @property
@@ -299,7 +310,7 @@ class Params:
         vars(self)[_ASSIGNED] = self.assigned | {name}
 
     def _leave_public_data(self, train_pattern: str) -> None:
-        """A public corpus's dev and test sets go with it, so that no other is scored on them."""
+        """Drops a public corpus's dev and test patterns when training moves to other data."""
         source = _PUBLIC_SOURCE.match(self.train_pattern)
         if source and source[0].removesuffix("-") not in train_pattern:
             for name in ("dev_pattern", "test_pattern"):
@@ -308,7 +319,7 @@ class Params:
 
     @classmethod
     def field(cls, name: str, aliases: Iterable[str] = ()) -> dataclasses.Field[Any]:
-        """`aliases` are other names that the caller takes, and that an error may offer."""
+        """Returns a param's declaration. An error may also suggest one of the `aliases`."""
         known = cls.__dataclass_fields__ if name in cls.__dataclass_fields__ else cls._fields()
         if name in known:
             return known[name]
@@ -351,12 +362,12 @@ class Params:
 
     @property
     def examples_at_once(self) -> int:
-        """Of full length, on one device. Users have sized `batch_size` to fit if nothing else."""
+        """How many full-length examples one device holds at a time."""
         return min(self.micro_batch_size or self.batch_size, self.batch_size)
 
     @property
     def asked_length(self) -> int:
-        """What length buckets ask for in use. Never the reference's, which would give it away."""
+        """The length that a model with length buckets is asked for. It never uses the reference."""
         return self.bucket_decode_len or self.max_target_len // 2
 
     @property
@@ -373,7 +384,7 @@ class Params:
         return "bfloat16" if self.use_bfloat16 else "float16" if self.use_float16 else "float32"
 
     def values(self) -> dict[str, Any]:
-        """Includes the own params of the model, schedule and data sets that are chosen."""
+        """Returns every param, with those of the chosen model, schedule and data sets."""
         chosen = [
             (extensions.MODELS, self.model_name),
             (extensions.SCHEDULES, self.learning_rate_schedule),
@@ -492,19 +503,27 @@ class PretrainParams(Params):
     max_total_words: int = param(
         "shared", 0, "Above 0, documents are cut to this many words.", at_least=0
     )
-    pretrain_target_filter_min: int = param("shared", 0, "Keep only longer targets.", at_least=0)
+    pretrain_target_filter_min: int = param(
+        "shared", 0, "Skip documents whose target has at most this many ids.", at_least=0
+    )
     parser_strategy: str = param(
         "shared", "dynamic_rouge", "How gaps are chosen.", choices=_STRATEGIES
     )
     parser_masked_sentence_ratio: float = _share(0.45, "Share of sentences that become gaps.")
     parser_masked_words_ratio: float = _share(0.0, "Share of words that are masked.")
-    parser_mask_word_by_msk_token_prob: float = _share(0.8, "A chosen word becomes the mask.")
-    parser_mask_word_by_random_token_prob: float = _share(0.1, "It becomes random ids.")
-    parser_mask_word_by_intact_prob: float = _share(0.1, "It stays.")
-    parser_mask_sentence_by_msk_token_prob: float = _share(0.9, "A gap becomes the mask.")
-    parser_mask_sentence_by_random_sentence_prob: float = _share(0.0, "It becomes another one.")
-    parser_mask_sentence_by_intact_prob: float = _share(0.1, "It stays.")
-    parser_mask_sentence_by_remove_prob: float = _share(0.0, "It is deleted.")
+    parser_mask_word_by_msk_token_prob: float = _share(
+        0.8, "Chance that a chosen word becomes the mask."
+    )
+    parser_mask_word_by_random_token_prob: float = _share(0.1, "Chance that it becomes random ids.")
+    parser_mask_word_by_intact_prob: float = _share(0.1, "Chance that it stays as it is.")
+    parser_mask_sentence_by_msk_token_prob: float = _share(
+        0.9, "Chance that a gap becomes the mask."
+    )
+    parser_mask_sentence_by_random_sentence_prob: float = _share(
+        0.0, "Chance that it becomes another sentence."
+    )
+    parser_mask_sentence_by_intact_prob: float = _share(0.1, "Chance that it stays in the input.")
+    parser_mask_sentence_by_remove_prob: float = _share(0.0, "Chance that it is deleted.")
     parser_rouge_ngrams_size: int = param(
         "shared", 1, "N-gram length for sentence scores.", at_least=1
     )
@@ -518,12 +537,16 @@ class PretrainParams(Params):
         choices=("standard", "deduplicate", "log"),
     )
     parser_rouge_stopwords_filename: str = param(
-        "shared", "english", "A file of words that scores ignore; english, or empty."
+        "shared",
+        "english",
+        "Words that sentence scores ignore: a file, english, or empty for none.",
     )
     parser_rouge_noise_ratio: float = param(
         "shared", 0.2, "Noise on dynamic_rouge's scores.", at_least=0
     )
-    parser_dynamic_mask_min_ratio: float = _share(0.33, "Least factor on the share of gaps.")
+    parser_dynamic_mask_min_ratio: float = _share(
+        0.33, "dynamic_rouge scales the share of gaps by at least this."
+    )
 
     def masking(self) -> dict[str, Any]:
         """Returns the values that decide a document's gaps."""

@@ -113,7 +113,7 @@ class Check:
         return None
 
     def _candidates(self, params: Params, verdict: Verdict) -> Iterator[dict[str, Value]]:
-        """Smaller micro-batches first, since they leave the arithmetic as it is."""
+        """Yields settings to try. Smaller micro-batches come first, as they change no result."""
         fixed = verdict.parameters * (_FIXED_BYTES_A_WEIGHT if self.step == "training" else 4)
         share = max(self.tpu.room_bytes - fixed, 0) / max(verdict.peak_bytes - fixed, 1)
         most = min(int(params.examples_at_once * share), params.examples_at_once // 2)
@@ -130,5 +130,5 @@ class Check:
 
 
 def most_ids(params: Params) -> int:
-    """Of a vocabulary that is yet to be trained."""
+    """Returns the most ids that a vocabulary which is yet to be trained can have."""
     return params.vocab_rows or params.vocab_size + len(Vocabulary.RESERVED)

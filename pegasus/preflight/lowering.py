@@ -24,7 +24,7 @@ Program = tuple[Callable[..., Any], list[Any], int]
 
 
 def training(model: Model, params: Params, num_shards: int, devices: int, compiled: int) -> Program:
-    """In the largest shape that a run with these params can choose."""
+    """Returns the training step, in the largest shape that a run with these params can have."""
     layout = FixedLayout(params.examples_at_once, params.max_input_len, params.max_target_len)
     step = Step(model, params, params.batch_size * num_shards)
     replica = Replica(step, layout, devices)

@@ -33,7 +33,7 @@ _OFFLINE = {
 
 
 def directory() -> pathlib.Path:
-    """Named after the pins, so that an upgrade never meets a stale one."""
+    """Returns the toolchain's directory. It is named after the pins, so it is never stale."""
     pins = hashlib.sha256(_REQUIREMENTS.read_bytes()).hexdigest()[:12]
     return environment.cache_directory() / f"preflight-{pins}"
 

@@ -1,1 +1,1 @@
-"""Vocabularies."""
+"""Vocabularies, words and sentences, and the gaps that pre-training makes."""

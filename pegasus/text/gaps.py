@@ -25,13 +25,13 @@ _HYBRID_IDS = {"random": 5, "lead": 6, "rouge": 7}
 
 
 class Masked(NamedTuple):
-    """The ids end with EOS, and have not been cut."""
+    """A document with its gaps. The ids end with EOS, and have not been cut to length."""
 
     inputs: list[int]
     targets: list[int]
     target_text: str
-    sentences: int  # That could be chosen.
-    has_more: bool  # Sentences, which did not fit.
+    sentences: int  # How many fitted in the input, and so could become gaps.
+    has_more: bool  # Whether there were sentences that did not fit.
 
 
 class _Sentence(NamedTuple):
@@ -47,7 +47,7 @@ class Masker:
         self._chooser = SentenceSelector(params, ignored)
 
     def __call__(self, text: str, epoch: int, number: int) -> Masked:
-        """`number` is the document's in its file, so that copies of one get different gaps."""
+        """Masks a document. Its `number` in the file gives copies of one text different gaps."""
         params, vocabulary = self._params, self._vocabulary
         rng = np.random.default_rng([params.seed, epoch, number, zlib.crc32(text.encode())])
         strategy, marker = params.parser_strategy, []
@@ -167,7 +167,7 @@ class SentenceSelector:
 
 
 def share_of(count: int, ratio: float) -> int:
-    """At least one, if there is one. The product is float32's, as the original's was."""
+    """Returns `ratio` of `count`, and at least 1. It rounds in float32, as the original does."""
     return min(count, max(int(np.float32(count) * np.float32(ratio)), 1))
 
 

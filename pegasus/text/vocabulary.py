@@ -29,9 +29,9 @@ def newline_text(encoder_type: str) -> str:
 
 
 class Vocabulary:
-    """Ids 0 and 1 are pad and EOS, and 103 more are reserved for masks and markers.
+    """Turns text into ids and back. Ids 0 and 1 are pad and EOS, and 103 more are reserved.
 
-    PEGASUS has those as 2 to 104, so that piece p >= 2 is id p + 103. T5 has them after its pieces.
+    PEGASUS reserves 2 to 104, so that piece p >= 2 is id p + 103. T5 reserves ids after its pieces.
     """
 
     pad_id = 0
@@ -89,7 +89,10 @@ class Vocabulary:
         return int(self._processor.unk_id()) + self.offset
 
     def reserved_id(self, number: int) -> int:
-        """T5 counts its hundred sentinels down from the top. The last three come after those."""
+        """Returns this vocabulary's id for a reserved id as PEGASUS numbers them.
+
+        T5 counts its hundred sentinels down from the top, and the last three come after those.
+        """
         if self.offset:
             return number
         id_ = self.text_ids.stop + (T5_SENTINELS + 1 - number) % len(self.RESERVED)
@@ -107,11 +110,11 @@ class Vocabulary:
         return self.cut([*self.encode_bare(text, max_len), self.eos_id], max_len)
 
     def encode_bare(self, text: str, max_len: int) -> list[int]:
-        """Without EOS."""
+        """Returns up to `max_len` ids, without EOS."""
         return [piece + self.offset for piece in self._first_pieces(text, max_len)[:max_len]]
 
     def cut(self, ids: list[int], max_len: int) -> list[int]:
-        """Takes ids that end with EOS."""
+        """Cuts ids that end with EOS. The original drops the EOS then, and the others keep it."""
         if self.follows_the_original or len(ids) <= max_len:
             return ids[:max_len]
         return [*ids[: max_len - 1], self.eos_id]
@@ -135,7 +138,7 @@ class Vocabulary:
         )
 
     def _first_pieces(self, text: str, count: int) -> list[int]:
-        """Returns at least `count` if there are so many, and reads no more than that takes."""
+        """Returns at least `count` if there are this many, and reads no more than that takes."""
         size = _CHARACTERS_A_PIECE * (count + _MARGIN_PIECES)
         while True:
             # No piece spans a space. Without one, the margin keeps the cut away from the result.
@@ -179,7 +182,7 @@ _FIRST_TASK = 50
 
 @dataclasses.dataclass(frozen=True)
 class InputPrefix:
-    """The id of the task, that of the target's length, and the prefix. Each may be absent."""
+    """The ids before an input's text: its task, its target's length and input_prefix, if set."""
 
     vocabulary: Vocabulary
     add_task_id: bool = False
@@ -218,7 +221,7 @@ _LINE = re.compile(rf".{{1,{_LINE_CHARACTERS}}}(?=\s|$)|.{{1,{_LINE_CHARACTERS}}
 
 
 def train_vocabulary(texts: Iterable[str], max_pieces: int, encoder_type: str) -> Vocabulary:
-    """Learns from the start of `texts`. A small corpus gives fewer than `max_pieces`."""
+    """Trains on the first of `texts`. A small corpus gives fewer than `max_pieces` pieces."""
     size = min(max(_SAMPLE_CHARACTERS_A_PIECE * max_pieces, _LEAST_SAMPLE), _MOST_SAMPLE)
     # Repeated documents slow the trainer down badly and teach it nothing.
     lines = dict.fromkeys(_sample_lines(texts, newline_text(encoder_type), size))

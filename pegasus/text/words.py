@@ -30,11 +30,11 @@ def words(text: str) -> list[str]:
 
 
 def non_latin_share(text: str) -> float:
-    """Of the words that are not numbers."""
+    """Returns the share of words that are not in Latin script. Numbers do not count."""
     lettered = [word for word in words(text) if not word.isnumeric()]
     return sum(bool(_NON_LATIN_LETTER.search(word)) for word in lettered) / max(len(lettered), 1)
 
 
 def sentences(text: str) -> list[str]:
-    """A line's end is a sentence's too. Pieces without a word are left out."""
+    """Splits at stops and line ends, and leaves out the pieces that have no word."""
     return [piece for piece in _SENTENCE_END.split(text) if _WORD.search(piece)]

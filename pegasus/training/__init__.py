@@ -1,1 +1,1 @@
-"""The estimator, its step and its logs."""
+"""The training loop, its step, and the callbacks around it."""

@@ -122,7 +122,7 @@ class Prefetcher:
         self._upcoming.result()
 
     def calls(self, gives_up: Callable[[], bool] = lambda: False) -> Iterator[LoopInput]:
-        """Ends early if it `gives_up` while it waits for input."""
+        """Yields the input of each call. It ends early if `gives_up` is true while it waits."""
         while True:
             began = time.perf_counter()
             while wait([self._upcoming], _POLL_SECONDS).not_done:

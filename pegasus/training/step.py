@@ -33,7 +33,7 @@ from pegasus.params.schema import Params
 
 class Optimizer(Protocol):
     def slot_shapes(self, weights: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
-        """Of its own state, which starts at zero."""
+        """Returns the shapes of the optimizer's own state, which starts at zero."""
 
     def update(
         self, state: State, gradients: Weights, step: Tensor, learning_rate: Tensor
@@ -55,7 +55,7 @@ class Step:
         return Adafactor(params.adafactor_relative_rate)
 
     def state_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of all that `update` changes, in float32, under the names that checkpoints have."""
+        """Returns the shape of all that `update` changes, under its name in a checkpoint."""
         weights = {name: spec.shape for name, spec in self.model.weight_specs().items()}
         shapes = weights | self._optimizer.slot_shapes(weights)
         if self.params.weight_averaging_decay:
@@ -232,7 +232,7 @@ class TrainState:
         return {name: self.variables.value(name + suffix) for name in self._weight_names}
 
     def is_finite(self) -> bool:
-        """Looks at squares, since a weight whose square overflows ruins the next step as well."""
+        """Tells whether the weights' squares are finite, since the next step computes those."""
         return self.variables.squares_are_finite(self._weight_names)
 
     def snapshot(self, counters: Mapping[str, float]) -> dict[str, Tensor]:

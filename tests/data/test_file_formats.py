@@ -107,6 +107,18 @@ def test_an_accent_late_in_a_windows_file_and_cells_of_megabytes(read, kind, log
     assert "read as Windows-1252" in log.text
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("text", ["café", "Zürich", "£5 off", "résumé"])
+def test_a_few_words_are_enough_to_tell_the_encoding(text, encoding):
+    """A statistical detector takes these for UTF-16, or the UTF-8 for Windows-1252."""
+    assert charsets.decode(text.encode(encoding)) == text
+
+
+def test_nan_in_a_json_array_is_an_empty_text(read):
+    """As json.dump writes a data frame's missing value. A strict parser refuses the whole file."""
+    assert read("x.json", json.dumps(objects([("a", "b"), (float("nan"), "c")]))) == [("a", "b")]
+
+
 def test_other_encodings_are_not_guessed(read):
     pairs = [("Бюджет на следующий год", "бюджет")]
     with pytest.raises(UserError, match=r"neither Unicode nor Windows-1252.*text_encoding"):
@@ -272,11 +284,6 @@ EXCUSABLE = [
     ("x.jsonl", '{"te\n' + WRITERS["jsonl"]([("é", "b")] * 2), "line 1: not JSON"),
     ("x.json", WRITERS["json"]([("é", "b")] * 3)[:-12], "line 10: the file ends in the middle"),
     ("x.json", json.dumps([*objects([("é", "b")] * 2), None], indent=1), "line 10: not a JSON obj"),
-    (
-        "x.csv.gz",
-        gzip.compress(f"{GOOD}é,b\né,bcdefghij".encode())[:-12],
-        "line 4: the gzip file ends",
-    ),
 ]
 
 
@@ -318,7 +325,9 @@ FATAL = [
     ("x.tsv", 'text\tsummary\n"a\tb\nc"\td\nodd', "line 2: .*could be one row"),
     ("x.json", '{"text": ["a", "b"], "summary": ["c", "d"]}', "one object holds all"),
     ("x.json", '{"data": [{"text": "a", "summary": "b"}]}', "one object holds all"),
-    ("x.csv.gz", gzip.compress(b"a,b\n1,2\n3,4")[:-9], "line 1: no well-known"),
+    ("x.csv.gz", gzip.compress(b"a,b\n1,2\n3,4")[:-9], "damaged gzip file .*ended before"),
+    ("x.csv.gz", gzip.compress(GOOD.encode() + b"a,b\n" * 10**6)[:-12], "damaged gzip file"),
+    ("x.parquet.gz", gzip.compress(b"PAR1" * 100)[:-8] + b"badcheck", "damaged gzip file .CRC"),
     ("x.json", "[" * 100_000, "line 1: too deeply nested"),
     ("x.csv", b"PK\x03\x04....", "a workbook"),
     ("x.csv", b"PAR1\x15\x04", "Name it as parquet:x.csv"),

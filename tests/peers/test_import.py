@@ -1,7 +1,11 @@
 """Models of transformers' compute the same here."""
 
+import re
+import shutil
+
 import numpy as np
 import pytest
+import yaml
 
 import pegasus
 from tests import support
@@ -104,3 +108,15 @@ def test_the_example_of_the_docs(tmp_path):
     result = support.run_example("published.md", tmp_path)
     assert "loaded 190 of 190 weights from hf:google/flan-t5-small" in result.stderr
     assert support.saved_steps(tmp_path / "runs/tuned") == [0, 1]
+
+
+def test_the_tutorial(tmp_path):
+    for name in ("data", "params"):
+        shutil.copytree(support.ROOT / name, tmp_path / name)
+    page = (support.ROOT / "docs/tutorial.md").read_text()
+    result = support.run_script("".join(re.findall(r"(?s)```sh\n(.*?)```", page)), tmp_path)
+    assert result.stdout.endswith("Oslo library closed until Friday\n")
+    assert (tmp_path / "report.html").exists()
+    assert (tmp_path / "exports/notices/model.safetensors").exists()
+    shown = yaml.safe_load(support.first_example("tutorial.md", "yaml"))
+    assert shown == yaml.safe_load((tmp_path / "params/notices.yaml").read_text())

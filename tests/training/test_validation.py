@@ -10,7 +10,9 @@ import pegasus
 from pegasus.checkpoints.store import AVERAGE
 from pegasus.data import infeed
 from pegasus.errors import UserError
-from pegasus.params import registry
+from pegasus.params import extensions, registry
+from pegasus.training.callbacks import Callback
+from pegasus.training.callbacks.evaluation import Validation
 from tests import support
 from tests.support import DEV, PEGASUS, TINY, evaluations, reference_params, saved_steps, tensors
 
@@ -179,12 +181,21 @@ def test_results_alone_scores_the_last_step(tmp_path):
 
 @pytest.mark.parametrize(("steps", "every"), [(20, 50), (3000, 300)])
 @pytest.mark.parametrize("preset", ["small", "base", "large"])
-def test_a_preset_evaluates_ten_times(tmp_path, preset, steps, every):
-    params = registry.get_params(preset)(f"dev_pattern={DEV}")
-    for options, expected in [({}, every), ({"eval_every_steps": 0}, 0)]:
-        validation = support.make_estimator(tmp_path, params, **options)._validation
-        validation.begin(0, steps, steps)
-        assert validation.every_steps == expected
+def test_a_preset_evaluates_ten_times(tmp_path, monkeypatch, preset, steps, every):
+    monkeypatch.setattr(extensions.CALLBACKS, "_registered", {})
+    intervals = []
+
+    @registry.register_callback("look")
+    class Look(Callback):
+        def on_train_begin(self, context):
+            intervals.extend(c.every_steps for c in context.built_in if isinstance(c, Validation))
+            context.request_stop()
+
+    params = registry.get_params(preset)(f"train_pattern={DEV},dev_pattern={DEV}")
+    params.train_steps = steps
+    for options in ({}, {"eval_every_steps": 0}):
+        support.train(tmp_path, params, None, callbacks=["look"], **options)
+    assert intervals == [every, 0]
 
 
 @pytest.mark.parametrize(

@@ -99,5 +99,5 @@ class Splash:
 
 
 def _padded(x: jax.Array, axis: int, multiple: int) -> jax.Array:
-    """New slots are in segment 0, which is padding."""
+    """Pads an axis with zeros. Segment 0 is padding, so no real token attends to the new slots."""
     return jnp.pad(x, [(0, -size % multiple * (at == axis)) for at, size in enumerate(x.shape)])

@@ -73,7 +73,7 @@ class Reader:
 
     @contextlib.contextmanager
     def _reported(self) -> Iterator[None]:
-        """The store has its own client, so it can fail where other reads of a bucket succeed."""
+        """Reports network errors of Orbax's store, whose client can fail where ours succeeds."""
         try:
             yield
         except Exception as error:

@@ -46,7 +46,7 @@ class JaxDevice(Device):
         return context
 
     def compile(self, function: Callable[..., Any], *specs: Any) -> Callable[..., Any]:
-        """JAX compiles for each shape that it meets, so it has no use for the specs."""
+        """Ignores the specs, since JAX compiles again for each shape that it meets."""
         jitted, lock = jax.jit(ops.using("jax")(function)), threading.Lock()
         programs: dict[object, Any] = {}
 

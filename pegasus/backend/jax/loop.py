@@ -131,7 +131,7 @@ class JaxLoop:
     def _eagerly(
         self, state: State, shares: ReplicaBatches, scalars: StepScalars
     ) -> tuple[State, jax.Array]:
-        """The replicas take turns, so that a debugger sees values."""
+        """Takes a step uncompiled, one replica after another, so that a debugger sees values."""
         on_all = jax.sharding.NamedSharding(self._mesh, _ON_ALL)
         with ops.using("jax"), jax.disable_jit():
             shares = jax.device_put(shares, on_all)

@@ -83,7 +83,10 @@ def _random_bits(shape: tuple[int, ...], key: jax.Array) -> jax.Array:
         return jax.lax.optimization_barrier(jax.random.bits(key, shape, jnp.uint32))
 
     def hashed() -> jax.Array:
-        """On a CPU each of JAX's generators takes a tenth of a step, so it draws only two salts."""
+        """Hashes each position with two random salts.
+
+        On a CPU, JAX's own generators would take a tenth of a step.
+        """
         salts = jax.random.bits(key, (2,), jnp.uint32)
 
         def mix(number: jax.Array, x: jax.Array) -> jax.Array:  # MurmurHash3's last step.

@@ -69,7 +69,7 @@ class TensorFlowDevice(Device):
             yield
 
     def compile(self, function: Callable[..., Any], *specs: Any) -> Any:
-        """Traces `function` for good: a concrete function is never traced again."""
+        """Returns a concrete function, which TensorFlow never traces again."""
         traced = tf.function(function, jit_compile=self.xla, autograph=False)
         if self.options.is_remote:  # A worker refuses to be handed a compiled function directly.
             compiled = traced
@@ -145,7 +145,7 @@ def _configure_local(options: DeviceOptions, hosts: int) -> tuple[str, int]:
 
 
 def _choose_threads() -> None:
-    """Where tasks fill the cores by themselves, splitting each op as well only adds waiting."""
+    """Gives each op one thread if the parallel micro-batches already fill the cores."""
     chosen = tf.config.threading.get_intra_op_parallelism_threads()
     if chosen or "TF_NUM_INTRAOP_THREADS" in os.environ or usable_cores() > CPU_TASKS_AT_ONCE:
         return
@@ -222,7 +222,7 @@ _CONTACT_ERRORS = (
 
 
 def _join_hosts(hosts: Hosts, timeout_secs: float) -> tuple[Hosts, tf.distribute.Strategy]:
-    """Waits for the other hosts."""
+    """Waits for the other hosts, and returns the strategy that spans them."""
     strategy = _join(hosts, timeout_secs)
 
     def total(table: np.ndarray) -> np.ndarray:

@@ -70,7 +70,7 @@ class TensorFlowVariables:
 
 
 class TensorFlowLoop:
-    """Its input is tensors and it calls no Python, so it can run on a pod's worker."""
+    """A traced loop that calls no Python, so that it can run on a pod's worker."""
 
     def __init__(self, step: ReplicaStep, variables: TensorFlowVariables, eager: bool) -> None:
         self._variables, self._eager = variables, eager
@@ -120,7 +120,7 @@ class TensorFlowLoop:
     def _in_a_thread(
         self, call: Callable[[], np.ndarray], wait_for: Callable[[Future[np.ndarray]], None]
     ) -> np.ndarray:
-        """Python sees no signal while TensorFlow has its main thread."""
+        """Runs the call in a thread, since Python sees no signal while TensorFlow blocks it."""
         with without_grappler(), ThreadPoolExecutor(1, "pegasus-device") as thread:
             future = thread.submit(call)
             try:

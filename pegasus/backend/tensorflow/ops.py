@@ -24,12 +24,12 @@ matmul = tf.matmul  # With the keywords transpose_a and transpose_b.
 
 
 def shape(x: tf.Tensor) -> tuple[Any, ...]:
-    """Each size is an int where it is known, and otherwise a tensor. `x.shape` has None there."""
+    """Returns each size as an int if it is known, and as a tensor otherwise."""
     return tuple(tf.shape(x)[axis] if n is None else n for axis, n in enumerate(x.shape))
 
 
 def size(x: tf.Tensor) -> Any:
-    """An int where it is known, and otherwise a tensor."""
+    """Returns the number of elements, as an int if it is known and as a tensor otherwise."""
     known = x.shape.num_elements()
     return tf.size(x) if known is None else known
 
@@ -52,7 +52,7 @@ def take_in_rows(x_NxK: tf.Tensor, indices_NxC: tf.Tensor) -> tf.Tensor:
 
 
 def exclusive_cumsum(x: tf.Tensor) -> tf.Tensor:
-    """Along the last axis, the sum of the elements before each."""
+    """Returns the sum of the elements before each one, along the last axis."""
     return tf.cumsum(x, axis=-1, exclusive=True)
 
 
@@ -125,7 +125,10 @@ def map_rows(function: Callable[[tf.Tensor], tf.Tensor], x: tf.Tensor) -> tf.Ten
 def while_loop(
     condition: Callable[..., tf.Tensor], body: Callable[..., Any], first: Any, at_once: int = 1
 ) -> Any:
-    """Both functions take the members of the tuple `first`. `at_once` iterations may overlap."""
+    """Loops over the tuple `first`, whose members both functions take.
+
+    Up to `at_once` iterations may run at the same time.
+    """
     first = tf.nest.map_structure(tf.convert_to_tensor, first)
 
     def in_shape(*values: Any) -> Any:
@@ -141,7 +144,7 @@ def after(earlier: Any, x: tf.Tensor) -> tf.Tensor:
 
 
 def value_and_gradient(function: Callable[[Any], tf.Tensor], inputs: Any) -> tuple[tf.Tensor, Any]:
-    """`inputs` is any nest of tensors, and the gradient is nested alike."""
+    """Differentiates by `inputs`, which is any nest of tensors. The gradient is nested alike."""
     with tf.GradientTape() as tape:
         tape.watch(inputs)
         value = function(inputs)

@@ -34,7 +34,7 @@ _WEIGHTS = (".safetensors", ".bin", ".h5")
 
 
 class Repository:
-    """A directory. A file is local once it has been fetched."""
+    """A model's files in a directory. `fetch` copies a remote one to this machine."""
 
     revision = ""
 
@@ -65,7 +65,7 @@ class Repository:
 
     @contextlib.contextmanager
     def reading(self, name: str) -> Iterator[None]:
-        """Each format's library has errors of its own for a file that is not what it should be."""
+        """Turns any error of a format's library into one that names the file."""
         try:
             yield
         except (UserError, Failure, MemoryError):
@@ -91,7 +91,7 @@ class Repository:
 
 
 class _OnTheHub(Repository):
-    """Every file comes from one commit."""
+    """A model on the hub. All its files are fetched from one commit."""
 
     def __init__(self, location: str, name: str, revision: str | None) -> None:
         self.location, self._name = location, name
@@ -136,7 +136,7 @@ class _OnTheHub(Repository):
 
 
 def open_repository(location: str) -> Repository:
-    """A directory of that name comes before the hub."""
+    """Opens hf:NAME. A directory of that name is preferred to a model on the hub."""
     rest = location.removeprefix(PREFIX)
     if rest and (path := files.user_path(rest)).is_dir():
         return Repository(location, path)

@@ -35,7 +35,7 @@ RECORDED = (
 
 
 class HubModel:
-    """`params` describe it whole: the architecture, the form of its input, and its decoding."""
+    """A model of transformers. Its `params` give its architecture, input prefix and decoding."""
 
     def __init__(self, location: str) -> None:
         self._repository = repository = open_repository(location)
@@ -62,7 +62,7 @@ class HubModel:
 
     @property
     def facts(self) -> dict[str, Any]:
-        """In the form of a run's."""
+        """Describes the model as a run's run.json would."""
         source = {"location": str(self), "revision": self._repository.revision}
         return {"params": self.params.values(), "published": source}
 

@@ -15,6 +15,8 @@ from pegasus.text.vocabulary import NEWLINE, SPACE_MARK, T5_SENTINELS, Vocabular
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, BYTE = 1, 2, 3, 4, 6  # A piece's `type`.
 UNIGRAM = 1  # A `model_type`.
 
+# The fields of a SentencePiece model that we use. The library's own generated class needs a newer
+# protobuf than TensorFlow's TPU build allows.
 _MESSAGES = {
     "Piece": [
         Field("piece", 1, "string"),

@@ -98,6 +98,12 @@ class _View(NamedTuple):
 
 
 class _Unpickler(pickle.Unpickler):
+    """Reads what torch.save wrote, and runs nothing of it.
+
+    A pickle can call only what `find_class` gives it: here a dict, and functions that note where a
+    tensor lies.
+    """
+
     def __init__(self, file: IO[bytes], path: pathlib.Path) -> None:
         super().__init__(file)
         self._path = path
@@ -158,7 +164,7 @@ def _zip_form(path: pathlib.Path) -> tuple[dict[str, Any], Callable[[str], np.nd
 
 
 def _old_form(path: pathlib.Path) -> tuple[dict[str, Any], Callable[[str], np.ndarray]]:
-    """Five pickles, and then each storage after its count."""
+    """Reads torch's older format: five pickles, and then each storage after its length."""
     with path.open("rb") as file:
         mark, _version, _platform = (_Unpickler(file, path).load() for _ in range(3))
         if mark != _OLD_FORM_MARK:

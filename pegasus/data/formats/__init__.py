@@ -28,17 +28,17 @@ class Document(TextPair):
 
 
 def row_of(texts: Iterable[str]) -> TextPair:
-    """Takes an input, and its target if it has one."""
+    """Makes a row from an input and, if there is one, its target."""
     inputs, *targets = texts
     return TextPair(inputs, *targets) if targets else Document(inputs)
 
 
 class BadRecord(Exception):
-    """Gives the cause and the fix. The reader, which knows the place, adds that."""
+    """A malformed record. The message has the cause and the fix, and the reader adds the place."""
 
 
 class BadFile(BadRecord):
-    """One that `max_bad_records` cannot excuse, since what follows it cannot be trusted."""
+    """Damage that makes the rest of the file unreliable, so `max_bad_records` cannot skip it."""
 
 
 class Row(NamedTuple):
@@ -48,7 +48,7 @@ class Row(NamedTuple):
 
 
 class Format(Protocol):
-    """Of a file whose records can be read again from their offsets."""
+    """A file format whose records can be read again from their offsets."""
 
     unit: ClassVar[str]  # What a user calls one record of the file.
 
@@ -91,11 +91,11 @@ class NoSuchFields(BadFile):
 
 @dataclasses.dataclass(frozen=True)
 class Fields:
-    """An empty name is to be recognised."""
+    """Chooses the columns of inputs and targets. An empty name means a well-known one."""
 
     names: tuple[str, str] = ("", "")
     labelled: bool = True
-    insists: bool = True  # Otherwise well-known names serve where none of these is there.
+    insists: bool = True  # If false, a file without these names may use well-known ones.
     takes_documents: bool = False  # If only the input is named, or there is no target.
 
     def choose(self, columns: Sequence[str]) -> tuple[str, ...]:
@@ -189,7 +189,7 @@ def _has_well_known(columns: Sequence[str], labelled: bool) -> bool:
 def _likeliest(
     choices: list[tuple[str | None, ...]], columns: Sequence[str]
 ) -> list[tuple[str | None, ...]]:
-    """Our own names come first, and then a name whose partner is there too."""
+    """Narrows several choices: to inputs/targets, or else to a pair with both names present."""
     present = [{_column(name, columns) for name in pair} for pair in WELL_KNOWN]
     own = [choice for choice in choices if present[0].issuperset(choice)]
     paired = [

@@ -38,7 +38,7 @@ class Header(NamedTuple):
 
     @property
     def width(self) -> int:
-        """A sheet may have unused columns at its right."""
+        """The number of columns, without the unused ones that a sheet may have at its right."""
         return max((at + 1 for at, cell in enumerate(self.cells) if cell.strip()), default=0)
 
     @property
@@ -47,7 +47,7 @@ class Header(NamedTuple):
 
 
 def find_header(head: str, delimiters: str, choose: Choose) -> Header | Row | None:
-    """Takes the first line that names the fields. Returns a row with the error if none does."""
+    """Returns the first line that names the fields, or a row with the error if none does."""
     first_lines = itertools.islice(io.StringIO(head, newline=""), _MOST_LINES_ABOVE)
     lines = [line.removeprefix("\ufeff") for line in first_lines]
     told = re.fullmatch(r'(?i)"?sep=(.)"?[,;\t]*[\r\n]*', lines[0]) if lines else None
@@ -91,7 +91,7 @@ _WELL_QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
 
 @dataclasses.dataclass
 class _Seen:
-    """Of the lines of one record."""
+    """What the CSV reader has consumed of the current record."""
 
     lines: int = 0
     characters: int = 0
@@ -130,7 +130,7 @@ class Table:
             yield Row("line", line, content)
 
     def _lines(self, header: Header) -> Iterator[str]:
-        """From the header on."""
+        """Yields the header's line and all the lines after it."""
         self.text.seek(0)
         lines = iter(lambda: self.text.readline(MOST_RECORD_BYTES + 2), "")
         return itertools.islice(lines, header.lines_above, None)
@@ -204,7 +204,10 @@ class Table:
 
 
 def _is_blank_or_the_header(cells: list[str], names: list[str]) -> bool:
-    """Joining files with cat repeats the header. A lone "" is an empty cell, and no blank row."""
+    """Recognises a blank row, or a header that `cat` has repeated.
+
+    In a table of one column, a lone "" is an empty cell rather than a blank row.
+    """
     if len(cells) == len(names) and list(map(str.strip, cells)) == names:
         return True
     return not any(map(str.strip, cells)) and not (cells == [""] and len(names) == 1)

@@ -49,7 +49,7 @@ class JsonLines(TextLines):
     fields: tuple[str, ...] = TextPair._fields
 
     def fitted(self, stream: IO[bytes], choose: Callable[[list[str]], tuple[str, ...]]) -> Self:
-        """Takes the fields from the first record that has them."""
+        """Returns the format with its fields chosen from the first record that has them."""
 
         def objects() -> Iterator[Any]:
             for record in self.split(stream):
@@ -105,7 +105,7 @@ def first_choice(
 
 
 def _holds_a_table(values: list[Any]) -> bool:
-    """As columns of one length, or as rows inside a wrapper."""
+    """Recognises one object that holds all the data, as columns or as a list of rows."""
     sizes = {len(value) if isinstance(value, dict | list) else 0 for value in values}
     has_text = any(isinstance(value, str) and " " in value for value in values)
     has_rows = any(

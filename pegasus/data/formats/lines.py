@@ -19,9 +19,9 @@ from pegasus.data.formats import (
 
 @dataclasses.dataclass(frozen=True)
 class TextLines:
-    """A blank line is an empty document."""
+    """One document a line. A blank line is an empty document."""
 
-    encoding: str = "utf-8"  # That the file had.
+    encoding: str = "utf-8"  # The encoding that the file had before it became UTF-8.
     unit: ClassVar[str] = "line"
 
     def split(self, stream: IO[bytes]) -> Iterator[bytes | BadRecord]:
@@ -46,7 +46,7 @@ class TextLines:
 
 
 def side_by_side(inputs: Iterator[Row], targets: Iterator[Row], other: str) -> Iterator[Row]:
-    """`other` names the file of the targets."""
+    """Pairs the lines of two files. `other` is the name of the file of targets."""
     for left, right in itertools.zip_longest(inputs, targets):
         if left and isinstance(left.content, BadRecord):
             yield left

@@ -36,7 +36,7 @@ class TfRecords:
     unit: ClassVar[str] = "record"
 
     def fitted(self, stream: IO[bytes], choose: Callable[[list[str]], tuple[str, ...]]) -> Self:
-        """Takes the fields from the first record that can be read."""
+        """Returns the format with its fields chosen from the first record that can be read."""
         for record in itertools.islice(self.split(stream), 20):
             columns = None
             with contextlib.suppress(BadRecord):

@@ -62,7 +62,7 @@ def spooled(name: str, rows: Iterable[TextPair]) -> Source:
 
 
 def for_task(source: Source, params: Params) -> Source:
-    """A model that is told its task is scored on one member of a mixture at a time."""
+    """With add_task_id, returns only the data set of the mixture that task_id names."""
     if not (source.members and params.add_task_id):
         return source
     if params.task_id >= len(source.members):

@@ -61,11 +61,13 @@ _MOST_SHOWN = 3
 
 @dataclasses.dataclass
 class BlockTable:
-    """The lists of bounds end with the end of the last block."""
+    """Where a file's blocks are. `offsets` and `starts` have one more entry, for the end."""
 
     offsets: list[int]
     starts: list[int] = dataclasses.field(default_factory=lambda: [0])  # Numbers of examples.
-    checksums: list[int] = dataclasses.field(default_factory=list)  # Of the texts.
+    checksums: list[int] = dataclasses.field(
+        default_factory=list
+    )  # A checksum of each block's texts.
 
     @property
     def examples(self) -> int:
@@ -76,13 +78,15 @@ class BlockTable:
 class Skipped:
     empty: int = 0
     bad: int = 0
-    reasons: list[str] = dataclasses.field(default_factory=list)  # Of the first few bad ones.
+    reasons: list[str] = dataclasses.field(
+        default_factory=list
+    )  # Why the first few bad records are bad.
 
 
 @dataclasses.dataclass
 class Index:
     kept: BlockTable
-    held_out: BlockTable  # Its offsets count entries of `spans`.
+    held_out: BlockTable  # Its offsets are positions in `spans`.
     spans: list[int]  # The start and the end of each held-out record.
     skipped: Skipped
     fields: list[str] = dataclasses.field(default_factory=list)
@@ -119,7 +123,10 @@ def build_index(
     skipped: Skipped,
     even_blocks: bool = False,
 ) -> Index:
-    """`tell` gives the offset after the last pair. Blocks that are not even end early if large."""
+    """Cuts a file's pairs into blocks. `tell` returns the offset after the latest pair.
+
+    Unless `even_blocks` is set, a block of long documents ends early.
+    """
     start, spans = tell(), list[int]()
     kept, held_out = (
         _BlockBuilder(start, BLOCK_EXAMPLES, even_blocks),
@@ -168,7 +175,7 @@ class DataFile:
     read_spans: Callable[[Sequence[int]], bytes]  # Takes start, end, start, end and so on.
     make_index: Callable[[], Index]
     identity: str = ""  # If its index may be cached: changes whenever the file does.
-    stamp: str = ""  # If it is indexed late, in even blocks: stands for its content.
+    stamp: str = ""  # Identifies the content of a TFDS shard, which is indexed only when read.
 
     def __post_init__(self) -> None:
         self._index: Index | None = None
@@ -176,7 +183,7 @@ class DataFile:
 
     @property
     def index(self) -> Index:
-        """Made on first use, by whichever thread gets there first."""
+        """The file's index, which the first thread that needs it builds."""
         with self._lock:
             self._index = self._index or self.make_index()
             return self._index
@@ -282,7 +289,7 @@ class Source:
     parts: Sequence[Part]
     # How many files a shuffle draws on at a time, for sources too large to index up prefix.
     files_at_once: int | None = None
-    members: Sequence[Member] = ()  # Of a mixture, whose `parts` are all of theirs.
+    members: Sequence[Member] = ()  # The data sets of a mixture. `parts` joins all of theirs.
 
     @classmethod
     def mixture(cls, members: Sequence[Member]) -> "Source":
@@ -292,7 +299,7 @@ class Source:
         return sum(len(part.examples) for part in self.parts)
 
     def fingerprint(self) -> str:
-        """Depends on the texts and their order, and not on where or how they are stored."""
+        """Returns a hash of the texts and their order, however and wherever they are stored."""
         marks: list[object] = [
             (part.file.stamp or part.file.index.kept.checksums, part.examples)
             for part in self.parts
@@ -309,7 +316,10 @@ class Source:
             yield from block.read().texts()
 
     def first(self, count: int, spread: bool = False) -> "Source":
-        """Of a mixture, takes from each member by its weight. `spread` takes every so-manyth."""
+        """Returns the first `count` examples, or with `spread` as many from all over the source.
+
+        Each data set of a mixture contributes by its weight.
+        """
         if len(self) <= count:
             return self
         if not self.members:
@@ -339,7 +349,10 @@ class Source:
 
 
 def read_index_cache(path: files.Path) -> dict[str, Index]:
-    """Returns indexes by `DataFile.identity`. It is only a cache, so a bad one is an empty one."""
+    """Returns indexes by `DataFile.identity`. A cache that cannot be read counts as empty.
+
+    Every block is checked against its index when it is read, so a stale entry is always noticed.
+    """
     with contextlib.suppress(OSError, ValueError, TypeError, AttributeError, KeyError):
         entries = json.loads(path.read_bytes()) if path.exists() else {}
         kinds = {"kept": BlockTable, "held_out": BlockTable, "skipped": Skipped}

@@ -17,7 +17,7 @@ _BUFFER_BYTES = 2**20
 
 
 class Spool:
-    """One nameless temporary file for all of a source's files. Even a kill leaves nothing."""
+    """A temporary file that holds a source's examples. It has no name, so a kill leaves nothing."""
 
     def __init__(self) -> None:
         with spooling():
@@ -52,7 +52,7 @@ class Spool:
                 del self._unwritten[: self._file.write(self._unwritten)]
 
     def _read(self, bounds: Sequence[int]) -> bytes:
-        """Safe to call from several threads."""
+        """Reads spans of the file. Several threads may call it at once."""
         spans = zip(bounds[::2], bounds[1::2], strict=True)
         return b"".join(os.pread(self._file.fileno(), end - start, start) for start, end in spans)
 
@@ -63,6 +63,8 @@ _LENGTHS = struct.Struct("<II?")
 
 @dataclasses.dataclass(frozen=True)
 class Packed:
+    """The format of the examples in a spool."""
+
     unit: ClassVar[str] = "example"
 
     def write(self, pair: TextPair) -> bytes:

@@ -46,7 +46,7 @@ _FILLER = [
 
 
 def generate(split: str) -> Iterator[TextPair]:
-    """Always the same examples. No headline occurs in two splits."""
+    """Yields the same examples each time. No headline occurs in two splits."""
     rng = random.Random(split)
     pairs = (_notice(rng) for _ in itertools.count())
     own = (pair for pair in pairs if _split_of(pair.targets) == split)

@@ -253,7 +253,7 @@ def _manual_dir(builder: Any) -> files.Path:
 
 
 def _needs_beam(builder: Any) -> bool:
-    """A builder does not declare it, and fails for it only after downloading everything."""
+    """Searches the builder's source, since it would fail for Beam only after its download."""
     try:
         return bool(re.search(r"\bbeam\.\w", inspect.getsource(type(builder))))
     except (OSError, TypeError):

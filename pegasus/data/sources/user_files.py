@@ -10,21 +10,18 @@ import gzip
 import hashlib
 import io
 import logging
-import shutil
 import tempfile
 import weakref
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from typing import IO, Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import IO, Any, cast
 
 from pegasus import charsets, files
 from pegasus.data.formats import (
-    BadFile,
     BadRecord,
     Document,
     Fields,
     Format,
-    NoSuchFields,
     Row,
     delimited,
     jsonl,
@@ -60,53 +57,47 @@ _OTHER_KINDS = {
 }
 
 
-class Opened(NamedTuple):
-    stream: IO[bytes]  # Can seek, though perhaps slowly.
-    is_the_file: bool  # Its offsets are those of the file on disk.
-    unzipper: "_Unzipper | None" = None
-
-    @property
-    def is_cut_short(self) -> bool:
-        """Is known once all has been read."""
-        return bool(self.unzipper and self.unzipper.is_cut_short)
-
-
 @contextlib.contextmanager
-def _open_bytes(path: files.Path, kind: str) -> Iterator[Opened]:
+def _open_bytes(path: files.Path, kind: str) -> Iterator[tuple[IO[bytes], bool]]:
+    """Yields a stream that can seek, and whether its offsets are those of the file on disk."""
     with contextlib.ExitStack() as stack:
         stream = stack.enter_context(path.open("rb"))
         if is_pipe := files.is_stream(path):
-            stream = stack.enter_context(_copy(stream))
+            stream = stack.enter_context(_copy(stream.read))
         elif files.is_remote(path):
             stream = io.BufferedReader(_Raw(stream), charsets.CHUNK)
-        unzipper = None
-        # A record's length can begin with the same two bytes.
-        if _head(stream).startswith(_GZIP_MAGIC) and not tfrecord.is_header(_head(stream)):
-            unzipper = _Unzipper(gzip.GzipFile(fileobj=stream), str(path))
-            stream = io.BufferedReader(unzipper, charsets.CHUNK)
-            if kind == "parquet":  # Which is read from its end.
-                stream = stack.enter_context(_copy(stream))
-        _check_kind(path, _head(stream), kind)
-        yield Opened(stream, not (is_pipe or unzipper), unzipper)
+        head = _head(stream)
+        # A TFRecord's first length can begin with the same two bytes.
+        is_gzip = head.startswith(_GZIP_MAGIC) and not tfrecord.is_header(head)
+        try:
+            if is_gzip:
+                stream = cast(IO[bytes], gzip.GzipFile(fileobj=stream))
+                if kind == "parquet":  # Parquet is read from its end.
+                    stream = stack.enter_context(_copy(stream.read))
+            _check_kind(path, _head(stream), kind)
+            yield stream, not (is_pipe or is_gzip)
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise UserError(f"{path} is a damaged gzip file ({error}). Copy it again.") from None
 
 
-def as_utf8(stream: IO[bytes], form: charsets.Form) -> IO[bytes]:
-    """Returns a temporary copy with line feeds, in which a bad byte is still one."""
-    copy = tempfile.TemporaryFile()  # noqa: SIM115
+def _as_utf8(stream: IO[bytes], form: charsets.Form) -> IO[bytes]:
+    """Returns a temporary copy with line feeds, in which a bad byte is still a bad byte."""
     text = charsets.opened(stream, form, "")
-    with spooling():
-        while chunk := text.read(charsets.CHUNK):
-            copy.write(chunk.replace(form.line_end, "\n").encode(errors="surrogateescape"))
-        copy.seek(0)
+    copy = _copy(
+        lambda size: text.read(size).replace(form.line_end, "\n").encode(errors="surrogateescape")
+    )
     text.detach()
     return copy
 
 
-def _copy(stream: IO[bytes]) -> IO[bytes]:
+def _copy(read: Callable[[int], bytes]) -> IO[bytes]:
     with spooling():
         copy = tempfile.TemporaryFile()  # noqa: SIM115
-        shutil.copyfileobj(stream, copy)
-        copy.seek(0)
+    while chunk := read(charsets.CHUNK):  # An error in reading is not TMPDIR's fault.
+        with spooling():
+            copy.write(chunk)
+            copy.flush()
+    copy.seek(0)
     return copy
 
 
@@ -129,7 +120,7 @@ def _check_kind(path: files.Path, head: bytes, kind: str) -> None:
 
 
 class _Raw(io.RawIOBase):
-    """Makes a standard stream of anything that can read and seek."""
+    """Makes a standard stream of a file in a bucket, so that it can be buffered and decoded."""
 
     def __init__(self, inner: Any) -> None:
         self._inner = inner
@@ -141,7 +132,7 @@ class _Raw(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        data = self._read(len(buffer))
+        data = self._inner.read(len(buffer))
         buffer[: len(data)] = data
         return len(data)
 
@@ -152,28 +143,6 @@ class _Raw(io.RawIOBase):
     def tell(self) -> int:
         return int(self._inner.tell())
 
-    def _read(self, size: int) -> bytes:
-        return bytes(self._inner.read(size))
-
-
-class _Unzipper(_Raw):
-    """Ends quietly where a cut file does, so that the records before the cut can be used."""
-
-    def __init__(self, inner: gzip.GzipFile, name: str) -> None:
-        super().__init__(inner)
-        self._name, self.is_cut_short = name, False
-
-    def _read(self, size: int) -> bytes:
-        try:
-            return bytes(self._inner.read1(size))
-        except EOFError:
-            self.is_cut_short = True
-            return b""
-        except (gzip.BadGzipFile, zlib.error) as error:
-            raise UserError(
-                f"{self._name} is a damaged gzip file ({error}). Copy it again."
-            ) from None
-
 
 _IN_PLACE = ("jsonl", "text", "tfrecord")
 # The held-out examples of a file that is open for training need no second pass.
@@ -182,7 +151,7 @@ _open_files: weakref.WeakValueDictionary[str, DataFile] = weakref.WeakValueDicti
 
 @dataclasses.dataclass(frozen=True)
 class ReadOptions:
-    """All that decides what a file yields."""
+    """The settings that decide which examples a file yields."""
 
     kind: str
     fields: Fields
@@ -206,13 +175,13 @@ def read_spans(path: files.Path, bounds: Sequence[int]) -> bytes:
 
 class FileOpener:
     def __init__(self, reading: ReadOptions, known: Mapping[str, Index]) -> None:
-        """`known` has indexes from an earlier start, by `DataFile.identity`."""
+        """`known` has the indexes of an earlier start, by `DataFile.identity`."""
         self._reading, self._known = reading, known
         self._chosen: tuple[str, ...] = ()
         self._said: set[object] = set()
 
     def open(self, path: files.Path, targets: files.Path | None = None) -> DataFile:
-        """`targets` is the partner of a line-aligned file."""
+        """Indexes a file. For line-aligned text, `targets` is the second file."""
         paths, reading = [path, *filter(None, [targets])], self._reading
         if pipes := list(filter(files.is_stream, paths)):
             if reading.fields.labelled:
@@ -268,8 +237,8 @@ class FileOpener:
         self, path: files.Path, stack: contextlib.ExitStack
     ) -> tuple[IO[bytes], Iterator[Row], Format | None]:
         """Returns a stream, its rows, and their format if they can be read again from the file."""
-        opened = stack.enter_context(_open_bytes(path, self._reading.kind))
-        stream, kind = opened.stream, self._reading.kind
+        kind = self._reading.kind
+        stream, is_the_file = stack.enter_context(_open_bytes(path, kind))
         if kind == "parquet":
             return stream, parquet.rows(stream, self._choose), None
         form = charsets.Form("utf-8", "\n") if kind == "tfrecord" else self._form(path, stream)
@@ -277,10 +246,10 @@ class FileOpener:
             kind = _json_kind(stream, form, kind)
         if kind in _IN_PLACE:
             if not form.is_plain:
-                stream = stack.enter_context(as_utf8(stream, form))
+                stream = stack.enter_context(_as_utf8(stream, form))
             file_format = self._fitted(kind, stream, form.encoding)
             rows = rows_of(stream, file_format)
-            if opened.is_the_file and form.is_plain:
+            if is_the_file and form.is_plain:
                 return stream, rows, file_format
         elif kind == "json":
             text = stack.enter_context(charsets.opened(stream, form, None))
@@ -288,7 +257,7 @@ class FileOpener:
         else:
             text = stack.enter_context(charsets.opened(stream, form, ""))
             rows = delimited.Table(str(path), text, form.encoding, kind == "tsv").rows(self._choose)
-        return stream, _checked_for_a_cut(rows, opened), None
+        return stream, rows, None
 
     def _form(self, path: files.Path, stream: IO[bytes]) -> charsets.Form:
         try:
@@ -325,7 +294,7 @@ class FileOpener:
         )
 
     def _is_news(self, fact: object) -> bool:
-        """So that a thousand files alike get one warning."""
+        """Tells whether this is the first time, so that a thousand files get one warning."""
         is_new = fact not in self._said
         self._said.add(fact)
         return is_new
@@ -342,29 +311,10 @@ def _format(kind: str, fields: tuple[str, ...]) -> Format:
 
 
 def _json_kind(stream: IO[bytes], form: charsets.Form, named: str) -> str:
-    """People save either form under either name."""
+    """Tells JSON lines from a JSON array by the content, since the file's name may mislead."""
     head = stream.read(charsets.CHUNK).decode(form.encoding, "replace").lstrip("\ufeff \t\r\n")
     stream.seek(0)
     first_line = head.partition(form.line_end)[0].rstrip()
     if named == "jsonl":
         return "json" if first_line == "{" or head[:1] == "[" else "jsonl"
     return "jsonl" if head[:1] == "{" and first_line.endswith("}") else "json"
-
-
-def _checked_for_a_cut(rows: Iterator[Row], opened: Opened) -> Iterator[Row]:
-    """The last row of a gzip file that was cut may look whole, and is not."""
-    last = None
-    for row in rows:
-        if last:
-            yield last
-        last = row
-        # Damage can be the cut's doing, but wrong columns cannot.
-        is_fatal = isinstance(row.content, NoSuchFields if opened.is_cut_short else BadFile)
-        if is_fatal:
-            yield row
-            return
-    if opened.is_cut_short:
-        cut = BadRecord("the gzip file ends in the middle, about here. Copy it again.")
-        yield (last or Row("line", 1, cut))._replace(content=cut)
-    elif last:
-        yield last

@@ -26,7 +26,7 @@ class Axis(NamedTuple):
     ticks: list[float]
 
     def place(self, value: float) -> float:
-        """From 0 to 1."""
+        """Returns a value's place on the axis, from 0 to 1."""
         return (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
 
 
@@ -41,7 +41,7 @@ class Chart:
 def charts_of_run(
     run: RunDirectory, score_files: ScoreFiles, now: Sequence[Evaluation]
 ) -> list[Chart]:
-    """Joins scores of earlier steps into a line only with those taken under the same settings."""
+    """Lays out the run's curves. Only scores with the same settings are joined in a line."""
     past = [line.get("results") for line in run.evaluations.read()]
     past += score_files.earlier_results()
     training = run.metrics.read()

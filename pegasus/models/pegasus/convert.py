@@ -72,7 +72,7 @@ def architecture(config: Mapping[str, Any], tensors: Tensors) -> dict[str, Value
 
 
 def _positions(tensors: Tensors, scale: float) -> dict[str, Value]:
-    """Recognises a table of sinusoids. Any other has been trained."""
+    """Returns the position params. Tables that are not sinusoids are taken to be learned."""
     usual: dict[str, Value] = {"sinusoid_form": "transformers", "decoder_start": "pad"}
     if _table("encoder") not in tensors:
         return usual

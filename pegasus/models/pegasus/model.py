@@ -16,7 +16,7 @@ _LOGITS_BIAS = "logits/bias"
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Transformer(EncoderDecoder):
-    """Its weights have the names of TF1 PEGASUS checkpoints, and its fields those of params."""
+    """PEGASUS. Its weights are named as in the original's checkpoints, and its fields as params."""
 
     scale_embeddings: bool = Params.scale_embeddings
     sinusoid_form: str = Params.sinusoid_form
@@ -94,6 +94,6 @@ def sinusoid_table(positions: int, depth: int, form: str) -> np.ndarray:
 
 
 def stored_positions(params: Params) -> int:
-    """For a consumer that looks positions up. It may count the id that the decoder starts from."""
+    """Returns the rows of an exported position table, with one for the decoder's start."""
     longest = max(params.max_input_len, params.max_target_len, params.max_decode_len + 1)
     return params.learned_positions or max(longest, _USUAL_ROWS)

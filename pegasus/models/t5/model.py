@@ -20,7 +20,7 @@ _OUTPUT = "logits/weights"
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class T5(EncoderDecoder):
-    """Its fields have the names of params."""
+    """T5. Its fields are named as params."""
 
     has_attention_bias = True
 
@@ -105,7 +105,10 @@ class T5(EncoderDecoder):
 
 
 def _buckets(count: int, far: int, looks_ahead: bool) -> np.ndarray:
-    """For each offset from -far to far. Half of a side's are exact, and the rest ever wider."""
+    """Returns the bucket of each offset from -far to far.
+
+    Half of a side's buckets hold one distance each, and the others grow logarithmically.
+    """
     side = count // 2 if looks_ahead else count
     exact, distances = side // 2, np.arange(far + 1)
     growth = np.log(np.maximum(distances, exact) / exact) / math.log(far / exact)

@@ -219,7 +219,7 @@ def timestamp() -> str:
 
 
 def _command() -> list[str]:
-    """A caller's own program may take a secret as `--password VALUE`."""
+    """Returns the command line, without the value after a flag such as --password."""
     return [
         redaction.MARK if before.startswith("-") and redaction.is_secret(before, word) else word
         for before, word in itertools.pairwise(["", *sys.orig_argv])
