@@ -57,7 +57,7 @@ test-all: $(VENV)/installed-test
 	$(PYTEST) -m "$(MARKS:%=% and )not slow and not peers and not tpu_compiler"
 
 test-slow: $(VENV)/installed-test
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 # Downloads t5-small and flan-t5-small, 550 MB in all.
 test-peers: $(VENV)/installed-test .venv-peer/installed .venv-mlflow/installed

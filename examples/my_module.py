@@ -9,7 +9,7 @@ import numpy as np
 
 from pegasus.backend import ops
 from pegasus.models.interface import Axis, Weights, WeightSpec
-from pegasus.models.pegasus.model import Transformer
+from pegasus.models.pegasus import Transformer
 from pegasus.params import public_params, registry
 from pegasus.params.schema import Params
 from pegasus.training.callbacks import Callback, RunContext

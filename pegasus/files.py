@@ -16,7 +16,7 @@ from typing import IO
 
 from etils.epath import Path as Path
 
-from pegasus import extras
+from pegasus import environment
 from pegasus.errors import Failure, UserError
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -35,7 +35,7 @@ def user_path(text: str) -> Path:
     if not text.startswith("gs://"):
         raise UserError(f"Cannot use {text}. Name a local path or one that begins with gs://.")
     if not _uses_gcsfs():
-        extras.require_tensorflow("gs://")  # Before epath imports it, untuned and noisily.
+        environment.require_tensorflow("gs://")  # Before epath imports it, untuned and noisily.
     else:
         _set_up_gcsfs(text)
     path = Path(text)
@@ -45,7 +45,7 @@ def user_path(text: str) -> Path:
 
 
 def _uses_gcsfs() -> bool:
-    return os.environ.get("EPATH_USE_TF") == "0" or not extras.has_tensorflow()
+    return os.environ.get("EPATH_USE_TF") == "0" or not environment.has_tensorflow()
 
 
 def _set_up_gcsfs(location: str) -> None:

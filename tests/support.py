@@ -22,7 +22,7 @@ import time
 import numpy as np
 import pytest
 
-from pegasus import extras
+from pegasus import environment
 from pegasus.backend import ops
 from pegasus.data import infeed
 from pegasus.data.packing import Example
@@ -37,7 +37,7 @@ needs_aeslc = pytest.mark.skipif(not AESLC.is_dir(), reason=f"the AESLC corpus i
 IS_TPU_BUILD = any(importlib.metadata.distributions(name="tensorflow-tpu"))
 needs_xla = pytest.mark.skipif(IS_TPU_BUILD, reason="TensorFlow's TPU build has no XLA for a CPU")
 with_and_without_xla = pytest.mark.parametrize("xla", [False, pytest.param(True, marks=needs_xla)])
-needs_jax = pytest.mark.skipif(not extras.has_jax(), reason="JAX or Orbax is not installed")
+needs_jax = pytest.mark.skipif(not environment.has_jax(), reason="JAX or Orbax is not installed")
 JAX = pytest.param("jax", marks=needs_jax)
 on_both_engines = pytest.mark.parametrize("engine", ["tensorflow", JAX])
 # Every way to run a model on a CPU, as keywords of `cpu` and `decode`.
@@ -345,7 +345,7 @@ def reference_vocabulary(encoder_type="sentencepiece_newline"):
 
 def reference_model():
     """Returns the model and weights of the reference checkpoint."""
-    from pegasus.models.pegasus.model import Transformer
+    from pegasus.models.pegasus import Transformer
 
     model, saved = Transformer.from_params(reference_params(), 454), tensors(CHECKPOINT)
     return model, {name: saved[name] for name in model.weight_specs()}

@@ -12,15 +12,15 @@ import textwrap
 
 import pytest
 
-from pegasus import extras
+from pegasus import environment
 from tests import mock_gcs, support
 from tests.support import PEGASUS, REFERENCE, assert_error, run
 
 pytestmark = pytest.mark.skipif(not shutil.which("openssl"), reason="the mock needs openssl")
 needs_jax = pytest.mark.skipif(
-    not (extras.has_jax() and importlib.util.find_spec("gcsfs")), reason="needs the jax extra"
+    not (environment.has_jax() and importlib.util.find_spec("gcsfs")), reason="needs the jax extra"
 )
-needs_tensorflow = pytest.mark.skipif(not extras.has_tensorflow(), reason="needs TensorFlow")
+needs_tensorflow = pytest.mark.skipif(not environment.has_tensorflow(), reason="needs TensorFlow")
 
 IN_THE_BUCKET = {
     "train_pattern": "tfrecord:gs://bucket/data/train-*",
@@ -239,7 +239,7 @@ def test_orbax_checkpoints_in_a_bucket(cloud, script):
     """)
     assert orbax_directories(storage) == ["1.orbax", "7.orbax.abandoned"]
     assert not [name for name in storage.objects if name.endswith("/left")]
-    if extras.has_tensorflow():
+    if environment.has_tensorflow():
         reading = "assert bundles.Bundle(saved.newest()).read('w').tolist() == [0, 1, 2, 3, 4]"
         script(f"{start}\n        {reading}", EPATH_USE_TF="1")
 

@@ -12,7 +12,7 @@ from pegasus.data.tokenizing import ExampleReader
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Rows
 from pegasus.models.loss import summed_loss
-from pegasus.optim.optimizers import Adafactor
+from pegasus.optim import Adafactor
 from pegasus.optim.schedule import Schedule
 from pegasus.training.batches import make_batches
 from pegasus.training.step import Replica, Step, TrainState

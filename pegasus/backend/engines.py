@@ -7,7 +7,7 @@ import logging
 import os
 import sys
 
-from pegasus import extras
+from pegasus import environment
 from pegasus.backend import tpu, tpu_chips
 from pegasus.backend.device import Device, Hosts
 from pegasus.backend.options import DeviceOptions
@@ -35,7 +35,7 @@ def choose_engine(options: DeviceOptions, *, join_hosts: bool = False) -> Device
             "or remove --use_tpu."
         )
     if options.engine == "jax":
-        extras.require_jax("--engine=jax")
+        environment.require_jax("--engine=jax")
         if several_hosts:
             raise UserError(
                 "JAX trains on one host, and TF_CONFIG lists several. Unset it, or pass "
@@ -47,8 +47,8 @@ def choose_engine(options: DeviceOptions, *, join_hosts: bool = False) -> Device
         os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     else:
         tpu.prepare(options)
-        if not extras.has_tensorflow():
-            extras.require_tensorflow("This run")
+        if not environment.has_tensorflow():
+            environment.require_tensorflow("This run")
     return options
 
 
@@ -81,15 +81,15 @@ def check_tpu_params(params: Params) -> None:
 
 
 def _suits_jax(options: DeviceOptions) -> bool:
-    if not (extras.has_jax() and _jax_can_serve(options)):
+    if not (environment.has_jax() and _jax_can_serve(options)):
         return False
-    if not extras.has_tensorflow():
+    if not environment.has_tensorflow():
         return True
     if options.use_tpu:
         # TensorFlow's TPU build brings a libtpu that is too old for JAX.
-        return extras.is_installed("libtpu") and not tpu.has_tpu_build()
+        return environment.is_installed("libtpu") and not tpu.has_tpu_build()
     # JAX takes seconds to import, so it is asked only if it has a plugin for some device.
-    if not (options.takes_gpus and extras.is_installed("jax_plugins")):
+    if not (options.takes_gpus and environment.is_installed("jax_plugins")):
         return False
     from pegasus.backend.jax.device import find_gpus
 

@@ -9,7 +9,6 @@ import sys
 if not __package__:  # Run as a file: the checkout need not be installed.
     sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
 
-import contextlib
 
 from absl import flags
 
@@ -37,12 +36,9 @@ def main(_: list[str]) -> None:
     from pegasus.evaluation.jobs import ContinuousEvaluator
     from pegasus.evaluation.outputs import format_table
 
-    device = open_device(options)
-    with contextlib.closing(
-        ContinuousEvaluator(selector, device, entries, FLAGS.enable_logging)
-    ) as follower:
-        for evaluation in follower.follow(FLAGS.min_interval_secs, FLAGS.timeout_secs):
-            _program.say(format_table(evaluation))
+    evaluator = ContinuousEvaluator(selector, open_device(options), entries, FLAGS.enable_logging)
+    for evaluation in evaluator.follow(FLAGS.min_interval_secs, FLAGS.timeout_secs):
+        _program.say(format_table(evaluation))
 
 
 if __name__ == "__main__":

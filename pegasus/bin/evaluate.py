@@ -9,7 +9,6 @@ import sys
 if not __package__:  # Run as a file: the checkout need not be installed.
     sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
 
-import contextlib
 import logging
 import re
 
@@ -69,15 +68,13 @@ def main(_: list[str]) -> None:
     report = None if FLAGS.report is None else files.Output(FLAGS.report, "--report", precious)
 
     evaluations = []
-    with contextlib.closing(
-        EvaluationJob(trained, device, score_files, FLAGS.enable_logging)
-    ) as job:
-        for dataset in datasets:
-            evaluations.append(job.evaluate(trained, dataset, _tag(dataset.name)))
-            _program.say(format_table(evaluations[-1]))
-        if results:
-            results.write(files.json_text({e.dataset.name: e.results() for e in evaluations}))
-        job.write_report(trained, evaluations, _tag("+".join(sets.parse(entries))[:100]), report)
+    job = EvaluationJob(trained, device, score_files, FLAGS.enable_logging)
+    for dataset in datasets:
+        evaluations.append(job.evaluate(trained, dataset, _tag(dataset.name)))
+        _program.say(format_table(evaluations[-1]))
+    if results:
+        results.write(files.json_text({e.dataset.name: e.results() for e in evaluations}))
+    job.write_report(trained, evaluations, _tag("+".join(sets.parse(entries))[:100]), report)
     if any(len(dataset.source) < dataset.available for dataset in datasets):
         _log.info("eval_max_predictions=%d left examples out. Pass --full to score them all.", cap)
 

@@ -19,8 +19,14 @@ from pegasus.backend.engines import check_tpu_params
 from pegasus.bin import _flags, _program
 from pegasus.errors import UserError, require_at_least
 from pegasus.params import extensions, overrides
-from pegasus.preflight import toolchain
-from pegasus.preflight.check import Check, Verdict, most_ids, parse_tpu_type
+from pegasus.preflight import (
+    Check,
+    Verdict,
+    has_toolchain,
+    install_toolchain,
+    most_ids,
+    parse_tpu_type,
+)
 from pegasus.training.options import RunOptions
 
 FLAGS = flags.FLAGS
@@ -40,7 +46,7 @@ flags.DEFINE_bool("setup", False, "Install the compiler, in the user's cache dir
 
 def main(_: list[str]) -> None:
     if FLAGS.setup:
-        toolchain.set_up()
+        install_toolchain()
         if not (FLAGS.params or FLAGS.config or FLAGS.tpu_type):
             return
     if not ((FLAGS.params or FLAGS.config) and FLAGS.tpu_type):
@@ -53,7 +59,7 @@ def main(_: list[str]) -> None:
     params.validate()
     check_tpu_params(params)
     output = None if FLAGS.results is None else files.Output(FLAGS.results, "--results")
-    if not toolchain.is_ready():
+    if not has_toolchain():
         raise UserError("The TPU compiler is not installed. Run `pegasus preflight --setup` once.")
 
     num_ids = vocabulary.num_ids if vocabulary else most_ids(params)

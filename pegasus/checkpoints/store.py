@@ -11,7 +11,7 @@ from typing import Protocol, Self
 
 import numpy as np
 
-from pegasus import extras, files
+from pegasus import environment, files
 from pegasus.backend.device import COMMITTED, INDEX, ORBAX, remove_checkpoint_file
 from pegasus.errors import Failure, UserError
 
@@ -42,7 +42,9 @@ class Bundle:
         if not _is_there(last):
             raise self._damaged(f"it has neither {INDEX} nor {ORBAX}/{COMMITTED}")
         is_orbax = last.name == COMMITTED
-        (extras.require_jax if is_orbax else extras.require_tensorflow)(f"The checkpoint {prefix}")
+        (environment.require_jax if is_orbax else environment.require_tensorflow)(
+            f"The checkpoint {prefix}"
+        )
         engine = "jax" if is_orbax else "tensorflow"
         store = importlib.import_module(f"pegasus.backend.{engine}.checkpoints")
         with self._reading():

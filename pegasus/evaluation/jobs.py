@@ -11,16 +11,20 @@ from pegasus.checkpoints.hub import is_hub_model
 from pegasus.checkpoints.loading import TrainedModel
 from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.checkpoints.store import DamagedCheckpoint, step_in_name
-from pegasus.checkpoints.tensorboard import TensorBoardWriter
 from pegasus.errors import UserError
 from pegasus.evaluation import metrics, report, sets
 from pegasus.evaluation.evaluator import Evaluation, Evaluator
-from pegasus.evaluation.outputs import ScoreFiles, format_samples, tensorboard_values
+from pegasus.evaluation.outputs import (
+    ScoreFiles,
+    format_samples,
+)
 from pegasus.evaluation.selector import CheckpointSelector
 from pegasus.evaluation.sets import EvalSet
 from pegasus.params.schema import Params
 
 _log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 1
 
 
 class EvaluationJob:
@@ -31,19 +35,16 @@ class EvaluationJob:
     ) -> None:
         self._evaluator = Evaluator(first, device)
         self._files, self._dumps = score_files, dumps
-        self._tensorboard = TensorBoardWriter(score_files.directory) if score_files else None
 
     def evaluate(self, trained: TrainedModel, dataset: EvalSet, tag: str) -> Evaluation:
         _log.info(
             f"Evaluating %s on {len(dataset.source):,} examples of %s.", trained, dataset.pattern
         )
-        if self._files and self._tensorboard:
+        if self._files:
             with self._files.dumps(trained.step, tag, self._dumps) as dump:
                 evaluation = self._evaluator.evaluate(trained, dataset, dump)
                 samples = evaluation.sample.samples() if self._dumps else ()
-                self._tensorboard.write(
-                    tag, trained.step, tensorboard_values(evaluation.scores, samples)
-                )
+                self._files.plot(tag, trained.step, evaluation.scores, samples)
             self._files.write_scores(evaluation, tag)
         else:
             evaluation = self._evaluator.evaluate(trained, dataset)
@@ -55,11 +56,6 @@ class EvaluationJob:
     def measure(self, trained: TrainedModel, dataset: EvalSet) -> Mapping[str, float]:
         """Returns only the figures that need no decoding."""
         return self._evaluator.likelihood.measure(trained.weights, dataset.source)
-
-    def plot(self, name: str, step: int, figures: Mapping[str, float]) -> None:
-        if self._files and self._tensorboard:
-            with self._files.writing():
-                self._tensorboard.write(name, step, tensorboard_values(figures))
 
     def write_report(
         self,
@@ -77,13 +73,6 @@ class EvaluationJob:
         charts = report.charts_of_run(trained.run, self._files, evaluations) if self._files else []
         output.write(report.render(str(trained), evaluations, charts))
         _log.info("The report is %s.", output.path)
-
-    def close(self) -> None:
-        if self._tensorboard:
-            self._tensorboard.close()
-
-
-_POLL_SECONDS = 1
 
 
 class ContinuousEvaluator:
@@ -138,10 +127,6 @@ class ContinuousEvaluator:
             else:
                 time.sleep(_POLL_SECONDS)
 
-    def close(self) -> None:
-        if self._job:
-            self._job.close()
-
     def _is_last(self, prefix: files.Path) -> bool:
         ends = [self._selector.params_at(prefix).train_steps, self._run.last_step()]
         return any(end and (step_in_name(prefix) or 0) >= end for end in ends)
@@ -170,10 +155,12 @@ class ContinuousEvaluator:
             )
         ]
         if unscored and "train" in self._sets and self._sets["train"] not in watched:
-            job.plot("eval_train", step, job.measure(trained, self._sets["train"].capped(cap)))
+            self._files.plot(
+                "eval_train", step, job.measure(trained, self._sets["train"].capped(cap))
+            )
         for dataset in unscored:
             evaluation = job.evaluate(trained, dataset, f"eval_decode_{dataset.name}")
-            job.plot(
+            self._files.plot(
                 f"eval_{dataset.name}", step, {n: evaluation.scores[n] for n in metrics.LIKELIHOOD}
             )
             yield evaluation
@@ -192,7 +179,6 @@ class ContinuousEvaluator:
     def _job_for(self, trained: TrainedModel) -> EvaluationJob:
         """Returns the job, which is made again if a restarted trainer has changed the params."""
         if not self._job or trained.params != self._params:
-            self.close()
             self._params = params = trained.params
             opened = sets.open_all(self._entries, params)
             for name in ("train", "test"):

@@ -1,12 +1,22 @@
-"""Writes an evaluation as files, as lines for a terminal, and as values for TensorBoard."""
+"""Event files for TensorBoard."""
 
 import contextlib
-import dataclasses
+import io
+import itertools
 import json
+import os
 import re
+import socket
 import textwrap
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
+
+# These parts of TensorBoard import no TensorFlow. Its own writers do, wherever that is installed.
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.plugins.scalar.summary_v2 import scalar_pb
+from tensorboard.plugins.text.summary_v2 import text_pb
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from pegasus import files
 from pegasus.checkpoints.loading import TrainedModel
@@ -25,9 +35,11 @@ from pegasus.terminal import one_line
 _LIKE_A_SEPARATOR = re.compile(r"(?<![^\n\r])(?=-----:\d)")
 
 
-@dataclasses.dataclass(frozen=True)
 class ScoreFiles:
-    directory: files.Path
+    """The files that `evaluate` and `continuous_eval` write, each named KIND-STEP-TAG."""
+
+    def __init__(self, directory: files.Path) -> None:
+        self.directory, self._tensorboard = directory, TensorBoardWriter(directory)
 
     def path(self, kind: str, step: int, tag: str, extension: str = "txt") -> files.Path:
         return self.directory / f"{kind}-{step}-{tag}.{extension}"
@@ -64,6 +76,16 @@ class ScoreFiles:
                     file.write(f"-----:{example.number}\n{text}\n".encode())
 
             yield add
+
+    def plot(
+        self,
+        tag: str,
+        step: int,
+        scores: Mapping[str, float],
+        samples: Sequence[ScoredExample] = (),
+    ) -> None:
+        with self.writing():
+            self._tensorboard.write(tag, step, tensorboard_values(scores, samples))
 
     def write_scores(self, evaluation: Evaluation, tag: str) -> None:
         """Writes text_metrics last, so that its presence means that the other files are there."""
@@ -174,3 +196,32 @@ def _markdown(example: ScoredExample) -> str:
 
 def _lines(text: str) -> list[str]:
     return [part for line in clipped(text, 1000).splitlines() for part in textwrap.wrap(line, 100)]
+
+
+_NUMBERS = itertools.count()
+
+
+class TensorBoardWriter:
+    """Writes one event file for each subdirectory, since TensorBoard follows only the newest."""
+
+    def __init__(self, directory: files.Path) -> None:
+        self._directory = directory
+        self._files: dict[str, files.Path] = {}
+
+    def write(self, subdirectory: str, step: int, values: Mapping[str, float | str]) -> None:
+        """Writes scalars, and texts that TensorBoard shows as Markdown."""
+        now, events = time.time(), []
+        if subdirectory not in self._files:
+            name = f"{int(now)}.{socket.gethostname()}.{os.getpid()}.{next(_NUMBERS)}"
+            (self._directory / subdirectory).mkdir(parents=True, exist_ok=True)
+            self._files[subdirectory] = (
+                self._directory / subdirectory / f"events.out.tfevents.{name}"
+            )
+            events.append(Event(wall_time=now, file_version="brain.Event:2"))
+        for tag, value in values.items():
+            summary = (text_pb if isinstance(value, str) else scalar_pb)(tag, value)
+            events.append(Event(wall_time=now, step=step, summary=summary))
+        records = io.BytesIO()
+        for event in events:
+            RecordWriter(records).write(event.SerializeToString())
+        files.append(self._files[subdirectory], records.getvalue())

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
-from pegasus import extras
+from pegasus import environment
 from pegasus.errors import UserError, suggest
 
 if TYPE_CHECKING:
@@ -48,6 +48,6 @@ def check_format(name: str) -> None:
 def load_writer(name: str) -> Writer:
     module, library, extra = _FORMATS[name]
     if module == "saved_model":
-        extras.require_tensorflow(f"The format {name}")
-    extras.require(library, extra, f"The format {name}")
+        environment.require_tensorflow(f"The format {name}")
+    environment.require_extra(library, extra, f"The format {name}")
     return cast(Writer, importlib.import_module(f"{__package__}.{module}"))

@@ -7,19 +7,18 @@ import logging
 from pegasus.backend import ops
 from pegasus.backend.device import Device
 from pegasus.errors import UserError
-from pegasus.models.conversion import Converter
 from pegasus.models.encoder_decoder import EncoderDecoder
-from pegasus.models.interface import Model
+from pegasus.models.interface import Converter, Model
+from pegasus.models.pegasus import Transformer
 from pegasus.models.pegasus import convert as pegasus_convert
-from pegasus.models.pegasus.model import Transformer
+from pegasus.models.t5 import T5
 from pegasus.models.t5 import convert as t5_convert
-from pegasus.models.t5.model import T5
 from pegasus.params import extensions
 from pegasus.params.schema import Params
 
 _log = logging.getLogger(__name__)
 
-# To add an architecture, give it a folder with model.py and convert.py, and a line here.
+# To add an architecture, give it a folder with its model and a convert.py, and a line here.
 _BUILT_IN: list[tuple[type[EncoderDecoder], Converter]] = [
     (Transformer, pegasus_convert),
     (T5, t5_convert),
@@ -64,12 +63,6 @@ def for_device(model: Model, params: Params, device: Device, *, training: bool =
     if obstacle or not isinstance(model, EncoderDecoder):
         return model
     return dataclasses.replace(model, attention_kernel=device.attention_kernel)
-
-
-def without_attention_kernel(model: Model) -> Model:
-    if isinstance(model, EncoderDecoder) and model.attention_kernel:
-        return dataclasses.replace(model, attention_kernel=None)
-    return model
 
 
 def _obstacle_to_fusing(model: Model, params: Params, device: Device, training: bool) -> str:

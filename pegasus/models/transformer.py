@@ -1,5 +1,5 @@
 """The public import path of the PEGASUS model, for users who subclass it."""
 
-from pegasus.models.pegasus.model import Transformer
+from pegasus.models.pegasus import Transformer
 
 __all__ = ["Transformer"]

@@ -1,1 +1,136 @@
-"""Optimizers, learning rate schedules, weight averaging and loss scaling."""
+"""Adafactor, AdamW, weight averaging and loss scaling, as pure functions of the state."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping
+
+from pegasus.backend import ops
+from pegasus.backend.ops import Tensor
+from pegasus.checkpoints.store import AVERAGE
+
+_DECAY_POWER = -0.8
+_SQUARE_FLOOR = 1e-30
+_WEIGHT_SIZE_FLOOR = 1e-3
+
+
+@dataclasses.dataclass(frozen=True)
+class Adafactor:
+    """Shazeer and Stern (2018), as PEGASUS has it: no momentum, and every matrix factored."""
+
+    relative_rate: bool = True  # Steps are in proportion to the weight's size.
+
+    def slot_shapes(self, weights: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+        """Names the accumulators as checkpoints do: a matrix has one for each axis."""
+        slots: dict[str, tuple[int, ...]] = {}
+        for name, shape in weights.items():
+            shapes = [shape[:1], shape[1:]] if len(shape) == 2 else [shape]
+            slots |= dict(zip((f"{name}/Adafactor", f"{name}/Adafactor_1"), shapes, strict=False))
+        return slots
+
+    def update(
+        self,
+        state: Mapping[str, Tensor],
+        gradients: Mapping[str, Tensor],
+        step: Tensor,
+        learning_rate: Tensor,
+    ) -> dict[str, Tensor]:
+        """Returns new weights and accumulators. `step` counts the updates made before this one."""
+        decay = 1 - ops.cast(step + 1, "float32") ** _DECAY_POWER
+        new_state = {}
+        for name, gradient in gradients.items():
+            square = ops.square(gradient)
+            factored = gradient.ndim == 2
+            means = [ops.mean(square, 1), ops.mean(square, 0)] if factored else [square]
+            slots = {
+                slot: decay * state[slot] + (1 - decay) * (mean + _SQUARE_FLOOR)
+                for slot, mean in zip(self.slot_shapes({name: gradient.shape}), means, strict=True)
+            }
+            if factored:
+                rows, columns = slots.values()
+                row_scale = ops.rsqrt(rows / ops.mean(rows))
+                direction = gradient * row_scale[:, None] * ops.rsqrt(columns)
+            else:
+                (variances,) = slots.values()
+                direction = gradient * ops.rsqrt(variances)
+            size = learning_rate
+            if self.relative_rate:
+                size *= ops.maximum(_rms(state[name]), _WEIGHT_SIZE_FLOOR)
+            new_state[name] = state[name] - direction * (size / ops.maximum(1.0, _rms(direction)))
+            new_state.update(slots)
+        return new_state
+
+
+def _rms(x: Tensor) -> Tensor:
+    # Axis by axis: one running float32 sum over 98 million values would lose accuracy.
+    return ops.sqrt(ops.mean(ops.mean(ops.square(x), axis=-1 if x.ndim else None)))
+
+
+_MEAN, _SQUARE = "/Adam", "/Adam_1"
+# Not the run's step, since a step that is skipped adds nothing to the means.
+_UPDATES = "Adam/updates"
+
+
+@dataclasses.dataclass(frozen=True)
+class AdamW:
+    """Adam (Kingma and Ba, 2015). `Step` adds the decoupled weight decay."""
+
+    beta1: float
+    beta2: float
+    epsilon: float
+
+    def slot_shapes(self, weights: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+        slots = {name + slot: shape for name, shape in weights.items() for slot in (_MEAN, _SQUARE)}
+        return slots | {_UPDATES: ()}
+
+    def update(
+        self,
+        state: Mapping[str, Tensor],
+        gradients: Mapping[str, Tensor],
+        step: Tensor,
+        learning_rate: Tensor,
+    ) -> dict[str, Tensor]:
+        new_state = {_UPDATES: state[_UPDATES] + 1}
+        mean_mass, square_mass = (
+            -ops.expm1(new_state[_UPDATES] * math.log(beta)) if beta else 1.0
+            for beta in (self.beta1, self.beta2)
+        )
+        for name, gradient in gradients.items():
+            mean = self.beta1 * state[name + _MEAN] + (1 - self.beta1) * gradient
+            square = self.beta2 * state[name + _SQUARE] + (1 - self.beta2) * ops.square(gradient)
+            direction = mean / (ops.sqrt(square / square_mass) + self.epsilon)
+            new_state[name] = state[name] - direction * (learning_rate / mean_mass)
+            new_state |= {name + _MEAN: mean, name + _SQUARE: square}
+        return new_state
+
+
+def update_averages(
+    state: Mapping[str, Tensor], weight_names: Iterable[str], step: Tensor, decay: float
+) -> dict[str, Tensor]:
+    """Returns the averages after an update that `step` others came before.
+
+    The shares are normalised over the steps taken, so the random first weights have none.
+    """
+    share = (1 - decay) / -ops.expm1(ops.cast(step + 1, "float32") * math.log(decay))
+    return {
+        name + AVERAGE: state[name + AVERAGE] + share * (state[name] - state[name + AVERAGE])
+        for name in weight_names
+    }
+
+
+# Dynamic loss scaling keeps float16 gradients from vanishing.
+LOSS_SCALE, _FINITE_STEPS = "loss_scale/value", "loss_scale/steps_since_change"
+# Lower than is usual, because the loss is a sum over tokens and not their mean.
+INITIAL_LOSS_SCALE = {LOSS_SCALE: 256.0, _FINITE_STEPS: 0.0}
+_MIN_SCALE, _MAX_SCALE = 2.0**-8, 2.0**15
+_STEPS_TO_DOUBLE = 1000
+
+
+def update_loss_scale(state: Mapping[str, Tensor], finite: Tensor) -> dict[str, Tensor]:
+    """Halves the scale after an overflow, and doubles it after a long time without one."""
+    calm = ops.where(finite, state[_FINITE_STEPS] + 1, 0.0)
+    doubles = calm >= _STEPS_TO_DOUBLE
+    scale = state[LOSS_SCALE] * ops.where(finite, ops.where(doubles, 2.0, 1.0), 0.5)
+    return {
+        LOSS_SCALE: ops.clip(scale, _MIN_SCALE, _MAX_SCALE),
+        _FINITE_STEPS: ops.where(doubles, 0.0, calm),
+    }

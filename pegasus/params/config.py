@@ -132,7 +132,7 @@ class _Reader:
             yield key, self._at(key_node), value
 
     def section(self, title: str, node: yaml.Node) -> dict[str, str]:
-        texts, checker = {}, PretrainParams()  # Which has every param that any set has.
+        texts, checker = {}, PretrainParams()  # It has every param of any preset.
         for key, place, value in self.entries(node):
             with place:
                 text = _scalar(value)

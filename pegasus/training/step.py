@@ -10,10 +10,11 @@ import dataclasses
 import math
 import zlib
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
+from pegasus import optim
 from pegasus.backend import ops
 from pegasus.backend.device import Device
 from pegasus.backend.loop import Loop, ReplicaBatches, State, StepScalars, Totals
@@ -23,22 +24,10 @@ from pegasus.checkpoints.loading import InitialCheckpoint, ResumeState
 from pegasus.checkpoints.store import AVERAGE
 from pegasus.data.packing import FixedLayout, Layout
 from pegasus.models import dropout, loss
-from pegasus.models.architectures import without_attention_kernel
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Model, Rows, Weights, weight_signature
-from pegasus.optim import optimizers
-from pegasus.optim.optimizers import Adafactor, AdamW
+from pegasus.optim import Adafactor, AdamW
 from pegasus.params.schema import Params
-
-
-class Optimizer(Protocol):
-    def slot_shapes(self, weights: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
-        """Returns the shapes of the optimizer's own state, which starts at zero."""
-
-    def update(
-        self, state: State, gradients: Weights, step: Tensor, learning_rate: Tensor
-    ) -> dict[str, Tensor]:
-        """Returns new weights and slots."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +37,7 @@ class Step:
     global_batch_size: int
 
     @property
-    def _optimizer(self) -> Optimizer:
+    def _optimizer(self) -> Adafactor | AdamW:
         params = self.params
         if params.optimizer_name == "adamw":
             return AdamW(params.adam_beta1, params.adam_beta2, params.adam_epsilon)
@@ -61,14 +50,14 @@ class Step:
         if self.params.weight_averaging_decay:
             shapes |= {name + AVERAGE: shape for name, shape in weights.items()}
         return shapes | dict.fromkeys(
-            optimizers.INITIAL_LOSS_SCALE if self.params.use_float16 else (), ()
+            optim.INITIAL_LOSS_SCALE if self.params.use_float16 else (), ()
         )
 
     def gradients(
         self, state: State, inputs: Rows, targets: Rows, key: Tensor, loss_pieces: int = 1
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Returns one micro-batch's summed loss, and its gradients times the loss scale."""
-        params, scale = self.params, state.get(optimizers.LOSS_SCALE, 1.0)
+        params, scale = self.params, state.get(optim.LOSS_SCALE, 1.0)
         model = self.model.for_training(ops.as_dtype(params.compute_type), params.remat)
         weights = {name: state[name] for name in model.weight_specs()}
         # A bound on the examples here that comes from shapes alone, as XLA needs.
@@ -99,7 +88,7 @@ class Step:
 
         If the loss or the norm is not finite, the norm is NaN and the weights stay as they were.
         """
-        share = 1 / (ops.cast(target_tokens, "float32") * state.get(optimizers.LOSS_SCALE, 1.0))
+        share = 1 / (ops.cast(target_tokens, "float32") * state.get(optim.LOSS_SCALE, 1.0))
         gradients = {name: summed * share for name, summed in summed_gradients.items()}
         norm = ops.global_norm(gradients.values())
         finite = ops.isfinite(norm + summed_loss)
@@ -112,10 +101,10 @@ class Step:
             for name in (name for name in gradients if state[name].ndim > 1):
                 moved[name] -= learning_rate * decay * state[name]
         if decay := self.params.weight_averaging_decay:
-            moved |= optimizers.update_averages({**state, **moved}, gradients, step, decay)
+            moved |= optim.update_averages({**state, **moved}, gradients, step, decay)
         new_state = {name: ops.where(finite, value, state[name]) for name, value in moved.items()}
         if self.params.use_float16:
-            new_state |= optimizers.update_loss_scale(state, finite)
+            new_state |= optim.update_loss_scale(state, finite)
         return new_state, ops.where(finite, norm, float("nan"))
 
 
@@ -191,7 +180,7 @@ class TrainState:
         specs, shapes = step.model.weight_specs(), step.state_shapes()
         if resume:
             # A resume may turn averaging or float16 on, which adds state that was not saved.
-            optional = {*optimizers.INITIAL_LOSS_SCALE, *(name + store.AVERAGE for name in specs)}
+            optional = {*optim.INITIAL_LOSS_SCALE, *(name + store.AVERAGE for name in specs)}
             resume.require(shapes.keys() - optional)
 
         def first_value(name: str) -> np.ndarray:
@@ -200,25 +189,20 @@ class TrainState:
             if name.endswith(store.AVERAGE):
                 return first_value(name.removesuffix(store.AVERAGE))
             if name not in specs:
-                return np.full(shapes[name], optimizers.INITIAL_LOSS_SCALE.get(name, 0), np.float32)
+                return np.full(shapes[name], optim.INITIAL_LOSS_SCALE.get(name, 0), np.float32)
             # Keyed by name, so a weight starts the same whatever else the model holds.
             rng = np.random.default_rng([step.params.seed, zlib.crc32(name.encode())])
             return np.asarray(specs[name].initializer(rng, specs[name].shape), np.float32)
 
         self.variables = device.variables((name, first_value(name)) for name in shapes)
         self._names, self._weight_names = list(shapes), list(specs)
-        self._step, self._device = step, device
+        self.model, self._step, self._device = step.model, step, device
         self._loop: tuple[Layout, Loop] | None = None
         self.averaged = step.params.weight_averaging_decay > 0
         self.step = resume.step if resume else 0
         # The original saved no place in the data, so its runs go on from where ours would be.
         at_full_batches = self.step * step.global_batch_size
         self.examples_seen = resume.examples_seen(at_full_batches) if resume else 0
-
-    @property
-    def model(self) -> Model:
-        """The model with plain attention, since the kernel for training may not suit other uses."""
-        return without_attention_kernel(self._step.model)
 
     def loop(self, layout: Layout, eager: bool = False) -> Loop:
         """Returns the engine's loop over this state. It is compiled again only for a new layout."""

@@ -28,10 +28,9 @@ from pegasus.training.callbacks.evaluation import EarlyStopping, Validation, Val
 from pegasus.training.callbacks.export import Exporting
 from pegasus.training.callbacks.logs import Logging, Profiling, Timing
 from pegasus.training.callbacks.provenance import LogFile, Recording
-from pegasus.training.callbacks.saving import DivergenceGuard, Saving
+from pegasus.training.callbacks.saving import DivergenceGuard, Saving, StopSignal
 from pegasus.training.options import RunOptions
 from pegasus.training.plan import RunPlan, check_resume, find_start
-from pegasus.training.signals import StopSignal
 from pegasus.training.step import Step, TrainState
 
 _log = logging.getLogger(__name__)

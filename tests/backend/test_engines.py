@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import pegasus
-from pegasus import extras
+from pegasus import environment
 from pegasus.backend import engines, ops, tpu, tpu_chips
 from pegasus.backend.options import DeviceOptions
 from pegasus.errors import UserError
@@ -284,7 +284,7 @@ def machine(monkeypatch):
 
     def fit(*has):
         present = {"jax", "orbax", "tensorflow", *has}
-        monkeypatch.setattr(extras, "is_installed", present.__contains__)
+        monkeypatch.setattr(environment, "is_installed", present.__contains__)
         monkeypatch.setattr(device, "find_gpus", lambda: ["a"] * ("gpu" in has))
         monkeypatch.setattr(tpu_chips, "generation", lambda: "v5e")
         monkeypatch.setattr(tpu, "has_tpu_build", lambda: "tensorflow-tpu" in has)
@@ -328,7 +328,7 @@ def test_several_hosts_and_a_model_for_tensorflow_stay_on_it(machine, monkeypatc
             engines.choose_engine(DeviceOptions(engine="jax"), join_hosts=True)
 
     from pegasus.backend import tf
-    from pegasus.models.pegasus.model import Transformer
+    from pegasus.models.pegasus import Transformer
 
     class Floored(Transformer):
         def logits(self, weights, states):
@@ -386,7 +386,7 @@ def test_mistakes(options, message):
         support.cpu(**{"engine": "jax"} | options)
 
 
-@pytest.mark.skipif(extras.is_installed("libtpu"), reason="libtpu would ask the metadata host")
+@pytest.mark.skipif(environment.is_installed("libtpu"), reason="libtpu would ask the metadata host")
 def test_a_tpu_that_jax_cannot_start(tmp_path):
     program = (
         "from pegasus.backend import tpu_chips\ntpu_chips.generation = lambda: 'v5e'" + WATCHED

@@ -16,7 +16,7 @@ from pegasus.backend.options import DeviceOptions
 from pegasus.backend.tensorflow.device import TensorFlowDevice
 from pegasus.data.packing import FixedLayout
 from pegasus.errors import UserError
-from pegasus.models.pegasus.model import Transformer
+from pegasus.models.pegasus import Transformer
 from pegasus.training.step import Replica, Step, TrainState
 from tests import support
 

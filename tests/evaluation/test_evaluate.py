@@ -1,6 +1,5 @@
 """`pegasus evaluate` and `pegasus continuous_eval`."""
 
-import contextlib
 import json
 import os
 import re
@@ -238,8 +237,7 @@ def follow(model_dir, timeout_secs=0):
     follower = ContinuousEvaluator(
         CheckpointSelector(str(model_dir)), support.cpu(), ["dev"], dumps=False
     )
-    with contextlib.closing(follower):
-        return [(e.step, e.dataset.name) for e in follower.follow(0, timeout_secs)]
+    return [(e.step, e.dataset.name) for e in follower.follow(0, timeout_secs)]
 
 
 def test_a_checkpoint_that_goes_as_it_is_opened_is_passed_over(tmp_path, monkeypatch, log):

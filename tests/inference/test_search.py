@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pegasus.backend import ops, tf
 from pegasus.inference.search import IMPOSSIBLE, largest
 from pegasus.models.interface import Axis, WeightSpec
-from pegasus.models.pegasus.model import Transformer
+from pegasus.models.pegasus import Transformer
 from tests import support
 from tests.support import padded_rows, reference_params, up_to_eos
 

@@ -6,14 +6,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pegasus import optim
 from pegasus.backend import ops, tf
 from pegasus.data import packing
 from pegasus.data.packing import Example
 from pegasus.errors import UserError
 from pegasus.models import layers
 from pegasus.models.dropout import Dropout, key_for
-from pegasus.models.pegasus.model import Transformer
-from pegasus.optim import optimizers
+from pegasus.models.pegasus import Transformer
 from pegasus.optim.schedule import Schedule
 from pegasus.params import registry
 from pegasus.training.step import Step
@@ -78,10 +78,8 @@ def test_only_matrix_products_lose_precision(name):
 
 def test_the_loss_scale_backs_off_and_recovers():
     def after(scale, calm, finite):
-        state = dict(
-            zip(optimizers.INITIAL_LOSS_SCALE, map(tf.constant, (scale, calm)), strict=True)
-        )
-        return tuple(map(float, optimizers.update_loss_scale(state, tf.constant(finite)).values()))
+        state = dict(zip(optim.INITIAL_LOSS_SCALE, map(tf.constant, (scale, calm)), strict=True))
+        return tuple(map(float, optim.update_loss_scale(state, tf.constant(finite)).values()))
 
     assert [after(8.0, 5.0, True), after(8.0, 999.0, True), after(8.0, 5.0, False)] == [
         (8, 6),

@@ -5,7 +5,7 @@ import pytest
 
 from pegasus.data import packing
 from pegasus.data.packing import Example
-from pegasus.models.t5.model import T5
+from pegasus.models.t5 import T5
 from pegasus.training.step import Step
 from tests import support
 from tests.support import PEGASUS, metrics, needs_xla, padded_rows, reference_params, run

@@ -7,13 +7,12 @@ import pytest
 
 from pegasus.errors import UserError
 from pegasus.params import overrides, registry
-from pegasus.preflight import toolchain
-from pegasus.preflight.check import Check, Verdict, parse_tpu_type
+from pegasus.preflight import Check, Verdict, has_toolchain, parse_tpu_type
 from tests.support import IS_TPU_BUILD, PEGASUS, ROOT, assert_error, run
 
 
 def real_compiler(test):
-    skip = pytest.mark.skipif(not toolchain.is_ready(), reason="needs `pegasus preflight --setup`")
+    skip = pytest.mark.skipif(not has_toolchain(), reason="needs `pegasus preflight --setup`")
     return pytest.mark.tpu_compiler(skip(test))
 
 

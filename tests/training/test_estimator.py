@@ -7,10 +7,10 @@ import shutil
 import numpy as np
 import pytest
 
+from pegasus import optim
 from pegasus.backend.tensorflow.loop import TensorFlowLoop
 from pegasus.data import infeed, packing
 from pegasus.errors import UserError
-from pegasus.optim import optimizers
 from pegasus.params import registry
 from pegasus.training import batches
 from pegasus.training.batches import PackedStep, Prefetcher
@@ -162,7 +162,7 @@ def test_a_diverged_run_keeps_its_good_checkpoint(tmp_path, twelve_steps, last_s
 
 
 def test_float16_skips_the_steps_that_overflow(tmp_path, monkeypatch, log):
-    monkeypatch.setitem(optimizers.INITIAL_LOSS_SCALE, optimizers.LOSS_SCALE, 2.0**15)
+    monkeypatch.setitem(optim.INITIAL_LOSS_SCALE, optim.LOSS_SCALE, 2.0**15)
     params = reference_params(**TINY, use_float16=True)
     support.train(
         tmp_path, params, 12, save_summary_steps=1, save_checkpoints_steps=1, keep_checkpoint_max=0
@@ -176,7 +176,7 @@ def test_float16_skips_the_steps_that_overflow(tmp_path, monkeypatch, log):
     )
     first, second, last = (support.tensors(tmp_path / f"model.ckpt-{n}") for n in (0, 1, 12))
     np.testing.assert_array_equal(first["embeddings/weights"], second["embeddings/weights"])
-    assert last[optimizers.LOSS_SCALE] == 2 ** (15 - skipped)
+    assert last[optim.LOSS_SCALE] == 2 ** (15 - skipped)
     assert all(np.isfinite(value).all() for value in last.values())
     assert "Skipped 1 of the last steps" in log.text
 

@@ -264,6 +264,7 @@ def test_steps_that_are_not_finite_are_skipped_until_there_are_too_many(tmp_path
     assert "ERROR The loss" in (tmp_path / "run/starts/0003/log.txt").read_text()
 
 
+@pytest.mark.long
 def test_a_signal_during_the_import_of_tensorflow(home):
     with started(*arguments(home, steps=999999)) as process:
         trainer = psutil.Process(process.pid)

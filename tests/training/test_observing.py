@@ -11,7 +11,7 @@ from pegasus.backend import tf
 from pegasus.backend.device import _PEAKS, peak_flops
 from pegasus.backend.tensorflow import ops
 from pegasus.data.packing import Example
-from pegasus.models.pegasus.model import Transformer
+from pegasus.models.pegasus import Transformer
 from pegasus.training.batches import training_flops
 from pegasus.training.step import Step
 from tests import support

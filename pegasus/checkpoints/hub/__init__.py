@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-from pegasus import extras, files, redaction
+from pegasus import environment, files, redaction
 from pegasus.errors import Failure, UserError
 
 _log = logging.getLogger(__name__)
@@ -95,7 +95,7 @@ class _OnTheHub(Repository):
 
     def __init__(self, location: str, name: str, revision: str | None) -> None:
         self.location, self._name = location, name
-        self._hub = extras.require("huggingface_hub", "hub", f"Downloading {location}")
+        self._hub = environment.require_extra("huggingface_hub", "hub", f"Downloading {location}")
         snapshot = self._download(CONFIG, revision).parent
         self._path, self.revision = files.Path(snapshot), snapshot.name
 

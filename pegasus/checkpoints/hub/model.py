@@ -10,7 +10,7 @@ import numpy as np
 from pegasus.checkpoints.hub import CONFIG, open_repository, tokenizer_json, weights
 from pegasus.errors import UserError
 from pegasus.models import architectures
-from pegasus.models.conversion import Converter, Unsupported, tensors_differ
+from pegasus.models.interface import Converter, Unsupported, tensors_differ
 from pegasus.params import saved
 from pegasus.params.fields import Value
 from pegasus.params.schema import INPUT_FORM, Params

@@ -8,7 +8,7 @@ from typing import Any
 import sentencepiece
 
 from pegasus.errors import UserError
-from pegasus.models.conversion import Unsupported
+from pegasus.models.interface import Unsupported
 from pegasus.protos import Field, message_class
 from pegasus.text.vocabulary import NEWLINE, SPACE_MARK, T5_SENTINELS, Vocabulary
 

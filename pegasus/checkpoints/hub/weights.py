@@ -12,10 +12,10 @@ from typing import IO, Any, NamedTuple
 import ml_dtypes  # Also teaches NumPy bfloat16, for safetensors.
 import numpy as np
 
-from pegasus import extras
+from pegasus import environment
 from pegasus.checkpoints.hub import Repository
 from pegasus.errors import UserError
-from pegasus.models.conversion import StoredTensor
+from pegasus.models.interface import StoredTensor
 
 SAFETENSORS = "model.safetensors"
 _Reader = Callable[[pathlib.Path], dict[str, StoredTensor]]
@@ -62,7 +62,7 @@ def _opened(repository: Repository, shard: str, reader: _Reader) -> dict[str, St
 
 
 def _safetensors(path: pathlib.Path) -> dict[str, StoredTensor]:
-    safe_open = extras.require("safetensors", "hub", f"Reading {path.name}").safe_open
+    safe_open = environment.require_extra("safetensors", "hub", f"Reading {path.name}").safe_open
 
     def read(name: str) -> np.ndarray:
         # Anew each time, or the mapped file would count as memory beside its copy.
@@ -189,7 +189,7 @@ _LEAVES = {"kernel": "weight", "embeddings": "weight", "gamma": "weight", "beta"
 
 
 def _keras_tensors(path: pathlib.Path) -> dict[str, StoredTensor]:
-    h5py, found = extras.require("h5py", "hub", f"Reading {path.name}"), {}
+    h5py, found = environment.require_extra("h5py", "hub", f"Reading {path.name}"), {}
 
     def read(key: str, is_kernel: bool) -> np.ndarray:
         with h5py.File(path) as file:

@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-from pegasus import environment, extras, files
+from pegasus import environment, files
 from pegasus.data.formats import BadRecord, Fields, rows_of
 from pegasus.data.formats.tfrecord import TfRecords
 from pegasus.data.sources import user_files
@@ -86,7 +86,7 @@ def _builder(name: str) -> Any:
     with contextlib.suppress(ImportError):
         tfds = importlib.import_module("tensorflow_datasets")
     if not hasattr(tfds, "core"):  # It logs a failure to import, and goes on without its contents.
-        extras.require_tensorflow("TFDS")
+        environment.require_tensorflow("TFDS")
         raise UserError("TFDS cannot be imported. Run `pip install tensorflow-datasets`.")
     try:
         return tfds.builder(name)
@@ -135,7 +135,7 @@ def _prepare(name: str, builder: Any) -> None:
     import tensorflow_datasets as tfds
 
     if not builder.is_prepared():
-        extras.require_tensorflow(f'Preparing TFDS "{name}"')
+        environment.require_tensorflow(f'Preparing TFDS "{name}"')
         _check_preparable(name, builder)
         # Said now as well, because without a network TFDS retries for minutes.
         _log.info('Downloading TFDS "%s" to %s. %s', name, builder.data_dir, _ELSEWHERE)

@@ -1,1 +1,99 @@
-"""PEGASUS: its model, and its names and settings in transformers and CTranslate2."""
+"""The PEGASUS architecture: a pre-norm Transformer with one shared embedding."""
+
+import dataclasses
+
+import numpy as np
+
+from pegasus.backend import ops
+from pegasus.backend.ops import Tensor
+from pegasus.models import layers
+from pegasus.models.encoder_decoder import EMBEDDING, STACKS, EncoderDecoder
+from pegasus.models.interface import Axis, Weights, WeightSpec
+from pegasus.params.schema import Params
+
+_LOGITS_BIAS = "logits/bias"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Transformer(EncoderDecoder):
+    """PEGASUS. Its weights are named as in the original's checkpoints, and its fields as params."""
+
+    scale_embeddings: bool = Params.scale_embeddings
+    sinusoid_form: str = Params.sinusoid_form
+    learned_positions: int = Params.learned_positions
+    decoder_start: str = Params.decoder_start
+    extra_biases: bool = Params.extra_biases
+
+    def weight_specs(self) -> dict[str, WeightSpec]:
+        hidden, ids = Axis(self.hidden_size, "hidden_size"), Axis(self.num_ids, "vocab_filename")
+        inner = Axis(self.filter_size, "filter_size")
+        specs = {EMBEDDING: WeightSpec((ids, hidden), layers.normal_init(hidden.size**-0.5))}
+
+        def add_norm(scope: str) -> None:
+            specs[f"{scope}/LayerNorm/gamma"] = WeightSpec((hidden,), layers.ones_init)
+            specs[f"{scope}/LayerNorm/beta"] = WeightSpec((hidden,), layers.zeros_init)
+
+        def add_dense(scope: str, axes: tuple[Axis, Axis], has_bias: bool = True) -> None:
+            specs[f"{scope}/kernel"] = WeightSpec(axes, layers.glorot_init)
+            if has_bias:
+                specs[f"{scope}/bias"] = WeightSpec(axes[1:], layers.zeros_init)
+
+        for stack in STACKS:
+            for scope in self._sublayer_scopes(stack):
+                add_norm(scope)
+                if scope.endswith("ffn"):
+                    add_dense(f"{scope}/dense", (hidden, inner))
+                    add_dense(f"{scope}/dense_1", (inner, hidden))
+                    continue
+                for name in ("q", "k", "v", "output"):
+                    add_dense(f"{scope}/{name}_proj", (hidden, hidden), self.extra_biases)
+            add_norm(stack)
+            if self.learned_positions:
+                specs[f"{stack}/positions"] = WeightSpec(
+                    (Axis(self.learned_positions, "learned_positions"), hidden),
+                    lambda _, shape: sinusoid_table(shape[0], shape[1], self.sinusoid_form),
+                )
+        if self.extra_biases:
+            specs[_LOGITS_BIAS] = WeightSpec((ids,), layers.zeros_init)
+        return specs
+
+    def logits(self, weights: Weights, states: Tensor) -> Tensor:
+        logits_NxV = self._scores(states, weights[EMBEDDING])
+        return logits_NxV + weights[_LOGITS_BIAS] if self.extra_biases else logits_NxV
+
+    def logits_weights(self) -> list[str]:
+        return [EMBEDDING, _LOGITS_BIAS] if self.extra_biases else [EMBEDDING]
+
+    def _embed(self, weights: Weights, stack: str, ids: Tensor, positions: Tensor) -> Tensor:
+        positions_N = ops.reshape(positions, [-1])
+        scale = self.hidden_size**0.5 if self.scale_embeddings else 1.0
+        if stack == "decoder" and self.decoder_start == "zeros":
+            scale *= ops.cast(positions_N[:, None] > 0, "float32")
+        x_NxD = ops.embed(weights[EMBEDDING], ops.reshape(ids, [-1])) * scale
+        if self.learned_positions:
+            # The slots after an input's end, which nothing attends to, may lie beyond the table.
+            positions_N = ops.minimum(positions_N, self.learned_positions - 1)
+            return x_NxD + ops.embed(weights[f"{stack}/positions"], positions_N)
+        frequencies = _frequencies(self.hidden_size, self.sinusoid_form)
+        return x_NxD + layers.position_signal(positions_N, frequencies)
+
+
+_USUAL_ROWS = 1024
+
+
+def _frequencies(depth: int, form: str) -> np.ndarray:
+    half = depth // 2
+    span = max(half - 1, 1) if form == "pegasus" else half
+    return np.power(10000.0, -np.arange(half) / span)
+
+
+def sinusoid_table(positions: int, depth: int, form: str) -> np.ndarray:
+    """Returns [positions, depth]: all the sines, then all the cosines."""
+    angles = np.arange(positions)[:, None] * _frequencies(depth, form)
+    return np.concatenate([np.sin(angles), np.cos(angles)], axis=1).astype(np.float32)
+
+
+def stored_positions(params: Params) -> int:
+    """Returns the rows of an exported position table, with one for the decoder's start."""
+    longest = max(params.max_input_len, params.max_target_len, params.max_decode_len + 1)
+    return params.learned_positions or max(longest, _USUAL_ROWS)

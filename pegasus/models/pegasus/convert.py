@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pegasus.models.conversion import (
+from pegasus.models.interface import (
     ACTIVATIONS,
     ReadWeight,
     Tensors,
@@ -18,7 +18,7 @@ from pegasus.models.conversion import (
     our_activation,
     tensors_differ,
 )
-from pegasus.models.pegasus.model import sinusoid_table, stored_positions
+from pegasus.models.pegasus import sinusoid_table, stored_positions
 from pegasus.params.fields import Value
 from pegasus.params.schema import Params
 

@@ -1,1 +1,130 @@
-"""T5: its model, and its names and settings in transformers and CTranslate2."""
+"""T5 (Raffel et al., 2020), and its later form that FLAN-T5 has.
+
+It has no biases, its norms do not centre, and attention learns a bias for each distance.
+"""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from pegasus.backend import ops
+from pegasus.backend.ops import Tensor
+from pegasus.models import layers
+from pegasus.models.encoder_decoder import EMBEDDING, STACKS, EncoderDecoder, Sublayers
+from pegasus.models.interface import Axis, Rows, Weights, WeightSpec
+from pegasus.params.schema import Params
+
+_OUTPUT = "logits/weights"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class T5(EncoderDecoder):
+    """T5. Its fields are named as params."""
+
+    has_attention_bias = True
+
+    head_size: int = Params.head_size
+    gated_ffn: bool = Params.gated_ffn
+    tie_embeddings: bool = Params.tie_embeddings
+    relative_buckets: int = Params.relative_buckets
+    relative_max_distance: int = Params.relative_max_distance
+
+    def weight_specs(self) -> dict[str, WeightSpec]:
+        hidden, ids = Axis(self.hidden_size, "hidden_size"), Axis(self.num_ids, "vocab_filename")
+        inner = Axis(self.filter_size, "filter_size")
+        joined = Axis(self._attention_size, "head_size")
+        heads = Axis(self.num_heads, "num_heads")
+        norm = WeightSpec((hidden,), layers.ones_init)
+        small = layers.normal_init(hidden.size**-0.5)
+        specs = {EMBEDDING: WeightSpec((ids, hidden), layers.normal_init(1.0))}
+
+        def add_dense(scope: str, axes: tuple[Axis, Axis], shrink: int = 1) -> None:
+            deviation = (axes[0].size * shrink) ** -0.5
+            specs[f"{scope}/kernel"] = WeightSpec(axes, layers.normal_init(deviation))
+
+        for stack in STACKS:
+            for scope in self._sublayer_scopes(stack):
+                specs[f"{scope}/LayerNorm/gamma"] = norm
+                if scope.endswith("ffn"):
+                    for name in ("dense", "gate") if self.gated_ffn else ("dense",):
+                        add_dense(f"{scope}/{name}", (hidden, inner))
+                    add_dense(f"{scope}/dense_1", (inner, hidden))
+                    continue
+                # Queries start small, since nothing scales them later.
+                add_dense(f"{scope}/q_proj", (hidden, joined), joined.size // heads.size)
+                add_dense(f"{scope}/k_proj", (hidden, joined))
+                add_dense(f"{scope}/v_proj", (hidden, joined))
+                add_dense(f"{scope}/output_proj", (joined, hidden))
+            specs[f"{stack}/LayerNorm/gamma"] = norm
+            buckets = Axis(self.relative_buckets, "relative_buckets")
+            specs[f"{stack}/relative_bias"] = WeightSpec((buckets, heads), small)
+        if not self.tie_embeddings:
+            specs[_OUTPUT] = WeightSpec((ids, hidden), small)
+        return specs
+
+    def logits(self, weights: Weights, states: Tensor) -> Tensor:
+        if self.tie_embeddings:
+            return self._scores(states * self.hidden_size**-0.5, weights[EMBEDDING])
+        return self._scores(states, weights[_OUTPUT])
+
+    def logits_weights(self) -> list[str]:
+        return [EMBEDDING if self.tie_embeddings else _OUTPUT]
+
+    def _embed(self, weights: Weights, stack: str, ids: Tensor, positions: Tensor) -> Tensor:
+        return ops.embed(weights[EMBEDDING], ops.reshape(ids, [-1]))
+
+    @property
+    def _attention_size(self) -> int:
+        return self.head_size * self.num_heads or self.hidden_size
+
+    @property
+    def _query_scale(self) -> float:
+        return 1.0
+
+    def _self_bias(self, weights: Weights, stack: str, rows: Rows) -> Tensor:
+        # An example's slots lie side by side, so one table of distances serves every row.
+        width = ops.shape(rows.ids)[1]
+        by_offset = self._by_offset(weights, stack, ops.arange(1 - width, width + 1))
+        return super()._self_bias(weights, stack, rows) + _diagonals(by_offset, width)
+
+    def _past_bias(self, weights: Weights, visible: Tensor, position: Tensor) -> Tensor:
+        _, beams, slots = ops.shape(visible)
+        by_slot = self._by_offset(weights, "decoder", ops.arange(slots) // beams - position)
+        return super()._past_bias(weights, visible, position) + by_slot[:, None]
+
+    def _finish(self, sublayers: Sublayers, stack: str, x_NxD: Tensor) -> Tensor:
+        return sublayers.drop(sublayers.norm(x_NxD, stack), f"{stack}/output")
+
+    def _by_offset(self, weights: Weights, stack: str, offsets_K: Tensor) -> Tensor:
+        """Returns [H, K], for keys that lie so far after their query."""
+        far = self.relative_max_distance
+        buckets = _buckets(self.relative_buckets, far, looks_ahead=stack == "encoder")
+        buckets_K = ops.take(buckets, ops.clip(offsets_K, -far, far) + far, 0)
+        return ops.transpose(ops.embed(weights[f"{stack}/relative_bias"], buckets_K))
+
+
+def _buckets(count: int, far: int, looks_ahead: bool) -> np.ndarray:
+    """Returns the bucket of each offset from -far to far.
+
+    Half of a side's buckets hold one distance each, and the others grow logarithmically.
+    """
+    side = count // 2 if looks_ahead else count
+    exact, distances = side // 2, np.arange(far + 1)
+    growth = np.log(np.maximum(distances, exact) / exact) / math.log(far / exact)
+    # The nudge keeps a distance that is exactly on a boundary from being rounded below it.
+    wide = exact + (growth * (side - exact) + 1e-9).astype(int)
+    behind = np.where(distances < exact, distances, np.minimum(wide, side - 1))
+    ahead = side + behind[1:] if looks_ahead else np.zeros(far, int)
+    return np.concatenate([behind[::-1], ahead]).astype(np.int32)
+
+
+def _diagonals(by_offset_Hx2W: Tensor, width: Tensor) -> Tensor:
+    """Returns [H, W, W], whose element (q, k) is entry k - q + W - 1.
+
+    Rows that are one short of the period shift by one each. A gather would do the same, but its
+    gradient is a slow scatter.
+    """
+    heads = by_offset_Hx2W.shape[0]
+    repeated = ops.tile(by_offset_Hx2W, [1, width])[:, width - 1 : -1]
+    return ops.reshape(repeated, [heads, width, 2 * width - 1])[:, :, :width]

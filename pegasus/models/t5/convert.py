@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pegasus.models.conversion import (
+from pegasus.models.interface import (
     ACTIVATIONS,
     ReadWeight,
     Tensors,

@@ -5,17 +5,21 @@ from typing import Any
 
 from pegasus import files
 from pegasus.checkpoints.loading import TrainedModel
-from pegasus.checkpoints.tensorboard import TensorBoardWriter
 from pegasus.data import sources
 from pegasus.errors import UserError
 from pegasus.evaluation import sets
 from pegasus.evaluation.evaluator import Evaluation, Evaluator, are_comparable, score_settings
-from pegasus.evaluation.outputs import format_headline, format_samples, tensorboard_values
+from pegasus.evaluation.outputs import (
+    TensorBoardWriter,
+    format_headline,
+    format_samples,
+    tensorboard_values,
+)
+from pegasus.models.architectures import build_model
 from pegasus.params.schema import Params
 from pegasus.training.callbacks import Callback, RunContext
-from pegasus.training.callbacks.saving import Saving
+from pegasus.training.callbacks.saving import Saving, StopSignal
 from pegasus.training.options import RunOptions
-from pegasus.training.signals import StopSignal
 
 _log = logging.getLogger(__name__)
 
@@ -193,7 +197,8 @@ def model_at(context: RunContext, step: int) -> TrainedModel:
     prefix = context.run.checkpoints.at(step)
     if state and step == state.step:
         weights, vocabulary = state.weights_to_evaluate(), context.get_vocabulary()
-        return TrainedModel(params, vocabulary, state.model, weights, state.averaged, prefix, step)
+        model = build_model(params, vocabulary.num_ids)  # Without training's attention kernel.
+        return TrainedModel(params, vocabulary, model, weights, state.averaged, prefix, step)
     if context.resume and step == context.resume.step:
         prefix = context.resume.bundle.prefix
     return TrainedModel.open(prefix, params, None if params.weight_averaging_decay else False)

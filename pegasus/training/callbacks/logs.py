@@ -1,19 +1,20 @@
 """The callbacks that watch training: its metrics, its speed, and profiles of single steps."""
 
 import contextlib
-import dataclasses
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
 
-from pegasus.backend.loop import StepResults
-from pegasus.checkpoints.tensorboard import TensorBoardWriter
+from pegasus.evaluation.outputs import TensorBoardWriter
 from pegasus.terminal import Progress
-from pegasus.training.batches import LoopInput
 from pegasus.training.callbacks import Callback, RunContext
 
 _log = logging.getLogger(__name__)
 
+_SUMS = (
+    *("steps", "skipped_steps", "real_tokens", "slots", "learning_rate"),
+    *("target_tokens", "loss", "gradient_norm"),  # These leave the skipped steps out.
+)
 _SHOWN: dict[str, Callable[[float], str]] = {
     "loss": "loss {:.4f}".format,
     "gradient_norm": "gradient norm {:.3g}".format,
@@ -35,34 +36,30 @@ class Logging(Callback):
 
     @contextlib.contextmanager
     def around_loop(self, context: RunContext) -> Iterator[None]:
-        names = (field.name for field in dataclasses.fields(_Sums))
-        self._start(context, _Sums(**{name: context.counters.get(name, 0) for name in names}))
         # An early stop logs its last interval after the checkpoint has been saved.
-        if self._sums.steps and any(n["step"] == context.step for n in context.run.metrics.read()):
-            self._start(context, _Sums())
+        is_logged = any(line["step"] == context.step for line in context.run.metrics.read())
+        self._start(context, None if is_logged else context.counters)
         self._tensorboard = TensorBoardWriter(context.run.path)
         with Progress("step", context.plan.end, context.step) as self._progress:
             context.on_progress = self._progress.reach
             yield
-            if context.should_stop and self._sums.steps:
+            if context.should_stop and self._interval.sums["steps"]:
                 self._write(context)
 
     def on_step_end(self, context: RunContext) -> None:
-        assert context.last_steps
-        self._sums.add(*context.last_steps)
-        self._speed.add(*context.last_steps)
-        context.counters |= dataclasses.asdict(self._sums)
+        self._interval.add_last_steps()
+        context.counters |= self._interval.sums
         self._progress.reach(context.step)
         if context.step % self.every_steps == 0 or context.step == context.plan.end:
             self._write(context)
 
-    def _start(self, context: RunContext, sums: "_Sums") -> None:
-        self._sums, self._speed = sums, _Speed(context)
-        context.counters |= dataclasses.asdict(sums)
+    def _start(self, context: RunContext, sums: Mapping[str, float] | None = None) -> None:
+        self._interval = _Interval(context, sums)
+        context.counters |= self._interval.sums
 
     def _write(self, context: RunContext) -> None:
-        metrics = self._sums.metrics() | self._speed.metrics()
-        self._start(context, _Sums())
+        metrics = self._interval.metrics()
+        self._start(context)
         if context.is_chief:
             with context.run.writing():
                 context.run.metrics.append(context.step, metrics)
@@ -86,21 +83,19 @@ class Timing(Callback):
     @contextlib.contextmanager
     def around_loop(self, context: RunContext) -> Iterator[None]:
         untimed, end = context.plan.segment_ends
-        self._sums, self._speed = _Sums(), _Speed(context)
+        self._interval = _Interval(context)
         yield
         if context.step == end:
-            metrics = self._sums.metrics() | self._speed.metrics()
+            metrics = self._interval.metrics()
             seconds = context.plan.global_batch_size / metrics["examples_per_sec"]
             shown = "  ".join(_formatted(metrics))
             _log.info("Steps %d to %d took %.4g s each: %s", untimed + 1, end, seconds, shown)
             self.results = {"steps": end - untimed, "seconds_per_step": seconds, **metrics}
 
     def on_step_end(self, context: RunContext) -> None:
-        assert context.last_steps
-        self._sums.add(*context.last_steps)
-        self._speed.add(*context.last_steps)
+        self._interval.add_last_steps()
         if context.step <= context.plan.segment_ends[0]:
-            self._sums, self._speed = _Sums(), _Speed(context)
+            self._interval = _Interval(context)
 
 
 class Profiling(Callback):
@@ -138,64 +133,48 @@ class Profiling(Callback):
         _log.info("Traced step %d, in %s.", step, context.run.path / "plugins/profile")
 
 
-@dataclasses.dataclass
-class _Sums:
-    """Sums over a log interval. Checkpoints hold them, so an interval can span a restart."""
+class _Interval:
+    """The metrics of the steps since it was made, and of earlier steps that `sums` has."""
 
-    steps: float = 0
-    skipped_steps: float = 0
-    real_tokens: float = 0
-    slots: float = 0
-    learning_rate: float = 0
-    # Of the steps that were not skipped.
-    target_tokens: float = 0
-    loss: float = 0
-    gradient_norm: float = 0
-
-    def add(self, call: LoopInput, outcome: StepResults) -> None:
-        # One by one, so that the sums do not depend on how steps are grouped into calls.
-        for at, (loss, norm) in enumerate(zip(*outcome, strict=True)):
-            inputs, targets = call.batches.real_tokens[at].tolist()
-            self.steps += 1
-            self.real_tokens += inputs + targets
-            self.slots += call.slots[at]
-            self.learning_rate += float(call.batches.learning_rates[at])
-            if math.isfinite(norm):
-                self.target_tokens += targets
-                self.loss += float(loss)
-                self.gradient_norm += float(norm)
-            else:
-                self.skipped_steps += 1
-
-    def metrics(self) -> dict[str, float]:
-        metrics = {}
-        if taken := self.steps - self.skipped_steps:
-            metrics["loss"] = self.loss / self.target_tokens
-            metrics["gradient_norm"] = self.gradient_norm / taken
-        return metrics | {
-            "learning_rate": float(f"{self.learning_rate / self.steps:.7g}"),
-            "padding_share": 1 - self.real_tokens / self.slots,
-            "skipped_steps": int(self.skipped_steps),
-        }
-
-
-class _Speed:
-    """Measures from the moment that it is made."""
-
-    def __init__(self, context: RunContext) -> None:
+    def __init__(self, context: RunContext, sums: Mapping[str, float] | None = None) -> None:
         self._context, self._began = context, context.clock()
+        # Checkpoints hold these, so that an interval can span a restart.
+        self.sums = {name: (sums or {}).get(name, 0) for name in _SUMS}
+        # The speed is that of this start alone.
         self._steps = self._tokens = 0
         self._flops = self._seconds_waited = 0.0
 
-    def add(self, call: LoopInput, outcome: StepResults) -> None:
-        self._steps += outcome.steps
-        self._tokens += int(call.batches.real_tokens[: outcome.steps].sum())
-        self._flops += sum(call.flops[: outcome.steps])
+    def add_last_steps(self) -> None:
+        assert self._context.last_steps
+        (call, outcome), sums = self._context.last_steps, self.sums
+        # One by one, so that the sums do not depend on how steps are grouped into calls.
+        for at, (loss, norm) in enumerate(zip(*outcome, strict=True)):
+            inputs, targets = call.batches.real_tokens[at].tolist()
+            sums["steps"] += 1
+            sums["real_tokens"] += inputs + targets
+            sums["slots"] += call.slots[at]
+            sums["learning_rate"] += float(call.batches.learning_rates[at])
+            if math.isfinite(norm):
+                sums["target_tokens"] += targets
+                sums["loss"] += float(loss)
+                sums["gradient_norm"] += float(norm)
+            else:
+                sums["skipped_steps"] += 1
+            self._steps += 1
+            self._tokens += inputs + targets
+            self._flops += call.flops[at]
         self._seconds_waited += call.seconds_waited
 
     def metrics(self) -> dict[str, float]:
-        context, seconds = self._context, self._context.clock() - self._began
-        metrics = {
+        context, sums, metrics = self._context, self.sums, {}
+        seconds = context.clock() - self._began
+        if taken := sums["steps"] - sums["skipped_steps"]:
+            metrics["loss"] = sums["loss"] / sums["target_tokens"]
+            metrics["gradient_norm"] = sums["gradient_norm"] / taken
+        metrics |= {
+            "learning_rate": float(f"{sums['learning_rate'] / sums['steps']:.7g}"),
+            "padding_share": 1 - sums["real_tokens"] / sums["slots"],
+            "skipped_steps": int(sums["skipped_steps"]),
             "examples_per_sec": self._steps * context.plan.global_batch_size / seconds,
             "tokens_per_sec": self._tokens / seconds,
             "input_wait_share": self._seconds_waited / seconds,

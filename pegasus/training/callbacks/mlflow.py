@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pegasus import extras, files, redaction
+from pegasus import environment, files, redaction
 from pegasus.errors import UserError
 from pegasus.evaluation import metrics as score_names
 from pegasus.params import extensions, overrides, saved
@@ -26,7 +26,7 @@ class MlflowCallback(Callback):
     """Uses MLflow's own settings, such as MLFLOW_TRACKING_URI and MLFLOW_EXPERIMENT_NAME."""
 
     def __init__(self) -> None:
-        self._mlflow = extras.require("mlflow", "mlflow", "--callbacks=mlflow")
+        self._mlflow = environment.require_extra("mlflow", "mlflow", "--callbacks=mlflow")
         self._run_id = ""
 
     def on_train_begin(self, context: RunContext) -> None:
