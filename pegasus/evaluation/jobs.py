@@ -14,10 +14,7 @@ from pegasus.checkpoints.store import DamagedCheckpoint, step_in_name
 from pegasus.errors import UserError
 from pegasus.evaluation import metrics, report, sets
 from pegasus.evaluation.evaluator import Evaluation, Evaluator
-from pegasus.evaluation.outputs import (
-    ScoreFiles,
-    format_samples,
-)
+from pegasus.evaluation.outputs import ScoreFiles, format_samples
 from pegasus.evaluation.selector import CheckpointSelector
 from pegasus.evaluation.sets import EvalSet
 from pegasus.params.schema import Params

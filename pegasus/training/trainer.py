@@ -69,7 +69,7 @@ class Trainer:
                 context.notify_built_in("on_train_begin")
                 if context.step >= context.plan.end:
                     _log.info(
-                        "%s is at step %d already: nothing to do.", self.run.path, context.step
+                        f"%s is at step {context.step} already: nothing to do.", self.run.path
                     )
                 elif not hosts.any(context.should_stop):
                     self._announce(context.plan, input_fn)
@@ -86,6 +86,8 @@ class Trainer:
                 except CallbackError as second:  # It must not hide the first error.
                     _log.warning("%s", second)
                 raise
+            finally:
+                context.built_in = ()  # They refer back to it, which would keep the weights alive.
         # These two options are about what was in the directory before the first call.
         self._options = dataclasses.replace(
             self._options, overwrite_output=False, continue_learning=None
