@@ -22,7 +22,7 @@ from pegasus.errors import Failure, UserError
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
 _GCSFS_OPTIONS = {
-    "use_listings_cache": False,  # Or it misses what other processes and Orbax's store write.
+    "use_listings_cache": False,  # The cache would miss what other clients write.
     # Shuffling reads small pieces of many files, so it pays to read only a little ahead.
     "block_size": 2**20,
     "cache_type": "readahead",

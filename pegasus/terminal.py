@@ -46,7 +46,7 @@ class Progress:
             smoothing=0.05,
             leave=not fleeting,
             delay=2 if fleeting else 0,
-            disable=None,  # Which tqdm reads as: unless on a terminal.
+            disable=None,  # None shows the bar only on a terminal.
         )
 
     def __enter__(self) -> Self:

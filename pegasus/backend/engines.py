@@ -41,7 +41,7 @@ def choose_engine(options: DeviceOptions, *, join_hosts: bool = False) -> Device
                 "JAX trains on one host, and TF_CONFIG lists several. Unset it, or pass "
                 "--engine=tensorflow."
             )
-        if "tensorflow" not in sys.modules:  # Or epath would import it, to reach gs://.
+        if "tensorflow" not in sys.modules:  # Otherwise epath would import it, to reach gs://.
             os.environ.setdefault("EPATH_USE_TF", "0")
         # If a checkpoint or an export calls for TensorFlow, it must leave the GPU's memory alone.
         os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")

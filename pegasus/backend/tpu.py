@@ -35,7 +35,7 @@ def prepare(options: DeviceOptions) -> None:
         )
     require_tpu_build()
     wanted = {}
-    if generation != "v3":  # Which has only the older runtime.
+    if generation != "v3":  # v3 has only the older runtime.
         library = importlib.import_module("libtpu").get_library_path()
         wanted = {
             "NEXT_PLUGGABLE_DEVICE_USE_C_API": "true",

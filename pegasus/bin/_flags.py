@@ -125,7 +125,7 @@ def checkpoint_selector(**others: Any) -> "CheckpointSelector":
     config = load_config()
     if name := FLAGS.params or config.base:
         params = config.resolve(registry.get_params(name), FLAGS.param_overrides)
-        if not is_hub_model(FLAGS.model_dir):  # Or they are not whole yet.
+        if not is_hub_model(FLAGS.model_dir):  # A hub model completes the params later.
             params.for_evaluation().validate()
     overrides.parse(FLAGS.param_overrides or "")
     from pegasus.evaluation.selector import CheckpointSelector

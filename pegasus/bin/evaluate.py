@@ -57,7 +57,7 @@ def main(_: list[str]) -> None:
     if FLAGS.eval_dir or not is_hub_model(FLAGS.model_dir):
         score_files = ScoreFiles(selector.output_directory(run_of(place).path))
         score_files.check_writable()
-    # Before the sets, which can be slow to open while a trainer deletes old checkpoints.
+    # The weights are read first, since a trainer may delete them while the sets are opened.
     trained = selector.open(place, device)
     cap = 0 if FLAGS.full else trained.params.eval_max_predictions
     datasets = [dataset.capped(cap) for dataset in sets.open_all(entries, trained.params)]

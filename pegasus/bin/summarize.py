@@ -45,7 +45,7 @@ def main(_: list[str]) -> None:
     from pegasus.inference.predictor import LengthCounts, Predictor
 
     device = open_device(options)
-    # Before the input, which can be slow to come while a trainer deletes old checkpoints.
+    # The weights are read first, since a trainer may delete them while we wait for input.
     trained = selector.open(selector.find(), device)
     precious = [files.Path("/dev/stdin"), *sources.files_of(FLAGS.input)]
     precious += trained.run.own_files()
@@ -113,7 +113,7 @@ def _text(data: bytes, origin: str, encoding: str = "") -> str:
 @contextlib.contextmanager
 def _writer(output: files.Output | None) -> Iterator[Callable[[str], None]]:
     if not output:
-        # Of several summaries each takes one line, so that they can be told apart.
+        # If there are several summaries, each takes one line so that they can be told apart.
         shown = terminal.one_line if FLAGS.input or FLAGS.interactive else terminal.printable
         yield lambda summary: _program.say(shown(summary))
         return

@@ -267,7 +267,7 @@ def saved_params(run: RunDirectory) -> Params:
         params = saved.restored(values)
     except UserError as error:
         raise UserError(f"{run.path / 'run.json'}: {error}") from None
-    # Or removing dev_pattern would have trained-on rows scored as held out.
+    # Otherwise, removing dev_pattern would score rows that were trained on as if held out.
     params.dev_share = params.held_out_share
     if run.vocabulary_file.exists():
         params.vocab_filename = ""  # The file that it was copied from may be long gone.

@@ -152,7 +152,7 @@ class RunDirectory:
         with self.writing():
             self.path.mkdir(parents=True, exist_ok=True)
         record = {"format_version": FORMAT_VERSION, "last_step": last_step, **facts}
-        # First, so that a directory with anything of ours in it is known for a run.
+        # run.json comes first, so that a directory with any file of ours is recognised as a run.
         self._write_json(_RECORD, record | {"params": saved.recorded(params)})
         with self.writing():
             if not self.vocabulary_file.exists():

@@ -48,7 +48,7 @@ def epoch_windows(source: Source, seed: int, epoch: int) -> Iterator[list[Block]
 
 
 def _shuffled_groups(rng: np.random.Generator, count: int, most: int | None) -> list[np.ndarray]:
-    # Of even size, since a small last group would be poorly mixed.
+    # The groups are of even size, since a small last group would be poorly mixed.
     return np.array_split(rng.permutation(count), math.ceil(count / (most or count)))
 
 

@@ -87,7 +87,7 @@ class Evaluation:
     step: int
     counts: LengthCounts
     scored_as_unicode: int
-    scores: dict[str, float]  # Of `names.ALL`.
+    scores: dict[str, float]  # Has each name in `metrics.ALL`.
     settings: dict[str, Any]
     table: ScoreTable
     sample: ExampleSample
@@ -180,7 +180,7 @@ class Likelihood:
                 "No example is left to score. Lower pretrain_target_filter_min, or name more data."
             )
         layout = self._device.layout(params, itertools.cycle(sample))
-        del sample  # Or `tee` would hold every example for it.
+        del sample  # Otherwise `tee` would hold every example for it.
         pool = DevicePool(self._device, weights)
 
         def sums(weights: Weights, batch: MicroBatch) -> np.ndarray:

@@ -103,7 +103,7 @@ class ContinuousEvaluator:
             began = time.monotonic()
             # Asked once, so that all that follows is about one checkpoint.
             prefix = self._run.checkpoints.newest()
-            # It can become the last after it was scored, by an early stop.
+            # An early stop can make a checkpoint the last one after it has been scored.
             is_last = prefix is not None and self._is_last(prefix)
             if prefix and (prefix != seen or is_last) and (trained := self._open(prefix, is_last)):
                 yield from self._evaluate(trained, is_last)

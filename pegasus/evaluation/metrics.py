@@ -81,7 +81,7 @@ class TextScorer:
         return self._rouge_tokenizer == "unicode"
 
     def score(self, document: str, target: str, prediction: str) -> dict[str, float]:
-        """Returns `names.ORIGINAL` and `names.ADDED`."""
+        """Returns the scores in `ORIGINAL` and `ADDED`."""
         unicode = self.uses_unicode(target)
         scores: dict[str, float] = {"empty-P": float(not prediction.strip())}
         for kind, rouge in self._rouge[unicode].score(target, prediction).items():

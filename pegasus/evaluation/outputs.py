@@ -1,4 +1,4 @@
-"""Event files for TensorBoard."""
+"""Writes an evaluation as files, as lines for a terminal, and as events for TensorBoard."""
 
 import contextlib
 import io

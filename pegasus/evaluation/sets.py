@@ -33,7 +33,7 @@ class EvalSet:
             return self
         if not self.pattern.startswith(f"{patterns.HELD_OUT}:"):
             return dataclasses.replace(self, source=self.source.first(most))
-        # From all over the training file, which may be sorted, and gathered only once.
+        # The training file may be sorted, so these come from all over it. They are read once.
         some = self.source.first(most, spread=True).texts()
         return dataclasses.replace(self, source=sources.spooled(self.pattern, some))
 

@@ -1,4 +1,4 @@
-"""What the formats share whose consumer brings the architecture, the tokenizer and the search."""
+"""What the exports for transformers and CTranslate2 share: the tokenizer, and its prefix."""
 
 import json
 import logging

@@ -66,7 +66,7 @@ def _rms(x: Tensor) -> Tensor:
 
 
 _MEAN, _SQUARE = "/Adam", "/Adam_1"
-# Not the run's step, since a step that is skipped adds nothing to the means.
+# AdamW counts its own updates, since a skipped step adds nothing to its means.
 _UPDATES = "Adam/updates"
 
 

@@ -99,7 +99,7 @@ _register(
         dev_share=_DEV_SHARE,
     ),
 )
-# In the shapes of the size presets, which can then start from them.
+# These have the shapes of `small` and `base`, which can therefore start from their weights.
 for _size in ("small", "base"):
     _changes: dict[str, Any] = {
         "max_target_len": 256,

@@ -35,7 +35,7 @@ _TYPES = {kind.__name__: kind for kind in (bool, int, float, str)}
 @dataclasses.dataclass(frozen=True)
 class Extension:
     function: Callable[..., Any]
-    defaults: dict[str, Any]  # Of its own params, each as NAME.ARGUMENT.
+    defaults: dict[str, Any]  # Its own params, each named NAME.ARGUMENT.
     engines: tuple[str, ...] = ()  # Those that a model runs on.
 
     def given(self, values: Mapping[str, Any]) -> Callable[..., Any]:
@@ -155,7 +155,7 @@ def _import(entry: str) -> str:
     directory, name = "", entry
     if entry.endswith(".py"):
         directory, name = os.path.split(os.path.expanduser(entry).removesuffix(".py"))
-    # Last, so that a stray file there cannot take the place of a library.
+    # It goes last, so that a stray file there cannot take the place of a library.
     if (directory := os.path.abspath(directory)) not in sys.path:
         sys.path.append(directory)
     with blamed(f"Importing {entry}"):

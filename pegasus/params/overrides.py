@@ -56,7 +56,7 @@ def apply(params: AnyParams, overrides: str | None) -> AnyParams:
     changes = values(params, overrides)
     for name in changes:
         vars(params).pop(EVALUATION_PREFIX + name, None)  # A plain name is meant for both uses.
-    # First, since it may take the dev and test sets away.
+    # train_pattern is set first, since it may clear dev_pattern and test_pattern.
     for name in sorted(changes, key=lambda name: name != "train_pattern"):
         setattr(params, name, changes[name])
     return params

@@ -90,7 +90,7 @@ class Check:
 
     def verdict(self, params: Params) -> Verdict:
         training = self.step == "training"
-        # They may need packages that the toolchain lacks, so it gets them only for their model.
+        # A user's modules may need packages that the toolchain lacks, so only a model gets them.
         modules = list(self.modules) if extensions.MODELS.is_a_users(params.model_name) else []
         with tempfile.NamedTemporaryFile() as hlo:
             request = {
@@ -203,7 +203,7 @@ def _run_in_toolchain(
         )
     }
     with tempfile.TemporaryDirectory() as path:
-        # Only what is needed: its neighbours may include another TensorFlow.
+        # Only our package is linked, since its directory may also hold another TensorFlow.
         pathlib.Path(path, "pegasus").symlink_to(_PACKAGE.absolute())
         for top in {name.partition(".")[0] for name in imports}:
             loaded = sys.modules[top]

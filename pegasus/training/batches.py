@@ -115,7 +115,7 @@ class Prefetcher:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._abandoned.set()  # Or leaving would wait for a whole call's batches that nobody wants.
+        self._abandoned.set()  # Otherwise leaving would wait for batches that nobody wants.
         self._thread.shutdown()
 
     def wait(self) -> None:
@@ -138,7 +138,7 @@ class Prefetcher:
         some, size = [], 0
         for step in itertools.islice(steps, count):
             some.append(step)
-            size += 12 * step.slots  # Of all hosts, so that each ends the call at the same step.
+            size += 12 * step.slots  # Counts all hosts, so that they end the call at one step.
             if size > _MOST_BYTES or self._abandoned.is_set():
                 break
         return some

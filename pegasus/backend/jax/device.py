@@ -53,7 +53,7 @@ class JaxDevice(Device):
         def call(*arguments: Any) -> Any:
             arguments = jax.device_put(arguments, self._in_use())
             key = self._in_use(), *(x.shape for x in jax.tree.leaves(arguments))
-            with lock:  # Or two threads that meet a new shape would both compile for it.
+            with lock:  # Otherwise two threads could both compile for a new shape.
                 if key not in programs:
                     programs[key] = jitted.lower(*arguments).compile()
             return programs[key](*arguments)

@@ -79,7 +79,7 @@ def _random_bits(shape: tuple[int, ...], key: jax.Array) -> jax.Array:
     key = jax.random.wrap_key_data(key.astype(jnp.uint32), impl="threefry2x32")
 
     def drawn() -> jax.Array:
-        # Or XLA may draw a small mask again for every element that it is broadcast to.
+        # Otherwise XLA may draw a small mask again for every element that it is broadcast to.
         return jax.lax.optimization_barrier(jax.random.bits(key, shape, jnp.uint32))
 
     def hashed() -> jax.Array:

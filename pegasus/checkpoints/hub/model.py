@@ -179,7 +179,7 @@ GENERATION_PARAMS = (
     *("max_decode_len", "min_decode_len", "no_repeat_ngram_size", "temperature", "top_k", "top_p"),
     *("beam_size", "beam_start", "beam_alpha", "beam_min", "beam_max", "unfinished_beams_compete"),
 )
-# Those that we have no param for, each with the value at which it does nothing.
+# The settings that we have no param for, each with the value at which it does nothing.
 _UNSUPPORTED = {
     "repetition_penalty": 1,
     "encoder_repetition_penalty": 1,
@@ -199,7 +199,7 @@ def _generation_params(settings: Mapping[str, Any]) -> dict[str, Value]:
     given = {name: value for name, value in settings.items() if value is not None}
     values: dict[str, Value] = {
         "beam_size": given.get("num_beams", 1),
-        "beam_start": 0,  # Which makes our length penalty theirs.
+        "beam_start": 0,  # This makes our length penalty equal theirs.
         "unfinished_beams_compete": True,
         "beam_alpha": given.get("length_penalty", 1.0),
         "no_repeat_ngram_size": given.get("no_repeat_ngram_size", 0),

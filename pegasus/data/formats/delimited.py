@@ -33,7 +33,7 @@ class Header(NamedTuple):
     lines_above: int
     delimiter: str
     cells: list[str]
-    titles: int = 0  # Of the lines above, those that hold text.
+    titles: int = 0  # How many of the lines above hold text.
     is_quoted: bool = False
 
     @property

@@ -167,7 +167,7 @@ def array_rows(
 ) -> Iterator[Row]:
     values, ahead = itertools.tee(_Cursor(text, encoding).values())
     names = first_choice((value for _, value in ahead), choose)
-    del ahead  # Or `tee` would hold every value for it.
+    del ahead  # Otherwise `tee` would hold every value for it.
     for line, value in values:
         content: TextPair | BadRecord
         try:

@@ -57,7 +57,7 @@ def _columns(fields: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _is_text(arrow_type: Any) -> bool:
-    inner = getattr(arrow_type, "value_type", arrow_type)  # Of a list or a dictionary.
+    inner = getattr(arrow_type, "value_type", arrow_type)  # Lists and dictionaries have one.
     return str(inner).removeprefix("large_").removesuffix("_view") in ("string", "binary", "null")
 
 

@@ -95,7 +95,7 @@ def _text(features: dict[str, Any], name: str) -> str:
         raise missing_field(name, sorted(features))
     if features[name].floats or features[name].ints:
         raise BadRecord(f'"{name}" holds numbers. Store its text as bytes.')
-    # As SentencePiece treats stray bytes, so files that the original took still train.
+    # SentencePiece replaces stray bytes too, so files that the original took still train.
     texts: list[str] = [value.decode(errors="replace") for value in features[name].bytes_list.value]
     return texts[0] if len(texts) == 1 else join_sentences(texts)
 

@@ -1,4 +1,4 @@
-"""Data sets that users register."""
+"""Opens the `Source` that a pattern names, and decides what is held out of it."""
 
 import dataclasses
 import logging
@@ -26,7 +26,7 @@ from pegasus.params.schema import Params, PretrainParams
 
 _log = logging.getLogger(__name__)
 
-# Of fewer examples, a share would be too few to score and too many to lose.
+# With fewer examples, a held-out share would be too small to score and too costly to lose.
 LEAST_TO_HOLD_OUT = 100
 
 
@@ -95,7 +95,7 @@ class _Request:
                 f'"{self.pattern}" is empty, since all of it is for training. Train without a '
                 "dev_pattern and with dev_share above 0, or name other data."
             )
-        # As training opened it, so that the same rows are skipped.
+        # It is opened as training opened it, so that the same rows are skipped.
         return dataclasses.replace(self, labelled=True)._open(parsed.whole, params.dev_share, True)
 
     def _open(self, parsed: patterns.Pattern, share: float, held_out: bool) -> Source:
@@ -105,7 +105,7 @@ class _Request:
             [sum(side(file.index).examples for file in some) for some in own.values()]
             for side in (operator.attrgetter("kept"), operator.attrgetter("held_out"))
         )
-        # For all the sets of a mixture or for none, so that a duplicate is on one side in each.
+        # All the members of a mixture hold rows out, or none, so duplicates stay on one side.
         if any(held) and (not all(kept) or sum(kept + held) < LEAST_TO_HOLD_OUT):
             return Source([]) if held_out else self._open(parsed, 0, held_out)
         if held_out:
@@ -219,7 +219,7 @@ def _match(glob: str) -> list[files.Path]:
     return paths
 
 
-# So that the held-out examples need no second pass while the others are open.
+# Keeping open data sets here spares their held-out examples a second pass.
 _open_files: weakref.WeakValueDictionary[str, DataFile] = weakref.WeakValueDictionary()
 
 

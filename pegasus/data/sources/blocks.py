@@ -54,7 +54,7 @@ def content_key(text: str) -> int:
 
 
 BLOCK_EXAMPLES = 128
-_HELD_OUT_BLOCK = 16  # They lie far apart, and an evaluation takes only some.
+_HELD_OUT_BLOCK = 16  # Held-out rows lie far apart, and an evaluation reads only some.
 _BLOCK_CHARACTERS = 4 * 2**20
 _MOST_SHOWN = 3
 
@@ -221,7 +221,7 @@ class RawBlock:
     data: bytes
     checksum: int
     wanted: range
-    first_number: int  # In the file.
+    first_number: int  # The number of its first example in the file.
 
     def texts(self) -> list[TextPair]:
         contents = (row.content for row in rows_of(io.BytesIO(self.data), self.format))
@@ -325,7 +325,7 @@ class Source:
         if not self.members:
             return self.subset(len(self) // max(count, 1) if spread else 1, count)
         taken, weight_left = {}, sum(member.weight for member in self.members)
-        # Those that run out come first, so that the others make up for them.
+        # The members that run out come first, so that the others make up for them.
         for at, (source, weight) in sorted(
             enumerate(self.members), key=lambda m: len(m[1][0]) / m[1][1]
         ):

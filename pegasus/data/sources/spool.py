@@ -1,4 +1,4 @@
-"""Our own temporary form, for examples from a file that cannot be entered in the middle."""
+"""Copies examples to a temporary file, if their own file cannot be read from the middle."""
 
 import contextlib
 import dataclasses
@@ -57,7 +57,7 @@ class Spool:
         return b"".join(os.pread(self._file.fileno(), end - start, start) for start, end in spans)
 
 
-# Of the input and the target, and whether there is a target.
+# The lengths of the input and the target, and whether there is a target.
 _LENGTHS = struct.Struct("<II?")
 
 

@@ -181,7 +181,7 @@ class EarlyStopping(Callback):
     def on_train_end(self, context: RunContext) -> None:
         if not (context.is_chief and context.step < context.plan.end):
             return
-        context.run.end_at(context.step)  # Or `continuous_eval` would wait for the last step.
+        context.run.end_at(context.step)  # Otherwise `continuous_eval` would wait for ever.
         reason = "a callback asked for it."
         if self.wants_to_stop():
             reason = (
