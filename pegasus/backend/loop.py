@@ -12,8 +12,8 @@ State = Mapping[str, Tensor]
 Totals = tuple[Tensor, Mapping[str, Tensor]]
 
 
-class Feed(NamedTuple):
-    """For S steps on the R replicas of this process, with M micro-batches in all."""
+class StepBatches(NamedTuple):
+    """The micro-batches of S steps on this process's R replicas, M micro-batches in all."""
 
     data: np.ndarray  # int32: each micro-batch's inputs and then its targets, flattened.
     starts: np.ndarray  # int32 [M + 1]: where each micro-batch begins in `data`.
@@ -22,26 +22,26 @@ class Feed(NamedTuple):
     real_tokens: np.ndarray  # int32 [S, 2]: of the inputs and of the targets, on all hosts.
     learning_rates: np.ndarray  # float32 [S]
 
-    def share(self, at: Tensor, number: Tensor) -> "Share":
-        """Cuts out entry `at` of the S * R, not yet padded. The fields may be tensors."""
+    def share(self, at: Tensor, number: Tensor) -> "ReplicaBatches":
+        """Returns one replica's micro-batches for one step. `at` counts up to S * R."""
         first, end = self.first_micro_batch[at], self.first_micro_batch[at + 1]
         data = self.data[self.starts[first] : self.starts[end]]
         starts = self.starts[first:end] - self.starts[first]
-        return Share(data, starts, self.shapes[first:end], end - first, number)
+        return ReplicaBatches(data, starts, self.shapes[first:end], end - first, number)
 
 
-class Share(NamedTuple):
+class ReplicaBatches(NamedTuple):
     """A replica's K micro-batches. With a fixed layout, every shape here is static."""
 
     data: Tensor  # int32, flat; or with a fixed layout [most micro-batches, size].
     starts: Tensor  # int32 [K]: where each begins in flat data.
     shapes: Tensor  # int32 [K, 3]: rows, input width and target width.
     count: Tensor  # K, which may be 0.
-    number: Tensor  # Of the replica, among those of all hosts.
+    number: Tensor  # The replica's number among those of all hosts.
 
 
-class Cue(NamedTuple):
-    """What all the replicas are told about a step."""
+class StepScalars(NamedTuple):
+    """The numbers that every replica needs for a step."""
 
     step: Tensor  # int32: how many came before.
     target_tokens: Tensor
@@ -49,11 +49,11 @@ class Cue(NamedTuple):
     wants_to_stop: Tensor  # float32, since it is summed over hosts with the loss.
 
 
-CUE_SPEC = Cue(Spec((), "int32"), Spec((), "int32"), Spec(()), Spec(()))
+SCALARS_SPEC = StepScalars(Spec((), "int32"), Spec((), "int32"), Spec(()), Spec(()))
 
 
-class Outcome(NamedTuple):
-    """The arrays have an entry for each step taken."""
+class StepResults(NamedTuple):
+    """The loss and the gradient norm of each step that was taken."""
 
     summed_losses: np.ndarray
     gradient_norms: np.ndarray  # NaN for a step that was skipped.
@@ -67,31 +67,31 @@ class ReplicaStep(Protocol):
     """A step as two pure functions. Between them the engine sums the totals of all replicas."""
 
     state_spec: dict[str, Spec]
-    share_spec: Share
+    share_spec: ReplicaBatches
     totals_spec: Totals
 
-    def accumulate(self, state: State, share: Share, cue: Cue) -> Totals: ...
+    def accumulate(self, state: State, share: ReplicaBatches, scalars: StepScalars) -> Totals: ...
 
-    def update(self, state: State, totals: Totals, cue: Cue) -> tuple[State, Tensor]:
+    def update(self, state: State, totals: Totals, scalars: StepScalars) -> tuple[State, Tensor]:
         """Returns the new state, and the summed loss, the gradient's norm and the votes to stop."""
 
 
 class Loop(Protocol):
     def run(
         self,
-        feed: Feed,
+        batches: StepBatches,
         first_step: int,
         on_progress: Callable[[int], None],
         wants_to_stop: Callable[[], bool] = ...,
-    ) -> Outcome:
-        """Takes the feed's steps. Once any host wants to stop, it ends with those under way."""
+    ) -> StepResults:
+        """Takes the steps. If any host wants to stop, it ends after the steps under way."""
 
 
 class Variables(Protocol):
     """The state of training, of which every replica holds a copy."""
 
     def value(self, name: str) -> Tensor:
-        """Is good until the next step."""
+        """Returns a variable's value, which stays valid until the next step."""
 
     def on_host(self, names: Iterable[str]) -> dict[str, Tensor]:
         """Returns values in this host's memory, which later steps leave alone."""

@@ -14,7 +14,7 @@ from absl import app, flags
 from absl import logging as absl_logging
 from tqdm import tqdm
 
-from pegasus import environment, files, progress
+from pegasus import environment, files, terminal
 from pegasus.errors import Failure, LostContact, UserError
 
 FAILURE = 1
@@ -70,7 +70,7 @@ class _Signals:
 
     @contextlib.contextmanager
     def kept_apart(self) -> Iterator[None]:
-        """A library that is interrupted in its import may raise an error of its own instead."""
+        """Treats an error after a signal as the signal: an interrupted import may raise one."""
         try:
             yield
         except Exception as error:
@@ -83,7 +83,7 @@ class _Signals:
         raise KeyboardInterrupt
 
     def _try_again(self, unraisable: Any) -> None:
-        """Python drops what is raised in a finalizer."""
+        """Sends the signal again if it came during a finalizer, where Python drops exceptions."""
         if unraisable.exc_type is KeyboardInterrupt and self.received:
             threading.Timer(0.1, os.kill, (os.getpid(), self.received)).start()
         else:
@@ -116,7 +116,7 @@ def _parse_flags(argv: list[str]) -> list[str]:
 class _AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        if not getattr(record, progress.ON_THE_BAR, False):
+        if not getattr(record, terminal.ON_THE_BAR, False):
             tqdm.write(prefix + record.getMessage(), file=sys.stderr)
 
 

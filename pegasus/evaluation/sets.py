@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterable
 from typing import Self
 
-from pegasus.data import patterns, sources
-from pegasus.data.blocks import Source
+from pegasus.data import sources
+from pegasus.data.sources import patterns
+from pegasus.data.sources.blocks import Source
 from pegasus.errors import UserError
 from pegasus.params import saved
 from pegasus.params.schema import Params
@@ -20,7 +21,7 @@ class EvalSet:
     pattern: str
     source: Source
     available: int  # Examples before the cap.
-    fingerprint: str  # Likewise.
+    fingerprint: str  # Of the examples before the cap.
 
     @property
     def shown_pattern(self) -> str:
@@ -32,7 +33,7 @@ class EvalSet:
             return self
         if not self.pattern.startswith(f"{patterns.HELD_OUT}:"):
             return dataclasses.replace(self, source=self.source.first(most))
-        # From all over the training file, which may be sorted, and gathered only once.
+        # The training file may be sorted, so these come from all over it. They are read once.
         some = self.source.first(most, spread=True).texts()
         return dataclasses.replace(self, source=sources.spooled(self.pattern, some))
 

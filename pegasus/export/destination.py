@@ -1,7 +1,8 @@
-"""A directory that holds one whole export, or none."""
+"""Writes an export into a directory that holds either all of it or none."""
 
 import contextlib
 import json
+import logging
 import os
 import pathlib
 import shutil
@@ -10,8 +11,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from pegasus import files
+from pegasus.checkpoints.hub.model import EXPORT_RECORD, EXPORT_VERSION, GENERATION_PARAMS, RECORDED
+from pegasus.checkpoints.loading import TrainedModel
 from pegasus.errors import UserError
-from pegasus.hub.published import EXPORT_RECORD, EXPORT_VERSION
+from pegasus.export import load_writer
+from pegasus.params.schema import ARCHITECTURE, Params
+
+_log = logging.getLogger(__name__)
 
 # What loaders look for first.
 _ENTRY_FILES = ("config.json", "saved_model.pb")
@@ -19,7 +25,7 @@ _UPLOAD_BYTES = 2**26  # gcsfs makes a request of each write.
 
 
 class Destination:
-    """It replaces only an earlier export, and only one that nothing has been added to."""
+    """An export's directory. It replaces only an earlier export to which nothing was added."""
 
     def __init__(self, path: files.Path, flag: str) -> None:
         self.path = path if files.is_remote(path) else files.Path(os.path.realpath(path))
@@ -87,7 +93,7 @@ class Destination:
         files.sync(self.path.parent)
 
     def _upload(self, new: pathlib.Path) -> None:
-        """A bucket cannot rename a directory, so no loader finds its entry until all is there."""
+        """Uploads the file that loaders look for last, since a bucket cannot rename a directory."""
         for name in sorted(_files_in(self.path), key=_turn, reverse=True):
             (self.path / name).unlink()
         for name in sorted(_files_in(new), key=_turn):
@@ -118,3 +124,23 @@ def _files_in(directory: os.PathLike[str]) -> list[str]:
         is_directory = files.is_own_directory(path)
         found += [f"{name}/{inner}" for inner in _files_in(path)] if is_directory else [name]
     return found
+
+
+def export(trained: TrainedModel, name: str, destination: Destination) -> None:
+    writer = load_writer(name)
+    writer.check(trained.params, trained.vocabulary)
+    record = {
+        "format": name,
+        "step": trained.step,
+        "weights": "averaged" if trained.averaged else "live",
+        "params": _of_its_use(trained.params),
+    }
+    with destination.replacing(record) as directory:
+        writer.write(trained, directory, name)
+    _log.info("Exported %s to %s, as %s.", trained, destination.path, name)
+
+
+def _of_its_use(params: Params) -> dict[str, object]:
+    """Returns the params that using the model needs, and none about the data or the machine."""
+    names = (*ARCHITECTURE, *RECORDED, *GENERATION_PARAMS)
+    return {name: getattr(params, name) for name in names}

@@ -1,4 +1,4 @@
-"""Reads `name=value,name=value` and applies it to a param set."""
+"""Reads `name=value,name=value` and applies it to a preset."""
 
 import dataclasses
 import re
@@ -56,7 +56,7 @@ def apply(params: AnyParams, overrides: str | None) -> AnyParams:
     changes = values(params, overrides)
     for name in changes:
         vars(params).pop(EVALUATION_PREFIX + name, None)  # A plain name is meant for both uses.
-    # First, since it may take the dev and test sets away.
+    # train_pattern is set first, since it may clear dev_pattern and test_pattern.
     for name in sorted(changes, key=lambda name: name != "train_pattern"):
         setattr(params, name, changes[name])
     return params
@@ -83,7 +83,7 @@ def meant_by(name: str) -> tuple[str, ...]:
 
 
 def not_replaced(texts: Mapping[str, str], later: Mapping[str, str]) -> dict[str, str]:
-    """Leaves out what later overrides set, or turn off."""
+    """Returns `texts` without the params that the `later` overrides set or turn off."""
     names = {name for key in later for name in meant_by(key)}
     names |= {ALTERNATIVES[name] for name in names & ALTERNATIVES.keys()}
     names |= {_OUTPUT_LEN} if "max_target_len" in names else set()

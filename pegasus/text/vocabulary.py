@@ -1,8 +1,11 @@
-"""A SentencePiece model under the numbering of PEGASUS or of T5."""
+"""A SentencePiece model with PEGASUS's or T5's ids, the prefix of an input, and training one."""
 
+import dataclasses
 import functools
+import io
 import itertools
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import sentencepiece
@@ -26,9 +29,9 @@ def newline_text(encoder_type: str) -> str:
 
 
 class Vocabulary:
-    """Ids 0 and 1 are pad and EOS, and 103 more are reserved for masks and markers.
+    """Turns text into ids and back. Ids 0 and 1 are pad and EOS, and 103 more are reserved.
 
-    PEGASUS has those as 2 to 104, so that piece p >= 2 is id p + 103. T5 has them after its pieces.
+    PEGASUS reserves 2 to 104, so that piece p >= 2 is id p + 103. T5 reserves ids after its pieces.
     """
 
     pad_id = 0
@@ -86,7 +89,10 @@ class Vocabulary:
         return int(self._processor.unk_id()) + self.offset
 
     def reserved_id(self, number: int) -> int:
-        """T5 counts its hundred sentinels down from the top. The last three come after those."""
+        """Returns this vocabulary's id for a reserved id as PEGASUS numbers them.
+
+        T5 counts its hundred sentinels down from the top, and the last three come after those.
+        """
         if self.offset:
             return number
         id_ = self.text_ids.stop + (T5_SENTINELS + 1 - number) % len(self.RESERVED)
@@ -104,11 +110,11 @@ class Vocabulary:
         return self.cut([*self.encode_bare(text, max_len), self.eos_id], max_len)
 
     def encode_bare(self, text: str, max_len: int) -> list[int]:
-        """Without EOS."""
+        """Returns up to `max_len` ids, without EOS."""
         return [piece + self.offset for piece in self._first_pieces(text, max_len)[:max_len]]
 
     def cut(self, ids: list[int], max_len: int) -> list[int]:
-        """Takes ids that end with EOS."""
+        """Cuts ids that end with EOS. The original drops the EOS then, and the others keep it."""
         if self.follows_the_original or len(ids) <= max_len:
             return ids[:max_len]
         return [*ids[: max_len - 1], self.eos_id]
@@ -132,7 +138,7 @@ class Vocabulary:
         )
 
     def _first_pieces(self, text: str, count: int) -> list[int]:
-        """Returns at least `count` if there are so many, and reads no more than that takes."""
+        """Returns at least `count` if there are this many, and reads no more than that takes."""
         size = _CHARACTERS_A_PIECE * (count + _MARGIN_PIECES)
         while True:
             # No piece spans a space. Without one, the margin keeps the cut away from the result.
@@ -168,3 +174,93 @@ class Vocabulary:
 
 
 _MASK_NAMES = {Vocabulary.SENTENCE_MASK: "mask_1", Vocabulary.WORD_MASK: "mask_2"}
+
+_FIRST_BUCKET = 20
+_LAST_BUCKET = 49
+_FIRST_TASK = 50
+
+
+@dataclasses.dataclass(frozen=True)
+class InputPrefix:
+    """The ids before an input's text: its task, its target's length and input_prefix, if set."""
+
+    vocabulary: Vocabulary
+    add_task_id: bool = False
+    length_bucket_size: int = 0
+    prefix_ids: tuple[int, ...] = ()
+
+    @classmethod
+    def from_params(cls, params: Params, vocabulary: Vocabulary) -> Self:
+        ids = vocabulary.encode_bare(params.input_prefix.strip(" "), params.max_input_len)
+        prefix = cls(vocabulary, params.add_task_id, params.length_bucket_size, tuple(ids))
+        if ids and prefix.length + 1 >= params.max_input_len:
+            raise UserError("input_prefix leaves no room for the input. Raise max_input_len.")
+        return prefix
+
+    @property
+    def length(self) -> int:
+        return self.add_task_id + bool(self.length_bucket_size) + len(self.prefix_ids)
+
+    def markers(self, task: int, target_len: int) -> list[int]:
+        numbers = [_FIRST_TASK + task] * self.add_task_id
+        if self.length_bucket_size:
+            numbers.append(min(_FIRST_BUCKET + target_len // self.length_bucket_size, _LAST_BUCKET))
+        return list(map(self.vocabulary.reserved_id, numbers))
+
+    def ids(self, task: int, target_len: int) -> list[int]:
+        return [*self.markers(task, target_len), *self.prefix_ids]
+
+
+_SAMPLE_CHARACTERS_A_PIECE = 1000
+_LEAST_SAMPLE, _MOST_SAMPLE = 10_000_000, 100_000_000
+# So that a few huge documents cannot fill the sample.
+_CHARACTERS_OF_A_TEXT = 20_000
+# SentencePiece skips longer lines without a word, so they are cut, at a space if there is one.
+_LINE_CHARACTERS = 1000
+_LINE = re.compile(rf".{{1,{_LINE_CHARACTERS}}}(?=\s|$)|.{{1,{_LINE_CHARACTERS}}}")
+
+
+def train_vocabulary(texts: Iterable[str], max_pieces: int, encoder_type: str) -> Vocabulary:
+    """Trains on the first of `texts`. A small corpus gives fewer than `max_pieces` pieces."""
+    size = min(max(_SAMPLE_CHARACTERS_A_PIECE * max_pieces, _LEAST_SAMPLE), _MOST_SAMPLE)
+    # Repeated documents slow the trainer down badly and teach it nothing.
+    lines = dict.fromkeys(_sample_lines(texts, newline_text(encoder_type), size))
+    if not lines:
+        raise UserError("The training data holds no text to learn a vocabulary from. Check it.")
+    model = io.BytesIO()
+    try:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(lines),
+            model_writer=model,
+            vocab_size=max_pieces,
+            hard_vocab_limit=False,
+            pad_id=Vocabulary.pad_id,
+            eos_id=Vocabulary.eos_id,
+            unk_id=2,
+            bos_id=-1,
+            user_defined_symbols=[NEWLINE],
+            character_coverage=0.99995,
+            max_sentence_length=4 * _LINE_CHARACTERS,
+            num_threads=8,  # Fixed, because the result depends on it.
+            minloglevel=2,
+        )
+    except (RuntimeError, ValueError) as error:
+        if needed := re.search(r"smaller than required_chars\. \d+ vs (\d+)", str(error)):
+            raise UserError(
+                f"vocab_size={max_pieces} cannot hold the characters of the training data. "
+                f"Set vocab_size well above {needed[1]}."
+            ) from None
+        raise UserError(
+            f"SentencePiece cannot learn from the training data ({error}). Set vocab_filename."
+        ) from None
+    return Vocabulary(model.getvalue(), encoder_type)
+
+
+def _sample_lines(texts: Iterable[str], newline: str, size: int) -> Iterator[str]:
+    characters = 0
+    for text in texts:
+        start = text.strip()[:_CHARACTERS_OF_A_TEXT].replace("\n", newline)
+        yield from filter(str.strip, _LINE.findall(start))
+        characters += len(start)
+        if characters >= size:
+            return

@@ -9,7 +9,7 @@ import warnings
 from typing import Any
 
 from pegasus.backend.device import AttentionKernel
-from pegasus.backend.jax.library import jax, jnp
+from pegasus.backend.jax import jax, jnp
 
 # Triton's matrix products need an Ampere GPU or a later one.
 _LEAST_COMPUTE_CAPABILITY = 8.0
@@ -99,5 +99,5 @@ class Splash:
 
 
 def _padded(x: jax.Array, axis: int, multiple: int) -> jax.Array:
-    """New slots are in segment 0, which is padding."""
+    """Pads an axis with zeros. Segment 0 is padding, so no real token attends to the new slots."""
     return jnp.pad(x, [(0, -size % multiple * (at == axis)) for at, size in enumerate(x.shape)])

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from pegasus.backend.jax.library import jax, jnp
+from pegasus.backend.jax import jax, jnp
 
 all, max, mean, min, sum, logsumexp = jnp.all, jnp.max, jnp.mean, jnp.min, jnp.sum, jax.nn.logsumexp
 cos, exp, expm1, log, sin = jnp.cos, jnp.exp, jnp.expm1, jnp.log, jnp.sin
@@ -79,11 +79,14 @@ def _random_bits(shape: tuple[int, ...], key: jax.Array) -> jax.Array:
     key = jax.random.wrap_key_data(key.astype(jnp.uint32), impl="threefry2x32")
 
     def drawn() -> jax.Array:
-        # Or XLA may draw a small mask again for every element that it is broadcast to.
+        # Otherwise XLA may draw a small mask again for every element that it is broadcast to.
         return jax.lax.optimization_barrier(jax.random.bits(key, shape, jnp.uint32))
 
     def hashed() -> jax.Array:
-        """On a CPU each of JAX's generators takes a tenth of a step, so it draws only two salts."""
+        """Hashes each position with two random salts.
+
+        On a CPU, JAX's own generators would take a tenth of a step.
+        """
         salts = jax.random.bits(key, (2,), jnp.uint32)
 
         def mix(number: jax.Array, x: jax.Array) -> jax.Array:  # MurmurHash3's last step.

@@ -4,8 +4,15 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-from pegasus.data.formats import jsonl
-from pegasus.data.records import MOST_RECORD_BYTES, BadFile, BadRecord, Row, TextPair, too_large
+from pegasus.data.formats import (
+    MOST_RECORD_BYTES,
+    BadFile,
+    BadRecord,
+    Row,
+    TextPair,
+    jsonl,
+    too_large,
+)
 
 MAGIC = b"PAR1"
 _ROWS_AT_ONCE = 16
@@ -50,7 +57,7 @@ def _columns(fields: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _is_text(arrow_type: Any) -> bool:
-    inner = getattr(arrow_type, "value_type", arrow_type)  # Of a list or a dictionary.
+    inner = getattr(arrow_type, "value_type", arrow_type)  # Lists and dictionaries have one.
     return str(inner).removeprefix("large_").removesuffix("_view") in ("string", "binary", "null")
 
 
