@@ -1,13 +1,14 @@
 #!/usr/bin/env bash
-# Trains on a Spot TPU VM, and makes a new one to go on whenever it is preempted.
+# Trains on a Spot TPU VM, and makes a new one to go on whenever it is preempted or restarted.
 #
 # Usage: ops/tpu-vm.sh [--dry_run] NAME ZONE TPU_TYPE TRAIN_FLAGS...
 #   ops/tpu-vm.sh summarizer us-west4-a v5litepod-8 --params=base --model_dir=gs://bucket/run \
 #     --param_overrides=train_pattern=gs://bucket/train.jsonl,use_bfloat16=true
 #
 # Run it where it can stay up, with gcloud signed in. It sends the commit that is checked out, and
-# deletes the VM when it ends. TPU_RUNTIME names another image, MAX_STARTS limits the starts (50)
-# and PAUSE_SECS is the time between looks (60).
+# deletes the VM when it ends. TPU_RUNTIME names another image, MAX_STARTS limits the starts (50),
+# MAX_FAILURES those that end with the trainer's status 1, which means "try again" (3), and
+# PAUSE_SECS is the time between looks (60).
 set -euo pipefail
 
 fail() { echo "Error: $*" >&2; exit 2; }
@@ -41,7 +42,10 @@ state() { tpu describe "$name" "--format=value(state)" 2>/dev/null || true; }
 # Detached, so that a dropped connection does not end it.
 train="pegasus-trainer/.venv/bin/pegasus train --use_tpu --num_shards=$devices ${flags[*]@Q}"
 train="$train; echo \$? >status.new; mv status.new status"
-start="setsid bash -c ${train@Q} >train.log 2>&1 </dev/null &"
+# It holds a lock for as long as it lives. A free lock and no status mean that the VM has restarted.
+start="exec 9>running && flock 9 && { setsid bash -c ${train@Q} >train.log 2>&1 </dev/null & }"
+look="tail -n 1 train.log >&2; flock -n running sh -c 'cat status 2>/dev/null || echo lost'; true"
+most_unanswered=30
 requirements="requirements-tpu.txt"
 if [[ " ${flags[*]} " =~ \ --engine[=\ ]jax\  ]]; then requirements="requirements-jax-tpu.txt"; fi
 # The images' own Python is too old.
@@ -59,10 +63,15 @@ one_start() {
     return 0
   fi
   if $dry_run; then status=0; fi
+  local unanswered=0
   while [ -z "$status" ]; do
     sleep "$pause"
-    status=$(on_vm "tail -n 1 train.log >&2; cat status 2>/dev/null" || true)
-    if [ -z "$status" ] && gone; then return 0; fi
+    if status=$(on_vm "$look"); then
+      unanswered=0
+    elif gone || ((++unanswered >= most_unanswered)); then
+      status=
+      return 0
+    fi
   done
   on_vm "tail -n 20 train.log" || true
 }
@@ -78,11 +87,18 @@ scratch=$(mktemp -d)
 trap 'tpu delete "$name" || true; rm -r "$scratch"' EXIT
 git -C "$(dirname "$0")/.." archive --output="$scratch/source.tar" HEAD
 
+failures=0
 for ((attempt = 1; attempt <= ${MAX_STARTS:-50}; attempt++)); do
   one_start
-  # 143 is the trainer's own stop, on the warning that comes before a preemption.
-  if [ -n "$status" ] && [ "$status" != 143 ]; then exit "$status"; fi
-  echo "Start $attempt did not finish: $name was preempted or could not be had. Trying again." >&2
+  case $status in
+    # 129 and 143 are the trainer's own stop, on the signals that come before a shutdown.
+    "" | lost | 129 | 143) cause="$name was preempted, restarted or could not be had" ;;
+    1)
+      ((++failures < ${MAX_FAILURES:-3})) || exit 1
+      cause="the trainer met a failure that may pass" ;;
+    *) exit "$status" ;;
+  esac
+  echo "Start $attempt did not finish: $cause. Trying again." >&2
   [ -z "$(state)" ] || tpu delete "$name" || true
   sleep "$pause"
 done

@@ -1,7 +1,8 @@
 """Train, evaluate and use abstractive summarizers. docs/api.md lists the public names."""
 
 import os
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pegasus.inference.predictor import Summarizer
@@ -15,7 +16,7 @@ def load(
     best: bool = False,
     averaged: bool | None = None,
     params: str | None = None,
-    param_overrides: str | None = None,
+    param_overrides: str | Mapping[str, Any] | None = None,
     device: str = "auto",
     engine: str = "auto",
 ) -> "Summarizer":
@@ -25,7 +26,9 @@ def load(
     from pegasus.backend.options import DeviceOptions
     from pegasus.evaluation.selector import CheckpointSelector
     from pegasus.inference.predictor import Summarizer
+    from pegasus.params import overrides
 
+    param_overrides = overrides.as_text(param_overrides)
     selector = CheckpointSelector(os.fspath(model_dir), params, param_overrides, best, averaged)
     opened = open_device(DeviceOptions(device=device, engine=engine))
     return Summarizer(selector.open(selector.find(), opened), opened)

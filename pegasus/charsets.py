@@ -22,10 +22,11 @@ _MISREAD_UTF8 = re.compile("Ã[\xa1-\xbf]|â€[™œ“”\u02dc¦¢]")
 class Form(NamedTuple):
     encoding: str
     line_end: str  # "\n", which covers CRLF too, or "\r".
+    overrules: bool = False  # The text is Unicode, though another encoding was named.
 
     @property
     def is_plain(self) -> bool:
-        return self == ("utf-8", "\n")
+        return self[:2] == ("utf-8", "\n")
 
 
 class UnknownEncoding(ValueError):
@@ -35,7 +36,7 @@ class UnknownEncoding(ValueError):
 def sniff(stream: IO[bytes], encoding: str = "") -> Form:
     """Finds the encoding and the line end, and rewinds the stream.
 
-    `encoding` applies only to a file that is not Unicode.
+    `encoding` applies unless the file is clearly Unicode, since a run's files may differ.
     """
     head = stream.read(CHUNK)
     marked = next((name for mark, name in _MARKS.items() if head.startswith(mark)), "")
@@ -43,7 +44,9 @@ def sniff(stream: IO[bytes], encoding: str = "") -> Form:
     stream.seek(0)
     text = head.decode(found, "replace")
     # A stray CR in a file of LFs is part of its line.
-    return Form(found, "\r" if "\r" in text and "\n" not in text else "\n")
+    line_end = "\r" if "\r" in text and "\n" not in text else "\n"
+    differs = encoding and not text.isascii() and head.decode(encoding, "replace") != text
+    return Form(found, line_end, bool(differs))
 
 
 def opened(stream: IO[bytes], form: Form, newline: str | None) -> io.TextIOWrapper:
@@ -87,6 +90,8 @@ def _unmarked_utf16(head: bytes) -> str:
 def _eight_bit(chunk: bytes, stream: IO[bytes], named: str) -> str:
     """Chooses between UTF-8 and an 8-bit encoding, by the first chunk that is not ASCII."""
     while chunk and chunk.isascii():
+        if named and _hides_in_ascii(chunk, named):
+            return named
         chunk = stream.read(CHUNK)
     rest = stream.read(4)  # The chunk may end within a character.
     text, _ = codecs.utf_8_decode(chunk + rest, "surrogateescape", len(rest) < 4)
@@ -101,6 +106,13 @@ def _eight_bit(chunk: bytes, stream: IO[bytes], named: str) -> str:
     if 2 * sum(run for run in runs if run > 3) > max(sum(runs), 8):
         raise UnknownEncoding("neither Unicode nor Windows-1252 text. Save it as UTF-8.")
     return WINDOWS
+
+
+def _hides_in_ascii(chunk: bytes, named: str) -> bool:
+    """ISO-2022-JP and UTF-7 write any text with ASCII's bytes, and UTF-16 does so for Russian."""
+    if b"text".decode(named, "replace") != "text":
+        return b"\0" in chunk
+    return chunk.decode(named, "replace") != chunk.decode()
 
 
 codecs.register_error("pegasus.marked", lambda error: ("\udc80", error.end))

@@ -4,19 +4,34 @@ import importlib
 import importlib.util
 import os
 import pathlib
+import signal
 from typing import Any
 
 from pegasus.errors import UserError
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# Batch systems send these before a job's time is up. Unless they are handled, they end it too.
+WARNING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+
+_uses_libtpu = False
 
 
 def set_defaults() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     # TensorFlow leaves oneDNN off on some CPUs where it is much faster.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
-    # Once loaded, libtpu takes the chips and asks the metadata host. --use_tpu has set this to 1.
-    os.environ.setdefault("TPU_LOAD_LIBRARY", "0")
+    if not _uses_libtpu:  # Once loaded, libtpu takes the chips and asks the metadata host.
+        os.environ.setdefault("TPU_LOAD_LIBRARY", "0")
     # Shuffling reads small pieces of many files, and each would otherwise fetch 64 MB from gs://.
     os.environ.setdefault("GCS_READ_CACHE_BLOCK_SIZE_MB", "1")
+
+
+def allow_libtpu() -> None:
+    """Removes TPU_LOAD_LIBRARY=0. Setting it to 1 would skip the lock on a chip that is in use."""
+    global _uses_libtpu
+    _uses_libtpu = True
+    if os.environ.get("TPU_LOAD_LIBRARY") == "0":
+        del os.environ["TPU_LOAD_LIBRARY"]
 
 
 def set_verbosity(verbosity: int) -> None:

@@ -16,6 +16,10 @@ class LostContact(Failure):
     """Another host has gone."""
 
 
+class NotThereYet(UserError):
+    """What was asked for is missing, but a run that is under way may still make it."""
+
+
 def suggest(wrong: str, names: Iterable[str]) -> str:
     """Returns a sentence that offers the name nearest to `wrong`."""
     wrong, names = wrong.lower(), sorted(names)

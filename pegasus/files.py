@@ -19,7 +19,10 @@ from etils.epath import Path as Path
 from pegasus import environment
 from pegasus.errors import Failure, UserError
 
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# Faults of a disk, of a network's file system, or of a machine that is too busy.
+_PASSING = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ENOMEM, errno.ENFILE)
+_UNREACHABLE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH)
 _DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
 _GCSFS_OPTIONS = {
     "use_listings_cache": False,  # The cache would miss what other clients write.
@@ -94,18 +97,28 @@ def reported(action: str, fix: str) -> Iterator[None]:
     except BrokenPipeError:
         raise  # The reader has had enough, which is no mistake.
     except Exception as error:
-        if not (found := _of_gcsfs(error) or _of_the_system(error) or _of_tensorflow(error)):
+        if not (found := _diagnosis(error)):
             raise
-        cause, may_pass = found
-        kind = Failure if may_pass else UserError
+        cause, is_passing = found
+        kind = Failure if is_passing else UserError
         raise kind(f"Cannot {action}: {' '.join(cause.split()).rstrip('.')}. {fix}") from error
 
 
+def may_pass(error: Exception) -> bool:
+    """Tells an outage or a full disk from a mistake."""
+    return (_diagnosis(error) or ("", False))[1]
+
+
+def _diagnosis(error: Exception) -> tuple[str, bool] | None:
+    """Returns the cause of a file system's error, and whether it may pass."""
+    return _of_gcsfs(error) or _of_the_system(error) or _of_tensorflow(error)
+
+
 def _of_the_system(error: Exception) -> tuple[str, bool] | None:
-    """Returns the cause, and whether it is the machine's and so may pass."""
     if not isinstance(error, OSError):
         return None
-    return error.strerror or str(error), error.errno in (*_NO_ROOM, errno.EIO)
+    is_down = isinstance(error, ConnectionError | TimeoutError) or error.errno in _UNREACHABLE
+    return error.strerror or str(error), is_down or error.errno in (*NO_ROOM, *_PASSING)
 
 
 def _of_tensorflow(error: Exception) -> tuple[str, bool] | None:
@@ -113,8 +126,10 @@ def _of_tensorflow(error: Exception) -> tuple[str, bool] | None:
     if not (errors and isinstance(error, errors.OpError)):
         return None
     cause = str(error).rpartition("}} ")[2].partition(" [Op:")[0]
-    no_room = any(os.strerror(number) in cause for number in _NO_ROOM)
-    is_down = isinstance(error, errors.DeadlineExceededError | errors.UnavailableError)
+    no_room = any(os.strerror(number) in cause for number in NO_ROOM)
+    # It is aborted after its last retry. A host's name that does not resolve is not retried.
+    outages = errors.AbortedError | errors.DeadlineExceededError | errors.UnavailableError
+    is_down = isinstance(error, outages) or "resolve host" in cause
     return cause, no_room or is_down
 
 
@@ -126,7 +141,11 @@ def _of_gcsfs(error: Exception) -> tuple[str, bool] | None:
     if isinstance(error, FileNotFoundError):
         return f"no such bucket or object ({error})", False
     is_down = sys.modules["gcsfs.retry"].is_retriable(error) and getattr(error, "code", 0) != 401
-    return str(error) or type(error).__name__, is_down or isinstance(error, TimeoutError)
+    return str(error) or type(error).__name__, is_down or _is_unreachable(error)
+
+
+def _is_unreachable(error: Exception) -> bool:
+    return isinstance(error, TimeoutError | sys.modules["aiohttp"].ClientConnectionError)
 
 
 def is_remote(path: Path | str) -> bool:
@@ -226,10 +245,25 @@ def append(path: Path, data: bytes) -> None:
             file.write(data)
 
 
+def is_among(path: Path, others: Iterable[Path]) -> bool:
+    """Tells whether one of the `others` is the same file, by whatever path or link."""
+    return _identity(path) in map(_identity, others)
+
+
+def _identity(path: Path) -> object:
+    if is_remote(path):
+        return str(path)
+    try:
+        status = os.stat(path)
+    except OSError:  # It may be about to be written.
+        return os.path.realpath(path)
+    return status.st_dev, status.st_ino
+
+
 class Output:
     """A file that a flag names. It is checked before the work and replaced only after it."""
 
-    def __init__(self, location: str, flag: str, precious: Iterable[Path] = ()) -> None:
+    def __init__(self, location: str, flag: str, in_use: Iterable[Path] = ()) -> None:
         if not location:
             raise UserError(f"{flag} is empty. Name a file, or remove the flag.")
         self.path, self._flag = user_path(location), flag
@@ -239,8 +273,11 @@ class Output:
             return
         if self.path.is_dir() or location.endswith("/"):
             raise UserError(f"{flag}={location} is a directory. Name a file in it.")
-        if any(os.path.realpath(other) == os.path.realpath(self.path) for other in precious):
-            raise UserError(f"{flag}={location} would replace a file that is in use. Name another.")
+        if is_among(self.path, in_use):
+            raise UserError(
+                f"{flag}={location} would replace a file that this command or its run uses. "
+                "Name another."
+            )
         check_name(self.path)
         with self._reported():
             check_writable(self.path.parent)

@@ -1,9 +1,11 @@
-"""What a terminal shows: progress bars, and a user's text with control characters escaped."""
+"""What a terminal shows: progress, and a user's text with control characters escaped."""
 
+import contextlib
 import json
 import logging
 import re
 import time
+from collections.abc import Callable, Iterator
 from typing import Self
 
 from tqdm import tqdm
@@ -29,15 +31,45 @@ def json_line(value: object) -> str:
 
 
 ON_THE_BAR = "on_the_bar"  # Marks a line that a terminal can do without.
-# Slow work says that it is alive even when no figures are due.
-_LONGEST_SILENCE_SECONDS = 60
+
+# Each describes some work that is under way. The last one began last.
+_activities: list[Callable[[], str]] = []
+
+
+def status() -> str:
+    """Says what the program is busy with, or nothing if it needs no telling."""
+    return next((describe() for describe in _activities[-1:]), "Still working.")
+
+
+@contextlib.contextmanager
+def activity(describe: Callable[[], str]) -> Iterator[None]:
+    """Makes `describe` the source of the status while the block runs."""
+    _activities.append(describe)
+    try:
+        yield
+    finally:
+        _activities.remove(describe)
+
+
+def busy(what: str) -> contextlib.AbstractContextManager[None]:
+    """Surrounds work that cannot tell how far it is. `what` is like "saving step 10"."""
+    began = time.monotonic()
+    return activity(lambda: f"Still {what}, after {time.monotonic() - began:.0f} s.")
+
+
+def idle() -> contextlib.AbstractContextManager[None]:
+    """Surrounds a wait for the user or for another program, during which nothing is said."""
+    return activity(lambda: "")
 
 
 class Progress:
+    """A bar on a terminal. Elsewhere, it is the status."""
+
     def __init__(self, unit: str, last: int, first: int = 0, *, fleeting: bool = False) -> None:
         """A `fleeting` bar appears only if the work takes a while, and is then wiped."""
         self._unit, self._first, self._done, self._last = unit, first, first, last
-        self._began = self._spoke = time.monotonic()
+        self._began = self._moved = time.monotonic()
+        self._activity = activity(self._status)
         self._bar = tqdm(
             initial=first,
             total=last,
@@ -50,31 +82,36 @@ class Progress:
         )
 
     def __enter__(self) -> Self:
+        self._activity.__enter__()
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._activity.__exit__(None, None, None)
         self._bar.close()
 
     def add(self, count: int) -> None:
         self.reach(self._done + count)
 
     def reach(self, done: int) -> None:
-        self._done = done
-        if not self._bar.disable:
-            if done > self._bar.n:
-                self._bar.update(done - self._bar.n)
-        elif time.monotonic() - self._spoke > _LONGEST_SILENCE_SECONDS:
-            self._say()
+        if done != self._done:
+            self._done, self._moved = done, time.monotonic()
+        if not self._bar.disable and done > self._bar.n:
+            self._bar.update(done - self._bar.n)
 
     def report(self, brief: list[str], full: list[str]) -> None:
         """Shows the `brief` figures beside the bar, and logs the `full` ones."""
-        self._say(*full)
+        _log.info(self._line(*full), extra={ON_THE_BAR: not self._bar.disable})
         self._bar.set_postfix_str(", ".join(brief))
 
-    def _say(self, *figures: str) -> None:
-        self._spoke = time.monotonic()
+    def _status(self) -> str:
+        if self._bar.disable:
+            return self._line()
+        self._bar.refresh()  # Its clock shows that the program is alive.
+        return ""
+
+    def _line(self, *figures: str) -> str:
         parts = [f"{self._unit} {self._done}/{self._last}", *figures]
         if self._first < self._done < self._last:
-            pace = (self._spoke - self._began) / (self._done - self._first)
+            pace = (self._moved - self._began) / (self._done - self._first)
             parts.append(f"ETA {tqdm.format_interval(pace * (self._last - self._done))}")
-        _log.info("  ".join(parts), extra={ON_THE_BAR: not self._bar.disable})
+        return "  ".join(parts)

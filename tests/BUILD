@@ -8,8 +8,8 @@ py_library(
         "mock_gcs.py",
         "mock_hub.py",
         "support.py",
-    ] + glob(["**/__init__.py"]),
-    data = glob(["reference/*", "formats/**", "published/**", "without_tensorflow/*.py"]) + ["//:test_inputs"],
+    ] + glob(["**/__init__.py", "*/conftest.py"]),
+    data = glob(["reference/*", "cases/**", "formats/**", "published/**", "without_*/*.py"]) + ["//:test_inputs"],
     deps = ["//pegasus/bin"],
 )
 

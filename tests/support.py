@@ -30,6 +30,7 @@ from pegasus.params import estimator_utils, overrides, registry
 
 ROOT = pathlib.Path(__file__).parent.parent
 REFERENCE = ROOT / "tests/reference"
+CASES = ROOT / "tests/cases"
 CHECKPOINT = REFERENCE / "model.ckpt-1500"
 DEV = f"jsonl:{REFERENCE}/dev.jsonl"
 AESLC = ROOT.parent / "shared/data/aeslc"
@@ -47,6 +48,7 @@ WAYS = [
     pytest.param({"engine": "jax"}, id="jax", marks=needs_jax),
 ]
 WITHOUT_TENSORFLOW = {"PYTHONPATH": f"{ROOT}/tests/without_tensorflow:{ROOT}"}
+NO_ENGINE = {"PYTHONPATH": f"{ROOT}/tests/without_engines:{ROOT}"}
 
 # The model of the reference checkpoint.
 REFERENCE_VALUES = {

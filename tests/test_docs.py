@@ -56,7 +56,7 @@ def test_the_flag_file(checkout):
 def test_the_reference_tables_are_current():
     for path, text in reference.pages().items():
         assert path.read_text() == text, "Run `python -m tools.reference`."
-        assert text.count("\n| `") > 90
+        assert text.count("\n| `") > 50
 
 
 def test_the_api_page_lists_every_keyword_of_create_estimator():

@@ -276,3 +276,13 @@ def test_an_outage_is_not_the_users_mistake(cloud, script):
         with pytest.raises(Failure, match="Cannot reach gs://bucket/down.*503"):
             files.user_path("gs://bucket/down")
     """)
+
+
+@pytest.mark.long
+@needs_tensorflow
+def test_nor_is_it_for_tensorflows_client(cloud):
+    storage, run_there = cloud
+    storage.refusal = lambda _, path: "down" in path and 503
+    quick = {"GCS_RETRY_CONFIG_MAX_RETRIES": 1, "GCS_RETRY_CONFIG_INIT_DELAY_TIME_US": 1}
+    flags = ["--params=small", "--param_overrides=train_pattern=gs://bucket/down.csv"]
+    assert_error(run_there("data", *flags, **quick), "Cannot reach gs://bucket/down.*503", status=1)

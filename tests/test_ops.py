@@ -12,7 +12,7 @@ from tests.support import PEGASUS, ROOT, run
 needs_git = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
 TRICKY = """--param_overrides=train_pattern="gs://b/it's $(a) [1],2\""""
 
-# The first VM is preempted as its trainer starts. A VM is a directory.
+# The first VM is preempted, or meets another FAULT, as its trainer starts. A VM is a directory.
 GCLOUD = """
 echo "$4" >>"$HOME/calls"
 case $4 in
@@ -22,8 +22,9 @@ case $4 in
   scp) cp "$5" "$HOME/vm/source.tar" ;;
   ssh)
     cd "$HOME/vm" && [ ! -e state ] || exit 255
+    [ ! -e deaf ] || exit 255
     if [[ $6 == *setsid* && ! -e ../preempted ]]; then
-      touch ../preempted; echo PREEMPTED >state; exit
+      touch ../preempted; eval "${FAULT:-echo PREEMPTED >state}"; exit
     fi
     bash -c "${6#--command=}" ;;
 esac
@@ -41,18 +42,24 @@ def script(name, *arguments, home, **variables):
 
 
 @needs_git
-@pytest.mark.parametrize("status", [0, 2])
-def test_a_preempted_vm_is_made_again(tmp_path, status):
+@pytest.mark.parametrize(
+    ("fault", "status", "starts"),
+    [("", 0, 2), ("", 2, 2), ("", 1, 4), ("touch running", 0, 2), ("touch deaf", 0, 2)],
+    ids=["preempted", "a mistake", "try again", "restarted", "out of reach"],
+)
+def test_a_vm_that_fails_is_made_again(tmp_path, fault, status, starts):
     program(tmp_path, "gcloud", GCLOUD)
     program(tmp_path, "python3", 'echo "$*" >>"$HOME/installs"')
     program(tmp_path, "trainer", f'printf "%s\\n" "$@" >"$HOME/flags"; exit {status}')
     flags = ["--model_dir=gs://b/run", TRICKY]
-    result = script("tpu-vm.sh", "mine", "here", "v4-8", *flags, home=tmp_path, PAUSE_SECS=0.05)
+    result = script(
+        "tpu-vm.sh", "mine", "here", "v4-8", *flags, home=tmp_path, PAUSE_SECS=0.02, FAULT=fault
+    )
     assert result.returncode == status, result.stderr
     calls = [
         call for call in (tmp_path / "calls").read_text().split() if call in ("create", "delete")
     ]
-    assert calls == ["create", "delete"] * 2
+    assert calls == ["create", "delete"] * starts
     assert (tmp_path / "flags").read_text().splitlines() == [
         "train",
         "--use_tpu",

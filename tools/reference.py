@@ -1,4 +1,4 @@
-"""Writes the manual's tables of flags and params, from their declarations in the code.
+"""Writes the manual's tables of flags, params and transformers' names, from the code.
 
 Usage: python -m tools.reference
 """
@@ -12,11 +12,28 @@ from typing import Any
 from xml.etree import ElementTree
 
 from pegasus.__main__ import VERBS
-from pegasus.params import overrides
+from pegasus.params import overrides, transformers_names
 from pegasus.params.schema import Params, PretrainParams
 
 _DIRECTORY = pathlib.Path(__file__).parent.parent / "docs/reference"
 _NOTE = "`python -m tools.reference` writes this page from the declarations in the code."
+_FROM_TRANSFORMERS = """# Coming from transformers
+
+This command does what `run_summarization.py` does. It fine-tunes a model of the hub on a file:
+
+```sh
+pegasus train --params=fine_tune --train_init_checkpoint=hf:google-t5/t5-small \\
+  --model_dir=runs/t5 --param_overrides=train_pattern=train.csv,batch_size=8,num_epochs=3
+```
+
+A name with two dashes is a flag. Any other is a param, which goes into `--param_overrides` or a
+[config file](params.md). If you write one of transformers' names, the error gives ours.
+
+`learning_rate`, `weight_decay`, `warmup_ratio`, `seed`, `top_k`, `top_p`, `temperature` and
+`no_repeat_ngram_size` keep their names. The optimizer is Adafactor unless you set
+`optimizer_name=adamw`, so set that too if you bring a rate with you.
+[Export](export.md) takes the model back to transformers.
+"""
 _USES = {
     "architecture": ("Architecture", "They define the weights, so a resume cannot change them."),
     "shared": ("Data and vocabulary", "Training and evaluation must agree on these."),
@@ -30,6 +47,7 @@ def pages() -> dict[pathlib.Path, str]:
     return {
         _DIRECTORY / "flags.md": "\n".join(_flags_page()),
         _DIRECTORY / "params.md": "\n".join(_params_page()),
+        _DIRECTORY.parent / "from-transformers.md": "\n".join(_transformers_page()),
     }
 
 
@@ -67,11 +85,23 @@ def _param_row(field: dataclasses.Field[Any]) -> tuple[str, str, str]:
         notes.append(f"One of {', '.join(f'`{choice}`' for choice in about['choices'])}.")
     if limits := " and ".join(f"{name} {limit:,}" for name, limit in about["bounds"].items()):
         notes.append(f"{limits.capitalize()}.")
+    if about["limit"]:
+        notes.append(f"Limit: {about['limit']:,}.".replace("1" + ",000" * 6, "10^18"))
     if about["of"]:
         notes.append(f"Only for `model_name={about['of']}`.")
     default = getattr(PretrainParams, field.name)
     shown = "" if default == "" else overrides.spell(default)
     return field.name, shown, " ".join([about["meaning"], *notes])
+
+
+def _transformers_page() -> Iterator[str]:
+    yield _FROM_TRANSFORMERS
+    for title, names in transformers_names.NAMES.items():
+        yield f"## {title}\n\n| In transformers | Here | Remark |\n|---|---|---|"
+        for theirs, (ours, remark) in names.items():
+            yield f"| `{theirs}` | {ours and f'`{ours}`'} | {remark} |"
+        yield ""
+    yield f"{_NOTE}\n"
 
 
 def _table(kind: str, rows: Iterable[tuple[str, str, str]]) -> Iterator[str]:

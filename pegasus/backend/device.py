@@ -25,7 +25,7 @@ from pegasus.backend.ops import Tensor
 from pegasus.backend.options import DeviceOptions
 from pegasus.data import packing
 from pegasus.data.packing import Example
-from pegasus.errors import LostContact, UserError
+from pegasus.errors import Failure, LostContact, UserError
 from pegasus.params.schema import Params
 
 _EXAMPLE = '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}'
@@ -74,6 +74,27 @@ class Hosts:
 
     def any(self, wish: bool) -> bool:
         return bool(self._gather([wish]).any())
+
+    def largest(self, value: int) -> int:
+        return int(self._gather([value]).max())
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Surrounds work that each host does alone. If it fails on one, it fails alike on all."""
+        try:
+            yield
+        except LostContact:
+            raise
+        except Exception as error:
+            with contextlib.suppress(LostContact):
+                self._gather([2 if isinstance(error, UserError) else 1])
+                self.part()
+            raise
+        if (outcomes := self._gather([0])).any():
+            self.part()
+            raise (UserError if outcomes.max() == 2 else Failure)(
+                f"The host {self.addresses[outcomes.argmax()]} has stopped. Its log says why."
+            )
 
     def require_same(self, facts: Mapping[str, object], fix: str) -> None:
         marks = self._gather([zlib.crc32(repr(fact).encode()) for fact in facts.values()])
@@ -224,10 +245,6 @@ class Device(abc.ABC):
     def step_marked(self, step: int) -> contextlib.AbstractContextManager[None]:
         """Tells the profiler where a step begins and ends."""
 
-    def running(self) -> contextlib.AbstractContextManager[None]:
-        """Surrounds a stretch of calls to compiled functions."""
-        return contextlib.nullcontext()
-
     @abc.abstractmethod
     def _is_out_of_memory(self, error: Exception) -> bool: ...
 
@@ -260,11 +277,10 @@ class DevicePool:
                 return work(self._weights_on(own.number), task)
 
         threads = ThreadPoolExecutor(len(free), "pegasus-device", take_place)
-        with self._device.running():
-            try:
-                yield from threads.map(run, tasks)
-            finally:
-                threads.shutdown(cancel_futures=True)
+        try:
+            yield from threads.map(run, tasks)
+        finally:
+            threads.shutdown(cancel_futures=True)
 
 
 # The makers' figures for dense matrix products, against which utilisation is measured:

@@ -12,9 +12,10 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from pegasus import environment
 from pegasus.backend import tpu_chips
 from pegasus.backend.options import DeviceOptions
-from pegasus.errors import UserError
+from pegasus.errors import Failure, UserError
 
 _log = logging.getLogger(__name__)
 
@@ -46,7 +47,8 @@ def prepare(options: DeviceOptions) -> None:
             raise UserError("TensorFlow was imported without its TPU. Make the estimator first.")
         return
     # The path is ours even if the VM's image has set one, which is that of another TensorFlow.
-    os.environ.update(wanted, TPU_LOAD_LIBRARY="1")
+    os.environ.update(wanted)
+    environment.allow_libtpu()
 
 
 def has_tpu_build() -> bool:
@@ -118,9 +120,9 @@ def _of_healthy_tpu(options: DeviceOptions) -> list[str]:
     while (status := (ask(client.state), ask(client.health))) != ("READY", "HEALTHY"):
         condition = f'The TPU "{name}" is {status[0]}, with health {status[1] or "unknown"}'
         if status[0] in _NEVER_READY:
-            raise UserError(f"{condition}. Start it or create it again.")
+            raise Failure(f"{condition}. Start it or create it again.")
         if time.monotonic() >= deadline:
-            raise UserError(
+            raise Failure(
                 f"{condition}, after {options.connect_timeout_secs:g} s. Check it, or raise "
                 "--connect_timeout_secs."
             )

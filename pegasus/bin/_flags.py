@@ -1,6 +1,8 @@
 """The flags that several verbs share, so that each has one name and one meaning."""
 
-from collections.abc import Callable, Sequence
+import logging
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, get_args
 
 from absl import flags
@@ -8,7 +10,9 @@ from absl import flags
 from pegasus import files
 from pegasus.backend import engines
 from pegasus.backend.options import DeviceOptions
+from pegasus.checkpoints import in_use
 from pegasus.checkpoints.hub import is_hub_model
+from pegasus.data import sources
 from pegasus.errors import UserError
 from pegasus.params import extensions, overrides, registry
 from pegasus.params.config import Config
@@ -53,14 +57,47 @@ def option_values(*groups: type[Options]) -> dict[str, Any]:
 
 
 def device_options() -> DeviceOptions:
-    """Reads the device flags and chooses the engine. Call it before anything imports one."""
+    """Reads the device flags and imports the user's modules. Call it before anything else."""
     options = DeviceOptions(**option_values(DeviceOptions))
     # The user's modules may import TensorFlow, which must know of a TPU first. Otherwise they
     # come first, since `auto` depends on their models.
     if options.use_tpu:
         options = engines.choose_engine(options)
     extensions.import_modules(FLAGS.import_modules)
-    return engines.choose_engine(options)
+    # The engine decides which client reaches a bucket. Otherwise the choice can wait, as it may
+    # have to import JAX.
+    is_local = "gs://" not in repr(FLAGS.flag_values_dict()) and "gs://" not in repr(load_config())
+    return options if is_local else engines.choose_engine(options)
+
+
+def check_fields(patterns: Iterable[str], params: Params, labelled: bool = True) -> None:
+    """Reports a mistyped file or column before the seconds that an engine takes to start."""
+    logging.disable(logging.WARNING)  # The files' warnings come when they are read in full.
+    try:
+        for pattern in filter(None, patterns):
+            sources.check_fields(pattern, params, labelled)
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def files_in_use(params: Params) -> list[files.Path]:
+    """Returns every file that this command, its params or its run names."""
+    named = FLAGS.flag_values_dict()
+    return [
+        *in_use.of_command(sys.argv[1:]),
+        *in_use.of_params(params.values() | {"input_pattern": named.get("input")}),
+        *in_use.of_model(named.get("model_dir") or ""),
+        *in_use.of_model(named.get("train_init_checkpoint") or ""),
+        *in_use.at(["/dev/stdin"]),
+    ]
+
+
+def output(flag: str, params: Params, *others: files.Output | None) -> files.Output | None:
+    """Checks the file that a flag names, if it was given."""
+    if FLAGS[flag].value is None:
+        return None
+    taken = [*files_in_use(params), *(other.path for other in others if other)]
+    return files.Output(str(FLAGS[flag].value), f"--{flag}", taken)
 
 
 def define_param_flags(params: str = "A preset; `pegasus params` lists them.") -> None:

@@ -1,7 +1,6 @@
-"""What every verb shares: flag parsing, logging and exit statuses."""
+"""What every verb shares: flag parsing, signals and exit statuses."""
 
 import contextlib
-import logging
 import os
 import signal
 import sys
@@ -11,11 +10,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from absl import app, flags
-from absl import logging as absl_logging
-from tqdm import tqdm
 
-from pegasus import environment, files, terminal
-from pegasus.errors import Failure, LostContact, UserError
+from pegasus import environment
+from pegasus.bin import _streams
+from pegasus.errors import Failure, LostContact, UserError, suggest
+from pegasus.params import transformers_names
+from pegasus.params.schema import PretrainParams
 
 FAILURE = 1
 BAD_INPUT = 2
@@ -23,33 +23,32 @@ BAD_INPUT = 2
 
 def run(main: Callable[[list[str]], None], max_arguments: int = 0) -> NoReturn:
     """Calls `main` with the arguments that are not flags."""
-
+    _streams.set_up()
     signals = _Signals()
 
     def guarded(argv: list[str]) -> int:
         signals.listen()
-        _set_up_logging()
         try:
             if extra := argv[1 + max_arguments :]:
                 raise UserError(
                     f'Unexpected argument "{extra[0]}". Write each flag as --name=value, '
                     "and quote a value that holds spaces."
                 )
-            with signals.kept_apart():
+            with signals.kept_apart(), _streams.logged():
                 main(argv[1:])
+            _streams.check_output()
         except (UserError, Failure) as error:
             if flags.FLAGS.verbosity > 0:
                 traceback.print_exc()
-            print(f"Error: {error}", file=sys.stderr, flush=True)
+            _streams.complain(f"Error: {error}")
             if isinstance(error, LostContact):
                 # TensorFlow's own shutdown would wait for the host that has gone.
                 os._exit(FAILURE)
             return FAILURE if isinstance(error, Failure) else BAD_INPUT
         except KeyboardInterrupt:
-            print("Interrupted.", file=sys.stderr)
+            _streams.complain("Interrupted.")
             return 128 + (signals.received or signal.SIGINT)
-        except BrokenPipeError:  # As after `| head`. The last flush must not meet it again.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except BrokenPipeError:  # As after `| head`.
             return 128 + signal.SIGPIPE
         return 0
 
@@ -57,15 +56,16 @@ def run(main: Callable[[list[str]], None], max_arguments: int = 0) -> NoReturn:
 
 
 class _Signals:
-    """Makes SIGTERM act as Ctrl-C does, and sees to it that neither gets lost."""
+    """Makes the signals that end a job act as Ctrl-C does, and sees to it that none gets lost."""
 
     def __init__(self) -> None:
         self.received = 0
 
     def listen(self) -> None:
-        signal.signal(signal.SIGTERM, self._interrupt)
-        if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
-            signal.signal(signal.SIGINT, self._interrupt)
+        for number in (*environment.STOP_SIGNALS, *environment.WARNING_SIGNALS):
+            # nohup and a shell's background jobs ask for a signal to be ignored.
+            if number == signal.SIGTERM or signal.getsignal(number) is not signal.SIG_IGN:
+                signal.signal(number, self._interrupt)
         sys.unraisablehook = self._try_again
 
     @contextlib.contextmanager
@@ -90,16 +90,6 @@ class _Signals:
             sys.__unraisablehook__(unraisable)
 
 
-def say(text: str) -> None:
-    """Writes a line of the result, as UTF-8 whatever the locale and above any progress bar."""
-    with (
-        files.reported("write to standard output", "Check where it goes."),
-        tqdm.external_write_mode(),
-    ):
-        sys.stdout.buffer.write(text.encode(errors="surrogateescape") + b"\n")
-        sys.stdout.flush()
-
-
 def _parse_flags(argv: list[str]) -> list[str]:
     # absl's own --help exits with status 1, and heads the flags with a file's path.
     if {"-h", "--help"} & set(argv):
@@ -109,25 +99,14 @@ def _parse_flags(argv: list[str]) -> list[str]:
     try:
         return flags.FLAGS(argv)
     except flags.Error as error:
-        print(f"Error: {error}\nPass --help to see the flags.", file=sys.stderr)
+        unknown = isinstance(error, flags.UnrecognizedFlagError) and _meant_by(error.flagname)
+        _streams.complain(f"Error: {unknown or error}\nPass --help to see the flags.")
         sys.exit(BAD_INPUT)
 
 
-class _AboveTheBar(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        if not getattr(record, terminal.ON_THE_BAR, False):
-            tqdm.write(prefix + record.getMessage(), file=sys.stderr)
-
-
-def _set_up_logging() -> None:
-    ours, level = logging.getLogger("pegasus"), logging.INFO
-    if flags.FLAGS["verbosity"].present:
-        environment.set_verbosity(flags.FLAGS.verbosity)
-        level = logging.getLogger().level
-        logging.getLogger("tensorflow").setLevel(level)
-    else:
-        absl_logging.set_verbosity(absl_logging.ERROR)  # TFDS narrates every file that it opens.
-    ours.addHandler(_AboveTheBar(level))
-    ours.setLevel(min(level, logging.INFO))
-    ours.propagate = False
+def _meant_by(name: str) -> str:
+    if PretrainParams.has(name):
+        return f"{name} is a param, not a flag. Write --param_overrides={name}=VALUE."
+    own = [flag.name for flag in flags.FLAGS.get_key_flags_for_module(sys.argv[0])]
+    advice = transformers_names.advice(name) or suggest(name, own)
+    return f"Unknown command line flag '{name}'. {advice}"

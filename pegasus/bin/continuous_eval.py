@@ -14,7 +14,7 @@ from absl import flags
 
 from pegasus.backend.engines import open_device
 from pegasus.backend.options import DeviceOptions
-from pegasus.bin import _flags, _program
+from pegasus.bin import _flags, _program, _streams
 from pegasus.errors import require_at_least
 from pegasus.evaluation import sets
 
@@ -38,7 +38,7 @@ def main(_: list[str]) -> None:
 
     evaluator = ContinuousEvaluator(selector, open_device(options), entries, FLAGS.enable_logging)
     for evaluation in evaluator.follow(FLAGS.min_interval_secs, FLAGS.timeout_secs):
-        _program.say(format_table(evaluation))
+        _streams.say(format_table(evaluation))
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from absl import flags
 
 from pegasus import files, terminal
-from pegasus.bin import _flags, _program
+from pegasus.bin import _flags, _program, _streams
 from pegasus.data import inspection, sources
 from pegasus.data.formats import TextPair
 from pegasus.data.inspection import DataStatistics
@@ -44,13 +44,14 @@ def main(_: list[str]) -> None:
     if FLAGS.limit is not None and FLAGS.results is not None:
         raise UserError("--limit prints examples in place of the report. Remove it, or --results.")
     params, vocabulary = _flags.params_at_start()
+    output = _flags.output("results", params)
     source = sources.open_source(params.train_pattern, params)
     if FLAGS.limit is None:
-        _report(source, params, vocabulary)
+        _report(source, params, vocabulary, output)
         return
     pair = None
     for pair in itertools.islice(_examples(source, params, vocabulary), FLAGS.limit):
-        _program.say(terminal.json_line(pair._asdict()))
+        _streams.answer(terminal.json_line(pair._asdict()))
     if FLAGS.limit and not pair:
         raise UserError("No document gives an example. Lower pretrain_target_filter_min.")
 
@@ -73,20 +74,18 @@ def _encoder(source: Source, params: Params, vocabulary: Vocabulary | None) -> E
     return ExampleEncoder.from_params(params, vocabulary or new_vocabulary(source, params))
 
 
-def _report(source: Source, params: Params, vocabulary: Vocabulary | None) -> None:
+def _report(
+    source: Source, params: Params, vocabulary: Vocabulary | None, output: files.Output | None
+) -> None:
     named = {"dev": params.dev_pattern, "test": params.test_pattern}
     others = {name: sources.open_source(p, params) for name, p in named.items() if p}
     if not params.dev_pattern and (held_out := sources.open_held_out(params)):
         others = {"dev": held_out} | others
-    output = None
-    if FLAGS.results is not None:
-        precious = sources.files_of(params.train_pattern, *named.values())
-        output = files.Output(FLAGS.results, "--results", precious)
     encoder = _encoder(source, params, vocabulary)
     with Progress("example", len(source), fleeting=True) as progress:
         statistics = DataStatistics(_counted(source, progress), encoder)
     found = inspection.report_figures(source, statistics, others)
-    _program.say("\n".join(inspection.report_lines(found)))
+    _streams.say("\n".join(inspection.report_lines(found)))
     shares = [(name, s["also_in_train"] / s["examples"]) for name, s in found["sets"].items()]
     for warning in statistics.warnings(shares):
         _log.warning(warning)

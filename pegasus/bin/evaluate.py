@@ -17,9 +17,8 @@ from absl import flags
 from pegasus import files
 from pegasus.backend.engines import open_device
 from pegasus.backend.options import DeviceOptions
-from pegasus.bin import _flags, _program
+from pegasus.bin import _flags, _program, _streams
 from pegasus.checkpoints.hub import is_hub_model
-from pegasus.data import sources
 from pegasus.errors import UserError
 from pegasus.evaluation import sets
 
@@ -50,28 +49,30 @@ def main(_: list[str]) -> None:
     from pegasus.evaluation.jobs import EvaluationJob
     from pegasus.evaluation.outputs import ScoreFiles, format_table
 
-    device = open_device(options)
     if FLAGS.wait:
         selector.wait()
     place, score_files = selector.find(), None
     if FLAGS.eval_dir or not is_hub_model(FLAGS.model_dir):
         score_files = ScoreFiles(selector.output_directory(run_of(place).path))
         score_files.check_writable()
+    params = selector.params_at(place)
+    results = _flags.output("results", params)
+    report = _flags.output("report", params, results)
+    named = sets.parse(entries).items()
+    _flags.check_fields((own or getattr(params, f"{name}_pattern") for name, own in named), params)
+    device = open_device(options)
+    if not is_hub_model(FLAGS.model_dir):  # A trainer may have saved while the engine started.
+        place = selector.find()
     # The weights are read first, since a trainer may delete them while the sets are opened.
     trained = selector.open(place, device)
     cap = 0 if FLAGS.full else trained.params.eval_max_predictions
     datasets = [dataset.capped(cap) for dataset in sets.open_all(entries, trained.params)]
-    precious = sources.files_of(*(dataset.pattern for dataset in datasets))
-    precious += trained.run.own_files()
-    results = None if FLAGS.results is None else files.Output(FLAGS.results, "--results", precious)
-    precious += [results.path] if results else []
-    report = None if FLAGS.report is None else files.Output(FLAGS.report, "--report", precious)
 
     evaluations = []
     job = EvaluationJob(trained, device, score_files, FLAGS.enable_logging)
     for dataset in datasets:
         evaluations.append(job.evaluate(trained, dataset, _tag(dataset.name)))
-        _program.say(format_table(evaluations[-1]))
+        _streams.say(format_table(evaluations[-1]))
     if results:
         results.write(files.json_text({e.dataset.name: e.results() for e in evaluations}))
     job.write_report(trained, evaluations, _tag("+".join(sets.parse(entries))[:100]), report)

@@ -30,10 +30,13 @@ def main(_: list[str]) -> None:
     selector = _flags.checkpoint_selector(best=FLAGS.best)
     from pegasus.export.destination import Destination, export
 
-    destination = Destination(files.user_path(FLAGS.output), "--output")
-    destination.check()
+    path = files.user_path(FLAGS.output)
+    Destination(path, "--output").check()
     load_writer(FLAGS.format)
-    export(selector.open(selector.find()), FLAGS.format, destination)
+    trained = selector.open(selector.find())
+    export(
+        trained, FLAGS.format, Destination(path, "--output", _flags.files_in_use(trained.params))
+    )
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ if not __package__:  # Run as a file: the checkout need not be installed.
 from absl import flags
 
 from pegasus import terminal
-from pegasus.bin import _flags, _program
+from pegasus.bin import _flags, _program, _streams
 from pegasus.errors import UserError
 from pegasus.params import extensions, overrides, registry
 from pegasus.params.schema import Params
@@ -42,7 +42,7 @@ def main(names: list[str]) -> None:
         ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        _program.say(terminal.printable("  ".join(map(str.ljust, row, widths)).rstrip()))
+        _streams.answer(terminal.printable("  ".join(map(str.ljust, row, widths)).rstrip()))
 
 
 def _overview(name: str, params: Params) -> list[str]:

@@ -14,9 +14,9 @@ import logging
 
 from absl import flags
 
-from pegasus import files
+from pegasus import files, terminal
 from pegasus.backend.engines import check_tpu_params
-from pegasus.bin import _flags, _program
+from pegasus.bin import _flags, _program, _streams
 from pegasus.errors import UserError, require_at_least
 from pegasus.params import extensions, overrides
 from pegasus.preflight import (
@@ -58,7 +58,7 @@ def main(_: list[str]) -> None:
         params = params.for_evaluation()
     params.validate()
     check_tpu_params(params)
-    output = None if FLAGS.results is None else files.Output(FLAGS.results, "--results")
+    output = _flags.output("results", params)
     if not has_toolchain():
         raise UserError("The TPU compiler is not installed. Run `pegasus preflight --setup` once.")
 
@@ -69,15 +69,16 @@ def main(_: list[str]) -> None:
         f"Compiling the {job.step} step for {tpu.name} with {num_ids:,} ids, "
         f"{params.examples_at_once} examples at a time. A large model takes minutes."
     )
-    verdict = job.verdict(params)
-    _program.say(f"{'Fits' if verdict.fits else 'Does not fit'}: {_described(verdict, job)}")
+    with terminal.busy("compiling"):
+        verdict = job.verdict(params)
+    _streams.say(f"{'Fits' if verdict.fits else 'Does not fit'}: {_described(verdict, job)}")
     results = {**verdict._asdict(), "available_bytes": tpu.room_bytes, "devices": tpu.devices}
     if not verdict.fits and FLAGS.suggest:
         if remedy := job.remedy(params, verdict):
             results["suggested_overrides"] = changes = overrides.join(remedy[0])
-            _program.say(f"With {changes} it fits: {_described(remedy[1], job)}")
+            _streams.say(f"With {changes} it fits: {_described(remedy[1], job)}")
         else:
-            _program.say(
+            _streams.say(
                 "No setting helps. Lower max_input_len or the model's size, or take a TPU with "
                 "more memory."
             )

@@ -19,7 +19,8 @@ from absl import flags
 from pegasus import charsets, files, terminal
 from pegasus.backend.engines import open_device
 from pegasus.backend.options import DeviceOptions
-from pegasus.bin import _flags, _program
+from pegasus.bin import _flags, _program, _streams
+from pegasus.checkpoints.hub import is_hub_model
 from pegasus.data import sources
 from pegasus.errors import UserError
 from pegasus.params.schema import Params
@@ -44,18 +45,20 @@ def main(_: list[str]) -> None:
     selector = _flags.checkpoint_selector(best=FLAGS.best)
     from pegasus.inference.predictor import LengthCounts, Predictor
 
+    params = selector.params_at(place := selector.find())
+    output = _flags.output("output", params)
+    _flags.check_fields([FLAGS.input], params, labelled=False)
     device = open_device(options)
+    if not is_hub_model(FLAGS.model_dir):  # A trainer may have saved while the engine started.
+        place = selector.find()
     # The weights are read first, since a trainer may delete them while we wait for input.
-    trained = selector.open(selector.find(), device)
-    precious = [files.Path("/dev/stdin"), *sources.files_of(FLAGS.input)]
-    precious += trained.run.own_files()
-    output = None if FLAGS.output is None else files.Output(FLAGS.output, "--output", precious)
+    trained = selector.open(place, device)
     batches, count = _documents(trained.params)
     predictor, counts = Predictor(trained, device), LengthCounts()
     _log.info("Summarizing with %s.", trained)
     with _writer(output) as write, Progress("input", count, fleeting=True) as progress:
         on_progress = progress.add if FLAGS.input else lambda count: None
-        for texts in batches:
+        for texts in _awaited(batches):
             for prediction in predictor.predict(trained.weights, texts, counts, on_progress):
                 write(prediction.text)
     _log.info(counts.describe(trained.params))
@@ -86,7 +89,19 @@ def _documents(params: Params) -> tuple[Iterable[Iterable[str]], int]:
         return ([text] for text in _typed_lines(encoding)), 0
     if FLAGS.text is not None:
         return [[_text(os.fsencode(FLAGS.text), "--text")]], 1
-    return [[_text(sys.stdin.buffer.read(), "Standard input", encoding)]], 1
+    with terminal.idle():
+        return [[_text(sys.stdin.buffer.read(), "Standard input", encoding)]], 1
+
+
+def _awaited(batches: Iterable[Iterable[str]]) -> Iterator[Iterable[str]]:
+    """Yields the batches, and keeps the status from interrupting a user who is typing one."""
+    rest = iter(batches)
+    while True:
+        with terminal.idle():
+            texts = next(rest, None)
+        if texts is None:
+            return
+        yield texts
 
 
 def _typed_lines(encoding: str) -> Iterator[str]:
@@ -115,7 +130,7 @@ def _writer(output: files.Output | None) -> Iterator[Callable[[str], None]]:
     if not output:
         # If there are several summaries, each takes one line so that they can be told apart.
         shown = terminal.one_line if FLAGS.input or FLAGS.interactive else terminal.printable
-        yield lambda summary: _program.say(shown(summary))
+        yield lambda summary: _streams.answer(shown(summary))
         return
     with output.open() as file:
 

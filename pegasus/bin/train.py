@@ -14,7 +14,8 @@ import json
 
 from absl import flags
 
-from pegasus.bin import _flags, _program
+from pegasus.backend.device import Hosts
+from pegasus.bin import _flags, _program, _streams
 from pegasus.data import infeed
 from pegasus.data.sources import patterns
 from pegasus.errors import UserError
@@ -62,13 +63,17 @@ def main(_: list[str]) -> None:
         params.parser, params.train_pattern, "train", parallelism=FLAGS.train_infeed_parallelism
     )
     options = _flags.option_values(*_OPTIONS)
+    if FLAGS.results:
+        _flags.output("results", params)  # The trainer checks it too, but knows of no config.
     if FLAGS.benchmark:
         options["model_dir"] = os.devnull
+    if FLAGS.use_tpu or len(Hosts.from_environment()) == 1:  # Several hosts fail together.
+        _flags.check_fields([params.train_pattern], params)
     from pegasus.training.estimator import create_estimator  # Late, so that --help is quick.
 
     estimator = create_estimator(params=params, **options)
     if FLAGS.benchmark:
-        _program.say(
+        _streams.say(
             json.dumps(estimator.benchmark(input_fn, FLAGS.bench_start, FLAGS.bench_steps))
         )
     else:

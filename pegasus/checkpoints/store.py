@@ -13,7 +13,7 @@ import numpy as np
 
 from pegasus import environment, files
 from pegasus.backend.device import COMMITTED, INDEX, ORBAX, remove_checkpoint_file
-from pegasus.errors import Failure, UserError
+from pegasus.errors import Failure, NotThereYet, UserError
 
 STEP = "global_step"
 EXAMPLES_SEEN = "examples_seen"
@@ -244,7 +244,7 @@ def find_checkpoint(location: str, flag: str) -> files.Path:
             f"{location} looks like a model of transformers'. Set {flag}=hf:{location}."
         )
     nearby = CheckpointList(path.parent).newest()
-    raise UserError(
+    raise (UserError if path.is_file() else NotThereYet)(
         f"There is no checkpoint at {location}. Set {flag} to a run's directory or to a prefix "
         f"such as {nearby or 'DIR/model.ckpt-1000'}."
     )

@@ -5,6 +5,7 @@ import collections
 import dataclasses
 import itertools
 import logging
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -26,6 +27,8 @@ LONGEST_MEASURED = 16_384
 # What training looks at by itself, which takes a second or two.
 _BLOCKS_TO_COMPARE, _MOST_ROWS_TOKENISED, _MOST_CHARACTERS = 160, 1000, 3_000_000
 _LEAST_TO_JUDGE = 20
+_MOST_CHARACTERS_LISTED = 12
+_NAMED = {"\n": "the line feed"}
 
 
 @dataclasses.dataclass
@@ -35,6 +38,12 @@ class Lengths:
     limit: int
     counts: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
     unknown_ids: int = 0
+    characters: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+
+    @property
+    def longest_measured(self) -> int:
+        """Every longer text counts as one id longer than this."""
+        return max(LONGEST_MEASURED, self.limit)
 
     def percentile(self, percent: float) -> int:
         """Returns the least length that `percent` of the lengths do not exceed."""
@@ -77,6 +86,8 @@ class DataStatistics:
                 characters += sum(len(row.inputs) for row in rows)
             else:
                 rows = block.texts()
+                for row in rows:
+                    self._count_characters(row.targets)
             keys.extend(content_key(row.inputs) for row in rows)
             self.copies += sum(row.inputs.strip() == row.targets.strip() for row in rows)
         self._keys = np.unique(np.frombuffer(keys, np.uint64))
@@ -101,11 +112,22 @@ class DataStatistics:
             (self.inputs, row.inputs, encoder.prefix.length),
             (self.targets, item.sides[1], 0),
         ):
-            most = max(LONGEST_MEASURED, lengths.limit + 1)
+            most = lengths.longest_measured + 1
             ids = vocabulary.encode(side, most) if isinstance(side, str) else side
-            lengths.counts[len(ids) + extra] += 1
+            lengths.counts[min(len(ids) + extra, most)] += 1
             lengths.unknown_ids += ids.count(vocabulary.unknown_id)
+            if lengths is self.inputs and vocabulary.unknown_id in ids:
+                lengths.characters.update(row.inputs[:LONGEST_MEASURED])
+        self._count_characters(item.masked.target_text if item.masked else row.targets)
         return row
+
+    def _count_characters(self, target: str) -> None:
+        self.targets.characters.update(unicodedata.normalize("NFC", target.strip()))
+
+    def unwritable(self, side: Lengths) -> dict[str, int]:
+        """Counts the characters that the vocabulary drops or changes, the commonest first."""
+        can_write = self._encoder.vocabulary.can_write
+        return {c: count for c, count in side.characters.most_common() if not can_write(c)}
 
     def overlap(self, other: Source) -> int:
         """Counts the examples of `other` whose input is here too."""
@@ -115,6 +137,11 @@ class DataStatistics:
     def warnings(self, overlaps: Sequence[tuple[str, float]]) -> Iterator[str]:
         """Yields the warnings. `overlaps` has each evaluation set's share in the training data."""
         inputs, targets = self.inputs, self.targets
+        if lost := self.unwritable(targets):
+            yield (
+                "The vocabulary cannot write these characters, so summaries will lack them: "
+                f"{_listed(lost)} in {self.examples:,} targets. {self._remedy(lost)}"
+            )
         if inputs.counts.total() < _LEAST_TO_JUDGE:
             return
         measured = inputs.counts.total()
@@ -133,10 +160,14 @@ class DataStatistics:
             if side.truncated_share > most:
                 yield (
                     f"{side.truncated_share:.0%} of the {name}s are cut at max_{name}_len="
-                    f"{side.limit}. {side.percentile(95)} would cover 95%."
+                    f"{side.limit}. {_coverage(name, _side(side))}"
                 )
-        if (unknown := max(inputs.unknown_share, targets.unknown_share)) > 0.02:
-            yield f"The vocabulary lacks {unknown:.0%} of the ids. Use one made for this language."
+        if inputs.unknown_share > 0.02:
+            lost = self.unwritable(inputs)
+            yield (
+                f"The vocabulary lacks {inputs.unknown_share:.0%} of the inputs' ids, for "
+                f"{_listed(lost)}. {self._remedy(lost)}"
+            )
         if not self.documents and targets.percentile(50) > inputs.percentile(50):
             yield "The targets are longer than the inputs. Check input_field and target_field."
         if (share := self.copies / self.examples) > 0.1:
@@ -149,6 +180,23 @@ class DataStatistics:
                     f"{share:.0%} of the inputs of {name} are in the training data, so its scores "
                     "will be too good. Remove them from one of the two."
                 )
+
+    def _remedy(self, lost: Mapping[str, int]) -> str:
+        if self._encoder.vocabulary.convention != "pegasus":
+            return "Replace them in the data, or start from a model whose vocabulary has them."
+        if list(lost) == ["\n"] and not self._encoder.vocabulary.keeps_newlines:
+            return "To keep line feeds, set encoder_type=sentencepiece_newline."
+        return (
+            "Replace them in the data. Or train from scratch, without vocab_filename and with a "
+            "vocab_size of 1000 or more, which gives a vocabulary that writes any character."
+        )
+
+
+def _listed(counts: Mapping[str, int]) -> str:
+    some = itertools.islice(counts.items(), _MOST_CHARACTERS_LISTED)
+    listed = [f"{_NAMED.get(c, repr(c))} ({count:,})" for c, count in some]
+    more = len(counts) - len(listed)
+    return ", ".join(listed) + f" and {more:,} more" * bool(more)
 
 
 def check_data(
@@ -215,6 +263,7 @@ def report_figures(
         },
         "inputs": _side(statistics.inputs),
         "targets": _side(statistics.targets),
+        "unwritable_characters": statistics.unwritable(statistics.targets),
     }
 
 
@@ -242,34 +291,51 @@ def report_lines(found: Mapping[str, Any]) -> Iterator[str]:
     heads = ["min", *(f"p{percent}" for percent in _PERCENTILES[1:-1]), "max"]
     yield f"\n{'Length in ids':14}{''.join(f'{head:>7}' for head in heads)}  truncated  unknown"
     for name, side in sides.items():
-        lengths = "".join(f"{_length(n):>7}" for n in side["percentiles"].values())
+        lengths = "".join(f"{_length(n, side):>7}" for n in side["percentiles"].values())
         yield f"{f'{name}s':14}{lengths}{side['truncated_share']:11.1%}{side['unknown_share']:9.2%}"
     for name, side in sides.items():
         yield f"\n{name.capitalize()} lengths"
         tallest = max(side["histogram"].values())
         for bounds, share in side["histogram"].items():
             yield f"{bounds:>13} {share:6.1%} {'#' * round(_BAR_WIDTH * share / tallest)}".rstrip()
-    cover = ",".join(
-        f"max_{name}_len={_length(side['percentiles']['95'])}" for name, side in sides.items()
-    )
-    now = " and ".join(str(side["limit"]) for side in sides.values())
-    yield f"\n{cover} would cover 95% of each. They are {now}."
+    yield ""
+    known = {n: s for n, s in sides.items() if s["percentiles"]["95"] <= s["longest_measured"]}
+    yield from (_coverage(name, side) for name, side in sides.items() if name not in known)
+    if known:
+        cover = ",".join(f"max_{n}_len={side['percentiles']['95']}" for n, side in known.items())
+        now = " and ".join(str(side["limit"]) for side in known.values())
+        they_are = " of each. They are" if len(known) > 1 else ". It is"
+        yield f"{cover} would cover 95%{they_are} {now}."
 
 
 def _side(lengths: Lengths) -> dict[str, Any]:
     first, last = ((lengths.percentile(percent) - 1).bit_length() for percent in (0, 100))
-    bounds = [2**power // 2 for power in range(first, last + 2)]
+    most = lengths.longest_measured
+    bounds = sorted({min(2**power // 2, most) for power in range(first, last + 2)})
+    histogram = {
+        f"{low + 1}-{high}": lengths.share_between(low, high)
+        for low, high in itertools.pairwise(bounds)
+    }
+    longer = lengths.share_between(most)
     return {
         "limit": lengths.limit,
+        "longest_measured": most,
+        "longer_share": longer,
         "percentiles": {str(percent): lengths.percentile(percent) for percent in _PERCENTILES},
-        "histogram": {
-            f"{low + 1}-{high}": lengths.share_between(low, high)
-            for low, high in itertools.pairwise(bounds)
-        },
+        "histogram": histogram | ({f"over {most}": longer} if longer else {}),
         "truncated_share": lengths.truncated_share,
         "unknown_share": lengths.unknown_share,
     }
 
 
-def _length(ids: int) -> str:
-    return f"{ids}{'+' * (ids >= LONGEST_MEASURED)}"
+def _coverage(name: str, side: Mapping[str, Any]) -> str:
+    if (enough := side["percentiles"]["95"]) <= side["longest_measured"]:
+        return f"{enough} would cover 95%."
+    return (
+        f"{side['longer_share']:.0%} of the {name}s are longer than {side['longest_measured']:,} "
+        "ids, where measuring stops."
+    )
+
+
+def _length(ids: int, side: Mapping[str, Any]) -> str:
+    return f">{ids - 1}" if ids > side["longest_measured"] else str(ids)

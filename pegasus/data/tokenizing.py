@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from pegasus import terminal
 from pegasus.data import shuffling
 from pegasus.data.formats import Document, TextPair
 from pegasus.data.packing import Example
@@ -184,5 +185,6 @@ def new_vocabulary(source: Source, params: Params) -> Vocabulary:
         for row in block.texts()
         for text in row
     )
-    model = train_vocabulary(texts, params.vocab_size, params.encoder_type).model
+    with terminal.busy("training the vocabulary"):
+        model = train_vocabulary(texts, params.vocab_size, params.encoder_type).model
     return Vocabulary.parse(model, params, "The new vocabulary")

@@ -16,7 +16,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
 from pegasus.environment import usable_cores
-from pegasus.errors import UserError
+from pegasus.errors import Failure, UserError
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -84,7 +84,7 @@ class _Worker:
         try:
             reply = pickle.load(self._replies)
         except (EOFError, pickle.UnpicklingError):
-            raise RuntimeError(
+            raise Failure(
                 f"An input worker ended with status {self._process.wait()}. If memory ran out, "
                 "lower --train_infeed_parallelism."
             ) from None

@@ -115,7 +115,7 @@ class Evaluator:
 
     def __init__(self, first: TrainedModel, device: Device) -> None:
         self._predictor = Predictor(first, device)
-        self._scorer = metrics.TextScorer(first.params.rouge_tokenizer)
+        self._scorer = functools.cache(metrics.TextScorer)
         self.likelihood = Likelihood(first, device)
 
     def evaluate(
@@ -125,7 +125,10 @@ class Evaluator:
         on_example: Callable[[ScoredExample], None] = lambda example: None,
     ) -> Evaluation:
         source, table = dataset.source, ScoreTable()
-        sample, counts, as_unicode, half_scored = ExampleSample(len(source)), LengthCounts(), 0, 0
+        sample, counts, half_scored = ExampleSample(len(source)), LengthCounts(), 0
+        used = score_settings(trained.params, dataset, trained.averaged)
+        unicode = used["rouge"]["tokenizer"] == "unicode"
+        scorer = self._scorer(used["rouge"]["tokenizer"], trained.params.rouge_sentence_end)
         encoder = self.likelihood.encoder
         items, ahead = itertools.tee(encoder.kept_items(source))
         pairs = map(encoder.readable, items)
@@ -134,15 +137,13 @@ class Evaluator:
             predictions = self._predictor.predict(trained.weights, inputs, counts, progress.add)
             for number, (pair, prediction) in enumerate(zip(pairs, predictions, strict=True)):
                 example = ScoredExample(
-                    number, *pair, prediction, self._scorer.score(*pair, prediction.text)
+                    number, *pair, prediction, scorer.score(*pair, prediction.text)
                 )
                 table.add(example.scores)
                 sample.add(example)
                 on_example(example)
-                unicode = self._scorer.uses_unicode(pair.targets)
-                as_unicode += unicode
                 half_scored += not unicode and words.non_latin_share(pair.targets) > 0
-            likelihood = self.likelihood.measure(trained.weights, source)
+        likelihood = self.likelihood.measure(trained.weights, source)
         if half_scored:
             _log.warning(
                 f"ROUGE ignores the words in other scripts than Latin that {half_scored:,} of the "
@@ -150,7 +151,7 @@ class Evaluator:
             )
         means = table.means()
         scores = likelihood | {metrics.COMBINED_ROUGE: metrics.combined_rouge(means)} | means
-        used = score_settings(trained.params, dataset, trained.averaged)
+        as_unicode = counts.inputs * unicode
         return Evaluation(dataset, trained.step, counts, as_unicode, scores, used, table, sample)
 
 
@@ -186,9 +187,13 @@ class Likelihood:
         def sums(weights: Weights, batch: MicroBatch) -> np.ndarray:
             return np.asarray(self._traced(weights, *batch), np.float64)
 
-        while some := list(itertools.islice(examples, _EXAMPLES_AT_ONCE)):
-            with self._device.failures_explained("Lower micro_batch_size or max_input_len."):
+        with (
+            Progress("reference", len(source), fleeting=True) as progress,
+            self._device.failures_explained("Lower micro_batch_size or max_input_len."),
+        ):
+            while some := list(itertools.islice(examples, _EXAMPLES_AT_ONCE)):
                 totals += sum(pool.map(sums, layout.pack(some)))
+                progress.add(len(some))
         smoothed, plain, right = (totals[1:] / totals[0]).tolist()
         perplexity = math.exp(min(plain, _LARGEST_EXPONENT))
         return {"loss": smoothed, "perplexity": perplexity, "token_accuracy": right}
@@ -220,6 +225,9 @@ def score_settings(params: Params, dataset: EvalSet, averaged: bool) -> dict[str
     decoding = dataclasses.asdict(SearchSettings.from_params(params))
     if isinstance(params, PretrainParams):
         decoding["masking"] = params.masking()
+    # A document's references are sentences of it.
+    references = (row.targets or row.inputs[:LONGEST_TEXT] for row in dataset.source.texts())
+    tokenizer = metrics.tokenizer_for(params.rouge_tokenizer, references)
     return {
         "data": {
             "pattern": dataset.shown_pattern,
@@ -229,13 +237,13 @@ def score_settings(params: Params, dataset: EvalSet, averaged: bool) -> dict[str
         },
         "weights": "averaged" if averaged else "live",
         "params": decoding | {name: getattr(params, name) for name in _OTHER_SETTINGS},
-        **metrics.scorer_settings(params.rouge_tokenizer),
+        **metrics.scorer_settings(tokenizer, params.rouge_sentence_end),
         "bootstrap": {"resamples": metrics.RESAMPLES, "seed": params.seed},
     }
 
 
-def are_comparable(first: dict[str, Any], second: dict[str, Any]) -> bool:
-    """Tells whether two settings give the same means."""
+def are_comparable(results: dict[str, Any], settings: dict[str, Any], metric: str = "") -> bool:
+    """Tells whether stored results are what these settings would give, in one metric or in all."""
 
     def telling(stored: dict[str, Any]) -> list[object]:
         # Scores that are older than a param were made with its default.
@@ -243,14 +251,24 @@ def are_comparable(first: dict[str, Any], second: dict[str, Any]) -> bool:
         params = {name: getattr(Params, name) for name in names} | stored["params"]
         data = stored["data"]
         decoding = params if params["temperature"] else params | {"seed": 0}
+        rouge = dict(stored["rouge"])
+        if rouge["tokenizer"] == "auto":  # Format 1 chose for each example, and counted.
+            chosen = {0: "ascii", results["examples"]: "unicode"}
+            rouge["tokenizer"] = chosen.get(results["scored_as_unicode"])
+        if metric and "Lsum" not in metric:
+            del rouge["sentence_end"]
+        if metric in metrics.LIKELIHOOD:
+            rouge.clear()
         return [
             data["fingerprint"],
             data["first"],
             decoding,
-            *(stored[k] for k in ("weights", "rouge", "bleu")),
+            rouge,
+            stored["weights"],
+            stored["bleu"],
         ]
 
     try:
-        return telling(first) == telling(second)
+        return telling(results["settings"]) == telling(settings)
     except (KeyError, TypeError):
         return False

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
-from pegasus import files
+from pegasus import files, terminal
 from pegasus.backend.device import Device
 from pegasus.checkpoints import store
 from pegasus.checkpoints.hub import is_hub_model
@@ -115,14 +115,14 @@ class ContinuousEvaluator:
                     return
                 del trained
                 seen, idle_since = prefix, time.monotonic()
-                time.sleep(max(began + min_interval_secs - idle_since, 0))
+                _sleep(max(began + min_interval_secs - idle_since, 0))
             elif timeout_secs and time.monotonic() - idle_since > timeout_secs:
                 raise UserError(
                     f"{self._run.path} has had no new checkpoint for {timeout_secs:g} s, and its "
                     "run is not over. Check the trainer, or raise --timeout_secs."
                 )
             else:
-                time.sleep(_POLL_SECONDS)
+                _sleep(_POLL_SECONDS)
 
     def _is_last(self, prefix: files.Path) -> bool:
         ends = [self._selector.params_at(prefix).train_steps, self._run.last_step()]
@@ -187,3 +187,8 @@ class ContinuousEvaluator:
             self._sets = {dataset.name: dataset for dataset in opened}
             self._job = EvaluationJob(trained, self._device, self._files, self._dumps)
         return self._job
+
+
+def _sleep(seconds: float) -> None:
+    with terminal.idle():
+        time.sleep(seconds)

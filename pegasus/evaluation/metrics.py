@@ -8,7 +8,7 @@ import collections
 import contextlib
 import functools
 import importlib.metadata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -63,30 +63,22 @@ class _Tokenizer:
 
 
 class TextScorer:
-    def __init__(self, rouge_tokenizer: str) -> None:
+    def __init__(self, tokenizer: str, sentence_end: str) -> None:
+        """Takes a result of `tokenizer_for`, and the param rouge_sentence_end."""
         import sacrebleu
         from rouge_score import rouge_scorer
 
-        self._rouge_tokenizer = rouge_tokenizer
-        self._rouge = {
-            unicode: rouge_scorer.RougeScorer(ROUGE_TYPES, tokenizer=_Tokenizer(unicode))
-            for unicode in (False, True)
-        }
+        self._unicode, self._splits = tokenizer == "unicode", sentence_end == "punctuation"
+        self._rouge = rouge_scorer.RougeScorer(ROUGE_TYPES, tokenizer=_Tokenizer(self._unicode))
         self._bleu = sacrebleu.BLEU(**_BLEU)  # type: ignore[arg-type]
-
-    def uses_unicode(self, target: str) -> bool:
-        """Decides by the reference alone, so that every system is scored on the same terms."""
-        if self._rouge_tokenizer == "auto":
-            return words.non_latin_share(target) >= 0.5
-        return self._rouge_tokenizer == "unicode"
 
     def score(self, document: str, target: str, prediction: str) -> dict[str, float]:
         """Returns the scores in `ORIGINAL` and `ADDED`."""
-        unicode = self.uses_unicode(target)
+        unicode = self._unicode
         scores: dict[str, float] = {"empty-P": float(not prediction.strip())}
-        for kind, rouge in self._rouge[unicode].score(target, prediction).items():
+        for kind, rouge in self._rouge_of(target, prediction).items():
             scores |= {f"{kind}-{part}": value for part, value in zip("PRF", rouge, strict=True)}
-        for kind, rouge in self._rouge[unicode].score(target, lead(document, target)).items():
+        for kind, rouge in self._rouge_of(target, lead(document, target)).items():
             scores[f"lead-{kind}-F"] = rouge.fmeasure
 
         texts = {"T": target, "P": prediction}
@@ -105,15 +97,37 @@ class TextScorer:
             scores[f"{unit}-R"] = scores[f"{unit}-P"] / length if length else 0.0
         return scores
 
+    def _rouge_of(self, *texts: str) -> Any:
+        if self._splits:  # rouge-score ends sentences at line feeds.
+            texts = tuple("\n".join(words.sentences(text)) for text in texts)
+        return self._rouge.score(*texts)
+
+
+# English names and loans come to well under 1% of the words, and Italian's accents to about 3%.
+_LEAST_BEYOND_ASCII = 0.02
+
+
+def tokenizer_for(rouge_tokenizer: str, references: Iterable[str]) -> str:
+    """Resolves auto by the references alone, so that every system is scored on the same terms."""
+    if rouge_tokenizer != "auto":
+        return rouge_tokenizer
+    counts = collections.Counter(w.isascii() for text in references for w in words.words(text))
+    return "unicode" if counts[False] > _LEAST_BEYOND_ASCII * counts.total() else "ascii"
+
 
 def lead(document: str, target: str) -> str:
-    """Returns the baseline summary: as many first sentences as the reference has."""
-    return "\n".join(words.sentences(document)[: max(len(words.sentences(target)), 1)])
+    """Returns the baseline summary: as many first sentences as the reference has.
+
+    They are on lines of their own only if the reference's are, as a model would write them.
+    """
+    first = words.sentences(document)[: max(len(words.sentences(target)), 1)]
+    return ("\n" if "\n" in target.strip() else " ").join(first)
 
 
-def scorer_settings(rouge_tokenizer: str) -> dict[str, Any]:
+def scorer_settings(tokenizer: str, sentence_end: str) -> dict[str, Any]:
+    end = "\n" if sentence_end == "line_feed" else sentence_end
     return {
-        "rouge": {"tokenizer": rouge_tokenizer, "stemmer": "porter", "sentence_end": "\n"},
+        "rouge": {"tokenizer": tokenizer, "stemmer": "porter", "sentence_end": end},
         "bleu": {"average": "examples", **_BLEU},
     }
 

@@ -57,7 +57,7 @@ class ScoreFiles:
     def dumps(
         self, step: int, tag: str, enabled: bool
     ) -> Iterator[Callable[[ScoredExample], None]]:
-        """Yields a function that adds a example. The files appear only if the block succeeds."""
+        """Yields a function that adds an example. The files appear only if the block succeeds."""
         with self.writing(), contextlib.ExitStack() as stack:
             self.directory.mkdir(parents=True, exist_ok=True)
             kinds = ("inputs", "targets", "predictions") if enabled else ()
@@ -106,7 +106,7 @@ class ScoreFiles:
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             if lines.stat().mtime >= checkpoint.stat().mtime:
                 with results.open("rb") as file:
-                    stored = json.load(file)[dataset.name]["settings"]
+                    stored = json.load(file)[dataset.name]
                 return are_comparable(stored, wanted)
         return False
 

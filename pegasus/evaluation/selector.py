@@ -6,14 +6,14 @@ import logging
 import re
 import time
 
-from pegasus import files
+from pegasus import files, terminal
 from pegasus.backend.device import Device
 from pegasus.checkpoints.hub import is_hub_model
 from pegasus.checkpoints.hub.model import HubModel
 from pegasus.checkpoints.loading import TrainedModel, saved_params
 from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.checkpoints.store import find_checkpoint, step_in_name
-from pegasus.errors import UserError
+from pegasus.errors import NotThereYet, UserError
 from pegasus.evaluation import metrics
 from pegasus.params import overrides, registry
 from pegasus.params.config import Config
@@ -69,14 +69,15 @@ class CheckpointSelector:
             try:
                 self.find()
                 return
-            except UserError as error:
+            except NotThereYet as error:
                 if not said:
                     _log.info("Waiting for a checkpoint. %s", error)
                 said = True
-                time.sleep(POLL_SECONDS)
+                with terminal.idle():
+                    time.sleep(POLL_SECONDS)
 
     def params_at(self, place: files.Path | HubModel) -> Params:
-        """Returns the named set, or else the run's own params, with the changes on top."""
+        """Returns the named preset, or else the run's own params, with the changes on top."""
 
         def of_the_run(changes: str) -> Params:
             if isinstance(place, HubModel):
@@ -105,14 +106,14 @@ class CheckpointSelector:
             if (step := re.search(r"-(\d+)-", file.name))
         }
         if not scores:
-            raise UserError(
+            raise NotThereYet(
                 f"--best needs scores, and {directory} has none ({patterns[0]}). Train with "
                 "--eval_every_steps, run evaluate or continuous_eval, or remove --best."
             )
         ranked = sorted(scores, key=lambda step: (-scores[step], step))
         left = [step for step in ranked if run.checkpoints.has(step)]
         if not left:
-            raise UserError(
+            raise NotThereYet(
                 f"Every checkpoint of {run.path} that was scored has been deleted. Remove --best."
             )
         if left[0] != ranked[0]:

@@ -24,10 +24,18 @@ def check(params: Params, vocabulary: Vocabulary) -> None:
 
 
 def warn_of_the_search(params: Params) -> None:
-    if params.beam_size > 1 and (params.beam_start or params.beam_min or params.beam_max > 0):
+    if params.beam_size == 1:
+        return
+    if params.beam_min or params.beam_max > 0:
         _log.warning(
-            "This format has no beam_start, beam_min or beam_max, so some of its beams will differ "
-            "from those of `summarize`. Set beam_start=0 to evaluate what it does."
+            "The export cannot hold beam_min or beam_max, so its summaries may be shorter or "
+            "longer than here. It does hold min_decode_len and max_decode_len."
+        )
+    if params.beam_start:
+        _log.info(
+            "Beam search in this format weighs a summary's length a little differently, so a few "
+            "summaries may differ from those of `pegasus summarize`. To score the export's own, "
+            "run `pegasus evaluate` with --param_overrides=beam_start=0."
         )
 
 

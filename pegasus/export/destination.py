@@ -7,10 +7,10 @@ import os
 import pathlib
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from pegasus import files
+from pegasus import files, terminal
 from pegasus.checkpoints.hub.model import EXPORT_RECORD, EXPORT_VERSION, GENERATION_PARAMS, RECORDED
 from pegasus.checkpoints.loading import TrainedModel
 from pegasus.errors import UserError
@@ -27,9 +27,9 @@ _UPLOAD_BYTES = 2**26  # gcsfs makes a request of each write.
 class Destination:
     """An export's directory. It replaces only an earlier export to which nothing was added."""
 
-    def __init__(self, path: files.Path, flag: str) -> None:
+    def __init__(self, path: files.Path, flag: str, in_use: Sequence[files.Path] = ()) -> None:
         self.path = path if files.is_remote(path) else files.Path(os.path.realpath(path))
-        self._flag = flag
+        self._flag, self._in_use = flag, in_use
 
     def check(self) -> None:
         files.check_name(self.path)
@@ -40,6 +40,11 @@ class Destination:
                 raise UserError(
                     f"{self.path} holds {others[0]}, which is not of an export. Move that away, "
                     f"or choose another {self._flag}."
+                )
+            if any(files.is_among(file, self._in_use) for file in files.under(self.path)):
+                raise UserError(
+                    f"{self.path} holds a file that this command or its run uses. Choose another "
+                    f"{self._flag}."
                 )
             if str(self.path) == os.getcwd() or os.path.ismount(self.path):
                 raise UserError(
@@ -135,7 +140,7 @@ def export(trained: TrainedModel, name: str, destination: Destination) -> None:
         "weights": "averaged" if trained.averaged else "live",
         "params": _of_its_use(trained.params),
     }
-    with destination.replacing(record) as directory:
+    with terminal.busy(f"writing {destination.path}"), destination.replacing(record) as directory:
         writer.write(trained, directory, name)
     _log.info("Exported %s to %s, as %s.", trained, destination.path, name)
 

@@ -36,6 +36,7 @@ def _of_size(hidden_size: int, layers: int, learning_rate: float, num_epochs: in
         warmup_ratio=0.05,
         eval_every_ratio=0.1,
         batch_size=16,
+        rouge_sentence_end="punctuation",
     )
 
 
@@ -78,6 +79,7 @@ _register(
         batch_size=32,
         learning_rate=0.01,
         warmup_ratio=0.05,
+        rouge_sentence_end="punctuation",
     ),
 )
 

@@ -63,7 +63,7 @@ class Config:
     def resolve(self, make: Callable[[str], Params], param_overrides: str | None) -> Params:
         """Returns the params: the base that `make` builds, then this config, then the overrides."""
         top = overrides.parse(param_overrides or "")
-        # The set's function sees all that does not differ between training and evaluation.
+        # The preset's function sees all that does not differ between training and evaluation.
         plain = {
             k: v
             for k, v in self.train.items()

@@ -10,7 +10,7 @@ import numbers
 import operator
 import os
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from pegasus.errors import UserError, require_at_least
 
@@ -43,17 +43,22 @@ def param(
     above: float | None = None,
     at_most: float | None = None,
     below: float | None = None,
+    limit: int | None = None,
     choices: tuple[str, ...] = (),
     free: bool = False,
     of: str = "",
 ) -> Any:
     """Declares a param of the same type as `default`.
 
-    A resume may change a `free` one. `of` names the one built-in model that reads it.
+    The bounds say which values have a meaning. `limit` is a size far above real use, which stops a
+    slip of the finger early; by default it is a million. A resume may change a `free` one.
+    `of` names the one built-in model that reads it.
     """
     limits = {"at least": at_least, "above": above, "at most": at_most, "below": below}
+    is_unbounded = type(default) in (int, float) and at_most is None and below is None
     metadata = {
         "use": use,
+        "limit": limit or (10**6 if is_unbounded else None),
         "meaning": meaning,
         "bounds": {name: limit for name, limit in limits.items() if limit is not None},
         "choices": choices,
@@ -65,7 +70,7 @@ def param(
 
 def derived(name: str, default: Any, **metadata: Any) -> dataclasses.Field[Any]:
     """Declares a param that is not an attribute of the class."""
-    plain = param("shared", default, "").metadata
+    plain = param("shared", "", "").metadata
     field: dataclasses.Field[Any] = dataclasses.field(default=default, metadata=plain | metadata)
     field.name = name
     return field
@@ -75,12 +80,16 @@ def wrong_type(field: dataclasses.Field[Any], value: object) -> UserError:
     return UserError(f"{field.name} must be {_TYPE_NAMES[type(field.default)]}, not {value!r}.")
 
 
-def checked(field: dataclasses.Field[Any], value: Any) -> Value:
+def checked(field: dataclasses.Field[Any], value: Any, is_saved: bool = False) -> Value:
+    """A value that a run has saved need not be within the limit, so that every run opens."""
     kind: type = type(field.default)
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if not isinstance(value, _ACCEPTED[kind]) or (isinstance(value, bool) and kind is not bool):
         raise wrong_type(field, value)
+    limit = None if is_saved else field.metadata["limit"]
+    if limit and limit < abs(cast(float, value)) < math.inf:
+        raise UserError(f"{field.name}={value} is beyond its limit of {limit:,}. Check the value.")
     typed: Value = kind(value)
     if isinstance(typed, float) and not math.isfinite(typed):
         raise wrong_type(field, typed)

@@ -1,6 +1,8 @@
 """Reads `name=value,name=value` and applies it to a preset."""
 
 import dataclasses
+import numbers
+import os
 import re
 from collections.abc import Container, Mapping
 from typing import Any, TypeVar
@@ -49,6 +51,20 @@ def parse(overrides: str) -> dict[str, str]:
 def join(values: Mapping[str, Value]) -> str:
     """Undoes `parse`."""
     return ",".join(f"{name}={spell(value)}" for name, value in values.items())
+
+
+def as_text(overrides: object) -> str:
+    """Takes overrides as Python callers give them: as text, as a dict, or None."""
+    if isinstance(overrides, str | None):
+        return overrides or ""
+    if not isinstance(overrides, Mapping):
+        raise UserError(f"The param overrides must be text or a dict, not {overrides!r:.40}.")
+    texts: dict[str, Any] = {}
+    for name, value in overrides.items():
+        if not isinstance(value, str | numbers.Real | os.PathLike):
+            raise UserError(f"{name} must be text, a number, or true or false, not {value!r:.40}.")
+        texts[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
+    return join(texts)
 
 
 def apply(params: AnyParams, overrides: str | None) -> AnyParams:

@@ -1,6 +1,6 @@
 """Where users register presets, data sets, models, schedules and callbacks."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from pegasus.errors import UserError, suggest
 from pegasus.params import all_params, extensions, overrides  # noqa: F401
@@ -49,7 +49,9 @@ def get_params(name: str) -> ParamsFunction:
         )
     entry = extensions.PRESETS.find(name)
 
-    def with_own_params(param_overrides: str | None = None) -> Params:
+    def with_own_params(param_overrides: str | Mapping[str, object] | None = None) -> Params:
+        if param_overrides is not None:
+            param_overrides = overrides.as_text(param_overrides)
         own = entry.defaults | overrides.values(Params(), param_overrides, only=entry.defaults)
         with extensions.blamed(f'The preset "{name}"'):
             params = entry.given(own)(param_overrides)

@@ -7,7 +7,7 @@ from typing import Any
 
 from pegasus import redaction
 from pegasus.errors import UserError
-from pegasus.params import overrides
+from pegasus.params import fields, overrides
 from pegasus.params.extensions import DATASETS
 from pegasus.params.schema import ARCHITECTURE, INPUT_FORM, Params, PretrainParams
 
@@ -37,7 +37,9 @@ def restored(values: Mapping[str, Any]) -> Params:
         if "." in name and not params.has(name):
             vars(params)[name] = value  # A run can be used without its schedule's or data's module.
         else:
-            setattr(params, name, value)
+            vars(params)[name] = fields.checked(params.field(name), value, is_saved=True)
+    if "rouge_sentence_end" not in values and params.encoder_type == "sentencepiece":
+        params.rouge_sentence_end = "punctuation"  # This model cannot write a line feed.
     params.forget_assignments()
     return params
 

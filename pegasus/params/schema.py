@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 from pegasus.errors import UserError, suggest
-from pegasus.params import extensions, fields
+from pegasus.params import extensions, fields, transformers_names
 from pegasus.params.extensions import EVALUATION_PREFIX
 from pegasus.params.fields import param
 
@@ -18,6 +18,7 @@ MOST_TASKS = 55  # Their ids are 50 to 104.
 BUILT_IN_MODELS = frozenset({"transformer", "t5"})
 # They change no weight's shape, but a model does badly on inputs unlike those it was trained on.
 INPUT_FORM = ("encoder_type", "input_prefix", "length_bucket_size", "add_task_id")
+_ANY = 10**18  # The limit of a count that costs nothing, and that may stand for "no end".
 _ASSIGNED = "_assigned"
 _OPTIMIZERS_OWN = {
     "adamw": ("adam_beta1", "adam_beta2", "adam_epsilon"),
@@ -41,16 +42,33 @@ class Params:
     dev_share: float = param(
         "shared", 0.05, "The share to hold out if dev_pattern is empty.", at_least=0, below=1
     )
+    dev_group_field: str = param(
+        "shared", "", "Rows with the same value in this column are held out together."
+    )
     input_field: str = param("shared", "", "The column of the inputs. If empty: a well-known name.")
+    input_template: str = param(
+        "shared", "", "Makes an input of several columns, as in {query} {turns.content}."
+    )
     target_field: str = param("shared", "", "The column of the targets.")
+    target_lists: str = param(
+        "shared",
+        "auto",
+        "A target that is a list holds sentences to join, or references of which the first is "
+        "used. auto joins them, with a warning.",
+        choices=("auto", "sentences", "references"),
+    )
     text_encoding: str = param(
         "shared", "", "The encoding of files that are not Unicode. If empty: Windows-1252."
     )
     max_bad_records: int = param(
-        "shared", 0, "Malformed records that a pattern may skip.", at_least=0, free=True
+        "shared", 0, "Malformed records that a pattern may skip.", at_least=0, free=True, limit=_ANY
     )
-    max_input_len: int = param("either", 512, "Inputs are cut to this many ids.", at_least=1)
-    max_target_len: int = param("either", 64, "Targets are cut to this many ids.", at_least=1)
+    max_input_len: int = param(
+        "either", 512, "Inputs are cut to this many ids.", at_least=1, limit=2**20
+    )
+    max_target_len: int = param(
+        "either", 64, "Targets are cut to this many ids.", at_least=1, limit=2**20
+    )
     length_bucket_size: int = param(
         "shared",
         0,
@@ -83,16 +101,21 @@ class Params:
         0,
         "Rows of the embedding. If 0: the vocabulary's pieces plus 103.",
         at_least=0,
+        limit=10**7,
     )
 
     model_name: str = param("architecture", "transformer", "transformer, t5 or your own.")
-    hidden_size: int = param("architecture", 1024, "Width of the model.", at_least=2)
+    hidden_size: int = param("architecture", 1024, "Width of the model.", at_least=2, limit=2**16)
     filter_size: int = param(
-        "architecture", 4096, "Width inside the feed-forward layers.", at_least=1
+        "architecture", 4096, "Width inside the feed-forward layers.", at_least=1, limit=2**18
     )
-    num_heads: int = param("architecture", 16, "Attention heads.", at_least=1)
-    num_encoder_layers: int = param("architecture", 16, "Depth of the encoder.", at_least=1)
-    num_decoder_layers: int = param("architecture", 16, "Depth of the decoder.", at_least=1)
+    num_heads: int = param("architecture", 16, "Attention heads.", at_least=1, limit=1024)
+    num_encoder_layers: int = param(
+        "architecture", 16, "Depth of the encoder.", at_least=1, limit=1024
+    )
+    num_decoder_layers: int = param(
+        "architecture", 16, "Depth of the decoder.", at_least=1, limit=1024
+    )
     activation: str = param(
         "architecture",
         "relu",
@@ -119,6 +142,7 @@ class Params:
         "Above 0, this many position embeddings are learned, which limits all lengths.",
         at_least=0,
         of="transformer",
+        limit=2**20,
     )
     decoder_start: str = param(
         "architecture",
@@ -132,21 +156,36 @@ class Params:
     )
 
     head_size: int = param(
-        "architecture", 0, "Width of a head. If 0: hidden_size / num_heads.", at_least=0, of="t5"
+        "architecture",
+        0,
+        "Width of a head. If 0: hidden_size / num_heads.",
+        at_least=0,
+        of="t5",
+        limit=2**16,
     )
     gated_ffn: bool = param("architecture", False, "Feed-forward layers have a gate.", of="t5")
     tie_embeddings: bool = param(
         "architecture", True, "The embedding is also the output projection.", of="t5"
     )
     relative_buckets: int = param(
-        "architecture", 32, "Buckets of the relative position bias.", at_least=4, of="t5"
+        "architecture",
+        32,
+        "Buckets of the relative position bias.",
+        at_least=4,
+        of="t5",
+        limit=2**16,
     )
     relative_max_distance: int = param(
         "architecture", 128, "Longer distances share the last bucket.", at_most=10**6, of="t5"
     )
 
     train_steps: int = param(
-        "training", 0, "Length of the run in steps. Turns num_epochs off.", at_least=0, free=True
+        "training",
+        0,
+        "Length of the run in steps. Turns num_epochs off.",
+        at_least=0,
+        free=True,
+        limit=_ANY,
     )
     num_epochs: float = param(
         "training",
@@ -154,8 +193,11 @@ class Params:
         "Length of the run in passes over the data. Turns train_steps off.",
         at_least=0,
         free=True,
+        limit=10**9,
     )
-    batch_size: int = param("either", 8, "Examples for each shard in each step.", at_least=1)
+    batch_size: int = param(
+        "either", 8, "Examples for each shard in each step.", at_least=1, limit=2**16
+    )
     learning_rate: float = param(
         "training", 1e-4, "Peak rate; see adafactor_relative_rate.", at_least=0
     )
@@ -186,7 +228,11 @@ class Params:
         "training", 0.0, "Each step shrinks matrices by this times the rate.", at_least=0
     )
     max_gradient_norm: float = param(
-        "training", 0.0, "Above 0, the gradient is clipped to this global norm.", at_least=0
+        "training",
+        0.0,
+        "Above 0, the gradient is clipped to this global norm.",
+        at_least=0,
+        limit=_ANY,
     )
     dropout: float = param("training", 0.1, "Dropout rate.", at_least=0, below=1)
     attention_dropout: float = param(
@@ -216,6 +262,7 @@ class Params:
         "Above 0, a device holds at most this many full-length examples at a time.",
         at_least=0,
         free=True,
+        limit=2**16,
     )
     use_bfloat16: bool = param(
         "training", False, "Train with matrix products in bfloat16.", free=True
@@ -241,12 +288,12 @@ class Params:
         at_least=0,
         below=MOST_TASKS,
     )
-    max_decode_len: int = param("evaluation", 64, "Most ids in a summary.", at_least=1)
+    max_decode_len: int = param("evaluation", 64, "Most ids in a summary.", at_least=1, limit=2**20)
     min_decode_len: int = param(
-        "evaluation", 0, "Fewest ids in a summary, before its EOS.", at_least=0
+        "evaluation", 0, "Fewest ids in a summary, before its EOS.", at_least=0, limit=2**16
     )
     no_repeat_ngram_size: int = param(
-        "evaluation", 0, "Above 0, no run of this many ids repeats.", at_least=0
+        "evaluation", 0, "Above 0, no run of this many ids repeats.", at_least=0, limit=1024
     )
     bucket_decode_len: int = param(
         "evaluation",
@@ -254,9 +301,11 @@ class Params:
         "With length_bucket_size, the length to ask for. If 0: half of max_target_len.",
         at_least=0,
     )
-    beam_size: int = param("evaluation", 1, "Beams; 1 is greedy.", at_least=1)
+    beam_size: int = param("evaluation", 1, "Beams; 1 is greedy.", at_least=1, limit=256)
     beam_start: int = param("evaluation", 5, "Offset in the beam's length penalty.", at_least=0)
-    beam_alpha: float = param("evaluation", 0.8, "Exponent of the beam's length penalty.")
+    beam_alpha: float = param(
+        "evaluation", 0.8, "Exponent of the beam's length penalty.", limit=100
+    )
     beam_min: int = param("evaluation", 0, "Beams shorter than this are penalised.", at_least=0)
     beam_max: int = param(
         "evaluation", -1, "Above 0, beams longer than this are penalised.", at_least=-1
@@ -273,7 +322,7 @@ class Params:
     )
 
     eval_max_predictions: int = param(
-        "evaluation", 1000, "Above 0, most examples to score.", at_least=-1
+        "evaluation", 1000, "Above 0, most examples to score.", at_least=-1, limit=_ANY
     )
     eval_every_ratio: float = param(
         "evaluation",
@@ -285,8 +334,14 @@ class Params:
     rouge_tokenizer: str = param(
         "evaluation",
         "auto",
-        "How ROUGE finds words. auto chooses by each reference's script.",
+        "How ROUGE finds words. auto chooses for each set, by its references.",
         choices=("auto", "ascii", "unicode"),
+    )
+    rouge_sentence_end: str = param(
+        "evaluation",
+        "line_feed",
+        "Where ROUGE-Lsum ends a sentence. Only the original's presets keep line_feed.",
+        choices=("line_feed", "punctuation"),
     )
 
     def __post_init__(self) -> None:
@@ -325,6 +380,8 @@ class Params:
             return known[name]
         if name.startswith(EVALUATION_PREFIX) and name.partition(".")[2] in known:
             raise UserError(f"{name} cannot differ from training's. Set {name.partition('.')[2]}.")
+        if advice := transformers_names.advice(name.removeprefix(EVALUATION_PREFIX)):
+            raise UserError(f'There is no param "{name}". {advice}')
         module = " For a module's own, pass --import_modules." * ("." in name)
         raise UserError(f'There is no param "{name}". {suggest(name, [*known, *aliases])}{module}')
 
@@ -421,7 +478,7 @@ class Params:
                     raise UserError(f"{min(idle)} would do nothing. Set {choice}={name}.")
         for optimizer, names in _OPTIMIZERS_OWN.items():
             for name in names if self.optimizer_name != optimizer else ():
-                # A set may bring one, and still be used with the other optimizer.
+                # A preset may bring one, and still be used with the other optimizer.
                 if name in self.assigned and getattr(self, name) != self.field(name).default:
                     raise UserError(
                         f"{name} would do nothing. Set optimizer_name={optimizer}, or remove it."
@@ -433,6 +490,13 @@ class Params:
                 f"text_encoding={self.text_encoding} is not known. Use a name such as cp1251, "
                 "shift_jis or mac_roman."
             ) from None
+        if self.input_template and self.input_field:
+            raise UserError("input_field and input_template both name the input. Keep one.")
+        if "dev_group_field" in self.assigned and self.dev_group_field and not self.held_out_share:
+            raise UserError(
+                "dev_group_field would do nothing, since nothing is held out. Remove it, or train "
+                "without a dev_pattern and with dev_share above 0."
+            )
         if self.task_id and not self.add_task_id:
             raise UserError("task_id is for a model with add_task_id=true. Remove it.")
         if self.bucket_decode_len and not self.length_bucket_size:
@@ -501,7 +565,7 @@ class PretrainParams(Params):
     """Adds the params of gap-sentence pre-training."""
 
     max_total_words: int = param(
-        "shared", 0, "Above 0, documents are cut to this many words.", at_least=0
+        "shared", 0, "Above 0, documents are cut to this many words.", at_least=0, limit=_ANY
     )
     pretrain_target_filter_min: int = param(
         "shared", 0, "Skip documents whose target has at most this many ids.", at_least=0
@@ -525,7 +589,7 @@ class PretrainParams(Params):
     parser_mask_sentence_by_intact_prob: float = _share(0.1, "Chance that it stays in the input.")
     parser_mask_sentence_by_remove_prob: float = _share(0.0, "Chance that it is deleted.")
     parser_rouge_ngrams_size: int = param(
-        "shared", 1, "N-gram length for sentence scores.", at_least=1
+        "shared", 1, "N-gram length for sentence scores.", at_least=1, limit=100
     )
     parser_rouge_metric_type: str = param(
         "shared", "F", "The sentence score.", choices=("F", "precision", "recall")

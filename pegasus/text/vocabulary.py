@@ -5,6 +5,8 @@ import functools
 import io
 import itertools
 import re
+import tempfile
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
@@ -13,6 +15,7 @@ import sentencepiece
 from pegasus import files
 from pegasus.errors import UserError
 from pegasus.params.schema import Params
+from pegasus.protos import Field, message_class
 from pegasus.text import words
 
 NEWLINE = "<n>"
@@ -119,6 +122,12 @@ class Vocabulary:
             return ids[:max_len]
         return [*ids[: max_len - 1], self.eos_id]
 
+    def can_write(self, character: str) -> bool:
+        """Tells whether a summary can hold the character. Spaces and invisible ones always pass."""
+        if character != "\n" and unicodedata.category(character)[0] in "CZ":
+            return True
+        return character in self.decode(self.encode(f"a{character}a", _MARGIN_PIECES))
+
     def word_spans(self, ids: Sequence[int]) -> list[list[int]]:
         """Returns where each word starts and ends. Reserved ids belong to none."""
         spans: list[list[int]] = []
@@ -213,6 +222,7 @@ class InputPrefix:
 
 _SAMPLE_CHARACTERS_A_PIECE = 1000
 _LEAST_SAMPLE, _MOST_SAMPLE = 10_000_000, 100_000_000
+_LEAST_FOR_BYTES = 1000  # They take 256 pieces.
 # So that a few huge documents cannot fill the sample.
 _CHARACTERS_OF_A_TEXT = 20_000
 # SentencePiece skips longer lines without a word, so they are cut, at a space if there is one.
@@ -227,23 +237,11 @@ def train_vocabulary(texts: Iterable[str], max_pieces: int, encoder_type: str) -
     lines = dict.fromkeys(_sample_lines(texts, newline_text(encoder_type), size))
     if not lines:
         raise UserError("The training data holds no text to learn a vocabulary from. Check it.")
-    model = io.BytesIO()
     try:
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(lines),
-            model_writer=model,
-            vocab_size=max_pieces,
-            hard_vocab_limit=False,
-            pad_id=Vocabulary.pad_id,
-            eos_id=Vocabulary.eos_id,
-            unk_id=2,
-            bos_id=-1,
-            user_defined_symbols=[NEWLINE],
-            character_coverage=0.99995,
-            max_sentence_length=4 * _LINE_CHARACTERS,
-            num_threads=8,  # Fixed, because the result depends on it.
-            minloglevel=2,
-        )
+        try:
+            model = _trained(lines, max_pieces, with_bytes=max_pieces >= _LEAST_FOR_BYTES)
+        except RuntimeError:  # The characters alone may still fit.
+            model = _trained(lines, max_pieces, with_bytes=False)
     except (RuntimeError, ValueError) as error:
         if needed := re.search(r"smaller than required_chars\. \d+ vs (\d+)", str(error)):
             raise UserError(
@@ -253,7 +251,40 @@ def train_vocabulary(texts: Iterable[str], max_pieces: int, encoder_type: str) -
         raise UserError(
             f"SentencePiece cannot learn from the training data ({error}). Set vocab_filename."
         ) from None
-    return Vocabulary(model.getvalue(), encoder_type)
+    return Vocabulary(model, encoder_type)
+
+
+def _trained(lines: Iterable[str], max_pieces: int, with_bytes: bool) -> bytes:
+    """With bytes, a character that has no piece is spelled out in UTF-8, and so is not lost."""
+    written = io.BytesIO()
+    # SentencePiece's own rules would turn 10⁶ into 106. These turn tab, LF and CR into spaces.
+    with tempfile.NamedTemporaryFile("w") as rules:
+        print("9\t20\nA\t20\nD\t20", file=rules, flush=True)
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(lines),
+            model_writer=written,
+            vocab_size=max_pieces,
+            hard_vocab_limit=False,
+            pad_id=Vocabulary.pad_id,
+            eos_id=Vocabulary.eos_id,
+            unk_id=2,
+            bos_id=-1,
+            user_defined_symbols=[NEWLINE],
+            normalization_rule_tsv=rules.name,
+            byte_fallback=with_bytes,
+            character_coverage=0.99995,
+            max_sentence_length=4 * _LINE_CHARACTERS,
+            num_threads=8,  # Fixed, because the result depends on it.
+            minloglevel=2,
+        )
+    # Without that file's name, the same texts always give the same bytes.
+    messages = {
+        "Model": [Field("normalizer_spec", 3, "Normalizer")],
+        "Normalizer": [Field("normalization_rule_tsv", 6, "string")],
+    }
+    model = message_class("Model", messages).FromString(written.getvalue())
+    model.normalizer_spec.ClearField("normalization_rule_tsv")
+    return bytes(model.SerializeToString())
 
 
 def _sample_lines(texts: Iterable[str], newline: str, size: int) -> Iterator[str]:

@@ -26,7 +26,10 @@ _log = logging.getLogger(__name__)
 _WARM_START_WARMUP_STEPS = 10_000
 # AdamW's rate is absolute, and the presets' rates are meant for Adafactor.
 _HIGH_ADAMW_RATE = 3e-3
-_DATA_PARAMS = {"train_pattern", "input_field", "target_field", "text_encoding", "dev_share"}
+_DATA_PARAMS = {
+    *("train_pattern", "input_field", "input_template", "target_field", "target_lists"),
+    *("text_encoding", "dev_share", "dev_group_field"),
+}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,7 +7,7 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 
-from pegasus import files
+from pegasus import files, terminal
 from pegasus.backend.engines import open_device
 from pegasus.backend.loop import Loop
 from pegasus.checkpoints.loading import InitialCheckpoint, ResumeState, find_vocabulary
@@ -49,24 +49,30 @@ class Trainer:
         self._registered = _make_callbacks(options.callbacks, params)
         self.run = RunDirectory(files.user_path(options.model_dir))
         self.device = open_device(options.device, join_hosts=True)
-        for name in options.exports.export_format if self.device.hosts.is_chief else ():
-            load_writer(name)  # A library that is missing is reported before any work.
+        with self.device.hosts.together():
+            for name in options.exports.export_format if self.device.hosts.is_chief else ():
+                load_writer(name)  # A library that is missing is reported before any work.
         self._sources: dict[str, Source] = {}
         self._validation_sets: ValidationSets | None = None
         self._state: TrainState | None = None
 
     def train(self, input_fn: InputFn, segment_ends: list[int]) -> None:
         hosts, log, signal = self.device.hosts, LogFile(), StopSignal()
-        with lock_run(self.run) if hosts.is_chief else contextlib.nullcontext(), log.listening():
-            initial, resume = find_start(self.run, self._options)
-            context, input_fn = self._plan(input_fn, segment_ends, initial, resume)
-            check_resume(context.plan, self._options, self.run)
-            self._add_callbacks(context, self._sources[input_fn.pattern], log, signal)
+        with contextlib.ExitStack() as stack:
+            with hosts.together():
+                if hosts.is_chief:
+                    stack.enter_context(lock_run(self.run))
+                stack.enter_context(log.listening())
+                initial, resume = find_start(self.run, self._options)
+                context, input_fn = self._plan(input_fn, segment_ends, initial, resume)
+                check_resume(context.plan, self._options, self.run)
+                self._add_callbacks(context, self._sources[input_fn.pattern], log, signal)
             self._check_that_hosts_agree(context)
             try:
                 # Registered callbacks come first here, so that they miss none of the events.
-                context.notify_registered("on_train_begin")
-                context.notify_built_in("on_train_begin")
+                with hosts.together():
+                    context.notify_registered("on_train_begin")
+                    context.notify_built_in("on_train_begin")
                 if context.step >= context.plan.end:
                     _log.info(
                         f"%s is at step {context.step} already: nothing to do.", self.run.path
@@ -74,12 +80,15 @@ class Trainer:
                 elif not hosts.any(context.should_stop):
                     self._announce(context.plan, input_fn)
                     with self.device.failures_explained(_MEMORY_FIX):
+                        with hosts.together():
+                            context.get_vocabulary()
+                            self._check_new_data(context, input_fn)
                         context.state = self._build_state(context, initial)
-                        self._check_new_data(context, input_fn)
                         self._take_steps(context, input_fn, signal)
                     self._state = context.state
+                with hosts.together():
+                    context.notify("on_train_end")
                 hosts.part()
-                context.notify("on_train_end")
             except BaseException as error:
                 try:
                     context.notify("on_exception", error)
@@ -107,28 +116,41 @@ class Trainer:
 
     def _take_steps(self, context: RunContext, input_fn: InputFn, signal: StopSignal) -> None:
         assert context.state
-        state, hosts, interrupted = context.state, self.device.hosts, False
+        state, hosts = context.state, self.device.hosts
         with self._input(context, input_fn) as (prefetcher, loop):
             # The signal is held until the callbacks are left, so that it cuts no save short.
             with signal, contextlib.ExitStack() as callbacks:
                 for callback in context.built_in:
-                    callbacks.enter_context(callback.around_loop(context))
+                    # Saving speaks to the other hosts itself.
+                    with (
+                        contextlib.nullcontext()
+                        if isinstance(callback, Saving)
+                        else hosts.together()
+                    ):
+                        callbacks.enter_context(callback.around_loop(context))
                 # One of several hosts cannot leave while it waits, since the others would not.
-                for call in prefetcher.calls(gives_up=lambda: bool(signal) and len(hosts) == 1):
-                    context.notify("on_step_begin")
+                calls = prefetcher.calls(gives_up=lambda: bool(signal) and len(hosts) == 1)
+                while True:
+                    with hosts.together():
+                        if call := next(calls, None):
+                            context.notify("on_step_begin")
+                    if not call:
+                        break
+                    context.is_stepping = True
                     outcome = loop.run(
                         call.batches, state.step, context.on_progress, signal.__bool__
                     )
                     state.step += outcome.steps
                     state.examples_seen = call.positions[outcome.steps - 1]
-                    context.last_steps = call, outcome
-                    context.notify("on_step_end")
-                    if interrupted := hosts.any(bool(signal)):
+                    context.last_steps, context.is_stepping = (call, outcome), False
+                    with hosts.together():
+                        context.notify("on_step_end")
+                    if signal.agree(hosts):
                         break
                     if hosts.any(context.should_stop):
                         context.request_stop()  # For the hosts that did not know yet.
                         break
-            if interrupted or signal:
+            if signal.agree(hosts):
                 if context.saved_step is not None:
                     _log.info("Stopped at step %d. Run the same command to go on.", state.step)
                 hosts.part()
@@ -199,7 +221,8 @@ class Trainer:
             params,
             context.plan.global_batch_size,
         )
-        state = TrainState(step, self.device, initial, resume)
+        with terminal.busy("building the model"):
+            state = TrainState(step, self.device, initial, resume)
         if initial and not initial.saved_params:
             _log.info("Taking num_heads=%d on trust: it was not recorded.", params.num_heads)
         if resume:
@@ -220,22 +243,26 @@ class Trainer:
         options, callbacks = context.options, [*context.built_in, *context.registered.values()]
 
         def call_end(step: int, segment_end: int) -> int:
-            most = 1 if options.eager else options.device.iterations_per_loop
+            # The first step is taken alone, so that its loss is shown without a wait.
+            is_alone = options.eager or step == plan.first_step
+            most = 1 if is_alone else options.device.iterations_per_loop
             return int(min(segment_end, step + most, *(c.next_pause(step) for c in callbacks)))
 
         encoder = ExampleEncoder.from_params(input_fn.params, context.get_vocabulary())
         source = self._sources[input_fn.pattern]
         with ExampleReader(source, encoder, input_fn.parallelism) as reader:
             # The sample is from the start of the data, so that a resume finds the same shape.
-            layout = device.layout(input_fn.params, reader.shuffled(seed, 0), device.replicas)
+            with device.hosts.together():
+                layout = device.layout(input_fn.params, reader.shuffled(seed, 0), device.replicas)
             examples = reader.with_positions(seed, state.examples_seen)
             size, replicas = plan.global_batch_size, device.replicas
             steps = packed_steps(examples, size, layout, replicas, state.model)
             pauses = state.step, plan.segment_ends, call_end
             with Prefetcher(steps, *pauses, plan.schedule, device.own_replicas) as prefetcher:
-                with failures_blamed(plan.params):
+                with failures_blamed(plan.params), terminal.busy("compiling the training step"):
                     loop = state.loop(layout, options.eager)
-                prefetcher.wait()
+                with device.hosts.together():
+                    prefetcher.wait()
                 yield prefetcher, loop
 
     def _check_that_hosts_agree(self, context: RunContext) -> None:

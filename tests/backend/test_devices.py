@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import sys
 import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -11,7 +13,9 @@ from pegasus.backend import engines, tf
 from pegasus.backend.device import DevicePool, Hosts
 from pegasus.backend.options import DeviceOptions
 from pegasus.backend.tensorflow import device as of_tensorflow
-from pegasus.errors import UserError
+from pegasus.backend.tensorflow import without_grappler
+from pegasus.errors import LostContact, UserError
+from tests import support
 
 
 @pytest.fixture
@@ -124,3 +128,51 @@ def test_threads_for_each_op(monkeypatch, cores, options, variable, threads):
     monkeypatch.setattr(tf.config.threading, "set_intra_op_parallelism_threads", told.append)
     of_tensorflow._configure_local(DeviceOptions(**options), 1)
     assert told == threads
+
+
+@pytest.mark.parametrize(("kind", "way"), [("GPU", "NCCL"), ("CPU", "AUTO")])
+def test_hosts_with_gpus_use_nccl(monkeypatch, kind, way):
+    monkeypatch.setattr(of_tensorflow, "_meet", lambda *_: None)
+    monkeypatch.setattr(tf.distribute, "MultiWorkerMirroredStrategy", dict)
+    options = of_tensorflow._join.__wrapped__(Hosts(), kind, 1)
+    assert options["communication_options"].implementation.name == way
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("CUDNN_STATUS_INTERNAL_ERROR", "A GPU has failed"), ("Socket closed", "Lost contact")],
+)
+def test_an_error_among_several_hosts_keeps_its_text(text, cause):
+    with pytest.raises(LostContact, match=f"{cause}.*{text}"), of_tensorflow._lost_hosts_reported():
+        raise tf.errors.UnknownError(None, None, text)
+
+
+def test_grappler_is_off_only_for_the_thread_that_asks():
+    from tensorflow.python.eager import context  # noqa: TID251
+
+    def is_off():
+        config = context.context().function_call_options.config_proto_serialized
+        rewrites = tf.compat.v1.ConfigProto.FromString(config).graph_options.rewrite_options
+        return rewrites.disable_meta_optimizer
+
+    with without_grappler(), ThreadPoolExecutor(1) as other:
+        assert (is_off(), other.submit(is_off).result()) == (True, False)
+    assert not is_off()
+
+
+ABORTS = """
+import os, resource
+from pegasus.backend.tensorflow import quietly
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+with quietly():
+    os.write(2, b"Mere noise.")
+with quietly():
+    os.write(2, b"The chip is on fire.")
+    os.abort()
+"""
+
+
+@pytest.mark.long
+def test_an_abort_while_a_device_starts_leaves_its_message():
+    result = support.run(sys.executable, "-c", ABORTS)
+    assert (result.returncode, result.stderr) == (-6, "The chip is on fire.")

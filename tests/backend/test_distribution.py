@@ -148,7 +148,7 @@ def test_two_hosts_survive_a_kill_and_give_what_one_does(tmp_path, one_device):
         worker.kill()
         (status, _), (log, _) = finished([chief, worker])
     assert status == 1
-    assert "Error: Lost contact with another host" in log
+    assert re.search(r"Error: Lost contact with another host \(\w+Error: \S", log)
     assert "Traceback" not in log
 
     (tmp_path / "checkpoint").write_text(
@@ -172,7 +172,7 @@ def test_a_signal_to_one_host_stops_all_at_one_saved_step(tmp_path):
         support.read_until(worker, "step 3/")
         worker.send_signal(signal.SIGTERM)
         statuses, logs = finished([chief, worker])
-    assert statuses == [130, 143], logs
+    assert statuses == [143, 143], logs
     assert support.saved_steps(tmp_path) == [0, metrics(tmp_path)[-1]["step"]]
 
 
@@ -185,7 +185,7 @@ def test_a_preemption_during_an_evaluation_is_no_failure(tmp_path):
         for host in hosts:
             host.terminate()
         statuses, logs = finished(hosts)
-    assert set(statuses) <= {130, 143}, logs
+    assert statuses == [143, 143], logs
     assert support.saved_steps(tmp_path) == [0, 2]
     assert not (tmp_path / "evaluations.jsonl").exists()
 
@@ -201,6 +201,26 @@ def test_hosts_that_differ_are_refused(tmp_path, directory, values, message):
     assert statuses == [2, 2], logs
     assert all(f"differ in {message}" in log for log in logs)
     assert not list(tmp_path.glob("*/metrics.jsonl"))
+
+
+@pytest.mark.long
+def test_a_mistake_that_one_host_meets_ends_all_alike(tmp_path):
+    own = [*flags(tmp_path / "a", 2, dev_pattern="missing.csv"), "--eval_every_steps=5"]
+    with two_hosts(own, own) as hosts:
+        statuses, logs = finished(hosts)
+    assert statuses == [2, 2], logs
+    assert 'No file matches "missing.csv"' in logs[0]
+    assert "has stopped. Its log says why." in logs[1]
+
+    data = tmp_path / "data.jsonl"
+    data.write_bytes((support.REFERENCE / "dev.jsonl").read_bytes())
+    chiefs = flags(tmp_path / "b", 2, train_pattern=str(data), train_steps=10**6)
+    with two_hosts(chiefs, chiefs) as hosts:
+        support.read_until(hosts[0], "step 3/")
+        data.unlink()
+        statuses, logs = finished(hosts)
+    assert statuses == [2, 2], logs
+    assert support.saved_steps(tmp_path / "b") == [0, metrics(tmp_path / "b")[-1]["step"]]
 
 
 @pytest.mark.long

@@ -11,11 +11,12 @@ import types
 
 import pytest
 
+from pegasus import environment
 from pegasus.backend import tf, tpu, tpu_chips
 from pegasus.backend.options import DeviceOptions
 from pegasus.backend.tensorflow.device import TensorFlowDevice
 from pegasus.data.packing import FixedLayout
-from pegasus.errors import UserError
+from pegasus.errors import Failure, UserError
 from pegasus.models.pegasus import Transformer
 from pegasus.training.step import Replica, Step, TrainState
 from tests import support
@@ -97,16 +98,16 @@ def test_the_zone_and_project_default_to_the_vms(cloud):
 
 
 @pytest.mark.parametrize(
-    ("name", "state", "message"),
+    ("name", "state", "kind", "message"),
     [
-        ("bug", "READY", 'Cannot look up the TPU "bug".*404'),
-        ("big", "PREEMPTED", "PREEMPTED.*create it again"),
-        ("big", "REPAIRING", "after 1 s.*--connect_timeout_secs"),
+        ("bug", "READY", UserError, 'Cannot look up the TPU "bug".*404'),
+        ("big", "PREEMPTED", Failure, "PREEMPTED.*create it again"),
+        ("big", "REPAIRING", Failure, "after 1 s.*--connect_timeout_secs"),
     ],
 )
-def test_a_tpu_that_cannot_be_had(cloud, name, state, message):
+def test_a_tpu_that_cannot_be_had(cloud, name, state, kind, message):
     cloud.states = [{"state": state}]
-    with pytest.raises(UserError, match=message):
+    with pytest.raises(kind, match=message):
         look_up(name, connect_timeout_secs=1)
 
 
@@ -143,6 +144,8 @@ def vm(tmp_path, monkeypatch):
 
     monkeypatch.setattr(tpu_chips, "_PCI_DEVICES", tmp_path)
     monkeypatch.setattr(tpu, "os", types.SimpleNamespace(environ={}))
+    monkeypatch.setattr(environment, "os", tpu.os)
+    monkeypatch.setattr(environment, "_uses_libtpu", False)
     monkeypatch.delenv("PEGASUS_TPU", raising=False)
     monkeypatch.delitem(sys.modules, "tensorflow")
     monkeypatch.setitem(
@@ -158,8 +161,11 @@ def test_a_tpu_vm_gets_its_build_and_its_runtime(vm, pci_id, plugin):
     assert tpu_chips.requirements_file() == "requirements-tpu.txt"
     tpu.prepare(DeviceOptions())
     assert not tpu.os.environ
+    environment.set_defaults()
+    assert tpu.os.environ["TPU_LOAD_LIBRARY"] == "0"
     tpu.prepare(DeviceOptions(use_tpu=True))
-    assert tpu.os.environ["TPU_LOAD_LIBRARY"] == "1"
+    environment.set_defaults()
+    assert "TPU_LOAD_LIBRARY" not in tpu.os.environ  # Only then does libtpu take its lock.
     assert tpu.os.environ.get("TF_PLUGGABLE_DEVICE_LIBRARY_PATH") == plugin
     assert ("NEXT_PLUGGABLE_DEVICE_USE_C_API" in tpu.os.environ) == bool(plugin)
 

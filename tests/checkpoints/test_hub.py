@@ -3,7 +3,9 @@
 import json
 import os
 import pickle
+import re
 import shutil
+import sys
 import zipfile
 
 import numpy as np
@@ -189,3 +191,37 @@ def test_the_fine_tune_set_takes_either_optimizer():
     registry.get_params("fine_tune")("optimizer_name=adamw").validate()
     with pytest.raises(UserError, match="would do nothing"):
         registry.get_params("small")("optimizer_name=adamw,adafactor_relative_rate=0").validate()
+
+
+def test_a_tasks_settings_are_named_as_overrides(model, log):
+    task = {"prefix": "summarize: ", "num_beams": 4, "min_length": 30, "max_length": 200}
+    change_config(model, task_specific_params={"summarization": task})
+    assert opened(f"hf:{model}").params.beam_size == 1
+    (advised,) = re.findall(r"only the prefix is used.*--param_overrides=(.*)\.$", log.text, re.M)
+    params = opened(f"hf:{model}", advised).params
+    assert (params.beam_size, params.min_decode_len, params.max_decode_len) == (4, 29, 199)
+
+
+OPENS = """
+import logging, time
+from pegasus import terminal
+from pegasus.checkpoints.hub import model
+import huggingface_hub.file_download as hub
+
+def show(*arguments, **options):
+    download(*arguments, **options)
+    print(terminal.status())
+
+download, hub.http_get, time.sleep = hub.http_get, show, lambda _: exit("It retries.")
+logging.basicConfig(level="INFO")
+model.HubModel("hf:owner/tiny")
+"""
+
+
+def test_a_download_has_a_status_and_the_cache_serves_without_retries(model, tmp_path):
+    with mock_hub.serving(model, "owner/tiny", tmp_path / "cache") as (variables, _):
+        result = run(sys.executable, "-c", OPENS, **variables)
+    assert re.search(r"Downloading model.safetensors of hf:owner/tiny: 0 of 0 MB", result.stdout)
+    result = run(sys.executable, "-c", OPENS, **variables)
+    assert result.returncode == 0, result.stderr
+    assert "Using what is cached of hf:owner/tiny" in result.stderr

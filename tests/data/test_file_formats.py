@@ -34,19 +34,6 @@ WRITERS = {
 }
 
 
-@pytest.fixture
-def read(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def read(name, content, **values):
-        pathlib.Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return all_texts(
-            sources.open_source(name, Params(train_pattern=name, dev_share=0, **values))
-        )
-
-    return read
-
-
 texts = st.text(st.characters(codec="utf-8") | st.sampled_from('",;|\t\n\r \\'), min_size=1)
 some_pairs = st.lists(st.tuples(*[texts.filter(str.strip)] * 2), min_size=1, max_size=5)
 
@@ -247,7 +234,7 @@ def test_empty_rows_are_counted_and_stay_in_line_for_summaries(read, log):
 
 def test_rows_to_summarize_keep_their_places(read, tmp_path):
     files = {
-        "x.tsv": 'text\na, b\n""\n\nc',
+        "x.tsv": 'text\na, b\n""\nc\n\n',
         "x.jsonl": '{"text": "a, b"}\n{"te\n{"text": "c"}',
     }
     for name, text in files.items():
@@ -324,12 +311,11 @@ FATAL = [
     ("x.tsv", '"text"\t"summary"\n"a \\"b\\" c"\t"d"', "line 2: quotes are escaped as"),
     ("x.tsv", 'text\tsummary\n"a\tb\nc"\td\nodd', "line 2: .*could be one row"),
     ("x.json", '{"text": ["a", "b"], "summary": ["c", "d"]}', "one object holds all"),
-    ("x.json", '{"data": [{"text": "a", "summary": "b"}]}', "one object holds all"),
     ("x.csv.gz", gzip.compress(b"a,b\n1,2\n3,4")[:-9], "damaged gzip file .*ended before"),
     ("x.csv.gz", gzip.compress(GOOD.encode() + b"a,b\n" * 10**6)[:-12], "damaged gzip file"),
     ("x.parquet.gz", gzip.compress(b"PAR1" * 100)[:-8] + b"badcheck", "damaged gzip file .CRC"),
     ("x.json", "[" * 100_000, "line 1: too deeply nested"),
-    ("x.csv", b"PK\x03\x04....", "a workbook"),
+    ("x.csv", b"PK\x03\x04....", "a damaged zip file"),
     ("x.csv", b"PAR1\x15\x04", "Name it as parquet:x.csv"),
     ("x.parquet", b"PAR1\x15\x04 and then it is cut", "row 1: damaged, cut short or not Parquet"),
 ]

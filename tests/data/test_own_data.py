@@ -1,10 +1,11 @@
 """Training on one's own file: the held-out share, mixtures and `pegasus data`."""
 
 import json
+import re
 
 import pytest
 
-from pegasus.data import sources
+from pegasus.data import inspection, sources
 from pegasus.data.sources import synthetic
 from pegasus.errors import UserError
 from pegasus.evaluation import sets
@@ -171,6 +172,7 @@ def test_the_report(tmp_path):
     assert sum(found["inputs"]["histogram"].values()) == pytest.approx(1)
     assert found["targets"]["unknown_share"] == 1 / sum(len(ids) - 1 for ids in targets)
     assert f"max_input_len={lengths[94]},max_target_len={len(targets[0])} would" in result.stdout
+    assert found["unwritable_characters"] == {"Ꙫ": 1}
     assert "Warning: 25% of the inputs of dev are in the training data" in result.stderr
     assert "of the inputs are cut at max_input_len=40" in result.stderr
 
@@ -192,3 +194,21 @@ def test_serious_flaws(tmp_path, pairs, warning):
     pattern = write_jsonl(tmp_path / "x", pairs)
     result = data(tmp_path, f"train_pattern={pattern},vocab_filename={REFERENCE}/vocab.model")
     assert warning in result.stderr
+
+
+def test_no_length_is_advised_that_was_not_measured(tmp_path):
+    pairs = [(f"{n} " + "budget " * (20_000 if n < 10 else 600), "a") for n in range(20)]
+    changes = f"train_pattern={write_jsonl(tmp_path / 'x', pairs)}"
+    result = data(tmp_path, f"{changes},vocab_filename={REFERENCE}/vocab.model")
+    for text in (result.stdout, result.stderr):
+        assert "50% of the inputs are longer than 16,384 ids" in text
+    assert re.search(r"over 16384 +50.0%", result.stdout)
+    assert "1638" not in result.stdout.replace("16384", "")
+
+
+def test_characters_that_cannot_be_written_are_named_however_few_the_rows(tmp_path, log):
+    pattern = write_jsonl(tmp_path / "x", [("budget", "{a} m²\n{b}")])
+    params = support.reference_params(train_pattern=pattern, encoder_type="sentencepiece")
+    vocabulary = support.reference_vocabulary("sentencepiece")
+    inspection.check_data(sources.open_source(pattern, params), [], params, vocabulary)
+    assert "'{' (2), '}' (2), '²' (1), the line feed (1) in 1 targets. Replace them" in log.text

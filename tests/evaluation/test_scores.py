@@ -8,15 +8,26 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rouge_score import rouge_scorer
 
-from pegasus.evaluation import metrics
-from pegasus.evaluation.evaluator import ExampleSample, ScoredExample
+from pegasus.evaluation import metrics, sets
+from pegasus.evaluation.evaluator import (
+    ExampleSample,
+    ScoredExample,
+    are_comparable,
+    score_settings,
+)
 from pegasus.evaluation.metrics import ScoreTable, TextScorer, lead
 from pegasus.inference.predictor import Prediction
-from tests.support import REFERENCE, reference_json
+from pegasus.params import registry, saved
+from tests import support
+from tests.support import CASES, REFERENCE, json_lines, reference_json
 
 ORIGINAL = reference_json("scores.json")
-SCORERS = {name: TextScorer(name) for name in ("auto", "ascii", "unicode")}
-score = SCORERS["auto"].score
+SCORERS = {name: TextScorer(name, "line_feed") for name in ("ascii", "unicode")}
+
+
+def score(document, target, prediction):
+    """As the original's presets score a set of this one example."""
+    return SCORERS[metrics.tokenizer_for("auto", [target])].score(document, target, prediction)
 
 
 def dump(kind):
@@ -116,9 +127,52 @@ def test_unspaced_scripts_count_by_character():
 
 def test_the_tokenizer_can_be_chosen():
     texts = "", "café broken in 東京", "café broken in 北京"
-    assert SCORERS["ascii"].score(*texts)["rouge1-F"] == score(*texts)["rouge1-F"] == 1
+    assert SCORERS["ascii"].score(*texts)["rouge1-F"] == 1
     assert SCORERS["unicode"].score(*texts)["rouge1-F"] == pytest.approx(0.8)
     assert SCORERS["ascii"].score("", "кот", "кот")["rouge1-F"] == 0
+
+
+def test_accented_words_stay_whole_but_english_keeps_its_figures():
+    (row,) = json_lines(CASES / "accented_latin.jsonl")
+    assert score("", row["summary"], row["prediction"])["rouge1-F"] == 0
+    for text in ("Łódź ma nowy most", "Le musée est fermé jusqu'à vendredi"):
+        assert metrics.tokenizer_for("auto", ["Ok", "Plan B", text]) == "unicode"
+    english = ["The museum is shut until Friday"] * 30 + ["Café in São Paulo shut"]
+    assert metrics.tokenizer_for("auto", english) == "ascii"
+
+
+@pytest.mark.parametrize(("end", "expected"), [("punctuation", 1), ("line_feed", 0.5)])
+def test_the_baseline_gets_the_sentences_that_a_model_gets(end, expected):
+    (row,) = json_lines(CASES / "swapped_sentences.jsonl")
+    scores = TextScorer("ascii", end).score(row["prediction"], row["summary"], row["prediction"])
+    assert scores["rougeLsum-F"] == scores["lead-rougeLsum-F"] == pytest.approx(expected)
+    assert scores["rougeL-F"] == pytest.approx(0.5)
+
+
+def test_only_the_originals_presets_end_sentences_at_line_feeds():
+    for name in ("small", "base", "large", "fine_tune", "demo", "pegasus_small", "pegasus_base"):
+        assert registry.get_params(name)().rouge_sentence_end == "punctuation"
+    for name in ("aeslc_transformer", "pegasus_large"):
+        assert registry.get_params(name)().rouge_sentence_end == "line_feed"
+    assert saved.restored({}).rouge_sentence_end == "line_feed"
+    assert saved.restored({"encoder_type": "sentencepiece"}).rouge_sentence_end == "punctuation"
+
+
+def test_earlier_results_still_count_where_the_rules_make_no_difference():
+    params = support.reference_params(dev_pattern=support.DEV, rouge_sentence_end="punctuation")
+    now = score_settings(params, sets.open_all(["dev"], params)[0], averaged=False)
+    assert now["rouge"] == {
+        "tokenizer": "ascii",
+        "stemmer": "porter",
+        "sentence_end": "punctuation",
+    }
+    then = now | {"rouge": now["rouge"] | {"tokenizer": "auto", "sentence_end": "\n"}}
+    results = {"settings": then, "examples": 32, "scored_as_unicode": 0}
+    assert are_comparable(results, now, "rouge-combined")
+    assert not are_comparable(results, now, "rougeLsum-F")
+    assert not are_comparable(results, now)
+    assert not are_comparable(results | {"scored_as_unicode": 5}, now, "rouge-combined")
+    assert are_comparable(results | {"scored_as_unicode": 5}, now, "loss")
 
 
 english = st.lists(
@@ -167,7 +221,8 @@ def test_extraction_emptiness_and_lead():
     assert (scores["coverage-P"], scores["density-P"]) == (4 / 5, (9 + 1) / 5)
     assert (scores["empty-P"], score(document, "x", " \n")["empty-P"]) == (0, 1)
     assert scores["lead-rouge1-F"] == pytest.approx(2 / 3)
-    assert lead(document, "One. Two.") == "The Bridge is shut.\nIt opens on Monday!"
+    assert lead(document, "One.\nTwo.") == "The Bridge is shut.\nIt opens on Monday!"
+    assert lead(document, "One. Two.") == "The Bridge is shut. It opens on Monday!"
     assert lead("下雨了。桥关了。", "桥") == "下雨了。"
 
 

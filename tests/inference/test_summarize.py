@@ -246,3 +246,18 @@ def test_checkpoints_that_cannot_serve(tmp_path):
         support.write_bundle(tmp_path / "model.ckpt-1", values)
         with pytest.raises(UserError, match=message):
             pegasus.load(tmp_path)
+
+
+def test_load_takes_its_overrides_as_a_dict(model_dir):
+    summarizer = pegasus.load(model_dir, param_overrides={"beam_size": 4, "beam_alpha": 0.8})
+    assert summarizer.summarize(TEXTS) == BEAM
+
+
+@pytest.mark.long
+def test_the_runs_template_is_applied_to_the_input(tmp_path):
+    model_dir = support.reference_run(tmp_path / "run", input_template="{a} {b}")
+    halves = [text.split(" ", 1) for text in TEXTS[:4]]
+    (tmp_path / "in.csv").write_text(support.table(halves, header="ab"))
+    flags = [f"--model_dir={model_dir}", "--input=in.csv", "--output=out"]
+    assert run(*PEGASUS, "summarize", *flags, cwd=tmp_path).returncode == 0
+    assert [line["summary"] for line in json_lines(tmp_path / "out")] == GREEDY[:4]

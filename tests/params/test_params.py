@@ -1,3 +1,4 @@
+import dataclasses
 import pathlib
 
 import numpy as np
@@ -6,7 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pegasus.errors import UserError
-from pegasus.params import extensions, overrides, public_params, registry
+from pegasus.params import extensions, overrides, public_params, registry, saved, transformers_names
+from pegasus.params.schema import Params, PretrainParams
+from tests import support
 
 aeslc = registry.get_params("aeslc_transformer")
 
@@ -171,3 +174,37 @@ def test_a_users_own_set(monkeypatch):
 def test_a_wrong_set_gets_the_nearest(wrong, right):
     with pytest.raises(UserError, match=f'Did you mean "{right}"'):
         registry.get_params(wrong)
+
+
+def test_every_number_has_a_limit():
+    for field in dataclasses.fields(PretrainParams):
+        if type(field.default) in (int, float):
+            for value in ["9" * 400, "-" + "9" * 30, "1e308"]:
+                with pytest.raises(UserError, match=field.name):
+                    registry.get_params("pegasus_small")(f"{field.name}={value}")
+    for clause in ("batch_size=100000000", "beam_size=100000", "eval.batch_size=100000000"):
+        with pytest.raises(UserError, match="beyond its limit of"):
+            registry.get_params("small")(clause)
+    assert saved.restored({"beam_size": 100_000}).beam_size == 100_000
+
+
+def test_transformers_names_are_answered_with_ours():
+    flags = (support.ROOT / "docs/reference/flags.md").read_text()
+    for names in transformers_names.NAMES.values():
+        for theirs, (ours, _) in names.items():
+            assert not ours or Params.has(ours) or f"`{ours}`" in flags
+            with pytest.raises(UserError, match=f"transformers' name; here, .*{ours}"):
+                registry.get_params("small")(f"{theirs}=1")
+    for flag, message in [("num_beams", "the param beam_size"), ("seed", "param_overrides=seed")]:
+        support.assert_error(support.run(*support.PEGASUS, "train", f"--{flag}=2"), message)
+
+
+def test_overrides_may_be_a_dict(tmp_path):
+    values = {"beam_size": 2, "remat": True, "input_prefix": 'a, "b"', "dev_pattern": tmp_path}
+    params = registry.get_params("small")(values)
+    assert {name: getattr(params, name) for name in values} == values | {
+        "dev_pattern": str(tmp_path)
+    }
+    for wrong in ({"beam_size": None}, {"beam_size": 2.5}, {"beams": 2}, ["beam_size=2"]):
+        with pytest.raises(UserError):
+            registry.get_params("small")(wrong)

@@ -30,6 +30,23 @@ def test_one_document_of_any_length_is_enough(text):
     assert vocabulary.decode(vocabulary.encode(text[:14], 100)) == text[:14].strip()
 
 
+def test_a_vocabulary_changes_no_character():
+    (row,) = support.json_lines(support.CASES / "superscripts.jsonl")
+    for size in (100, 8000):
+        vocabulary = train_vocabulary(row.values(), size, "sentencepiece")
+        assert vocabulary.decode(vocabulary.encode(row["summary"], 100)) == row["summary"]
+        assert vocabulary.decode(vocabulary.encode("at\t½\r\nprice ", 100)) == "at ½ price"
+
+
+WITH_BYTES = train_vocabulary(TEXTS, 1000, NEWLINES)
+
+
+@given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters=" \t\r▁"), min_size=1)))
+def test_it_writes_characters_that_it_has_never_seen(words):
+    text = " ".join(words)
+    assert WITH_BYTES.decode(WITH_BYTES.encode(text, 10**5)) == text
+
+
 def test_too_few_pieces_or_no_text():
     with pytest.raises(UserError, match="vocab_size well above"):
         train_vocabulary(TEXTS, 16, NEWLINES)

@@ -63,6 +63,34 @@ def test_kills_and_a_stop(tmp_path, engine):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("fault", ["moved data", "cut data", "SIGHUP", "SIGUSR1"])
+def test_whatever_ends_training_saves_first(home, fault):
+    data = home / "data.jsonl"
+    with started(*arguments(home, "--save_checkpoints_steps=99999", steps=99999)) as process:
+        support.read_until(process, "The loss of step 21 is")
+        support.read_until(process, "step 25/")
+        if fault == "moved data":
+            data.rename(home / "moved")
+        elif fault == "cut data":
+            data.write_bytes(data.read_bytes()[:1000])
+        else:
+            process.stderr.close()  # As when ssh drops.
+            process.send_signal(getattr(signal, fault))
+        log = process.stderr.read() if "data" in fault else ""
+        assert process.wait(120) == (2 if "data" in fault else 128 + getattr(signal, fault)), log
+    assert saved_steps(home / "run")[-1] >= support.metrics(home / "run")[-1]["step"] >= 25
+
+
+@pytest.mark.long
+def test_training_outlives_the_reader_of_its_log(home):
+    with started(*arguments(home, steps=40)) as process:
+        process.stderr.close()
+        assert process.wait(120) == 0
+    assert saved_steps(home / "run")[-1] == 40
+    assert "step 40/40" in (home / "run/starts/0002/log.txt").read_text()
+
+
+@pytest.mark.long
 def test_three_damaged_checkpoints(home, finished):
     model_dir = home / "run"
     (model_dir / "model.ckpt-20.index").unlink()

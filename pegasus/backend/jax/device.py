@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import os
 import pathlib
 import tempfile
 import threading
@@ -12,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from pegasus import files
+from pegasus import environment, files
 from pegasus.backend import ops
 from pegasus.backend.device import Device, Hosts
 from pegasus.backend.jax import attention, jax, keep_programs, use_platform
@@ -139,7 +138,7 @@ def _cpus(count: int) -> list[Any]:
 
 
 def _tpus() -> list[Any]:
-    os.environ["TPU_LOAD_LIBRARY"] = "1"
+    environment.allow_libtpu()
     use_platform("tpu")
     try:
         devices = list(jax.local_devices(backend="tpu"))

@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import os
+import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import IO
 
-from pegasus import environment
+from pegasus import environment, terminal
 
 __all__ = ["cpu_kernels", "quietly", "start_xla", "tf", "without_grappler"]
 
@@ -20,19 +22,33 @@ def quietly() -> Iterator[None]:
         return
     # Start-up messages come from C++ before its log level is read, so only the descriptor helps.
     sys.stderr.flush()
-    with tempfile.TemporaryFile() as held:
+    with tempfile.NamedTemporaryFile(delete=False) as held, _shown_unless_released(held) as release:
         stderr = os.dup(2)
         os.dup2(held.fileno(), 2)
         try:
             yield
-        except BaseException:
-            held.seek(0)
-            os.write(stderr, held.read())
-            raise
+            release()
         finally:
             sys.stderr.flush()
             os.dup2(stderr, 2)
             os.close(stderr)
+
+
+@contextlib.contextmanager
+def _shown_unless_released(held: IO[bytes]) -> Iterator[Callable[[], object]]:
+    """Has another process show the file, since an abort would leave this one no chance to."""
+    with (
+        open(held.name, "rb") as reader,
+        subprocess.Popen(
+            ["/bin/sh", "-c", "read -r _ || cat <&1 >&2"],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=reader,
+            start_new_session=True,  # So that Ctrl-C does not end it.
+        ) as shell,
+    ):
+        os.unlink(held.name)
+        yield lambda: shell.communicate(b"\n")
 
 
 @contextlib.contextmanager
@@ -47,7 +63,7 @@ def _jax_hidden() -> Iterator[None]:
 
 
 environment.set_defaults()
-with quietly(), _jax_hidden():
+with terminal.busy("starting TensorFlow"), quietly(), _jax_hidden():
     import tensorflow as tf  # noqa: TID251
 
     tf.config.list_physical_devices()  # The first look for GPUs is noisy too.
@@ -66,15 +82,23 @@ def start_xla() -> bool:
 
 @contextlib.contextmanager
 def without_grappler() -> Iterator[None]:
-    # Its memory pass sums gradients in temporary variables whose names collide between the
-    # iterations of nested loops (AlreadyExistsError). Its other passes only slow the start.
-    option = "disable_meta_optimizer"
-    before = tf.config.optimizer.get_experimental_options().get(option, False)
-    tf.config.optimizer.set_experimental_options({option: True})
+    """Turns TensorFlow's graph optimizer off for the calls that this thread makes.
+
+    Its memory pass sums gradients in temporary variables whose names collide between the iterations
+    of nested loops (AlreadyExistsError). Its other passes only slow the start.
+    """
+    # The public option is the whole process's, so one thread would undo what another has set.
+    from tensorflow.python.eager import context  # noqa: TID251
+
+    own = context.context()
+    before = own.function_call_options
+    config = tf.compat.v1.ConfigProto.FromString(before.config_proto_serialized)
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    own.function_call_options = context.FunctionCallOptions(before.executor_type, config)
     try:
         yield
     finally:
-        tf.config.optimizer.set_experimental_options({option: before})
+        own.function_call_options = before
 
 
 def cpu_kernels() -> str:

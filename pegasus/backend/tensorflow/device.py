@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import logging
 import os
+import re
 import socket
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -12,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from pegasus import files
+from pegasus import files, terminal
 from pegasus.backend import tpu
 from pegasus.backend.device import CPU_TASKS_AT_ONCE, Device, Hosts
 from pegasus.backend.options import DeviceOptions
@@ -65,7 +66,7 @@ class TensorFlowDevice(Device):
 
     @contextlib.contextmanager
     def using(self, number: int) -> Iterator[None]:
-        with tf.device(self.strategy.extended.worker_devices[number]):
+        with tf.device(self.strategy.extended.worker_devices[number]), without_grappler():
             yield
 
     def compile(self, function: Callable[..., Any], *specs: Any) -> Any:
@@ -94,9 +95,6 @@ class TensorFlowDevice(Device):
         with tf.profiler.experimental.Trace("train", step_num=step, _r=1):
             yield
 
-    def running(self) -> contextlib.AbstractContextManager[None]:
-        return without_grappler()
-
     def _is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, tf.errors.ResourceExhaustedError)
 
@@ -108,7 +106,7 @@ def open_device(options: DeviceOptions, hosts: Hosts) -> TensorFlowDevice:
         kind, count = _configure_local(options, len(hosts))
         if len(hosts) > 1:
             _log.info("Joining %d hosts as number %d.", len(hosts), hosts.index)
-            hosts, strategy = _join_hosts(hosts, options.connect_timeout_secs)
+            hosts, strategy = _join_hosts(hosts, kind, options.connect_timeout_secs)
         else:
             strategy = _local_strategy(kind, count)
     xla = kind != "CPU" if options.xla is None else options.xla
@@ -221,9 +219,11 @@ _CONTACT_ERRORS = (
 )
 
 
-def _join_hosts(hosts: Hosts, timeout_secs: float) -> tuple[Hosts, tf.distribute.Strategy]:
+def _join_hosts(
+    hosts: Hosts, kind: str, timeout_secs: float
+) -> tuple[Hosts, tf.distribute.Strategy]:
     """Waits for the other hosts, and returns the strategy that spans them."""
-    strategy = _join(hosts, timeout_secs)
+    strategy = _join(hosts, kind, timeout_secs)
 
     def total(table: np.ndarray) -> np.ndarray:
         with _lost_hosts_reported():
@@ -241,16 +241,28 @@ def _lost_hosts_reported() -> Iterator[None]:
     try:
         yield
     except _CONTACT_ERRORS as error:
+        # A GPU's own errors have these types too, so only the text tells the two apart.
+        text = " ".join(error.message.split())
+        is_the_gpus = re.search(r"(?i)cuda|cudnn|cublas", text) and "nccl" not in text.lower()
+        cause = "A GPU has failed" if is_the_gpus else "Lost contact with another host"
         raise LostContact(
-            f"Lost contact with another host ({type(error).__name__}). Start the same command on "
-            "every host again, to go on from the last checkpoint."
+            f"{cause} ({type(error).__name__}: {text[-600:]}). Start the same command on every "
+            "host again, to go on from the last checkpoint."
         ) from error
 
 
 @functools.cache
-def _join(hosts: Hosts, timeout_secs: float) -> tf.distribute.Strategy:
-    _meet(hosts, timeout_secs)
-    return tf.distribute.MultiWorkerMirroredStrategy()
+def _join(hosts: Hosts, kind: str, timeout_secs: float) -> tf.distribute.Strategy:
+    with terminal.busy("waiting for the other hosts"):
+        _meet(hosts, timeout_secs)
+    return tf.distribute.MultiWorkerMirroredStrategy(communication_options=_communication(kind))
+
+
+def _communication(kind: str) -> tf.distribute.experimental.CommunicationOptions:
+    """AUTO never chooses NCCL, and would send the gradients of GPUs through the hosts' gRPC."""
+    ways = tf.distribute.experimental.CommunicationImplementation
+    way = ways.NCCL if kind == "GPU" else ways.AUTO
+    return tf.distribute.experimental.CommunicationOptions(implementation=way)
 
 
 def _meet(hosts: Hosts, timeout_secs: float) -> None:

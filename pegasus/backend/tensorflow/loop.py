@@ -106,7 +106,7 @@ class TensorFlowLoop:
 
         def call() -> np.ndarray:
             tensors = StepBatches(*map(tf.constant, batches)), tf.constant(first_step)
-            with tf.device(self._host_cpu):
+            with tf.device(self._host_cpu), without_grappler():
                 return np.asarray(self._call(*tensors))
 
         def wait_for(future: Future[np.ndarray]) -> None:
@@ -121,7 +121,7 @@ class TensorFlowLoop:
         self, call: Callable[[], np.ndarray], wait_for: Callable[[Future[np.ndarray]], None]
     ) -> np.ndarray:
         """Runs the call in a thread, since Python sees no signal while TensorFlow blocks it."""
-        with without_grappler(), ThreadPoolExecutor(1, "pegasus-device") as thread:
+        with ThreadPoolExecutor(1, "pegasus-device") as thread:
             future = thread.submit(call)
             try:
                 wait_for(future)

@@ -14,7 +14,9 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-from pegasus import environment, files, redaction
+from tqdm import tqdm
+
+from pegasus import environment, files, redaction, terminal
 from pegasus.errors import Failure, UserError
 
 _log = logging.getLogger(__name__)
@@ -30,6 +32,7 @@ CONFIG = "config.json"
 # At most one slash, and no part that begins with a dot, as a relative path's does.
 _NAME = re.compile(r"(?P<name>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>.+))?", re.ASCII)
 _REFUSALS = (401, 403, 404)
+_ANSWER_SECONDS = 3
 _WEIGHTS = (".safetensors", ".bin", ".h5")
 
 
@@ -96,25 +99,49 @@ class _OnTheHub(Repository):
     def __init__(self, location: str, name: str, revision: str | None) -> None:
         self.location, self._name = location, name
         self._hub = environment.require_extra("huggingface_hub", "hub", f"Downloading {location}")
+        self._is_offline = self._is_cached_and_unreachable(revision)
         snapshot = self._download(CONFIG, revision).parent
         self._path, self.revision = files.Path(snapshot), snapshot.name
 
     @functools.cached_property
     def names(self) -> frozenset[str]:
+        cause = "no answer"
         try:
-            return frozenset(self._hub.list_repo_files(self._name, revision=self.revision))
+            if not self._is_offline:
+                return frozenset(self._hub.list_repo_files(self._name, revision=self.revision))
         except Exception as error:
-            if not any(name.endswith(_WEIGHTS) for name in super().names):
-                raise self._unreachable("the weights", type(error).__name__) from error
-            _log.info("Using what is cached of %s (%s).", self.location, type(error).__name__)
-            return super().names
+            cause, self._is_offline = type(error).__name__, True
+        if not any(name.endswith(_WEIGHTS) for name in super().names):
+            raise self._unreachable("the weights", cause)
+        _log.info("Using what is cached of %s (%s).", self.location, cause)
+        return super().names
+
+    def _is_cached_and_unreachable(self, revision: str | None) -> bool:
+        """Asks once and briefly. The library's own retries take half a minute."""
+        try:
+            cached = self._hub.try_to_load_from_cache(self._name, CONFIG, revision=revision)
+        except ValueError:  # The download explains what is wrong with the name.
+            return False
+        if not isinstance(cached, str) or not any(
+            name.endswith(_WEIGHTS) for name in os.listdir(os.path.dirname(cached))
+        ):
+            return False
+        try:
+            url = self._hub.hf_hub_url(self._name, CONFIG, revision=revision)
+            self._hub.get_hf_file_metadata(url, timeout=_ANSWER_SECONDS)
+        except Exception:
+            return True
+        return False
 
     def _local_copy(self, name: str) -> pathlib.Path:
         return self._download(name, self.revision)
 
     def _download(self, name: str, revision: str | None) -> pathlib.Path:
         try:
-            return pathlib.Path(self._hub.hf_hub_download(self._name, name, revision=revision))
+            with _download_shown(f"{name} of {self.location}") as bar:
+                options = {"local_files_only": self._is_offline, "tqdm_class": bar}
+                path = self._hub.hf_hub_download(self._name, name, revision=revision, **options)
+            return pathlib.Path(path)
         except Exception as error:
             root = error.__cause__ or error
             statuses = (
@@ -133,6 +160,28 @@ class _OnTheHub(Repository):
             f"Cannot download {what} of {self.location} ({cause}). Check the network, "
             f"HF_HUB_OFFLINE and the room in HF_HOME, or name a copy as {PREFIX}DIRECTORY."
         )
+
+
+@contextlib.contextmanager
+def _download_shown(what: str) -> Iterator[type]:
+    """Yields a class of progress bar, which feeds the status where there is no terminal."""
+    counts = {"done": 0, "total": 0}
+
+    class Bar(tqdm):  # type: ignore[type-arg]
+        def __init__(self, **options: Any) -> None:
+            counts.update(done=options.get("initial") or 0, total=options.get("total") or 0)
+            options.update(disable=None, leave=False, delay=2)
+            super().__init__(**options)
+
+        def update(self, n: Any = 1) -> Any:
+            counts["done"] += n
+            return super().update(n)
+
+    def status() -> str:
+        return f"Downloading {what}: {counts['done'] / 1e6:.0f} of {counts['total'] / 1e6:.0f} MB."
+
+    with terminal.activity(status):
+        yield Bar
 
 
 def open_repository(location: str) -> Repository:

@@ -11,7 +11,7 @@ from pegasus.checkpoints.hub import CONFIG, open_repository, tokenizer_json, wei
 from pegasus.errors import UserError
 from pegasus.models import architectures
 from pegasus.models.interface import Converter, Unsupported, tensors_differ
-from pegasus.params import saved
+from pegasus.params import overrides, saved
 from pegasus.params.fields import Value
 from pegasus.params.schema import INPUT_FORM, Params
 from pegasus.text.vocabulary import Vocabulary
@@ -126,8 +126,11 @@ class HubModel:
         task = (config.get("task_specific_params") or {}).get("summarization", {})
         newlines = tokenizer_json.keeps_newlines(self._tokenizer)
         recorded = self._record().get("params", {})
+        decoding = self._decoding(recorded)
+        self._tell_of_the_task(task, decoding)
         return {
-            **self._decoding(recorded),
+            **decoding,
+            "rouge_sentence_end": "punctuation",
             "max_input_len": min(
                 (int(n) for n in limits if n and n < _NO_LIMIT), default=Params.max_input_len
             ),
@@ -137,6 +140,22 @@ class HubModel:
             **self._converter.architecture(config, self._tensors),
             **{name: recorded[name] for name in RECORDED if name in recorded},
         }
+
+    def _tell_of_the_task(self, task: Mapping[str, Any], used: Mapping[str, Value]) -> None:
+        """`generate` leaves these settings out too. Only transformers' pipeline applied them."""
+        if not task.keys() - {"prefix"}:
+            return
+        suggested = _generation_params(task)
+        del suggested["max_target_len"]
+        if "max_length" not in task and "max_new_tokens" not in task:
+            del suggested["max_decode_len"]
+        if any(used.get(name) != value for name, value in suggested.items()):
+            _log.info(
+                "Of the task_specific_params of %s, only the prefix is used. To decode as they "
+                "suggest, pass --param_overrides=%s.",
+                self,
+                overrides.join(suggested),
+            )
 
     def _decoding(self, recorded: dict[str, Value]) -> dict[str, Value]:
         settings = self._repository.json(GENERATION_FILE) or self._config

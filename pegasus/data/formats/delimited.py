@@ -8,25 +8,16 @@ import io
 import itertools
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, NamedTuple
 
 from pegasus import charsets
-from pegasus.data.formats import (
-    MOST_RECORD_BYTES,
-    BadFile,
-    BadRecord,
-    NoSuchFields,
-    Row,
-    row_of,
-    too_large,
-)
+from pegasus.data.formats import MOST_RECORD_BYTES, BadFile, BadRecord, Row, too_large
+from pegasus.data.formats.fields import Choose, NoSuchFields
 
 _log = logging.getLogger(__name__)
 
-_MOST_LINES_ABOVE = 50
-
-Choose = Callable[[list[str]], tuple[str, ...]]
+MOST_LINES_ABOVE = 50
 
 
 class Header(NamedTuple):
@@ -46,17 +37,39 @@ class Header(NamedTuple):
         return self.delimiter, sum(bool(cell.strip()) for cell in self.cells)
 
 
-def find_header(head: str, delimiters: str, choose: Choose) -> Header | Row | None:
-    """Returns the first line that names the fields, or a row with the error if none does."""
-    first_lines = itertools.islice(io.StringIO(head, newline=""), _MOST_LINES_ABOVE)
-    lines = [line.removeprefix("\ufeff") for line in first_lines]
+def _find_header(head: str, delimiters: str, choose: Choose) -> Header | Row | None:
+    lines = [line.removeprefix("\ufeff") for line in io.StringIO(head, newline="")]
     told = re.fullmatch(r'(?i)"?sep=(.)"?[,;\t]*[\r\n]*', lines[0]) if lines else None
+    delimiters = told[1] if told else delimiters
     candidates = [
         Header(at, delimiter, cells)
-        for at in range(bool(told), len(lines))
-        for delimiter in (told[1] if told else delimiters)
-        if any(map(str.strip, cells := _cells(lines[at:], delimiter)))
+        for at in itertools.islice(_row_starts(lines, delimiters), bool(told), MOST_LINES_ABOVE)
+        for delimiter in delimiters
+        if any(map(str.strip, cells := _cells(itertools.islice(lines, at, None), delimiter)))
     ]
+    if not isinstance(header := choose_header(candidates, choose), Header):
+        return header
+    above = lines[bool(told) : header.lines_above]
+    titles = sum(bool(line.strip(",;\t\r\n ")) for line in above)
+    return header._replace(titles=titles, is_quoted=lines[header.lines_above].startswith('"'))
+
+
+def _row_starts(lines: list[str], delimiters: str) -> Iterator[int]:
+    """Yields the number of each line that does not lie within a quoted cell."""
+    at = 0
+    while at < len(lines):
+        yield at
+        spans = [1]
+        for delimiter in delimiters:
+            reader = csv.reader(itertools.islice(lines, at, None), delimiter=delimiter, strict=True)
+            with contextlib.suppress(csv.Error):  # A title may have a quote that is never closed.
+                next(reader)
+                spans.append(reader.line_num)
+        at += max(spans)
+
+
+def choose_header(candidates: Sequence[Header], choose: Choose) -> Header | Row | None:
+    """Returns the first line that names the fields, or a row with the error if none does."""
     refused: dict[tuple[str, int], Row] = {}  # The first line of each shape.
     for header in sorted(candidates, key=lambda h: (h.lines_above, -h.width)):
         try:
@@ -67,17 +80,15 @@ def find_header(head: str, delimiters: str, choose: Choose) -> Header | Row | No
         except BadFile as error:
             return Row("line", header.lines_above + 1, error)
         # Below a line like itself, it is a row that happens to hold a word such as "article".
-        if header.shape in refused and len(chosen) < header.shape[1]:
+        if header.shape in refused and len(chosen.names) < header.shape[1]:
             return refused[header.shape]
-        above = lines[bool(told) : header.lines_above]
-        titles = sum(bool(line.strip(",;\t\r\n ")) for line in above)
-        return header._replace(titles=titles, is_quoted=lines[header.lines_above].startswith('"'))
+        return header
     # The likeliest header is the first line of the commonest shape.
     counts = collections.Counter(header.shape for header in candidates)
     return refused[max(counts, key=lambda s: (s[1] > 1, counts[s]))] if counts else None
 
 
-def _cells(lines: list[str], delimiter: str) -> list[str]:
+def _cells(lines: Iterable[str], delimiter: str) -> list[str]:
     with contextlib.suppress(csv.Error):
         cells = next(csv.reader(lines, delimiter=delimiter))
         # The quotes of `a, "b"`, which only skipinitialspace would take off.
@@ -109,13 +120,14 @@ class Table:
     def rows(self, choose: Choose) -> Iterator[Row]:
         csv.field_size_limit(max(csv.field_size_limit(), MOST_RECORD_BYTES + 2))
         delimiters = "\t,;|" if self.is_tsv else ",;\t|"
-        header = find_header(self.text.read(charsets.CHUNK), delimiters, choose)
+        header = _find_header(self.text.read(charsets.CHUNK), delimiters, choose)
         if not isinstance(header, Header):
             yield from filter(None, [header])
             return
         if header.titles:
             _log.info("%s: %d lines above the header are not data.", self.name, header.titles)
-        places = [header.cells.index(name) for name in choose(header.cells)]
+        selection = choose(header.cells)
+        places = {name: header.cells.index(name) for name in selection.among(header.cells)}
         quoted, ambiguous_line = self._quoting(header)
         if ambiguous_line:
             problem = BadFile(
@@ -126,8 +138,11 @@ class Table:
             yield Row("line", ambiguous_line, problem)
             return
         for line, cells in self._records(header, quoted):
-            content = cells if isinstance(cells, BadRecord) else row_of(cells[at] for at in places)
-            yield Row("line", line, content)
+            if isinstance(cells, BadRecord):
+                yield Row("line", line, cells)
+            else:
+                row = {name: cells[at] for name, at in places.items()}
+                yield Row.of("line", line, selection.record, row)
 
     def _lines(self, header: Header) -> Iterator[str]:
         """Yields the header's line and all the lines after it."""
@@ -176,6 +191,7 @@ class Table:
             skipinitialspace={cell[:1] for cell in header.cells[1 : header.width]} == {" "},
         )
         line, line_end = header.lines_above + 1, ""
+        blank: list[int] = []  # Blank rows count only if more rows follow.
         while True:
             cells: list[str] | BadRecord
             try:
@@ -189,28 +205,28 @@ class Table:
                 cells = _misquoted(error, line, seen)
             if not line_end:  # This is the header.
                 line_end = seen.last[len(seen.last.rstrip("\r\n")) :] or "\n"
-            elif isinstance(cells, BadRecord):
-                # An open quote may have swallowed rows, so each of its lines counts.
-                yield from ((line + number, cells) for number in range(seen.lines))
-            elif seen.fault:
-                yield line, BadRecord(seen.fault)
-            elif not _is_blank_or_the_header(cells, names):
-                if not _fits(cells, header):
+            elif isinstance(cells, list) and not any(map(str.strip, cells)):
+                # A sheet saves an empty row as its delimiters, of which one column has none.
+                if len(cells) >= header.width or (header.width == 1 and seen.last == line_end):
+                    blank.append(line)
+                if cells == [""] and header.width == 1:  # A lone "" is surely an empty cell.
+                    yield from ((number, [""]) for number in blank)
+                    blank.clear()
+            elif isinstance(cells, BadRecord) or list(map(str.strip, cells)) != names:
+                # The header is left out where `cat` has repeated it.
+                yield from ((number, [""] * header.width) for number in blank)
+                blank.clear()
+                if isinstance(cells, BadRecord):
+                    # An open quote may have swallowed rows, so each of its lines counts.
+                    yield from ((line + number, cells) for number in range(seen.lines))
+                elif seen.fault:
+                    yield line, BadRecord(seen.fault)
+                elif not _fits(cells, header):
                     count = f"{len(cells)} cells, where the header has {header.width}"
                     yield line, BadRecord(f"{count}. {_QUOTE_IT}")
                 else:
                     yield line, [cell.replace(line_end, "\n") for cell in cells[: header.width]]
             line, seen = line + seen.lines, _Seen()
-
-
-def _is_blank_or_the_header(cells: list[str], names: list[str]) -> bool:
-    """Recognises a blank row, or a header that `cat` has repeated.
-
-    In a table of one column, a lone "" is an empty cell rather than a blank row.
-    """
-    if len(cells) == len(names) and list(map(str.strip, cells)) == names:
-        return True
-    return not any(map(str.strip, cells)) and not (cells == [""] and len(names) == 1)
 
 
 def _fits(cells: list[str], header: Header) -> bool:

@@ -5,22 +5,14 @@ import dataclasses
 import functools
 import itertools
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import IO, Any, ClassVar, Self
 
 import google_crc32c
 from google.protobuf import message
 
-from pegasus.data.formats import (
-    MOST_RECORD_BYTES,
-    BadFile,
-    BadRecord,
-    TextPair,
-    join_sentences,
-    missing_field,
-    row_of,
-    too_large,
-)
+from pegasus.data.formats import MOST_RECORD_BYTES, BadFile, BadRecord, TextPair, too_large
+from pegasus.data.formats.fields import Choose, Selection
 from pegasus.protos import Field, message_class
 
 _HEADER = struct.Struct("<QI")  # The payload's length, and a checksum of that length.
@@ -30,19 +22,19 @@ _REWRITE = "Copy or write the file again."
 
 @dataclasses.dataclass(frozen=True)
 class TfRecords:
-    fields: tuple[str, ...] = TextPair._fields
+    selection: Selection = Selection()  # noqa: RUF009
     required: tuple[str, str] | None = None  # A feature and the value that examples have.
     strip_targets: bool = False
     unit: ClassVar[str] = "record"
 
-    def fitted(self, stream: IO[bytes], choose: Callable[[list[str]], tuple[str, ...]]) -> Self:
+    def fitted(self, stream: IO[bytes], choose: Choose) -> Self:
         """Returns the format with its fields chosen from the first record that can be read."""
         for record in itertools.islice(self.split(stream), 20):
             columns = None
             with contextlib.suppress(BadRecord):
                 columns = sorted(_features(record)) if isinstance(record, bytes) else None
             if columns is not None:
-                return dataclasses.replace(self, fields=choose(columns))
+                return dataclasses.replace(self, selection=choose(columns))
         return self
 
     def split(self, stream: IO[bytes]) -> Iterator[bytes | BadRecord]:
@@ -66,10 +58,23 @@ class TfRecords:
 
     def parse(self, record: bytes) -> TextPair | None:
         features = _features(record)
-        if self.required and _text(features, self.required[0]) != self.required[1]:
+        if self.required and self._text(features, self.required[0]) != self.required[1]:
             return None
-        pair = row_of(_text(features, name) for name in self.fields)
+        row: dict[str, Any] = dict.fromkeys(features)  # So that an error lists them all.
+        row |= {name: self._text(features, name) for name in self.selection.among(features)}
+        pair = self.selection.record(row)
         return pair._replace(targets=pair.targets.strip()) if self.strip_targets else pair
+
+    def _text(self, features: dict[str, Any], name: str) -> str | list[str]:
+        if name not in features:
+            raise BadRecord(f'no feature "{name}". Give every record the same features.')
+        if numbers := features[name].floats or features[name].ints:
+            if name == self.selection.group:
+                return str(numbers.hex())
+            raise BadRecord(f'"{name}" holds numbers. Store its text as bytes.')
+        # SentencePiece replaces stray bytes too, so files that the original took still train.
+        texts: list[str] = [v.decode(errors="replace") for v in features[name].bytes_list.value]
+        return texts[0] if len(texts) == 1 else texts
 
 
 def is_header(data: bytes) -> bool:
@@ -88,16 +93,6 @@ def _features(record: bytes) -> dict[str, Any]:
     except message.DecodeError:
         raise BadRecord("not a tf.Example. Write serialized tf.train.Example protos.") from None
     return {entry.key.decode(errors="replace"): entry.value for entry in example.features.feature}
-
-
-def _text(features: dict[str, Any], name: str) -> str:
-    if name not in features:
-        raise missing_field(name, sorted(features))
-    if features[name].floats or features[name].ints:
-        raise BadRecord(f'"{name}" holds numbers. Store its text as bytes.')
-    # SentencePiece replaces stray bytes too, so files that the original took still train.
-    texts: list[str] = [value.decode(errors="replace") for value in features[name].bytes_list.value]
-    return texts[0] if len(texts) == 1 else join_sentences(texts)
 
 
 @functools.cache

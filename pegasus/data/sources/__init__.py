@@ -1,6 +1,8 @@
 """Opens the `Source` that a pattern names, and decides what is held out of it."""
 
+import contextlib
 import dataclasses
+import json
 import logging
 import operator
 import re
@@ -8,8 +10,9 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping
 
 from pegasus import files
-from pegasus.data.formats import Document, Fields, TextPair
-from pegasus.data.sources import patterns, synthetic, tfds, user_files
+from pegasus.data.formats import Document, TextPair
+from pegasus.data.formats.fields import Fields
+from pegasus.data.sources import patterns, synthetic, tfds, unpacking, user_files
 from pegasus.data.sources.blocks import (
     DataFile,
     Index,
@@ -70,11 +73,31 @@ def for_task(source: Source, params: Params) -> Source:
     return source.members[params.task_id].source
 
 
-def files_of(*named: str | None) -> list[files.Path]:
-    """Returns the files that the patterns name directly."""
-    leaves = [leaf for text in named if text for leaf in patterns.leaves(patterns.parse(text))]
-    globs = [g for p in leaves if isinstance(p, patterns.FilePattern) for g in (p.glob, p.targets)]
-    return [path for glob in globs if glob for path in _match(glob)]
+def check_fields(pattern: str, params: Params, labelled: bool = True) -> None:
+    """Reports a missing file or column at once, from the first row of the first local file."""
+    request = _Request(pattern, params, {}, labelled)
+    share = params.held_out_share * (labelled and pattern == params.train_pattern)
+    for leaf in patterns.leaves(patterns.parse(pattern)):
+        if isinstance(leaf, patterns.FilePattern) and not files.is_remote(leaf.glob):
+            opener, (first, *_) = request.opener(leaf, share)
+            if not files.is_stream(first):
+                opener.check_fields(first)
+
+
+def files_of(pattern: str, directory: str = "") -> list[files.Path]:
+    """Returns the existing files that a pattern names. Relative paths start at `directory`."""
+    globs, found = [], []
+    with contextlib.suppress(UserError), contextlib.chdir(directory or "."):
+        for leaf in patterns.leaves(patterns.parse(pattern)):
+            if isinstance(leaf, patterns.FilePattern):
+                globs += [leaf.glob, leaf.targets]
+            elif isinstance(leaf, patterns.RegisteredPattern):
+                globs.append(leaf.rest)
+        for glob in filter(None, globs):
+            with contextlib.suppress(UserError):
+                matches = _match(glob, with_directories=True)
+                found += [path if files.is_remote(path) else path.resolve() for path in matches]
+    return [file for path in found for file in files.under(path)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,6 +124,11 @@ class _Request:
     def _open(self, parsed: patterns.Pattern, share: float, held_out: bool) -> Source:
         members = patterns.leaves(parsed)
         own = {at: self._files(m, share) for at, m in enumerate(members) if _is_the_users(m)}
+        if share and self.params.dev_group_field and not all(map(_has_fields, members)):
+            raise UserError(
+                f'dev_group_field needs files with fields, and "{self.pattern}" names other data. '
+                "Remove it."
+            )
         kept, held = (
             [sum(side(file.index).examples for file in some) for some in own.values()]
             for side in (operator.attrgetter("kept"), operator.attrgetter("held_out"))
@@ -125,7 +153,7 @@ class _Request:
 
     def _whole(self, parsed: patterns.Pattern, data_files: list[DataFile] | None) -> Source:
         if isinstance(parsed, patterns.TfdsPattern):
-            return tfds.open_source(parsed, self._fields(parsed.fields))
+            return tfds.open_source(parsed, self._fields(parsed.fields, 0))
         if isinstance(parsed, patterns.SyntheticPattern):
             return spooled(self.pattern, synthetic.generate(parsed.split))
         assert data_files
@@ -133,25 +161,11 @@ class _Request:
         return Source([file.whole() for file in data_files])
 
     def _files(self, parsed: patterns.Pattern, share: float) -> list[DataFile]:
-        # Inputs to be summarized keep their empty rows, so that the answers line up with them.
-        row_filter, params = RowFilter(self.labelled, share), self.params
         if isinstance(parsed, patterns.RegisteredPattern):
-            return [_registered_file(parsed.name, parsed.rest, params, row_filter)]
+            row_filter = RowFilter(self.labelled, share)
+            return [_registered_file(parsed.name, parsed.rest, self.params, row_filter)]
         assert isinstance(parsed, patterns.FilePattern)
-        if parsed.kind == "text" and self.labelled and not (parsed.targets or self._pretrains):
-            raise UserError(
-                f"Plain text has no targets to train on or score against. If a second file has "
-                f"them, line for line, name both as parallel:{parsed.glob}+TARGETS. "
-                "To pre-train on it, use --params=pegasus_small."
-            )
-        reading = user_files.ReadOptions(
-            parsed.kind,
-            self._fields(parsed.fields),
-            row_filter,
-            params.max_bad_records,
-            params.text_encoding,
-        )
-        opener, paths = user_files.FileOpener(reading, self.known), _match(parsed.glob)
+        opener, paths = self.opener(parsed, share)
         if not (parsed.targets and self.labelled):
             return list(map(opener.open, paths))
         if len(partners := _match(parsed.targets)) != len(paths):
@@ -161,20 +175,45 @@ class _Request:
             )
         return list(map(opener.open, paths, partners))
 
+    def opener(
+        self, parsed: patterns.FilePattern, share: float
+    ) -> tuple[user_files.FileOpener, list[files.Path]]:
+        paths, kind = _files_of_kind(parsed.glob, parsed.kind)
+        if kind == "text" and self.labelled and not (parsed.targets or self._pretrains):
+            raise UserError(
+                f"Plain text has no targets to train on or score against. If a second file has "
+                f"them, line for line, name both as parallel:{parsed.glob}+TARGETS. "
+                "To pre-train on it, use --params=pegasus_small."
+            )
+        if parsed.table and kind not in ("json", "xlsx"):
+            raise UserError(f"{paths[0]} has no keys or sheets. Remove @{parsed.table}.")
+        reading = user_files.ReadOptions(
+            kind,
+            self._fields(parsed.fields, share),
+            # Inputs to be summarized keep their empty rows, so that the answers line up with them.
+            RowFilter(self.labelled, share),
+            self.params.max_bad_records,
+            self.params.text_encoding,
+            parsed.table,
+        )
+        return user_files.FileOpener(reading, self.known), paths
+
     @property
     def _pretrains(self) -> bool:
         return self.labelled and isinstance(self.params, PretrainParams)
 
-    def _fields(self, own: tuple[str, str] | None) -> Fields:
-        if own:
-            return Fields(own, self.labelled, True, self._pretrains)
+    def _fields(self, own: tuple[str, str] | None, share: float) -> Fields:
+        params = self.params
         # The params' names are those of the training file, and other data may have its own.
-        insists = self.pattern == self.params.train_pattern and not self.pattern.startswith("mix:")
+        is_trainings = self.pattern == params.train_pattern and not self.pattern.startswith("mix:")
         return Fields(
-            (self.params.input_field, self.params.target_field),
+            own or (params.input_field, params.target_field),
             self.labelled,
-            insists,
-            self._pretrains,
+            insists=bool(own) or is_trainings,
+            takes_documents=self._pretrains,
+            template="" if own else params.input_template,
+            group=params.dev_group_field if share else "",
+            takes_first_target=params.target_lists == "references",
         )
 
     def _report(self, data_files: list[DataFile]) -> None:
@@ -192,6 +231,13 @@ class _Request:
             )
         if empty := sum(one.empty for one in skipped):
             _log.warning(f"Skipped {empty:,} rows of {name} whose input or target is empty.")
+        lists = sum(file.index.lists_of_targets for file in data_files)
+        if lists and self.params.target_lists == "auto":
+            _log.warning(
+                f"In {lists:,} rows of {name} the target is a list, whose texts are joined. If "
+                "they are the sentences of one summary, set target_lists=sentences. If each is a "
+                "summary of its own, set target_lists=references."
+            )
         if held := sum(file.index.held_out.examples for file in data_files):
             _log.info(f"Holding {held:,} examples of {name} out of training, to be scored.")
 
@@ -200,7 +246,36 @@ def _is_the_users(parsed: patterns.Pattern) -> bool:
     return isinstance(parsed, patterns.FilePattern | patterns.RegisteredPattern)
 
 
-def _match(glob: str) -> list[files.Path]:
+def _has_fields(parsed: patterns.Pattern) -> bool:
+    return isinstance(parsed, patterns.FilePattern) and parsed.kind != "text"
+
+
+def _files_of_kind(glob: str, kind: str) -> tuple[list[files.Path], str]:
+    """Returns the files and their kind, which for a zip archive is that of the file in it."""
+    with user_files.reported(path := files.user_path(glob)):
+        if kind == "arrow" and (path / patterns.SAVED_STATE).exists():
+            return _saved_files(path), kind
+        paths = _match(glob)
+        if kind == patterns.ZIP:
+            inner = unpacking.name_in_zip(paths[0])
+            if not (kind := patterns.kind_by_name(inner)):
+                raise UserError(
+                    f'{paths[0]} holds "{inner}", which has no known ending. Put a kind in front, '
+                    f"as in jsonl:{glob}."
+                )
+    return paths, kind
+
+
+def _saved_files(directory: files.Path) -> list[files.Path]:
+    """The folder may also hold `datasets`' caches, which are Arrow files too."""
+    state = directory / patterns.SAVED_STATE
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        if listed := json.loads(state.read_bytes())["_data_files"]:
+            return [directory / entry["filename"] for entry in listed]
+    raise UserError(f"{state} lists no data files. Save the data set again with save_to_disk.")
+
+
+def _match(glob: str, with_directories: bool = False) -> list[files.Path]:
     path = files.user_path(glob)
     if "**" in glob:
         raise UserError(f'"{glob}" uses **. Write one * for each level of directories.')
@@ -209,7 +284,7 @@ def _match(glob: str) -> list[files.Path]:
         matches = [path] if path.exists() else files.matches(path)
         # Spark and others leave _SUCCESS and hidden checksums beside their files.
         matches = [m for m in matches if m == path or m.name[0] not in "._" or path.name[0] in "._"]
-        paths = [match for match in matches if not match.is_dir()]
+        paths = [match for match in matches if with_directories or not match.is_dir()]
     if matches and not paths:
         example = matches[0] / f"*{matches[0].suffix}"
         raise UserError(f'"{glob}" is a directory. Name its files, as in {example}.')

@@ -17,7 +17,7 @@ import math
 import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pegasus import files
 from pegasus.data.formats import BadFile, BadRecord, Document, Format, Row, TextPair, rows_of
@@ -42,7 +42,8 @@ class RowFilter:
         texts = pair[:1] if isinstance(pair, Document) else pair
         if self.skips_empty and not all(text and not text.isspace() for text in texts):
             return RowUse.EMPTY
-        if self.held_out_share and content_key(pair.inputs) < self.held_out_share * 2**64:
+        deciding = getattr(pair, "group", "") or pair.inputs
+        if self.held_out_share and content_key(deciding) < self.held_out_share * 2**64:
             return RowUse.HELD_OUT
         return RowUse.KEPT
 
@@ -65,9 +66,7 @@ class BlockTable:
 
     offsets: list[int]
     starts: list[int] = dataclasses.field(default_factory=lambda: [0])  # Numbers of examples.
-    checksums: list[int] = dataclasses.field(
-        default_factory=list
-    )  # A checksum of each block's texts.
+    checksums: list[int] = dataclasses.field(default_factory=list)  # Of each block's texts.
 
     @property
     def examples(self) -> int:
@@ -78,9 +77,7 @@ class BlockTable:
 class Skipped:
     empty: int = 0
     bad: int = 0
-    reasons: list[str] = dataclasses.field(
-        default_factory=list
-    )  # Why the first few bad records are bad.
+    reasons: list[str] = dataclasses.field(default_factory=list)  # For the first few bad ones.
 
 
 @dataclasses.dataclass
@@ -89,7 +86,8 @@ class Index:
     held_out: BlockTable  # Its offsets are positions in `spans`.
     spans: list[int]  # The start and the end of each held-out record.
     skipped: Skipped
-    fields: list[str] = dataclasses.field(default_factory=list)
+    lists_of_targets: int = 0  # The number of rows whose target is a list of several texts.
+    selection: list[Any] = dataclasses.field(default_factory=list)
 
 
 def well_formed(
@@ -127,7 +125,7 @@ def build_index(
 
     Unless `even_blocks` is set, a block of long documents ends early.
     """
-    start, spans = tell(), list[int]()
+    start, spans, lists = tell(), list[int](), 0
     kept, held_out = (
         _BlockBuilder(start, BLOCK_EXAMPLES, even_blocks),
         _BlockBuilder(0, _HELD_OUT_BLOCK, False),
@@ -140,8 +138,9 @@ def build_index(
             spans += start, end
             held_out.add(pair, len(spans))
         skipped.empty += use is RowUse.EMPTY
+        lists += getattr(pair, "has_several_targets", False)
         start = end
-    return Index(kept.blocks, held_out.blocks, spans, skipped)
+    return Index(kept.blocks, held_out.blocks, spans, skipped, lists)
 
 
 def _checksum(so_far: int, pair: TextPair) -> int:
@@ -287,7 +286,7 @@ class Member(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Source:
     parts: Sequence[Part]
-    # How many files a shuffle draws on at a time, for sources too large to index up prefix.
+    # How many files a shuffle draws on at a time, for sources too large to index in advance.
     files_at_once: int | None = None
     members: Sequence[Member] = ()  # The data sets of a mixture. `parts` joins all of theirs.
 

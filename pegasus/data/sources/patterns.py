@@ -4,6 +4,8 @@ import dataclasses
 import math
 import re
 
+from pegasus import files
+from pegasus.data.formats import OTHER_SHAPES
 from pegasus.errors import UserError, suggest
 from pegasus.params.extensions import DATASETS
 
@@ -14,10 +16,14 @@ FILE_KINDS = {
     "jsonl": r"\.(jsonl|ndjson)",
     "json": r"\.json(-[0-9]+-of-[0-9]+)?",
     "parquet": r"\.(parquet|pq)",
+    "arrow": r"\.(arrow|feather)",
+    "xlsx": r"\.xls[xm]",
     "tfrecord": r"\.tfrecords?(-[^/]*|\*)?",
     "text": r"\.txt",
 }
-_ZIPPED = r"(\.gz|\.gzip)?$"
+ZIP = "zip"  # Stands for the kind of the one file in an archive, until that has been opened.
+SAVED_STATE = "state.json"  # Lists the Arrow files of a folder that `save_to_disk` wrote.
+_ZIPPED = r"(\.(?:gz|gzip|bz2|xz|zst|zstd|zip))?$"
 # How the names of line-aligned files end.
 _PARTNERS = {".source": ".target", ".src": ".tgt"}
 HELD_OUT = "heldout"
@@ -64,6 +70,7 @@ class FilePattern:
     glob: str
     fields: tuple[str, str] | None = None
     targets: str = ""  # Beside text, the glob of the files with its targets.
+    table: str = ""  # The key of a JSON file, or the sheet of a workbook.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -159,16 +166,44 @@ def _parse_mixture(pattern: str, rest: str) -> Mixture:
     return Mixture(tuple(members), tuple(weights))
 
 
+def kind_by_name(name: str) -> str:
+    found = (k for k, end in FILE_KINDS.items() if re.search(end + _ZIPPED, name, re.IGNORECASE))
+    return next(found, "")
+
+
+def _with_table(path: str) -> FilePattern | None:
+    """Reads PATH@KEY or PATH@SHEET."""
+    glob, _, table = path.rpartition("@")
+    if table and not kind_by_name(path) and (kind := _ending(glob)) in ("json", "xlsx", ZIP):
+        return FilePattern(kind, glob, table=table)
+    return None
+
+
+def _ending(path: str) -> str:
+    return kind_by_name(path) or ZIP * path.lower().endswith(".zip")
+
+
 def _bare_file(path: str) -> FilePattern | None:
-    for kind, ending in FILE_KINDS.items():
-        if re.search(ending + _ZIPPED, path, re.IGNORECASE):
-            return FilePattern(kind, path)
+    if kind := kind_by_name(path):
+        return FilePattern(kind, path)
     for ending, partner in _PARTNERS.items():
         if found := re.search(re.escape(ending) + _ZIPPED, path):
             return FilePattern(
                 "text", path, targets=path[: found.start()] + partner + (found[1] or "")
             )
-    return None
+    return FilePattern(ZIP, path) if _ending(path) else _with_table(path)
+
+
+def _is_a_saved_dataset(location: str) -> bool:
+    path = files.user_path(location)
+    with files.reported(f"read {location}", "Check the path."):
+        if (path / "dataset_dict.json").exists():
+            splits = [part for part in files.named(path, "*") if (part / SAVED_STATE).exists()]
+            raise UserError(
+                f"{location} holds several splits ({', '.join(part.name for part in splits)}). "
+                f"Name one, as in {path / 'train'}."
+            )
+        return bool((path / SAVED_STATE).exists())
 
 
 def _parse_plain(pattern: str) -> Pattern:
@@ -176,15 +211,17 @@ def _parse_plain(pattern: str) -> Pattern:
     if not colon or rest.startswith("//") or not (kind.isalpha() or kind in (*_KINDS, *TRANSFORMS)):
         if bare := _bare_file(pattern):
             return bare
-        if re.search(r"(?i)\.(xls[xm]?|ods|numbers)$", pattern):
-            raise UserError(f'"{pattern}" is a workbook. Save its sheet as CSV.')
+        if re.search(r"(?i)\.(xls|ods|numbers)$", pattern):
+            raise UserError(f'"{pattern}" is a workbook of another kind. Save it as .xlsx or CSV.')
+        if _is_a_saved_dataset(pattern):
+            return FilePattern("arrow", pattern)
         example = f"{'tfrecord' if 'tfrecord' in pattern else 'jsonl'}:{pattern}"
         raise UserError(
             f'The pattern "{pattern}" has no kind. Put one in front, as in {example} '
-            f"(known: {', '.join(FILE_KINDS)})."
+            f"(known: {', '.join(FILE_KINDS)}). {OTHER_SHAPES}"
         )
     if kind in FILE_KINDS:
-        return FilePattern(kind, rest)
+        return dataclasses.replace(_with_table(rest) or FilePattern(kind, rest), kind=kind)
     if kind == "parallel":
         if len(globs := rest.split("+")) != 2 or not all(globs):
             raise UserError(f'"{pattern}" needs two files, as in parallel:articles.txt+titles.txt.')

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, ClassVar
 
 from pegasus import files
-from pegasus.data.formats import Document, TextPair
+from pegasus.data.formats import Document, Record, TextPair
 from pegasus.data.sources.blocks import DataFile, RowFilter, Skipped, build_index
 
 _BUFFER_BYTES = 2**20
@@ -57,8 +57,8 @@ class Spool:
         return b"".join(os.pread(self._file.fileno(), end - start, start) for start, end in spans)
 
 
-# The lengths of the input and the target, and whether there is a target.
-_LENGTHS = struct.Struct("<II?")
+# The lengths of the input, the target and the group, and whether there is a target.
+_LENGTHS = struct.Struct("<III?")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,23 +68,20 @@ class Packed:
     unit: ClassVar[str] = "example"
 
     def write(self, pair: TextPair) -> bytes:
-        inputs, targets = pair.inputs.encode(), pair.targets.encode()
-        return b"".join(
-            [
-                _LENGTHS.pack(len(inputs), len(targets), not isinstance(pair, Document)),
-                inputs,
-                targets,
-            ]
-        )
+        texts = [text.encode() for text in (*pair, getattr(pair, "group", ""))]
+        return b"".join([_LENGTHS.pack(*map(len, texts), not isinstance(pair, Document)), *texts])
 
     def split(self, stream: IO[bytes]) -> Iterator[bytes]:
         while lengths := stream.read(_LENGTHS.size):
-            yield lengths + stream.read(sum(_LENGTHS.unpack(lengths)[:2]))
+            yield lengths + stream.read(sum(_LENGTHS.unpack(lengths)[:3]))
 
     def parse(self, record: bytes) -> TextPair:
-        length, _, is_labelled = _LENGTHS.unpack_from(record)
-        middle, kind = _LENGTHS.size + length, TextPair if is_labelled else Document
-        return kind(record[_LENGTHS.size : middle].decode(), record[middle:].decode())
+        inputs, targets, _, is_labelled = _LENGTHS.unpack_from(record)
+        middle, kind = _LENGTHS.size + inputs, Record if is_labelled else Document
+        end = middle + targets
+        pair = kind(record[_LENGTHS.size : middle].decode(), record[middle:end].decode())
+        pair.group = record[end:].decode()
+        return pair
 
 
 def spooling() -> contextlib.AbstractContextManager[None]:

@@ -1,6 +1,7 @@
 """TFDS prepares a data set and knows its splits; its files are then read like any others."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib.metadata
 import importlib.util
@@ -13,7 +14,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from pegasus import environment, files
-from pegasus.data.formats import BadRecord, Fields, rows_of
+from pegasus.data.formats import BadRecord, rows_of
+from pegasus.data.formats.fields import Fields, Selection
 from pegasus.data.formats.tfrecord import TfRecords
 from pegasus.data.sources import user_files
 from pegasus.data.sources.blocks import (
@@ -27,7 +29,7 @@ from pegasus.data.sources.blocks import (
     well_formed,
 )
 from pegasus.data.sources.patterns import TfdsPattern
-from pegasus.errors import UserError, suggest
+from pegasus.errors import Failure, UserError, suggest
 
 _log = logging.getLogger(__name__)
 
@@ -47,7 +49,7 @@ _OLD_NLTK = "3.8.1"
 
 def open_source(pattern: TfdsPattern, wanted: Fields) -> Source:
     builder = _builder(pattern.dataset)
-    fields = _text_fields(pattern.dataset, builder.info, wanted)
+    selection = _text_fields(pattern.dataset, builder.info, wanted)
     _prepare(pattern.dataset, builder)
     splits = builder.info.splits
     split_name = pattern.split.partition("[")[0]
@@ -56,8 +58,8 @@ def open_source(pattern: TfdsPattern, wanted: Fields) -> Source:
             f'TFDS "{pattern.dataset}" has no split "{split_name}". '
             f"Use one of: {', '.join(splits)}."
         )
-    records = TfRecords(fields, pattern.required, builder.name in _STRAY_LINE_FEEDS)
-    parts = []
+    records = TfRecords(selection, pattern.required, builder.name in _STRAY_LINE_FEEDS)
+    parts, fields = [], f"{selection.names}{selection.template}{'0' * selection.takes_first_target}"
     for shard in splits[pattern.split].file_instructions:
         # A prepared version does not change, and TFDS records the size of its split.
         stamp = f"{builder.info.full_name} {split_name} {splits[split_name].num_bytes} {fields}"
@@ -101,14 +103,17 @@ def _builder(name: str) -> Any:
         ) from error
 
 
-def _text_fields(name: str, info: Any, wanted: Fields) -> tuple[str, ...]:
+def _text_fields(name: str, info: Any, wanted: Fields) -> Selection:
     columns, keys = list(_text_features(info.features)), tuple(info.supervised_keys or ())
     if len(keys) == 2 and all(key in columns for key in keys):
         is_named = wanted.insists or any(field in columns for field in wanted.names)
         own = wanted.names if is_named else ("", "")
-        as_documents = wanted.takes_documents and own[0] and not own[1]
-        wanted = Fields(
-            (own[0] or keys[0], own[1] or keys[1]), wanted.labelled and not as_documents
+        as_documents = wanted.takes_documents and (own[0] or wanted.template) and not own[1]
+        wanted = dataclasses.replace(
+            wanted,
+            names=(own[0] or keys[0], own[1] or keys[1]),
+            labelled=wanted.labelled and not as_documents,
+            takes_documents=False,
         )
     try:
         chosen = wanted.choose(columns)
@@ -142,7 +147,7 @@ def _prepare(name: str, builder: Any) -> None:
         try:
             (_download_aeslc if builder.name == "aeslc" else _download)(builder)
         except Exception as error:  # Each data set's own code decides what is raised.
-            raise UserError(
+            raise (Failure if _is_the_networks(error) else UserError)(
                 f'TFDS cannot prepare "{name}": {_cause_and_fix(builder, error)} {_ELSEWHERE}'
             ) from error
     if builder.info.file_format not in (None, tfds.core.FileFormat.TFRECORD):
@@ -246,6 +251,13 @@ def _cause_and_fix(builder: Any, error: Exception) -> str:
     if manual := builder.MANUAL_DOWNLOAD_INSTRUCTIONS:
         return f"{cause} It needs a download by hand, into {manual_dir}: {' '.join(manual.split())}"
     return f"{cause} If the network or the disk was at fault, run again."
+
+
+def _is_the_networks(error: Exception) -> bool:
+    requests = importlib.import_module("requests").exceptions
+    lost = requests.ConnectionError | requests.Timeout | requests.ChunkedEncodingError
+    is_down = re.search(r"HTTP code: (429|5\d\d)", str(error))
+    return isinstance(error, lost) or bool(is_down) or files.may_pass(error)
 
 
 def _manual_dir(builder: Any) -> files.Path:

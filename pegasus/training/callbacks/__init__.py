@@ -65,7 +65,7 @@ class Callback:
 
 
 class CallbackError(UserError):
-    """A registered callback has failed. The weights are unharmed, so they can still be saved."""
+    """A registered callback has failed."""
 
 
 @dataclasses.dataclass
@@ -84,6 +84,7 @@ class RunContext:
     state: "TrainState | None" = None  # None until the model is built.
     last_steps: "tuple[LoopInput, StepResults] | None" = None
     saved_step: int | None = None
+    is_stepping: bool = False  # The devices are changing the weights.
     # Each checkpoint holds these, and a resume restores them.
     counters: dict[str, float] = dataclasses.field(default_factory=dict)
     # Told the step that the devices have reached, while they work.

@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from pegasus import files
+from pegasus.checkpoints import in_use
 from pegasus.checkpoints.loading import TrainedModel
 from pegasus.data import sources
 from pegasus.errors import UserError
@@ -43,8 +44,13 @@ class ValidationSets:
         ]
         self.results_file = None
         if results:
-            data = sources.files_of(params.train_pattern, *(s.pattern for s in self.datasets))
-            self.results_file = files.Output(results, "--results", data + context.run.own_files())
+            named = [
+                *in_use.of_params(context.params.values()),
+                *in_use.of_eval_sets(options.eval_sets),
+                *in_use.of_model(context.options.train_init_checkpoint),
+                *in_use.of_run(context.run),
+            ]
+            self.results_file = files.Output(results, "--results", named)
         averaged = params.weight_averaging_decay > 0
         self.settings = {s.name: score_settings(params, s, averaged) for s in self.datasets}
         self._device = context.device
@@ -71,7 +77,7 @@ class Validation(Callback):
         self._history: dict[int, dict[str, Any]] = {}
         for line in self._run.evaluations.read() if step else ():
             for name, results in line.get("results", {}).items() if line["step"] <= step else ():
-                if are_comparable(results.get("settings"), datasets.settings.get(name, {})):
+                if are_comparable(results, datasets.settings.get(name, {}), options.criterion[1]):
                     self._history.setdefault(line["step"], {})[name] = results
         # Scoring a finished run on its test set must not let that set choose the best.
         best = self._marked_best(step)

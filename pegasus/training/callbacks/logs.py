@@ -52,6 +52,11 @@ class Logging(Callback):
         self._progress.reach(context.step)
         if context.step % self.every_steps == 0 or context.step == context.plan.end:
             self._write(context)
+        elif context.step == context.plan.first_step + 1:
+            assert context.last_steps
+            call, outcome = context.last_steps
+            loss = outcome.summed_losses[0] / call.batches.real_tokens[0, 1]
+            _log.info("The loss of step %d is %.4f.", context.step, loss)
 
     def _start(self, context: RunContext, sums: Mapping[str, float] | None = None) -> None:
         self._interval = _Interval(context, sums)

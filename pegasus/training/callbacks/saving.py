@@ -10,9 +10,11 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NoReturn, Self
 
+from pegasus import environment, terminal
+from pegasus.backend.device import Hosts
 from pegasus.backend.ops import Tensor
 from pegasus.errors import UserError
-from pegasus.training.callbacks import Callback, CallbackError, RunContext
+from pegasus.training.callbacks import Callback, RunContext
 
 _log = logging.getLogger(__name__)
 
@@ -22,6 +24,10 @@ _MOST_SKIPPED_IN_A_ROW = 30
 _HOPELESS = 10
 # Names of counters in a checkpoint. Both are 0 in a healthy run.
 _SKIPPED, _AFTER_SOUND = "skipped_in_a_row", "step_after_sound_checkpoint"
+
+
+class _Diverged(UserError):
+    pass
 
 
 class DivergenceGuard(Callback):
@@ -61,7 +67,7 @@ class DivergenceGuard(Callback):
 
     def diverged(self, context: RunContext) -> UserError:
         advice = self._advice(context, context.saved_step)
-        return UserError(f"The loss or the weights stopped being finite. {advice}")
+        return _Diverged(f"The loss or the weights stopped being finite. {advice}")
 
     def _advice(self, context: RunContext, newest: int | None) -> str:
         other = " or turn use_float16 off," if context.params.use_float16 else ""
@@ -90,13 +96,16 @@ class Saving(Callback):
         with ThreadPoolExecutor(1, "pegasus-saver") as self._thread:
             try:
                 with context.paused():
-                    self.save(context)
+                    self._save_on_all_hosts(context)
                     self._check_that_hosts_share_the_run(context)
-                yield
-                self.save(context)
-            except CallbackError:
-                self.save(context)
-                raise
+                try:
+                    yield
+                except Exception as error:
+                    # While the devices work, the weights belong to no step that is known.
+                    if not (context.is_stepping or isinstance(error, _Diverged)):
+                        self._save_after_an_error(context)
+                    raise
+                self._save_on_all_hosts(context)
             finally:
                 self.wait()
 
@@ -123,11 +132,22 @@ class Saving(Callback):
         if writing:
             writing.result()
 
+    def _save_on_all_hosts(self, context: RunContext) -> None:
+        with context.device.hosts.together():
+            self.save(context)
+            if len(context.device.hosts) > 1:  # So that the others learn of a failure.
+                self.wait()
+
+    def _save_after_an_error(self, context: RunContext) -> None:
+        try:
+            self.save(context)
+            self.wait()
+        except Exception as second:  # It must not hide the first error.
+            _log.warning("Step %d could not be saved: %s", context.step, second)
+
     def _check_that_hosts_share_the_run(self, context: RunContext) -> None:
         """Otherwise the first sign of separate directories would be a restart that fails."""
         if len(hosts := context.device.hosts) > 1:
-            self.wait()
-            hosts.any(False)  # Waits for the chief.
             hosts.require_same(
                 {
                     "what they see in --model_dir": context.run.checkpoints.shows(context.step),
@@ -141,7 +161,8 @@ def _write(
     context: RunContext, step: int, tensors: Mapping[str, Tensor], also_keep: int | None
 ) -> None:
     write = functools.partial(context.device.write_checkpoint, tensors=tensors)
-    prefix = context.run.save(step, write, context.options.keep_checkpoint_max, also_keep)
+    with terminal.busy(f"saving step {step}"):
+        prefix = context.run.save(step, write, context.options.keep_checkpoint_max, also_keep)
     _log.info("Saved %s.", prefix)
 
 
@@ -162,8 +183,15 @@ class StopSignal:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+            on_sigterm = signal.getsignal(signal.SIGTERM)
+            for number in (*environment.STOP_SIGNALS, *environment.WARNING_SIGNALS):
+                handler = signal.getsignal(number)
+                # A calling program may have given a warning signal a meaning of its own.
+                stops = number in environment.STOP_SIGNALS or handler in (
+                    signal.SIG_DFL,
+                    on_sigterm,
+                )
+                if stops and handler not in (signal.SIG_IGN, None):
                     self._handlers[number] = signal.signal(number, self._note)
         return self
 
@@ -181,8 +209,14 @@ class StopSignal:
             finally:
                 self._abandons = False
 
+    def agree(self, hosts: Hosts) -> bool:
+        """Tells whether any host has had a signal, which then counts as this one's too."""
+        number = hosts.largest(self._received or 0)
+        self._received = number or self._received
+        return bool(number)
+
     def deliver(self) -> NoReturn:
-        """Passes the signal to its usual handler. If none came here, another host got it."""
+        """Passes the signal to its usual handler."""
         self.__exit__()
         if self._received is not None:
             signal.raise_signal(self._received)

@@ -1,0 +1,344 @@
+"""Chooses the fields that hold a file's inputs and targets, and takes them from each row.
+
+A field's name is a path, such as meta.title, turns.content or answers.0.text.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+import re
+import string
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from pegasus import terminal
+from pegasus.data.formats import OTHER_SHAPES, BadFile, BadRecord, Document, Record
+from pegasus.errors import UserError, suggest
+
+_log = logging.getLogger(__name__)
+
+_Pairs = Sequence[tuple[str, str]]
+_PREFERRED = (
+    ("inputs", "targets"),
+    ("text", "summary"),
+    ("article", "highlights"),
+    ("document", "summary"),
+    ("source", "target"),
+)
+# The others count only if none of the preferred pairs fits, so they make no file ambiguous.
+WELL_KNOWN = (*_PREFERRED, ("dialogue", "summary"), ("article", "abstract"))
+
+REPEATED = object()  # Stands for the value of a name that occurs twice in a row.
+_PARAMS = ("input_field", "target_field")
+_MOST_LISTED = 30
+_INDEX = re.compile(r"\.[0-9]{1,9}(?=\.|$)")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class NoSuchFields(BadFile):
+    pass
+
+
+class Selection(NamedTuple):
+    """The fields that were chosen for one file, spelled as that file spells them."""
+
+    inputs: Sequence[str] = ("inputs",)  # With a template, one for each of its fields.
+    target: str | None = "targets"
+    template: str = ""
+    group: str = ""
+    takes_first_target: bool = False
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (*self.inputs, *filter(None, [self.target]))
+
+    def among(self, keys: Iterable[str]) -> list[str]:
+        """Returns the keys of a row that the chosen fields lie in."""
+        paths = (*self.names, *filter(None, [self.group]))
+        return [k for k in keys if k in paths or any(p.startswith(f"{k}.") for p in paths)]
+
+    def record(self, row: Mapping[str, Any]) -> Record:
+        if self.template:
+            inputs = _filled(self.template, row, self.inputs)
+        else:
+            inputs = _text(self.inputs[0], _value(row, self.inputs[0]))
+        record: Record
+        if self.target is None:
+            record = Document(inputs)
+        elif isinstance(targets := _value(row, self.target), list):
+            each = [text for target in targets if (text := _text(self.target, target).strip())]
+            record = Record(inputs, " ".join(each[:1] if self.takes_first_target else each))
+            record.has_several_targets = len(each) > 1
+        else:
+            record = Record(inputs, _text(self.target, targets))
+        if self.group:
+            record.group = _text(self.group, _value(row, self.group), takes_numbers=True)
+        return record
+
+
+# Takes the columns of a file, and raises BadFile if they will not do.
+Choose = Callable[[Sequence[str]], Selection]
+
+
+@dataclasses.dataclass(frozen=True)
+class Fields:
+    """What the user asks for. An empty name means a well-known one."""
+
+    names: tuple[str, str] = ("", "")
+    labelled: bool = True
+    insists: bool = True  # If false, a file without these names may use well-known ones.
+    takes_documents: bool = False  # If only the input is named, or there is no target.
+    template: str = ""
+    group: str = ""
+    takes_first_target: bool = False
+
+    def choose(self, columns: Sequence[str]) -> Selection:
+        inputs = self._of_the_template(columns)
+        asked = dataclasses.replace(self, names=(inputs[0], self.names[1])) if inputs else self
+        try:
+            chosen = asked._input_and_target(columns, _PREFERRED)
+        except NoSuchFields:
+            chosen = asked._input_and_target(columns, WELL_KNOWN)
+        return Selection(
+            inputs or chosen[:1],
+            chosen[1] if len(chosen) > 1 else None,
+            self.template if inputs else "",
+            self.group and _required(self.group, columns, "Set dev_group_field."),
+            self.takes_first_target,
+        )
+
+    def warn_of_others(self, file_name: str, chosen: Selection) -> None:
+        wanted, names = self._wanted[: 1 + bool(chosen.target)], chosen.names
+        wanted = wanted[bool(chosen.template) :]
+        lacking = [name for name in wanted if name and not _matches(name, names)]
+        if self.template and not chosen.template:
+            lacking = [*_template_fields(self.template), *lacking]
+        if lacking:
+            _log.warning(
+                f"{file_name} has no {' or '.join(lacking)}, so its {' and '.join(names)} "
+                "will be read."
+            )
+
+    @property
+    def _wanted(self) -> tuple[str, ...]:
+        return self.names[: 1 + self.labelled]
+
+    def _of_the_template(self, columns: Sequence[str]) -> tuple[str, ...]:
+        """Returns the columns that the template names, or nothing if it does not apply."""
+        if not self.template:
+            return ()
+        names, fix = _template_fields(self.template), "Correct input_template."
+        applies = self.insists or any(_column(name, columns) for name in names)
+        if not applies and _has_pair(columns, self.labelled, WELL_KNOWN):
+            return ()
+        found = tuple(_required(name, columns, fix) for name in names)
+        for name, (_, _, of_an_item) in zip(found, _pieces(self.template), strict=False):
+            for inner in _template_fields(of_an_item) if of_an_item else ():
+                _required(f"{name}.{inner}", columns, fix)
+        return found
+
+    def _input_and_target(self, columns: Sequence[str], known: _Pairs) -> tuple[str, ...]:
+        if self.takes_documents and not self._is_named(1, columns):
+            wants_documents = self._is_named(0, columns) or not _has_pair(columns, True, known)
+            if wants_documents:
+                return dataclasses.replace(self, labelled=False)._choose(columns, known)
+        return self._choose(columns, known)
+
+    def _is_named(self, side: int, columns: Sequence[str]) -> bool:
+        return bool(self.names[side] and (self.insists or _matches(self.names[side], columns)))
+
+    def _choose(self, columns: Sequence[str], known: _Pairs) -> tuple[str, ...]:
+        named = self._named(columns, known)
+        pairs = {
+            tuple(name or _column(usual, columns) for name, usual in zip(named, pair, strict=False))
+            for pair in known
+        }
+        whole = [pair for pair in pairs if None not in pair and len(set(pair)) == len(pair)]
+        if len(whole) > 1:
+            whole = _likeliest(whole, columns, known)
+        if len(whole) == 1:
+            return tuple(map(str, whole[0]))
+        wanted = [param for param, name in zip(_PARAMS, named, strict=False) if not name]
+        if not wanted:
+            raise NoSuchFields("input_field and target_field name one column. Change one.")
+        cause = "several columns could be" if whole else "no well-known columns for"
+        roles = " and ".join(param.removesuffix("_field") for param in wanted)
+        has_only_inputs = self.labelled and not whole and _has_pair(columns, False, known)
+        raise NoSuchFields(
+            f"{cause} the {roles} ({_found(columns)}). Set {' and '.join(wanted)}, as in "
+            f"--param_overrides={','.join(f'{param}=NAME' for param in wanted)}."
+            + " To pre-train without targets, use --params=pegasus_small." * has_only_inputs
+            + f" {OTHER_SHAPES}" * (not whole)
+        )
+
+    def _named(self, columns: Sequence[str], known: _Pairs) -> list[str | None]:
+        named = [_column(name, columns) if name else None for name in self._wanted]
+        if not (self.insists or any(named)) and _has_pair(columns, self.labelled, known):
+            return named
+        return [
+            _required(name, columns, f"Set {param}.", taken=named) if name else None
+            for param, name in zip(_PARAMS, self._wanted, strict=False)
+        ]
+
+
+def _required(name: str, columns: Sequence[str], fix: str, taken: Sequence[object] = ()) -> str:
+    if column := _column(name, columns):
+        return column
+    others = [terminal.one_line(c) for c in columns[:1000] if c and c not in taken]
+    hint = f" {suggest(name, others)}" if others else ""
+    raise NoSuchFields(f'no column "{name}" ({_found(columns)}). {fix}{hint}')
+
+
+def _found(columns: Iterable[str]) -> str:
+    names = [terminal.one_line(column[:60]) for column in columns if column.strip()]
+    more = ", ..." * (len(names) > _MOST_LISTED)
+    return f"found: {', '.join(names[:_MOST_LISTED]) or 'none'}{more}"
+
+
+def without_indexes(path: str) -> str:
+    return _INDEX.sub("", path)
+
+
+def _matches(name: str, columns: Sequence[str]) -> list[str]:
+    return (
+        [column for column in columns if column == name]
+        or [c for c in columns if c.strip().casefold() == name.strip().casefold()]
+        or [name] * (without_indexes(name) in columns)
+    )
+
+
+def _column(name: str, columns: Sequence[str]) -> str | None:
+    matches = _matches(name, columns)
+    if len(matches) > 1:
+        raise BadFile(f'"{name}" occurs twice. Rename one.')
+    return matches[0] if matches else None
+
+
+def _has_pair(columns: Sequence[str], labelled: bool, known: _Pairs) -> bool:
+    return any(all(_matches(n, columns) for n in pair[: 1 + labelled]) for pair in known)
+
+
+def _likeliest(
+    choices: list[tuple[str | None, ...]], columns: Sequence[str], known: _Pairs
+) -> list[tuple[str | None, ...]]:
+    """Narrows several choices: to inputs/targets, or else to a pair with both names present."""
+    present = [{_column(name, columns) for name in pair} for pair in known]
+    own = [choice for choice in choices if present[0].issuperset(choice)]
+    paired = [
+        c for c in choices if any(None not in pair and pair.issuperset(c) for pair in present)
+    ]
+    # Beside a text, `source` usually says where it came from.
+    texts = [choice for choice in choices if list(choice) == [_column("text", columns)]]
+    return own or paired or texts or choices
+
+
+def columns_of(row: Mapping[str, Any]) -> list[str]:
+    """Returns the paths in a row. A list counts too, since a template can go through it."""
+
+    def paths(path: str, value: Any, depth: int) -> Iterator[str]:
+        if not (depth and value and isinstance(value, dict)):
+            yield path
+        for item in (value[:_MOST_LISTED] if isinstance(value, list) else [value]) if depth else ():
+            for name, inner in item.items() if isinstance(item, dict) else ():
+                yield from paths(f"{path}.{name}", inner, depth - 1)
+
+    return list(dict.fromkeys(p for name, value in row.items() for p in paths(name, value, 4)))
+
+
+def _value(row: Any, path: str) -> Any:
+    try:
+        return _follow(row, path)
+    except KeyError:
+        found = _found(columns_of(row) if isinstance(row, dict) else [])
+        raise BadRecord(
+            f'no field "{path}" ({found}). Give every record the same fields.'
+        ) from None
+
+
+def _follow(value: Any, path: str) -> Any:
+    """Returns what lies at the path. Through a list, that is a list of what its items hold."""
+    if isinstance(value, dict):
+        if path in value:
+            return value[path]
+        for key, inner in value.items():
+            if path.startswith(f"{key}."):
+                with contextlib.suppress(KeyError):
+                    return _follow(inner, path[len(key) + 1 :])
+    elif isinstance(value, list):
+        first, _, rest = path.partition(".")
+        if not _INDEX.fullmatch(f".{first}"):
+            return [_follow(item, path) for item in value]
+        item = value[int(first)] if int(first) < len(value) else None
+        return _follow(item, rest) if rest else item
+    elif value is None or path == "0":  # A lone text stands for a list of one.
+        return value
+    raise KeyError(path)
+
+
+def _text(name: str, value: Any, takes_numbers: bool = False) -> str:
+    """Returns a field's text. The texts of a list are joined with spaces."""
+    if isinstance(value, str):
+        if not value.isascii() and _SURROGATE.search(value):
+            raise BadRecord(f'"{name}" holds half of a \\u surrogate pair. Remove it.')
+        return value
+    if isinstance(value, list):
+        return " ".join(filter(None, (_text(name, v, takes_numbers).strip() for v in value)))
+    if value is None or value != value:  # NaN, as pandas writes a missing value.
+        return ""
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            raise BadRecord(f'"{name}" is not UTF-8 text. Store it as a string.') from None
+    if value is REPEATED:
+        raise BadRecord(f'"{name}" occurs twice. Keep one.')
+    if isinstance(value, dict):
+        raise BadRecord(
+            f'"{name}" holds an object ({_found(columns_of(value))}). Name a field in it, as in '
+            f"{name}.NAME. {OTHER_SHAPES}"
+        )
+    if takes_numbers:
+        return str(value).removesuffix(".0")  # JSON's whole numbers are read as floats.
+    kind = {bool: "boolean", int: "number", float: "number"}.get(type(value), type(value).__name__)
+    raise BadRecord(f'"{name}" is a {kind}. Make it a string.')
+
+
+@functools.cache
+def _pieces(template: str) -> list[tuple[str, str, str]]:
+    """Returns each stretch of text, the field after it, and the template of that field's items."""
+    pieces, text = [], ""
+    with contextlib.suppress(ValueError):
+        parsed = list(string.Formatter().parse(template))
+        for literal, name, of_an_item, _ in parsed:
+            text += literal
+            if name is not None:
+                pieces.append((text, name, of_an_item or ""))
+                text = ""
+        if pieces and all(name != "" and not conversion for _, name, _, conversion in parsed):
+            return [*pieces, (text, "", "")]
+    raise UserError(
+        f"Cannot read {template!r} in input_template. Put each field in braces, as in "
+        '"{query} {turns:{speaker}: {content}}", and double a brace that is text.'
+    )
+
+
+def _template_fields(template: str) -> list[str]:
+    return [name for _, name, _ in _pieces(template)[:-1]]
+
+
+def _filled(template: str, row: Any, names: Sequence[str]) -> str:
+    """Returns the template with the row's values, or nothing if every one of them is empty."""
+    pieces, values = _pieces(template), []
+    for name, (_, _, of_an_item) in zip(names, pieces, strict=False):
+        value = _value(row, name)
+        if of_an_item:
+            items, inner = (
+                value if isinstance(value, list) else [value],
+                _template_fields(of_an_item),
+            )
+            value = "\n".join(filter(None, (_filled(of_an_item, item, inner) for item in items)))
+        values.append(_text(name, value, takes_numbers=True))
+    if not any(map(str.strip, values)):
+        return ""
+    return "".join(piece[0] + value for piece, value in zip(pieces, [*values, ""], strict=True))
