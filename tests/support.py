@@ -78,6 +78,12 @@ def reference_params(**values):
     return registry.get_params("aeslc_transformer")(override_string(**values))
 
 
+def past_limits(params, **values):
+    """Sets values that the limits refuse, to provoke at once what a long run may come to."""
+    vars(params).update(values)
+    return params
+
+
 def make_estimator(model_dir, params, iterations_per_loop=1000, num_shards=1, **options):
     return estimator_utils.create_estimator(
         "", model_dir, False, iterations_per_loop, num_shards, params, **options

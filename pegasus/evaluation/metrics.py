@@ -103,16 +103,19 @@ class TextScorer:
         return self._rouge.score(*texts)
 
 
-# English names and loans come to well under 1% of the words, and Italian's accents to about 3%.
-_LEAST_BEYOND_ASCII = 0.02
+# In English these outnumber the accented names and loans, however many a set has.
+_COMMON_IN_ENGLISH = frozenset(["the", "of", "and", "to", "is", "for", "with"])
 
 
 def tokenizer_for(rouge_tokenizer: str, references: Iterable[str]) -> str:
     """Resolves auto by the references alone, so that every system is scored on the same terms."""
     if rouge_tokenizer != "auto":
         return rouge_tokenizer
-    counts = collections.Counter(w.isascii() for text in references for w in words.words(text))
-    return "unicode" if counts[False] > _LEAST_BEYOND_ASCII * counts.total() else "ascii"
+    beyond_ascii = english = 0
+    for word in (word for text in references for word in words.words(text)):
+        beyond_ascii += not word.isascii()
+        english += word in _COMMON_IN_ENGLISH
+    return "unicode" if beyond_ascii > english else "ascii"
 
 
 def lead(document: str, target: str) -> str:

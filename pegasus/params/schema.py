@@ -176,7 +176,12 @@ class Params:
         limit=2**16,
     )
     relative_max_distance: int = param(
-        "architecture", 128, "Longer distances share the last bucket.", at_most=10**6, of="t5"
+        "architecture",
+        128,
+        "Longer distances share the last bucket.",
+        at_least=1,
+        at_most=10**6,
+        of="t5",
     )
 
     train_steps: int = param(

@@ -214,7 +214,7 @@ def test_ways_to_name_and_guard_an_orbax_checkpoint(jax_run):
     result = run(
         *PEGASUS, "summarize", f"--model_dir={jax_run}", "--text=Hi", "--engine=jax", output
     )
-    assert_error(result, "would replace a file that is in use")
+    assert_error(result, "would replace a file that this command or its run uses")
 
 
 @pytest.mark.long

@@ -214,7 +214,7 @@ def show(*arguments, **options):
 
 download, hub.http_get, time.sleep = hub.http_get, show, lambda _: exit("It retries.")
 logging.basicConfig(level="INFO")
-model.HubModel("hf:owner/tiny")
+model.HubModel("hf:owner/tiny")._repository.fetch("model.safetensors")
 """
 
 

@@ -312,7 +312,11 @@ FATAL = [
     ("x.tsv", 'text\tsummary\n"a\tb\nc"\td\nodd', "line 2: .*could be one row"),
     ("x.json", '{"text": ["a", "b"], "summary": ["c", "d"]}', "one object holds all"),
     ("x.csv.gz", gzip.compress(b"a,b\n1,2\n3,4")[:-9], "damaged gzip file .*ended before"),
-    ("x.csv.gz", gzip.compress(GOOD.encode() + b"a,b\n" * 10**6)[:-12], "damaged gzip file"),
+    (
+        "x.csv.gz",
+        gzip.compress(GOOD.encode() + (b"a" * 400 + b",b\n") * 10**4)[:-12],
+        "damaged gzip file",
+    ),
     ("x.parquet.gz", gzip.compress(b"PAR1" * 100)[:-8] + b"badcheck", "damaged gzip file .CRC"),
     ("x.json", "[" * 100_000, "line 1: too deeply nested"),
     ("x.csv", b"PK\x03\x04....", "a damaged zip file"),

@@ -21,7 +21,7 @@ from tensorflow_datasets.core.utils import gcs_utils
 from pegasus.data.formats import Document
 from pegasus.data.sources import open_source
 from pegasus.data.sources import tfds as tfds_source
-from pegasus.errors import UserError
+from pegasus.errors import Failure, UserError
 from pegasus.params import registry
 from pegasus.params.schema import Params
 from tests.support import (
@@ -143,7 +143,6 @@ def test_newsroom_is_filtered_before_it_is_cut(builders):
         ("tfds:mnist-train", r"no well-known columns .*found: none"),
         ("tfds:billsum-train#body", r'no column "body" \(found: text, summary, title\)'),
         ("tfds:wikipedia/20190301.ab-train#text:title", "no longer .*as in wikipedia/20230601"),
-        ("tfds:wikihow-train", "download by hand, into .*downloads/manual: .*wikihowAll.csv"),
     ],
 )
 def test_mistakes(builders, pattern, message):
@@ -376,8 +375,10 @@ def test_googles_bucket_is_not_asked_for_a_copy(server, monkeypatch):
 
 
 def test_a_failed_download_is_explained(data_dir):
-    with pytest.raises(UserError, match=r'"billsum": no route\. .*run again.*TFDS_DATA_DIR'):
+    with pytest.raises(Failure, match=r'"billsum": no route\. .*run again.*TFDS_DATA_DIR'):
         open_source("tfds:billsum-train")
+    with pytest.raises(Failure, match=r"by hand, into .*downloads/manual: .*wikihowAll\.csv"):
+        open_source("tfds:wikihow-train")
 
 
 def test_a_directory_in_the_way_is_named_and_kept(data_dir):

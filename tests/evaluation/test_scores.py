@@ -25,9 +25,13 @@ ORIGINAL = reference_json("scores.json")
 SCORERS = {name: TextScorer(name, "line_feed") for name in ("ascii", "unicode")}
 
 
+def scorer_of(references):
+    """As the original's presets score a set with these references."""
+    return SCORERS[metrics.tokenizer_for("auto", references)]
+
+
 def score(document, target, prediction):
-    """As the original's presets score a set of this one example."""
-    return SCORERS[metrics.tokenizer_for("auto", [target])].score(document, target, prediction)
+    return scorer_of([target]).score(document, target, prediction)
 
 
 def dump(kind):
@@ -38,9 +42,9 @@ def dump(kind):
 @pytest.fixture(scope="module")
 def dev_table():
     """Of the very texts that the original scored."""
-    table = ScoreTable()
+    table, scorer = ScoreTable(), scorer_of(dump("targets"))
     for target, prediction in zip(dump("targets"), dump("predictions"), strict=True):
-        table.add(score("", target, prediction))
+        table.add(scorer.score("", target, prediction))
     return table
 
 
@@ -49,7 +53,8 @@ def test_the_originals_pairs(pair):
     expected = pair["scores"]
     if pair["target"] == pair["prediction"]:
         expected = expected | {"bleu": 100}  # Its defect: 0 for anything under four tokens.
-    ours = score("", pair["target"], pair["prediction"])
+    scorer = scorer_of(each["target"] for each in ORIGINAL["pairs"])
+    ours = scorer.score("", pair["target"], pair["prediction"])
     assert {name: ours[name] for name in metrics.ORIGINAL} == pytest.approx(expected, abs=1e-7)
 
 
@@ -137,7 +142,7 @@ def test_accented_words_stay_whole_but_english_keeps_its_figures():
     assert score("", row["summary"], row["prediction"])["rouge1-F"] == 0
     for text in ("Łódź ma nowy most", "Le musée est fermé jusqu'à vendredi"):
         assert metrics.tokenizer_for("auto", ["Ok", "Plan B", text]) == "unicode"
-    english = ["The museum is shut until Friday"] * 30 + ["Café in São Paulo shut"]
+    english = ["The museum is shut until Friday", "The café in São Paulo is shut"]
     assert metrics.tokenizer_for("auto", english) == "ascii"
 
 

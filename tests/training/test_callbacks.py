@@ -49,6 +49,7 @@ def test_a_callback_sees_every_event_in_order(tmp_path):
     (logged,), (scored,) = support.metrics(tmp_path), support.evaluations(tmp_path)
     assert events == [
         ("begin", 0, 4, str(tmp_path)),
+        ("step", 1),
         ("step", 3),
         ("log", 4, logged["loss"]),
         ("evaluate", 4, scored["results"]["dev"]["loss"]),
@@ -93,7 +94,8 @@ def test_a_callback_that_fails_is_named_and_loses_no_step(tmp_path, log):
         every_steps = 2
 
         def on_step_end(self, context):
-            raise KeyError("webhook")
+            if context.step == 2:
+                raise KeyError("webhook")
 
         def on_exception(self, context, error):
             seen.append(str(error))

@@ -55,7 +55,7 @@ def test_segments_save_exactly_and_trace_once(tmp_path, monkeypatch, twelve_step
     estimator.train(input_fn=input_fn(params, parallelism=2), max_steps=12)
 
     ends = np.cumsum([len(sent.learning_rates) for _, sent, *_ in calls])
-    assert ends.tolist() == [3, 4, 5, 7, 8, 10, 12]
+    assert ends.tolist() == [1, 4, 5, 7, 8, 9, 10, 12]  # Each call's first step is taken alone.
     assert saved_steps(tmp_path) == [0, 5, 7, 8, 10, 12]
     assert len(traces) == 1
     assert_same_checkpoint(tmp_path / "model.ckpt-12", twelve_steps / "model.ckpt-12")
@@ -154,7 +154,7 @@ def test_a_finished_run_is_left_alone(twelve_steps, log):
 @pytest.mark.parametrize("last_step", [13, 200], ids=["weights", "loss"])
 def test_a_diverged_run_keeps_its_good_checkpoint(tmp_path, twelve_steps, last_step, log):
     shutil.copytree(twelve_steps, tmp_path, dirs_exist_ok=True)
-    params = reference_params(**TINY, train_pattern=DEV, learning_rate=1e30)
+    params = support.past_limits(reference_params(**TINY, train_pattern=DEV), learning_rate=1e30)
     with pytest.raises(UserError, match=r"stopped being finite.*go on from step 12"):
         support.train(tmp_path, params, last_step, keep_checkpoint_max=1, overwrite_params=True)
     assert saved_steps(tmp_path) == [0, 12]
@@ -208,7 +208,7 @@ def test_mistakes_write_nothing(tmp_path):
     with pytest.raises(UserError, match="Cannot read the vocabulary"):
         support.train(model_dir, reference_params(vocab_filename="missing.model"), 1)
     with pytest.raises(UserError, match=r"Out of memory.*micro_batch_size.*bfloat16.*remat"):
-        support.train(model_dir, reference_params(filter_size=10**15), 1)
+        support.train(model_dir, support.past_limits(reference_params(), filter_size=10**15), 1)
     assert not model_dir.exists()
     model_dir.write_text("mine")
     with pytest.raises(UserError, match="must be a writable directory"):

@@ -4,12 +4,13 @@ import collections
 import contextlib
 import csv
 import dataclasses
+import functools
 import io
 import itertools
 import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import IO, NamedTuple
+from typing import IO
 
 from pegasus import charsets
 from pegasus.data.formats import MOST_RECORD_BYTES, BadFile, BadRecord, Row, too_large
@@ -20,14 +21,15 @@ _log = logging.getLogger(__name__)
 MOST_LINES_ABOVE = 50
 
 
-class Header(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Header:
     lines_above: int
     delimiter: str
     cells: list[str]
     titles: int = 0  # How many of the lines above hold text.
     is_quoted: bool = False
 
-    @property
+    @functools.cached_property
     def width(self) -> int:
         """The number of columns, without the unused ones that a sheet may have at its right."""
         return max((at + 1 for at, cell in enumerate(self.cells) if cell.strip()), default=0)
@@ -51,7 +53,9 @@ def _find_header(head: str, delimiters: str, choose: Choose) -> Header | Row | N
         return header
     above = lines[bool(told) : header.lines_above]
     titles = sum(bool(line.strip(",;\t\r\n ")) for line in above)
-    return header._replace(titles=titles, is_quoted=lines[header.lines_above].startswith('"'))
+    return dataclasses.replace(
+        header, titles=titles, is_quoted=lines[header.lines_above].startswith('"')
+    )
 
 
 def _row_starts(lines: list[str], delimiters: str) -> Iterator[int]:
