@@ -37,6 +37,12 @@ $(VENV)/installed-%: tools/requirements-%.txt $(INSTALLED)
 	.venv-peer/bin/python $(PIP) install $(call extra,peers)
 	@touch $@
 
+# Apart from those, since transformers holds `tokenizers` below the version that pip gives others.
+.venv-ctranslate2/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-ctranslate2
+	.venv-ctranslate2/bin/python $(PIP) install $(call extra,ctranslate2) 'tokenizers>=1,<2'
+	@touch $@
+
 # Apart from the pins, since MLflow needs a newer google-auth than the `tpu` extra allows.
 .venv-mlflow/installed: pyproject.toml | $(INSTALLED)
 	$(BIN)/python $(PIP) install --upgrade --no-warn-conflicts --target=.venv-mlflow \
@@ -60,7 +66,7 @@ test-slow: $(VENV)/installed-test
 	$(PYTEST) -m slow
 
 # Downloads t5-small and flan-t5-small, 550 MB in all.
-test-peers: $(VENV)/installed-test .venv-peer/installed .venv-mlflow/installed
+test-peers: $(VENV)/installed-test $(foreach peer,peer ctranslate2 mlflow,.venv-$(peer)/installed)
 	$(PYTEST) -m peers
 
 # The core tests on TensorFlow's TPU build, and the real TPU compiler. Neither needs a TPU.

@@ -414,6 +414,27 @@ for texts in batches:
     return list(map(json.loads, result.stdout.splitlines()))
 
 
+def in_ctranslate2(path, texts):
+    """Runs the docs' code where only its two libraries are. Returns summaries and input tokens."""
+    python = ROOT / ".venv-ctranslate2/bin/python"
+    if not python.exists():
+        pytest.skip("there is no environment with CTranslate2 alone; `make test-peers` makes one")
+    script = f"""import json, sys
+path, texts = json.load(sys.stdin)
+{export_example("ctranslate2")}
+print(json.dumps([summaries, batch]))"""
+    result = run(python, "-I", "-c", script, stdin=json.dumps([str(path), texts]))
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def consumed(peer, format_, path, texts):
+    """Returns the summaries that the docs' code gives for an export."""
+    if format_.startswith("ctranslate2"):
+        return in_ctranslate2(path, texts)[0]
+    return peer("example", code=export_example(format_), path=path, texts=texts)
+
+
 def encoded(trained, pairs):
     from pegasus.data.tokenizing import ExampleEncoder
 

@@ -5,6 +5,7 @@ import pytest
 from rouge_score import rouge_scorer
 
 import pegasus
+from pegasus.checkpoints.hub import tokenizer_json
 from tests import support
 from tests.support import PEGASUS, needs_aeslc, opened, reference_run, run
 
@@ -17,7 +18,7 @@ def theirs(peer, model_dir, format_, output, changes="", texts=TEXTS):
     flags = [f"--model_dir={model_dir}", f"--format={format_}", f"--output={output}"]
     result = run(*PEGASUS, "export", *flags, f"--param_overrides={changes}")
     assert result.returncode == 0, result.stderr
-    return peer("example", code=support.export_example(format_), path=output, texts=texts)
+    return support.consumed(peer, format_, output, texts)
 
 
 def rouge1(summaries):
@@ -86,6 +87,9 @@ def test_the_tokenizer_on_real_mail(peer, tmp_path):
     texts = [text for text, _ in support.aeslc_pairs(500) + support.PAIRS] + [" a  b\r\nc ", "ﬁ\n"]
     ours = [trained.vocabulary.encode(text, 200) for text in texts]
     assert peer("ids", path=output, texts=texts, max_len=200) == ours
+    output = support.exported(trained, "ctranslate2", tmp_path / "other")
+    names = tokenizer_json.tokens(trained.vocabulary)
+    assert support.in_ctranslate2(output, texts)[1] == [[names[i] for i in ids] for ids in ours]
 
 
 @needs_aeslc

@@ -99,7 +99,7 @@ def test_each_form_in_and_out(peer, name, tmp_path):
     ours = pegasus.load(f"hf:{path}", param_overrides=changes).summarize(texts)
     for format_ in ("huggingface", "ctranslate2"):
         output = support.exported(trained, format_, tmp_path / format_)
-        theirs = peer("example", code=support.export_example(format_), path=output, texts=texts)
+        theirs = support.consumed(peer, format_, output, texts)
         assert [text.lstrip() for text in theirs] == [text.lstrip() for text in ours], format_
 
 
@@ -108,6 +108,13 @@ def test_the_example_of_the_docs(tmp_path):
     result = support.run_example("published.md", tmp_path)
     assert "loaded 190 of 190 weights from hf:google/flan-t5-small" in result.stderr
     assert support.saved_steps(tmp_path / "runs/tuned") == [0, 1]
+
+
+def test_what_t5_cannot_write_is_named():
+    flags = ["--params=fine_tune", "--train_init_checkpoint=hf:google/flan-t5-small"]
+    changes = f"--param_overrides=train_pattern={support.CASES / 't5_cannot_write.jsonl'}"
+    shown = run(*PEGASUS, "data", *flags, changes)
+    assert "'<' (2), the line feed (2), 'ñ' (1) in 2 targets. Repl" in shown.stdout + shown.stderr
 
 
 def test_the_tutorial(tmp_path):
