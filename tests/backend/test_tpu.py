@@ -10,6 +10,7 @@ import threading
 import types
 
 import pytest
+from google.protobuf import text_format
 
 from pegasus import environment
 from pegasus.backend import tf, tpu, tpu_chips
@@ -194,11 +195,8 @@ def test_a_tpu_vm_that_cannot_serve(vm, machine, message):
     assert not tpu.os.environ
 
 
-@pytest.mark.skipif(
-    not support.IS_TPU_BUILD, reason="needs tensorflow-tpu; `make test-tpu` runs it"
-)
-def test_tpu_strategy_makes_the_step_one_static_program():
-    """The real strategy, told of two chips, traces our loop. It is rewritten as for a TPU."""
+def take_a_step_on_chips_that_are_not_there():
+    """The real strategy is told of two chips. Prints the number of weights, and what went wrong."""
     resolver = tf.distribute.cluster_resolver.TPUClusterResolver("local")
     names = (
         f"/job:localhost/replica:0/task:0/device:{name}" for name in ("CPU:0", "TPU:0", "TPU:1")
@@ -213,13 +211,35 @@ def test_tpu_strategy_makes_the_step_one_static_program():
     params = support.reference_params(**support.TINY, use_bfloat16=True, remat=True)
     step = Step(Transformer.from_params(params, 454), params, 16)
     state = TrainState(step, device)
-    loop = state.variables.loop(Replica(step, FixedLayout(4, 48, 16), device.replicas))
-
-    rewritten = tf.mlir.experimental.convert_function(
-        loop._call, "tf-replicated-clustering-bridge-v2"
-    )
-    (program,) = re.findall(r'"tf_device.cluster_func".*', rewritten)
-    assert "?" not in program.rpartition(" : (")[2]  # The types of its arguments and results.
-    assert rewritten.count('"tf.CrossReplicaSum"') == 1 + len(step.model.weight_specs())
-    assert "PyFunc" not in rewritten
     assert state.is_finite()
+    loop = state.variables.loop(Replica(step, FixedLayout(4, 48, 16), device.replicas))
+    traced = loop._call.graph.as_graph_def(add_shapes=True).library.function
+    inputs = [node for f in traced for node in f.node_def if node.op == "TPUReplicatedInput"]
+    shapes = [tf.TensorShape(node.attr["_output_shapes"].list.shape[0]) for node in inputs]
+    assert {shape.is_fully_defined() for shape in shapes} == {True}
+    specs = loop._call.structured_input_signature[0][0]
+    batches = type(specs)(*(tf.zeros([n or 1 for n in s.shape], s.dtype).numpy() for s in specs))
+    with pytest.raises(tf.errors.OpError) as raised:
+        loop.run(batches, 0, print)
+    print(len(step.model.weight_specs()), raised.value.message)
+
+
+@pytest.mark.skipif(
+    not support.IS_TPU_BUILD, reason="needs tensorflow-tpu; `make test-tpu` runs it"
+)
+def test_the_default_rewrite_makes_the_step_one_static_program(tmp_path):
+    """Reads the graph that TensorFlow dumps before the first pass that needs a chip."""
+    script = f"import {__name__} as tests; tests.take_a_step_on_chips_that_are_not_there()"
+    dumping = {"TF_DUMP_GRAPH_PREFIX": tmp_path, "TF_CPP_VMODULE": "distributed_tpu_rewrite_pass=1"}
+    result = support.run(sys.executable, "-c", script, TPU_LOAD_LIBRARY="0", **dumping)
+    found = re.search(r"(\d+) No TPU_SYSTEM device found", result.stdout)
+    assert found, result.stdout + result.stderr
+    dump = max(tmp_path.glob("distributed_tpu_compilation_before*"), key=lambda p: p.stat().st_size)
+    graph = text_format.Parse(dump.read_text(), tf.compat.v1.GraphDef())
+
+    (program,) = [node for node in graph.node if node.op == "_TPUReplicate"]
+    assert program.attr["num_replicas"].i == 2
+    assert not program.attr["padding_map"].list.s  # It would list the dynamic dimensions.
+    ops = {f.signature.name: [node.op for node in f.node_def] for f in graph.library.function}
+    assert ops[program.attr["computation"].func.name].count("CrossReplicaSum") == 1 + int(found[1])
+    assert not [op for each in ops.values() for op in each if "PyFunc" in op]
