@@ -3,18 +3,20 @@
 import itertools
 import json
 import shutil
+import time
 
 import numpy as np
 import pytest
 
 from pegasus import optim
+from pegasus.backend import tf
 from pegasus.backend.tensorflow.loop import TensorFlowLoop
 from pegasus.data import infeed, packing
 from pegasus.errors import UserError
 from pegasus.params import registry
 from pegasus.training import batches
 from pegasus.training.batches import PackedStep, Prefetcher
-from pegasus.training.step import Step
+from pegasus.training.step import Replica, Step
 from tests import support
 from tests.support import (
     DEV,
@@ -179,6 +181,24 @@ def test_float16_skips_the_steps_that_overflow(tmp_path, monkeypatch, log):
     assert last[optim.LOSS_SCALE] == 2 ** (15 - skipped)
     assert all(np.isfinite(value).all() for value in last.values())
     assert "Skipped 1 of the last steps" in log.text
+
+
+def test_progress_counts_a_step_only_when_it_is_done(tmp_path, monkeypatch):
+    calls, counts, update = spy(monkeypatch, TensorFlowLoop, "run"), [], Replica.update
+
+    def look(figures):
+        time.sleep(0.2)  # Time for a count that does not wait to run ahead.
+        counts.append(int(calls[-1][0]._done))
+        return figures
+
+    def watched(*arguments):
+        state, figures = update(*arguments)
+        seen = tf.numpy_function(look, [figures], tf.float32, stateful=False)
+        return state, tf.ensure_shape(seen, figures.shape)
+
+    monkeypatch.setattr(Replica, "update", watched)
+    support.train(tmp_path, reference_params(**TINY), 3)
+    assert counts == [0, 0, 1]  # The first step is a call of its own.
 
 
 def test_leaving_does_not_wait_for_an_unwanted_batch():

@@ -142,11 +142,12 @@ class TensorFlowLoop:
             )
             of_replicas = strategy.run(self._on_replica, (shares, scalars), options=_RUN_OPTIONS)
             results = strategy.experimental_local_results(of_replicas)
-            # The count is watched from outside, so it moves only when the step is done.
-            with tf.control_dependencies(results):
-                self._done.assign_add(1)
+            votes = results[0][2]
+            # This adds 1 once the result is there. A control dependency would not wait for it,
+            # since inlining a function without side effects leaves nothing to depend on.
+            self._done.assign_add(tf.cast(votes >= 0, tf.int64))
             figures = tf.tensor_scatter_nd_update(figures, [[done]], [results[0]])
-            return done + 1, figures, results[0][2]
+            return done + 1, figures, votes
 
         with tf.device(self._host_cpu):
             done, figures, _ = tf.while_loop(

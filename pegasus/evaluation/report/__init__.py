@@ -14,7 +14,7 @@ import numpy as np
 
 from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.evaluation import metrics
-from pegasus.evaluation.evaluator import LONGEST_TEXT, Evaluation
+from pegasus.evaluation.evaluator import LONGEST_TEXT, Evaluation, are_comparable
 from pegasus.evaluation.outputs import ScoreFiles
 from pegasus.terminal import printable
 
@@ -41,7 +41,7 @@ class Chart:
 def charts_of_run(
     run: RunDirectory, score_files: ScoreFiles, now: Sequence[Evaluation]
 ) -> list[Chart]:
-    """Lays out the run's curves. Only scores with the same settings are joined in a line."""
+    """Lays out the run's curves. Only scores that are comparable are joined in a line."""
     past = [line.get("results") for line in run.evaluations.read()]
     past += score_files.earlier_results()
     training = run.metrics.read()
@@ -50,7 +50,8 @@ def charts_of_run(
         name = evaluation.dataset.name
         lines[name] = []
         for results in [*_of_set(past, name), evaluation.results()]:
-            changes = _differences(results.get("settings"), evaluation.settings)
+            is_alike = are_comparable(results, evaluation.settings, "rouge1-F")
+            changes = [] if is_alike else _differences(results.get("settings"), evaluation.settings)
             lines.setdefault(", ".join([name, *changes]), []).append(results)
 
     def by_set(score: str, scale: float = 1) -> dict[str, Series]:
