@@ -1,6 +1,7 @@
 """Runs that earlier releases wrote. They are never changed, and every release must pass."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -48,3 +49,12 @@ def test_it_resumes_as_it_would_have_gone_on(home, engine):
     losses = {str(line["step"]): line["loss"] for line in support.metrics(home / "run")}
     assert losses == pytest.approx(expected(home)["losses"], rel=1e-3)
     assert support.saved_steps(home / "run") == expected(home)["checkpoints"]
+
+
+@pytest.mark.long
+def test_its_scores_and_todays_make_one_curve(tmp_path):
+    home = shutil.copytree(ROOT / "tests/formats/1", tmp_path / "home")
+    result = run(*PEGASUS, "evaluate", "--model_dir=run", "--report=report.html", cwd=home)
+    assert result.returncode == 0, result.stderr
+    points = re.findall(r"<title>(dev\b.*?): ", (home / "report.html").read_text())
+    assert set(points) == {"dev, step 200", "dev, step 300"}
