@@ -114,8 +114,13 @@ def environment(**extra):
     return inherited | {"PYTHONPATH": str(ROOT)} | {k: str(v) for k, v in extra.items()}
 
 
-def run(*command, cwd=None, timeout=600, stdin="", **variables):
-    return subprocess.run(
+# What a program says when it has been silent for some seconds.
+_STATUS = re.compile(r"(?m)^(Still .*|Downloading .* MB\.|\w+ \d+/\d+(  ETA \S+)?)\n")
+
+
+def run(*command, cwd=None, timeout=600, stdin="", keeps_status=False, **variables):
+    """Leaves out the status lines, which come or not by the speed of the machine."""
+    result = subprocess.run(
         list(map(str, command)),
         cwd=cwd,
         env=environment(**variables),
@@ -124,6 +129,9 @@ def run(*command, cwd=None, timeout=600, stdin="", **variables):
         text=True,
         timeout=timeout,
     )
+    if not keeps_status:
+        result.stderr = _STATUS.sub("", result.stderr)
+    return result
 
 
 def first_example(page, language):
@@ -233,8 +241,9 @@ def decode(model, weights, inputs, batch_size, xla=None, most_steps=1000, engine
 @contextlib.contextmanager
 def started(*arguments, **variables):
     options = {"stderr": subprocess.PIPE, "text": True, "env": environment(**variables)}
-    # A shell's background job hands down an ignored SIGINT.
-    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # A shell's background job hands down an ignored SIGINT, and nohup an ignored SIGHUP.
+    ignored = signal.SIGINT, signal.SIGHUP
+    options["preexec_fn"] = lambda: [signal.signal(number, signal.SIG_DFL) for number in ignored]
     with subprocess.Popen([*PEGASUS, *arguments], stdout=subprocess.DEVNULL, **options) as process:
         try:
             yield process

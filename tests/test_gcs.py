@@ -214,8 +214,7 @@ def test_orbax_checkpoints_in_a_bucket(cloud, script):
     start = """
         import numpy as np
         import pytest
-        from pegasus.checkpoints import bundles
-        from pegasus.checkpoints.checkpoint_list import CheckpointList
+        from pegasus.checkpoints.store import Bundle, CheckpointList
         from pegasus.errors import UserError
 
         saved = CheckpointList(bucket / "run")
@@ -233,14 +232,14 @@ def test_orbax_checkpoints_in_a_bucket(cloud, script):
             saved.add(5, write, keep=0)
         saved.add(7, write, keep=0)
         with pytest.raises(UserError, match="^Cannot read.*PERMISSION_DENIED"):
-            bundles.Bundle(saved.newest()).verified()
+            Bundle(saved.newest()).verified()
         saved.set_aside([saved.at(7)], saved.at(1), "abandoned")
         assert saved.steps() == {{1}}
     """)
     assert orbax_directories(storage) == ["1.orbax", "7.orbax.abandoned"]
     assert not [name for name in storage.objects if name.endswith("/left")]
     if environment.has_tensorflow():
-        reading = "assert bundles.Bundle(saved.newest()).read('w').tolist() == [0, 1, 2, 3, 4]"
+        reading = "assert Bundle(saved.newest()).read('w').tolist() == [0, 1, 2, 3, 4]"
         script(f"{start}\n        {reading}", EPATH_USE_TF="1")
 
 

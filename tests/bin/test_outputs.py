@@ -136,6 +136,6 @@ _program.run(main)
 
 
 def test_long_work_says_how_far_it_is_also_into_a_pipe():
-    lines = run(sys.executable, "-c", SLOW_WORK, timeout=60).stderr.splitlines()
+    lines = run(sys.executable, "-c", SLOW_WORK, timeout=60, keeps_status=True).stderr.splitlines()
     assert any(line.startswith("Still saving step 3, after") for line in lines), lines
     assert lines[-1].startswith("example 1/4  ETA ")

@@ -74,7 +74,7 @@ def test_params_lists_and_shows(no_tensorflow):
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
-        ("--model_dri=x", "Did you mean: model_dir"),
+        ("--model_dri=x", 'Did you mean "model_dir"'),
         ("--params=aeslc", 'Did you mean "aeslc_transformer"'),
         ("--params=small", "Set train_pattern"),
         ("--param_overrides=drop_out=0", 'Did you mean "dropout"'),
@@ -137,7 +137,9 @@ def test_a_staged_run_logs_plain_lines_and_no_noise(tmp_path, flags, kernels):
     assert re.match(rf"Using CPU:0, with TensorFlow [\d.]+ and {kernels}", result.stderr)
     words = " ".join(line.split()[0] for line in result.stderr.splitlines())
     # Checkpoints are written in the background, so their lines may come later.
-    assert words.replace(" Saved", "") == "Using Holding Training Warning: Building" + " step" * 4
+    assert (
+        words.replace(" Saved", "") == "Using Holding Training Warning: Building The" + " step" * 4
+    )
     assert (words.count("Saved"), words[-5:]) == (3, "Saved")
     assert "warm-up of 10 steps is longer than the run of 7" in result.stderr
     assert saved_steps(tmp_path / "run") == [0, 3, 7]

@@ -214,14 +214,17 @@ def show(*arguments, **options):
 
 download, hub.http_get, time.sleep = hub.http_get, show, lambda _: exit("It retries.")
 logging.basicConfig(level="INFO")
-model.HubModel("hf:owner/tiny")._repository.fetch("model.safetensors")
+model.HubModel("hf:owner/tiny")
 """
 
 
 def test_a_download_has_a_status_and_the_cache_serves_without_retries(model, tmp_path):
     with mock_hub.serving(model, "owner/tiny", tmp_path / "cache") as (variables, _):
         result = run(sys.executable, "-c", OPENS, **variables)
-    assert re.search(r"Downloading model.safetensors of hf:owner/tiny: 0 of 0 MB", result.stdout)
+    assert result.returncode == 0, result.stderr
+    assert re.search(
+        r"Downloading model.safetensors of hf:owner/tiny: (\d) of \1 MB", result.stdout
+    )
     result = run(sys.executable, "-c", OPENS, **variables)
     assert result.returncode == 0, result.stderr
     assert "Using what is cached of hf:owner/tiny" in result.stderr

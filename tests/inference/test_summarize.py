@@ -106,7 +106,7 @@ def test_a_reader_that_leaves_causes_no_traceback(model_dir):
     [
         (["--text=a", "--input=in.txt"], "both name the input"),
         (["--interactive", "--output=x"], "Remove --output"),
-        (["--input=in.txt", "--output=./in.txt"], "in use"),
+        (["--input=in.txt", "--output=./in.txt"], "would replace a file"),
         (["--text=a", "--output="], "is empty"),
         (["--text=a", "--output=."], "is a directory"),
         (["--text=a", "--output=in.txt/x"], "Cannot write in.txt/x"),
@@ -127,7 +127,10 @@ def test_a_mistake_leaves_every_file_as_it_was(model_dir, tmp_path, flags, messa
 def test_a_file_that_the_shell_has_opened_is_not_replaced(model_dir, tmp_path):
     (tmp_path / "all").write_text("earlier\n")
     command = [*PEGASUS, "summarize", f"--model_dir={model_dir}"]
-    assert_error(run("bash", "-c", '"$@" --output=all <all', "-", *command, cwd=tmp_path), "in use")
+    assert_error(
+        run("bash", "-c", '"$@" --output=all <all', "-", *command, cwd=tmp_path),
+        "would replace a file",
+    )
     run("bash", "-c", '"$@" --text= --output=/dev/stdout >>all', "-", *command, cwd=tmp_path)
     assert (tmp_path / "all").read_text() == 'earlier\n{"summary": ""}\n'
 

@@ -37,7 +37,8 @@ def test_the_documented_path(tmp_path):
     shutil.copytree(ROOT / "data", tmp_path / "data")
     result = support.run_example("pretraining.md", tmp_path)
     shown = list(map(json.loads, result.stdout.splitlines()))
-    assert len(shown) == 2 and all("<mask_1>" in row["inputs"] for row in shown)
+    assert "<mask_1>" in shown[0]["inputs"]
+    assert f"```\n{result.stdout}```" in (ROOT / "docs/pretraining.md").read_text()
     assert "Of 8 sampled documents, 0 have one sentence" in result.stderr
     assert "Warm start: loaded 95 of 95 weights" in result.stderr
     vocabulary = Vocabulary.load(tmp_path / "runs/tuned/vocab.model", support.reference_params())
