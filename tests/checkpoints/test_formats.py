@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 
+import numpy as np
 import pytest
 
 import pegasus
@@ -21,6 +22,12 @@ def home(request, tmp_path):
 
 def expected(home):
     return json.loads((home / "expected.json").read_text())
+
+
+def test_its_last_checkpoint_is_read(home):
+    trained = support.opened(home / "run")
+    assert trained.step == support.saved_steps(home / "run")[-1]
+    assert all(np.isfinite(weight).all() for weight in support.arrays(trained).values())
 
 
 @pytest.mark.long

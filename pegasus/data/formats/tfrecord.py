@@ -8,7 +8,6 @@ import struct
 from collections.abc import Iterator
 from typing import IO, Any, ClassVar, Self
 
-import google_crc32c
 from google.protobuf import message
 
 from pegasus.data.formats import MOST_RECORD_BYTES, BadFile, BadRecord, TextPair, too_large
@@ -83,6 +82,8 @@ def is_header(data: bytes) -> bool:
 
 
 def _checksum(data: bytes) -> int:
+    import google_crc32c  # Late, so that the GPU benchmark runs without it.
+
     crc: int = google_crc32c.value(data)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
