@@ -1,5 +1,6 @@
 import logging
 import os
+import re
 import tempfile
 
 import hypothesis
@@ -24,6 +25,17 @@ hypothesis.settings.register_profile(
     suppress_health_check=[hypothesis.HealthCheck.too_slow],
 )
 hypothesis.settings.load_profile("seeded")
+
+
+# The slowest comparisons with the original. They are marked here to leave their file untouched.
+_LONG = (
+    r"test_reference.py::test_(twenty_steps\[(padded|tuned_xla)|decodes_(with_xla|on_jax\[beam))"
+)
+
+
+def pytest_itemcollected(item):
+    if re.search(_LONG, item.nodeid):
+        item.add_marker(pytest.mark.long)
 
 
 @pytest.fixture

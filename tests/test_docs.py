@@ -29,6 +29,7 @@ def checkout(tmp_path):
     return tmp_path
 
 
+@pytest.mark.long
 def test_the_api_example(checkout):
     # As a file with no main guard, which workers must not run again.
     (checkout / "example.py").write_text(first_example("api.md", "python"))

@@ -1,6 +1,8 @@
 """What every verb shares: flag parsing, signals and exit statuses."""
 
+import atexit
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -52,6 +54,7 @@ def run(main: Callable[[list[str]], None], max_arguments: int = 0) -> NoReturn:
             return 128 + signal.SIGPIPE
         return 0
 
+    atexit.register(gc.freeze)  # Or Python would spend a second collecting the engine's objects.
     app.run(guarded, flags_parser=_parse_flags)
 
 

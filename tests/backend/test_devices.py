@@ -176,3 +176,13 @@ with quietly():
 def test_an_abort_while_a_device_starts_leaves_its_message():
     result = support.run(sys.executable, "-c", ABORTS)
     assert (result.returncode, result.stderr) == (-6, "The chip is on fire.")
+
+
+@pytest.mark.long
+def test_keras_is_loaded_only_when_it_is_used():
+    script = """import sys
+from pegasus.backend import tf
+print("keras" in sys.modules)
+from tensorflow.keras import layers
+print(layers.Dense is tf.keras.layers.Dense)"""
+    assert support.run(sys.executable, "-c", script).stdout.split() == ["False", "True"]

@@ -98,6 +98,7 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, monkeypatch, twelve_step
     assert len(list(tmp_path.glob("model.ckpt-*"))) == 6
 
 
+@pytest.mark.long
 def test_a_call_that_failed_leaves_nothing_for_the_next(tmp_path, monkeypatch, twelve_steps):
     params = reference_params(**TINY, train_pattern=DEV)
     estimator, run = make_estimator(tmp_path, params), TensorFlowLoop.run
@@ -183,6 +184,7 @@ def test_float16_skips_the_steps_that_overflow(tmp_path, monkeypatch, log):
     assert "Skipped 1 of the last steps" in log.text
 
 
+@pytest.mark.long
 def test_progress_counts_a_step_only_when_it_is_done(tmp_path, monkeypatch):
     calls, counts, update = spy(monkeypatch, TensorFlowLoop, "run"), [], Replica.update
 

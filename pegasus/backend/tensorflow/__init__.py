@@ -52,18 +52,20 @@ def _shown_unless_released(held: IO[bytes]) -> Iterator[Callable[[], object]]:
 
 
 @contextlib.contextmanager
-def _jax_hidden() -> Iterator[None]:
-    """TensorFlow Lite's converter would import JAX, which adds a second to every start."""
-    is_hidden = sys.modules.setdefault("jax", None) is None  # type: ignore[arg-type]
+def _hidden(*modules: str) -> Iterator[None]:
+    """Makes an import of these modules fail while the block runs, unless it has been done."""
+    hidden = [name for name in modules if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:
         yield
     finally:
-        if is_hidden:
-            del sys.modules["jax"]
+        for name in hidden:
+            del sys.modules[name]
 
 
 environment.set_defaults()
-with terminal.busy("starting TensorFlow"), quietly(), _jax_hidden():
+# TensorFlow does without JAX and Keras, which would add seconds. `tf.keras` loads when it is used.
+with terminal.busy("starting TensorFlow"), quietly(), _hidden("jax", "keras.src.optimizers"):
     import tensorflow as tf  # noqa: TID251
 
     tf.config.list_physical_devices()  # The first look for GPUs is noisy too.
