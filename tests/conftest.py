@@ -28,9 +28,7 @@ hypothesis.settings.load_profile("seeded")
 
 
 # The slowest comparisons with the original. They are marked here to leave their file untouched.
-_LONG = (
-    r"test_reference.py::test_(twenty_steps\[(padded|tuned_xla)|decodes_(with_xla|on_jax\[beam))"
-)
+_LONG = r"test_reference.py::test_(twenty_steps\[(padded|tuned_)|decodes(_with|_on_jax\[b|\[[15]-))"
 
 
 def pytest_itemcollected(item):

@@ -88,6 +88,7 @@ def test_jaxs_random_numbers_are_uniform_and_independent():
 
 
 @pytest.mark.parametrize("order", [("jax", "tensorflow"), ("tensorflow", "jax")], ids="-".join)
+@pytest.mark.long
 def test_a_run_that_changes_engine_logs_the_same_losses(runs, tmp_path, order):
     for engine, steps in zip(order, (5, None), strict=True):
         train(tmp_path, engine, steps, keep_checkpoint_max=1)
@@ -98,6 +99,7 @@ def test_a_run_that_changes_engine_logs_the_same_losses(runs, tmp_path, order):
     assert tuple(start["options"]["device"]["engine"] for start in starts) == order
 
 
+@pytest.mark.long
 def test_both_save_the_same_tensors(runs):
     ours, theirs = (support.tensors(runs / f"{e}/model.ckpt-12") for e in ("jax", "tensorflow"))
     assert {k: (v.shape, v.dtype) for k, v in ours.items()} == {
@@ -173,6 +175,7 @@ def test_what_needs_tensorflow_says_so(runs, tmp_path):
         assert_error(pegasus_(*arguments), f"{message} needs TensorFlow.*pip install tensorflow")
 
 
+@pytest.mark.long
 def test_what_needs_jax_says_so(runs, monkeypatch):
     monkeypatch.setitem(sys.modules, "orbax", None)
     for options, subject in [({}, "model.ckpt-12"), ({"engine": "jax"}, "--engine=jax")]:
@@ -180,6 +183,7 @@ def test_what_needs_jax_says_so(runs, monkeypatch):
             pegasus.load(runs / "jax", **options)
 
 
+@pytest.mark.long
 def test_damaged_orbax_checkpoints_are_set_aside(jax_run, runs, log):
     files = (path for path in (jax_run / "model.ckpt-12.orbax").rglob("*") if path.is_file())
     largest = max(files, key=lambda path: path.stat().st_size)
@@ -207,6 +211,7 @@ def test_damaged_orbax_checkpoints_are_set_aside(jax_run, runs, log):
     ]
 
 
+@pytest.mark.long
 def test_ways_to_name_and_guard_an_orbax_checkpoint(jax_run):
     for name in ("model.ckpt-8", "model.ckpt-8.orbax", "model.ckpt-8.orbax/"):
         assert support.opened(f"{jax_run}/{name}").step == 8

@@ -90,6 +90,7 @@ def test_a_tpu_has_a_kernel_for_every_op(tmp_path, model, step, op):
     assert op in (tmp_path / "hlo").read_bytes()
 
 
+@pytest.mark.long
 def test_the_toolchain_has_every_package_that_lowering_imports():
     script = f"""import importlib.metadata as metadata, sys
 sys.path.append("{ROOT}/examples")

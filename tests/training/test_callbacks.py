@@ -86,6 +86,7 @@ def test_a_callback_stops_a_run_which_is_saved_scored_and_can_go_on(tmp_path):
     np.testing.assert_equal(resumed, plain)
 
 
+@pytest.mark.long
 def test_a_callback_that_fails_is_named_and_loses_no_step(tmp_path, log):
     seen = []
 

@@ -83,6 +83,7 @@ def test_tensorboard_gets_the_same_figures(twelve_steps):
     assert {"step": 12, **last} == pytest.approx(metrics(twelve_steps)[-1])
 
 
+@pytest.mark.long
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path, monkeypatch, twelve_steps):
     # Calls that are cut short for their size change nothing either.
     monkeypatch.setattr(batches, "_MOST_BYTES", 1)
@@ -120,6 +121,7 @@ def test_shards_multiply_the_batch(tmp_path, twelve_steps):
     assert_same_checkpoint(tmp_path / "model.ckpt-12", twelve_steps / "model.ckpt-12")
 
 
+@pytest.mark.long
 def test_dropout_differs_by_step_and_everything_by_seed(tmp_path, twelve_steps):
     pattern = support.write_jsonl(tmp_path / "one.jsonl", [("budget due", "budget")])
     params = reference_params(**TINY, train_pattern=pattern, learning_rate=0.0, seed=1)
@@ -129,6 +131,7 @@ def test_dropout_differs_by_step_and_everything_by_seed(tmp_path, twelve_steps):
     assert not np.array_equal(*(saved["embeddings/weights"] for saved in first))
 
 
+@pytest.mark.long
 def test_a_preset_trains_a_vocabulary_and_warms_up_in_proportion(tmp_path):
     params = registry.get_params("small")(
         support.override_string(
@@ -164,6 +167,7 @@ def test_a_diverged_run_keeps_its_good_checkpoint(tmp_path, twelve_steps, last_s
     assert "Going on with other params: learning_rate=1e+30 (was 0.01)." in log.text
 
 
+@pytest.mark.long
 def test_float16_skips_the_steps_that_overflow(tmp_path, monkeypatch, log):
     monkeypatch.setitem(optim.INITIAL_LOSS_SCALE, optim.LOSS_SCALE, 2.0**15)
     params = reference_params(**TINY, use_float16=True)

@@ -139,6 +139,7 @@ def test_a_benchmark_writes_nothing(tmp_path, existing):
     assert (set(tmp_path.rglob("*")), support.snapshot(tmp_path)) == before
 
 
+@pytest.mark.long
 def test_eager_shows_values_to_a_debugger_and_trains_alike(tmp_path, monkeypatch):
     params = reference_params(**TINY)
     support.train(tmp_path / "traced", params, 3)

@@ -128,6 +128,7 @@ def test_an_evaluation_that_a_kill_cut_short_is_made_up(model_dir):
     assert evaluations(model_dir)[-1]["results"]["dev"] == expected
 
 
+@pytest.mark.long
 def test_another_criterion_chooses_again(model_dir, log):
     train(model_dir, 7, eval_every_steps=3, best_metric="loss")
     assert best_step(model_dir) == 7
@@ -136,6 +137,7 @@ def test_another_criterion_chooses_again(model_dir, log):
     assert saved_steps(model_dir) == [3, 7, 8]
 
 
+@pytest.mark.long
 def test_a_change_that_moves_no_score_keeps_the_best(model_dir):
     train(model_dir, 9, {"eval.seed": 1}, **PERVERSE)
     assert best_step(model_dir) == 3
