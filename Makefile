@@ -8,7 +8,9 @@ INSTALLED := $(VENV)/has-$(REQUIREMENTS)
 extra = $$($(PYTHON) -c 'import tomllib; \
   print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$(1)"])')
 PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+# Without the tests of TF_CONFIG's hosts, which a TPU does not use.
 TPU_TESTS := --numprocesses=2 --dist=loadfile tests/test_reference.py tests/test_gcs.py \
+  -k "not (test_distribution and (host or preemption))" \
   tests/preflight tests/models tests/export tests/backend/test_tpu.py tests/backend/test_distribution.py \
   tests/inference/test_search.py tests/training/test_estimator.py tests/checkpoints/test_hub.py
 
@@ -62,8 +64,9 @@ test: $(VENV)/installed-test
 test-all: $(VENV)/installed-test
 	$(PYTEST) -m "$(MARKS:%=% and )not slow and not peers and not tpu_compiler"
 
+# These share no fixtures, so they need not go to the workers by file.
 test-slow: $(VENV)/installed-test
-	$(PYTEST) -m slow
+	$(PYTEST) --dist=worksteal -m slow
 
 # Downloads t5-small and flan-t5-small, 550 MB in all.
 test-peers: $(VENV)/installed-test $(foreach peer,peer ctranslate2 mlflow,.venv-$(peer)/installed)
