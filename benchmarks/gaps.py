@@ -21,7 +21,7 @@ from pegasus.data.tokenizing import ExampleEncoder, ExampleReader
 from pegasus.params.schema import PretrainParams
 from pegasus.text import gaps
 from pegasus.text.gaps import SentenceSelector
-from pegasus.text.vocabulary import Vocabulary
+from pegasus.text.vocabulary import load_vocabulary
 
 _WORDS, _DOCUMENTS, _ROUNDS = 500, 4096, 3
 _EPOCHS = 4
@@ -38,7 +38,7 @@ def documents_a_second(path: str, vocab: str, workers: int) -> float:
     """From the start of the workers on. Inputs are long enough to hold every sentence."""
     params = PretrainParams(max_input_len=1024, max_target_len=256)
     source = sources.open_source(path, params)
-    vocabulary = Vocabulary.load(files.Path(vocab), params)
+    vocabulary = load_vocabulary(files.Path(vocab), params)
     began = time.perf_counter()
     with ExampleReader(source, ExampleEncoder.from_params(params, vocabulary), workers) as reader:
         count = sum(1 for _ in itertools.islice(reader.shuffled(0, 0), _EPOCHS * len(source)))

@@ -13,7 +13,7 @@ from pegasus.data import packing, sources
 from pegasus.data.infeed import DEFAULT_PARALLELISM
 from pegasus.data.tokenizing import ExampleEncoder, ExampleReader
 from pegasus.params import public_params
-from pegasus.text.vocabulary import Vocabulary
+from pegasus.text.vocabulary import load_vocabulary
 
 _REPLICAS, _EXAMPLES, _STEPS = 8, 256, 200
 
@@ -21,7 +21,7 @@ _REPLICAS, _EXAMPLES, _STEPS = 8, 256, 200
 def main() -> None:
     args = workloads.argument_parser(__doc__).parse_args()
     params = public_params.transformer_params(workloads.TRAINING | {"train_pattern": args.data})
-    encoder = ExampleEncoder.from_params(params, Vocabulary.load(files.Path(args.vocab), params))
+    encoder = ExampleEncoder.from_params(params, load_vocabulary(files.Path(args.vocab), params))
     with ExampleReader(sources.open_source(args.data), encoder, DEFAULT_PARALLELISM) as reader:
         examples = reader.shuffled(params.seed, position=0)
         steps = [list(itertools.islice(examples, _EXAMPLES)) for _ in range(_STEPS)]

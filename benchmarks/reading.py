@@ -19,7 +19,7 @@ from pegasus.data import packing, sources
 from pegasus.data.infeed import DEFAULT_PARALLELISM
 from pegasus.data.tokenizing import ExampleEncoder, ExampleReader
 from pegasus.params import public_params
-from pegasus.text.vocabulary import Vocabulary
+from pegasus.text.vocabulary import load_vocabulary
 
 _KINDS = ("jsonl", "csv", "parquet")
 
@@ -29,7 +29,7 @@ def one_epoch(path: str, vocab: str) -> float:
     began = time.perf_counter()
     params = public_params.transformer_params(workloads.TRAINING | {"train_pattern": path})
     source, layout = sources.open_source(path, params), packing.FittedLayout(packing.CPU_SLOTS)
-    vocabulary = Vocabulary.load(files.Path(vocab), params)
+    vocabulary = load_vocabulary(files.Path(vocab), params)
     encoder = ExampleEncoder.from_params(params, vocabulary)
     steps = len(source) // params.batch_size
     with ExampleReader(source, encoder, DEFAULT_PARALLELISM) as reader:

@@ -189,10 +189,10 @@ def reference_run(directory, steps=(1500,), last_step=1500, **values):
     """Makes a run of ours around the reference checkpoint."""
     from pegasus import files
     from pegasus.checkpoints.run_directory import RunDirectory
-    from pegasus.text.vocabulary import Vocabulary
+    from pegasus.text.vocabulary import load_vocabulary
 
     params = reference_params(**{"dev_pattern": DEV, "test_pattern": DEV} | values)
-    vocabulary = Vocabulary.load(files.Path(params.vocab_filename), params)
+    vocabulary = load_vocabulary(files.Path(params.vocab_filename), params)
     params.vocab_filename = "/moved/since/vocab.model"
     RunDirectory(files.Path(directory)).record(params, vocabulary, last_step)
     for step in steps:
@@ -228,13 +228,13 @@ def computed(engine, function, *arguments):
 def decode(model, weights, inputs, batch_size, xla=None, most_steps=1000, engine="auto", **values):
     from pegasus.backend.device import DevicePool
     from pegasus.inference.predictor import decode_all, make_decoder
-    from pegasus.inference.search import Search, SearchSettings
+    from pegasus.inference.search import Search
 
     params, device = (
         reference_params(batch_size=batch_size, **values),
         cpu(xla, iterations_per_loop=most_steps, engine=engine),
     )
-    traced = make_decoder(Search(model, SearchSettings.from_params(params), 1), device, params)
+    traced = make_decoder(Search.from_params(model, params), device, params)
     return np.array(decode_all(traced, DevicePool(device, weights), inputs, batch_size))
 
 
@@ -355,9 +355,9 @@ def padded_rows(ids):
 
 
 def reference_vocabulary(encoder_type="sentencepiece_newline"):
-    from pegasus.text.vocabulary import Vocabulary
+    from pegasus.text.vocabulary import load_vocabulary
 
-    return Vocabulary.load(REFERENCE / "vocab.model", reference_params(encoder_type=encoder_type))
+    return load_vocabulary(REFERENCE / "vocab.model", reference_params(encoder_type=encoder_type))
 
 
 def reference_model():
@@ -366,6 +366,19 @@ def reference_model():
 
     model, saved = Transformer.from_params(reference_params(), 454), tensors(CHECKPOINT)
     return model, {name: saved[name] for name in model.weight_specs()}
+
+
+def write_byte_level_bpe(directory):
+    """Writes the vocab.json and merges.txt of a small vocabulary that is laid out as BART's."""
+    shown = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    alphabet = [*map(chr, shown), *(chr(256 + n) for n in range(256 - len(shown)))]
+    merges = ["Ġ t", "h e", "Ġt he", "i n", "e r", "o n", "Ġ a", "r e", "Ġ b", "e n", "Ġt o"]
+    pieces = ["<s>", "<pad>", "</s>", "<unk>", *alphabet, *(m.replace(" ", "") for m in merges)]
+    directory.mkdir(exist_ok=True)
+    ids = {piece: id_ for id_, piece in enumerate([*pieces, "<mask>"])}
+    (directory / "vocab.json").write_text(json.dumps(ids))
+    (directory / "merges.txt").write_text("\n".join(["#version: 0.2", *merges, ""]))
+    return directory
 
 
 def encoder(**values):

@@ -88,7 +88,7 @@ def _param_row(field: dataclasses.Field[Any]) -> tuple[str, str, str]:
     if about["limit"]:
         notes.append(f"Limit: {about['limit']:,}.".replace("1" + ",000" * 6, "10^18"))
     if about["of"]:
-        notes.append(f"Only for `model_name={about['of']}`.")
+        notes.append(f"Only for {', '.join(f'`{model}`' for model in about['of'])}.")
     default = getattr(PretrainParams, field.name)
     shown = "" if default == "" else overrides.spell(default)
     return field.name, shown, " ".join([about["meaning"], *notes])

@@ -13,7 +13,7 @@ from pegasus.backend.device import AttentionKernel
 from pegasus.backend.jax import jax, jnp
 from pegasus.data import packing
 from pegasus.data.packing import Example
-from pegasus.models import layers
+from pegasus.models import attention
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Rows
 from pegasus.params.schema import Params
@@ -55,12 +55,12 @@ def errors_of(kernel: AttentionKernel, params: Params, width: int, causal: bool)
     @functools.partial(jax.jit, static_argnums=0)
     @ops.using("jax")
     def results(fused: bool, rows: Rows, upstream: jax.Array, *heads: jax.Array) -> list[jax.Array]:
-        bias = layers.attention_bias(rows, rows, causal)
+        bias = attention.attention_bias(rows, rows, causal)
         if fused:
-            bias = layers.Fused(kernel, (rows.segments, rows.segments), causal)
+            bias = attention.Fused(kernel, (rows.segments, rows.segments), causal)
 
         def attend(queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
-            mixed = layers.attend(queries, keys, values, bias, Dropout(), "")
+            mixed = attention.attend(queries, keys, values, bias, Dropout(), "")
             # Padding may hold anything that is finite.
             return mixed.astype(jnp.float32) * (rows.segments.reshape(-1, 1) > 0)
 

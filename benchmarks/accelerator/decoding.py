@@ -16,7 +16,7 @@ from pegasus.backend.device import DevicePool
 from pegasus.backend.jax import jax, jnp
 from pegasus.backend.jax.device import JaxDevice
 from pegasus.inference.predictor import decode_all, make_decoder
-from pegasus.inference.search import Search, SearchSettings
+from pegasus.inference.search import Search
 from pegasus.models.architectures import build_model, for_device
 from pegasus.models.interface import Weights
 from pegasus.params.schema import Params
@@ -57,7 +57,7 @@ def measure(job: Job, wait_for_turn: Callable[[], None]) -> Figures:
         kept_as = dtype if len(spec.shape) > 1 else np.float32
         weights[name] = np.asarray(spec.initializer(rng, spec.shape), kept_as)
 
-    search = Search(model, SearchSettings.from_params(params), examples.EOS)
+    search = Search.from_params(model, params)
     decode, size = make_decoder(search, device, params), params.examples_at_once
     inputs = sorted((ids for ids, _ in examples.draw(job)), key=len, reverse=True)
     batches = [inputs[at : at + size] for at in range(0, len(inputs), size)]

@@ -195,7 +195,7 @@ class Device(abc.ABC):
         """Returns how many input tokens a device works on at a time."""
         if self.kind == "CPU" and not params.micro_batch_size:
             return packing.CPU_SLOTS
-        return params.examples_at_once * params.max_input_len
+        return params.examples_at_once * params.input_width
 
     def layout(
         self, params: Params, sample: Iterator[Example], replicas: int = 1
@@ -204,8 +204,8 @@ class Device(abc.ABC):
         if not self.xla:
             return packing.FittedLayout(self.slots(params))
         steps = packing.sample_steps(sample, self.options.global_batch_size(params))
-        lengths = params.max_input_len, params.max_target_len
-        most_rows = max(self.slots(params) // params.max_input_len, 1)
+        lengths = params.input_width, params.max_target_len
+        most_rows = max(self.slots(params) // params.input_width, 1)
         return packing.FixedLayout.for_steps(steps, lengths, most_rows, replicas)
 
     @contextlib.contextmanager

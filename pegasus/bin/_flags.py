@@ -18,7 +18,7 @@ from pegasus.params import extensions, overrides, registry
 from pegasus.params.config import Config
 from pegasus.params.fields import Options
 from pegasus.params.schema import Params
-from pegasus.text.vocabulary import Vocabulary
+from pegasus.text.vocabulary import Vocabulary, load_vocabulary
 from pegasus.training.options import ValidationOptions
 
 if TYPE_CHECKING:
@@ -133,7 +133,7 @@ def params_at_start() -> tuple[Params, Vocabulary | None]:
     if not FLAGS.train_init_checkpoint:
         params.validate()
         path = params.vocab_filename and files.user_path(params.vocab_filename)
-        return params, Vocabulary.load(path, params) if path else None
+        return params, load_vocabulary(path, params) if path else None
     from pegasus.checkpoints.loading import InitialCheckpoint, find_vocabulary
 
     initial = InitialCheckpoint.open(FLAGS.train_init_checkpoint)

@@ -48,7 +48,7 @@ def main(_: list[str]) -> None:
     vocabulary = new_vocabulary(sources.open_source(params.train_pattern, params), params)
     with output.open() as file:
         file.write(vocabulary.model)
-    pieces = len(vocabulary.pieces())
+    pieces = len(vocabulary.text_ids) + 2  # With pad and EOS.
     _log.info(f"Wrote {pieces:,} pieces. Use them with vocab_filename=%s.", FLAGS.output)
     if pieces < params.vocab_size:
         _log.warning(f"The data is too small for {params.vocab_size:,} pieces.")

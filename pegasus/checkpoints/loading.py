@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import dataclasses
 import functools
 import itertools
@@ -21,11 +22,12 @@ from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.checkpoints.store import Bundle, DamagedCheckpoint, find_checkpoint, step_in_name
 from pegasus.errors import UserError
 from pegasus.models.architectures import build_model
+from pegasus.models.encoder_decoder import Derived, EncoderDecoder
 from pegasus.models.interface import Model, Weights, WeightSpec
 from pegasus.params import overrides, saved
 from pegasus.params.fields import Value
 from pegasus.params.schema import ARCHITECTURE, INPUT_FORM, Params
-from pegasus.text.vocabulary import Vocabulary
+from pegasus.text.vocabulary import Vocabulary, load_vocabulary, parse_vocabulary
 
 _log = logging.getLogger(__name__)
 
@@ -74,16 +76,43 @@ class InitialCheckpoint:
             return params
         return saved.adopted(params, self.saved_params, str(self.tensors))
 
-    def check(self, params: Params, specs: Mapping[str, WeightSpec], whole: bool) -> None:
-        """Refuses params that do not fit. Unless `whole`, the model may have other layers."""
-        _check_fit(self.tensors, self.saved_params, params, specs, whole)
+    def check(self, params: Params, vocabulary: Vocabulary, whole: bool) -> None:
+        """Refuses params that do not fit. Unless `whole`, the model may have more or less."""
+        values = self.saved_params if whole else saved.extended(self.saved_params, params)
+        before = copy.copy(params)
+        before.add_tokens = self.saved_params.get("add_tokens", "")
+        if before.added_tokens != params.added_tokens:
+            if whole:
+                raise UserError(
+                    f"{self.tensors} has add_tokens={overrides.spell(before.add_tokens)}. Set it "
+                    "so. To add tokens, pass the model as --train_init_checkpoint of a new run."
+                )
+            vocabulary = parse_vocabulary(vocabulary.model, before, "The vocabulary")
+        specs = build_model(params, vocabulary.num_ids).weight_specs()
+        _check_fit(self.tensors, values, bool(self.saved_params), params, specs, whole)
 
-    def report_warm_start(self, weights: Iterable[str]) -> None:
-        wanted, offered = set(weights), _weight_names(self.tensors)
+    def weight(self, name: str, model: Model, rng: np.random.Generator) -> np.ndarray | None:
+        """Returns the value that a warm start gives a weight, or None if it is left random."""
+
+        def read(name: str) -> np.ndarray:
+            return self.tensors.read(name).astype(np.float32, copy=False)
+
+        if name in self.tensors.shapes:
+            return _grown(read(name), model.weight_specs()[name].shape, rng)
+        source = _derived(model).get(name)
+        if source and source.name in self.tensors.shapes:
+            return source.change(read(source.name), rng)
+        return None
+
+    def report_warm_start(self, model: Model) -> None:
+        wanted, offered = set(model.weight_specs()), _weight_names(self.tensors)
         counts = len(wanted & offered), len(wanted)
         _log.info("Warm start: loaded %d of %d weights from %s.", *counts, self.tensors)
-        if wanted - offered:
-            _log.warning("Not in the checkpoint, so left random: %s.", _by_layer(wanted - offered))
+        derived = {new for new, old in _derived(model).items() if old.name in offered} - offered
+        if derived:
+            _log.info("%d more were made from those.", len(derived))
+        if random := wanted - offered - derived:
+            _log.warning("Not in the checkpoint, so left random: %s.", _by_layer(random))
         if offered - wanted:
             _log.warning("Not in the model, so not loaded: %s.", _by_layer(offered - wanted))
 
@@ -160,8 +189,8 @@ def find_vocabulary(
     # Beside a checkpoint that is not ours, vocab.model may belong to another model.
     if initial and initial.prefix and (not paths or initial.saved_params):
         runs.append(run_of(initial.prefix))
-    paths += [each.vocabulary_file for each in runs if each.vocabulary_file.exists()]
-    found = {str(path): Vocabulary.load(path, params) for path in dict.fromkeys(paths)}
+    paths += filter(None, (each.vocabulary_file() for each in runs))
+    found = {str(path): load_vocabulary(path, params) for path in dict.fromkeys(paths)}
     tensors = initial.tensors if initial else None
     if isinstance(tensors, HubModel) and (own := tensors.vocabulary(params)):
         found[str(tensors)] = own
@@ -169,7 +198,7 @@ def find_vocabulary(
         file = "vocab.model" if isinstance(tensors, Bundle) else "spiece.model or tokenizer.json"
         raise UserError(
             f"{tensors} has no {file} beside it. Set vocab_filename to the SentencePiece model "
-            "that it was trained with."
+            "or tokenizer.json that it was trained with."
         )
     for (first, vocabulary), (other, its) in itertools.pairwise(found.items()):
         if vocabulary.pieces() != its.pieces():
@@ -179,6 +208,20 @@ def find_vocabulary(
                 "--model_dir."
             )
     return next(iter(found.values()), None)
+
+
+def _derived(model: Model) -> Mapping[str, Derived]:
+    return model.derived_weights() if isinstance(model, EncoderDecoder) else {}
+
+
+def _grown(value: np.ndarray, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+    """Adds the rows of new tokens. They are drawn like the old ones, so that each is its own."""
+    for axis, (old, new) in enumerate(zip(value.shape, shape, strict=True)):
+        if old < new:
+            noise = rng.standard_normal((*shape[:axis], new - old, *shape[axis + 1 :]), np.float32)
+            rows = value.mean(axis, keepdims=True) + noise * value.std(axis, keepdims=True)
+            return np.concatenate([value, rows], axis)
+    return value
 
 
 def _integer(checkpoint: store.Checkpoint, name: str, default: int = 0) -> int:
@@ -226,9 +269,9 @@ class TrainedModel:
         params.validate()
         vocabulary = find_vocabulary(params, initial, run)
         assert vocabulary  # There is always one, or an error, where there is a checkpoint.
+        initial.check(params, vocabulary, whole=True)
         model = build_model(params, vocabulary.num_ids)
         specs = model.weight_specs()
-        initial.check(params, specs, whole=True)
         _warn_of_other_inputs(params, run.saved_params() or initial.saved_params)
         has_average = all(name + store.AVERAGE in bundle.shapes for name in specs)
         if averaged and not has_average:
@@ -269,7 +312,7 @@ def saved_params(run: RunDirectory) -> Params:
         raise UserError(f"{run.path / 'run.json'}: {error}") from None
     # Otherwise, removing dev_pattern would score rows that were trained on as if held out.
     params.dev_share = params.held_out_share
-    if run.vocabulary_file.exists():
+    if run.vocabulary_file():
         params.vocab_filename = ""  # The file that it was copied from may be long gone.
     return params
 
@@ -296,11 +339,12 @@ def _warn_of_other_inputs(params: Params, before: dict[str, Any]) -> None:
 def _check_fit(
     checkpoint: store.Checkpoint,
     saved: Mapping[str, Any],
+    is_recorded: bool,
     params: Params,
     specs: Mapping[str, WeightSpec],
     whole: bool,
 ) -> None:
-    """Names the params to change. `saved` are those of the checkpoint, if it has any."""
+    """Names the params to change. `saved` are those that the checkpoint calls for."""
     shapes = checkpoint.shapes
     if not specs.keys() & shapes.keys():
         raise UserError(
@@ -316,6 +360,7 @@ def _check_fit(
     if params.is_another_built_in_model(made_as):
         wanted["model_name"] = made_as
     if whole:
+        wanted.pop("add_tokens", None)  # The tokens agree, however they are spelled.
         wanted |= _layer_counts(shapes)
     changes = {k: (getattr(params, k), v) for k, v in wanted.items() if v != getattr(params, k)}
     for name in sorted(specs.keys() & shapes.keys()):
@@ -326,12 +371,12 @@ def _check_fit(
         if len(axes) != len(shapes[name]) or (wrong.keys() & wanted.keys() and not changes):
             raise UserError(
                 f"{checkpoint} has {name} in the shape {shapes[name]}, not {specs[name].shape}. "
-                "Use a whole checkpoint of PEGASUS or T5."
+                "Use a whole checkpoint of this architecture."
             )
         changes |= {param: sizes for param, sizes in wrong.items() if param not in wanted}
     if changes:
         fixes = ", ".join(_fix(param, *values) for param, values in changes.items())
-        heads = "" if saved else " Check num_heads too, which it does not record."
+        heads = "" if is_recorded else " Check num_heads too, which it does not record."
         elsewhere = " Or choose another --model_dir." if whole else ""
         raise UserError(f"{checkpoint} is another model. Set {fixes}.{heads}{elsewhere}")
 

@@ -17,7 +17,7 @@ from pegasus.checkpoints.store import CheckpointList
 from pegasus.errors import UserError
 from pegasus.params import saved
 from pegasus.params.schema import Params
-from pegasus.text.vocabulary import Vocabulary
+from pegasus.text.vocabulary import FILE_NAMES, Vocabulary
 
 _log = logging.getLogger(__name__)
 
@@ -99,9 +99,8 @@ class RunDirectory:
     def checkpoints(self) -> CheckpointList:
         return CheckpointList(self.path)
 
-    @property
-    def vocabulary_file(self) -> files.Path:
-        return self.path / "vocab.model"
+    def vocabulary_file(self) -> files.Path | None:
+        return next((self.path / name for name in FILE_NAMES if (self.path / name).exists()), None)
 
     @property
     def data_index_file(self) -> files.Path:
@@ -155,8 +154,8 @@ class RunDirectory:
         # run.json comes first, so that a directory with any file of ours is recognised as a run.
         self._write_json(_RECORD, record | {"params": saved.recorded(params)})
         with self.writing():
-            if not self.vocabulary_file.exists():
-                files.write_atomically(self.vocabulary_file, vocabulary.model)
+            if not self.vocabulary_file():
+                files.write_atomically(self.path / vocabulary.file_name, vocabulary.model)
 
     def end_at(self, step: int) -> None:
         record = self.facts()
@@ -192,8 +191,10 @@ class RunDirectory:
                 events = [] if (board / _RECORD).exists() else files.named(board, _EVENTS)
                 if events and events == files.named(board, "*"):
                     files.remove(board)
-            if self.vocabulary_file.exists():
-                files.write_atomically(self.vocabulary_file, vocabulary.model)
+            if old := self.vocabulary_file():
+                files.write_atomically(self.path / vocabulary.file_name, vocabulary.model)
+                if old.name != vocabulary.file_name:
+                    old.unlink()
 
     def mark_best(self, record: Mapping[str, Any]) -> None:
         self._write_json("best.json", record)
@@ -221,9 +222,9 @@ class RunDirectory:
         )
 
     def _records(self) -> list[files.Path]:
-        named = [self.path / name for name in (_RECORD, "best.json", "checkpoint")]
+        named = [self.path / name for name in (_RECORD, "best.json", "checkpoint", *FILE_NAMES)]
         logs = [self.metrics.path, self.evaluations.path]
-        return [*named, *logs, self.vocabulary_file, self.data_index_file]
+        return [*named, *logs, self.data_index_file]
 
     def _read_json(self, name: str, **required: type) -> dict[str, Any] | None:
         file = self.path / name

@@ -17,6 +17,7 @@ from pegasus.data.sources import patterns
 from pegasus.data.sources.blocks import RawBlock, Source, content_key
 from pegasus.data.tokenizing import ExampleEncoder, Item
 from pegasus.errors import UserError
+from pegasus.params import overrides
 from pegasus.params.schema import Params, PretrainParams
 from pegasus.text import gaps
 from pegasus.text.vocabulary import Vocabulary
@@ -182,14 +183,18 @@ class DataStatistics:
                 )
 
     def _remedy(self, lost: Mapping[str, int]) -> str:
-        if self._encoder.vocabulary.convention != "pegasus":
-            return "Replace them in the data, or start from a model whose vocabulary has them."
-        if list(lost) == ["\n"] and not self._encoder.vocabulary.keeps_newlines:
+        vocabulary = self._encoder.vocabulary
+        if list(lost) == ["\n"] and vocabulary.follows_the_original:
             return "To keep line feeds, set encoder_type=sentencepiece_newline."
-        return (
-            "Replace them in the data. Or train from scratch, without vocab_filename and with a "
-            "vocab_size of 1000 or more, which gives a vocabulary that writes any character."
-        )
+        tokens = [c for c in lost if c == "\n" or c.isprintable()]
+        if not 0 < len(tokens) <= _MOST_CHARACTERS_LISTED:
+            return (
+                "Replace them in the data, or list them in add_tokens. Or train from scratch, "
+                "without vocab_filename and with a vocab_size of 1000 or more, which gives a "
+                "vocabulary that writes any character."
+            )
+        value = " ".join([*vocabulary.added_tokens, *tokens]).replace("\n", "\\n")
+        return f"Replace them in the data, or train with add_tokens={overrides.spell(value)}."
 
 
 def _listed(counts: Mapping[str, int]) -> str:

@@ -30,6 +30,8 @@ _SAMPLE_STEPS = 32
 _SAMPLE_EXAMPLES = 4096
 _LEAST_INPUT_WIDTH = 64
 _LEAST_TARGET_WIDTH = 16
+# Beyond this, padding costs more than the memory for more shapes does.
+_LONGEST_COARSE_WIDTH = 2048
 # The width at which a row's attention costs about as much as its dense layers.
 _ATTENTION_DOUBLES_AT = 1024
 # Rows of short inputs hold more target tokens than the mean, and must not fill up on those first.
@@ -237,8 +239,11 @@ def _shape(rows: Sequence[Row]) -> tuple[int, int, int]:
 
 
 def bucket_size(length: int, least: int) -> int:
-    """Rounds up to a power of two, or to one and a half times one."""
+    """Rounds up to a power of two or one and a half times one, and long inputs more finely."""
     power = max(1 << (int(length) - 1).bit_length(), least)
+    if power > _LONGEST_COARSE_WIDTH:
+        step = power // 16
+        return step * math.ceil(length / step)
     return power * 3 // 4 if least < power and length <= power * 3 // 4 else power
 
 

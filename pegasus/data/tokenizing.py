@@ -19,7 +19,7 @@ from pegasus.data.workers import WorkerPool
 from pegasus.errors import UserError
 from pegasus.params.schema import Params, PretrainParams
 from pegasus.text.gaps import Masked, Masker
-from pegasus.text.vocabulary import InputPrefix, Vocabulary, train_vocabulary
+from pegasus.text.vocabulary import InputPrefix, Vocabulary, parse_vocabulary, train_vocabulary
 
 _log = logging.getLogger(__name__)
 
@@ -48,6 +48,7 @@ class ExampleEncoder:
     task_id: int = 0
     masker: Masker | None = None
     target_filter_min: int = 0
+    global_slots: int = 0
 
     @classmethod
     def from_params(cls, params: Params, vocabulary: Vocabulary, masks: bool = True) -> Self:
@@ -60,19 +61,35 @@ class ExampleEncoder:
             params.task_id,
             Masker(pretraining, vocabulary) if pretraining else None,
             pretraining.pretrain_target_filter_min if pretraining else 0,
+            params.global_slots,
         )
 
     def __call__(self, inputs: Side, targets: Side) -> Example:
-        target_ids = self._ids(targets, self.max_target_len)
+        ids = [*self.vocabulary.leading_ids, *self._ids(targets, self.max_target_len)]
+        target_ids = self.vocabulary.cut(ids, self.max_target_len)
         input_ids, _ = self.encode_input(inputs, len(target_ids))
         return Example(input_ids, np.array(target_ids, np.int32))
 
-    def encode_input(self, inputs: Side, target_len: int) -> tuple[np.ndarray, bool]:
-        """Returns the ids, and whether any of the text was cut off."""
-        ids = self.prefix.ids(self.task_id, target_len) + self._ids(inputs, self.max_input_len + 2)
-        kept = self.vocabulary.cut(ids, self.max_input_len)
-        has_eos = kept[-1] == self.vocabulary.eos_id
-        return np.array(kept, np.int32), len(kept) - has_eos < len(ids) - 1
+    @property
+    def room(self) -> int:
+        """How many ids of its own text an input keeps."""
+        vocabulary = self.vocabulary
+        special = len(vocabulary.leading_ids) + (not vocabulary.follows_the_original)
+        return self.max_input_len - self.prefix.length - special
+
+    def text_length(self, text: str) -> int:
+        """Counts the ids that a text takes in an input, up to one more than there is room for."""
+        return len(self._ids(text, self.room + 1, bool(self.prefix.prefix_ids))) - 1
+
+    def encode_input(
+        self, inputs: Side, target_len: int, most_counted: int = 1
+    ) -> tuple[np.ndarray, int]:
+        """Returns the input's slots, and how many ids were cut off, up to about `most_counted`."""
+        vocabulary = self.vocabulary
+        own = self._ids(inputs, self.max_input_len + most_counted, bool(self.prefix.prefix_ids))
+        ids = [*vocabulary.leading_ids, *self.prefix.ids(self.task_id, target_len), *own]
+        slots = [0] * self.global_slots + vocabulary.cut(ids, self.max_input_len)
+        return np.array(slots, np.int32), max(len(own) - 1 - self.room, 0)
 
     def items(self, block: RawBlock, epoch: int | None = 0) -> Iterator[Item]:
         """Yields a block's rows, with documents masked.
@@ -96,13 +113,17 @@ class ExampleEncoder:
         """Returns a document's input as the model gets it, and the whole text of its gaps."""
         if not item.masked:
             return item.row
-        inputs = self.vocabulary.decode(self(*item.sides).inputs, names_masks=True)
+        ids = self(*item.sides).inputs[self.global_slots :]
+        inputs = self.vocabulary.decode(ids, names_masks=True)
         return TextPair(inputs.strip(" "), item.masked.target_text)
 
-    def _ids(self, side: Side, max_len: int) -> list[int]:
-        if isinstance(side, str):
-            return self.vocabulary.encode(side, max_len)
-        return self.vocabulary.cut(side, max_len)
+    def _ids(self, side: Side, max_len: int, follows: bool = False) -> list[int]:
+        """Returns a text's own ids and EOS."""
+        if not isinstance(side, str):
+            return side
+        vocabulary = self.vocabulary
+        encode = vocabulary.encode_following if follows else vocabulary.encode_bare
+        return [*encode(side, max_len), vocabulary.eos_id]
 
 
 _MOST_FILTERED_IN_A_ROW = 10_000
@@ -187,4 +208,4 @@ def new_vocabulary(source: Source, params: Params) -> Vocabulary:
     )
     with terminal.busy("training the vocabulary"):
         model = train_vocabulary(texts, params.vocab_size, params.encoder_type).model
-    return Vocabulary.parse(model, params, "The new vocabulary")
+    return parse_vocabulary(model, params, "The new vocabulary")

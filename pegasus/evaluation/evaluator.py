@@ -218,6 +218,7 @@ class Likelihood:
 _OTHER_SETTINGS = (
     *INPUT_FORM,
     *("max_input_len", "max_target_len", "bucket_decode_len", "task_id", "label_smoothing"),
+    "long_inputs",
 )
 
 

@@ -6,11 +6,12 @@ import pathlib
 from collections.abc import Mapping
 from typing import Any
 
-from pegasus.checkpoints.hub import tokenizer_json
+from pegasus.checkpoints.hub import tokenizer
 from pegasus.errors import UserError
 from pegasus.params import extensions
 from pegasus.params.schema import Params
-from pegasus.text.vocabulary import InputPrefix, Vocabulary
+from pegasus.text.vocabulary import InputPrefix, Vocabulary, convert
+from pegasus.text.vocabulary.sentence_piece import SentencePieceVocabulary
 
 _log = logging.getLogger(__name__)
 
@@ -20,7 +21,7 @@ def check(params: Params, vocabulary: Vocabulary) -> None:
         raise UserError(
             f'This format cannot hold your model "{params.model_name}". Use saved_model.'
         )
-    tokenizer_json.check(vocabulary)
+    convert.check_for_json(vocabulary)
 
 
 def warn_of_the_search(params: Params) -> None:
@@ -41,15 +42,18 @@ def warn_of_the_search(params: Params) -> None:
 
 def prefix(params: Params, vocabulary: Vocabulary) -> str:
     """Returns the text that gives the ids in front of an input."""
-    names, words = tokenizer_json.tokens(vocabulary), params.input_prefix.strip(" ")
+    names, words = vocabulary.tokens(), params.input_prefix.strip(" ")
     return "".join(names[id_] for id_ in _markers(params, vocabulary)) + (words and words + " ")
 
 
 def write_tokenizer(params: Params, vocabulary: Vocabulary, directory: pathlib.Path) -> None:
-    markers = _markers(params, vocabulary)
-    tokenizer = tokenizer_json.from_vocabulary(vocabulary, params.max_input_len, markers)
-    write_json(directory / tokenizer_json.FILE, tokenizer, indent=None)
-    (directory / tokenizer_json.SENTENCEPIECE_FILE).write_bytes(vocabulary.model)
+    cut = {"direction": "Right", "strategy": "LongestFirst", "stride": 0}
+    whole = convert.to_json(vocabulary, _markers(params, vocabulary))
+    whole["truncation"] = cut | {"max_length": params.max_input_len}
+    write_json(directory / tokenizer.FILE, whole, indent=None)
+    # Whoever reads spiece.model would miss the added tokens.
+    if isinstance(vocabulary, SentencePieceVocabulary) and not vocabulary.added_tokens:
+        (directory / tokenizer.SENTENCEPIECE_FILE).write_bytes(vocabulary.model)
 
 
 def write_json(path: pathlib.Path, record: Mapping[str, Any], indent: int | None = 2) -> None:

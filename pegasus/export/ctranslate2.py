@@ -7,34 +7,42 @@ from typing import Any
 import numpy as np
 from ctranslate2 import specs
 
-from pegasus.checkpoints.hub import tokenizer_json
 from pegasus.checkpoints.loading import TrainedModel
 from pegasus.export import consumers
 from pegasus.models.architectures import CONVERTERS
 from pegasus.models.encoder_decoder import EMBEDDING, STACKS
 from pegasus.params.schema import Params
+from pegasus.text.vocabulary import Vocabulary
 
 _ACTIVATIONS = {"relu": "RELU", "gelu": "GELU", "gelu_tanh": "GELUTanh", "silu": "SWISH"}
 
-check = consumers.check
+
+def check(params: Params, vocabulary: Vocabulary) -> None:
+    consumers.check(params, vocabulary)
+    CONVERTERS[params.model_name].ctranslate2_options(params)
 
 
 def write(trained: TrainedModel, directory: pathlib.Path, name: str) -> None:
     params, vocabulary = trained.params, trained.vocabulary
     consumers.warn_of_the_search(params)
     spec = _SpecBuilder(trained.weights).build(params)
-    tokens = tokenizer_json.tokens(vocabulary)
+    tokens = vocabulary.tokens()
     spec.register_source_vocabulary(tokens)
     spec.register_target_vocabulary(tokens)
     config = spec.config
-    config.bos_token = config.decoder_start_token = tokens[vocabulary.pad_id]
+    config.bos_token = config.decoder_start_token = tokens[vocabulary.special.start]
     config.eos_token, config.unk_token = tokens[vocabulary.eos_id], tokens[vocabulary.unknown_id]
     config.layer_norm_epsilon = params.layer_norm_epsilon
     spec.validate()
     spec.optimize("int8" if name.endswith("int8") else "float32")
     spec.save(str(directory))
     consumers.write_tokenizer(params, vocabulary, directory)
-    settings = {"prefix": consumers.prefix(params, vocabulary), "options": _options(params)}
+    settings: dict[str, Any] = {
+        "prefix": consumers.prefix(params, vocabulary),
+        "options": _options(params),
+    }
+    if (first := vocabulary.special.forced_first) >= 0:
+        settings["target_prefix"] = [tokens[first]]
     consumers.write_json(directory / "summarize.json", settings)
 
 
@@ -44,9 +52,10 @@ def _options(params: Params) -> dict[str, Any]:
         "beam_size": params.beam_size,
         "length_penalty": params.beam_alpha,
         "max_input_length": params.max_input_len,
-        "max_decoding_length": params.max_decode_len,
+        "max_decoding_length": max(params.max_decode_len - params.force_eos, 1),
         "min_decoding_length": params.min_decode_len,
         "no_repeat_ngram_size": params.no_repeat_ngram_size,
+        "repetition_penalty": params.repetition_penalty,
     }
     if params.temperature:
         options |= {"sampling_temperature": params.temperature, "sampling_topk": params.top_k}
@@ -65,7 +74,6 @@ class _SpecBuilder:
         spec = specs.TransformerSpec.from_config(
             (params.num_encoder_layers, params.num_decoder_layers),
             params.num_heads,
-            pre_norm=True,
             activation=getattr(specs.Activation, _ACTIVATIONS[params.activation]),
             **converter.ctranslate2_options(params),
         )
@@ -76,7 +84,7 @@ class _SpecBuilder:
         return spec
 
     def _stack(self, spec: Any, stack: str) -> None:
-        self._norm(spec.layer_norm, stack)
+        self._norm(getattr(spec, "layernorm_embedding", None) or spec.layer_norm, stack)
         for number, layer in enumerate(spec.layer):
             scope = f"{stack}/layer_{number}"
             self._attention(layer.self_attention, f"{scope}/self_attention", ["qkv"])

@@ -11,7 +11,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pegasus import files, terminal
-from pegasus.checkpoints.hub.model import EXPORT_RECORD, EXPORT_VERSION, GENERATION_PARAMS, RECORDED
+from pegasus.checkpoints.hub import generation
+from pegasus.checkpoints.hub.model import EXPORT_RECORD, EXPORT_VERSION, RECORDED
 from pegasus.checkpoints.loading import TrainedModel
 from pegasus.errors import UserError
 from pegasus.export import load_writer
@@ -134,6 +135,8 @@ def _files_in(directory: os.PathLike[str]) -> list[str]:
 def export(trained: TrainedModel, name: str, destination: Destination) -> None:
     writer = load_writer(name)
     writer.check(trained.params, trained.vocabulary)
+    if trained.params.long_inputs == "chunk":
+        _log.warning("An export truncates a long input, whatever long_inputs says.")
     record = {
         "format": name,
         "step": trained.step,
@@ -147,5 +150,5 @@ def export(trained: TrainedModel, name: str, destination: Destination) -> None:
 
 def _of_its_use(params: Params) -> dict[str, object]:
     """Returns the params that using the model needs, and none about the data or the machine."""
-    names = (*ARCHITECTURE, *RECORDED, *GENERATION_PARAMS)
+    names = (*ARCHITECTURE, *RECORDED, *generation.PARAMS)
     return {name: getattr(params, name) for name in names}

@@ -7,8 +7,7 @@ import re
 import numpy as np
 import safetensors.numpy
 
-from pegasus.checkpoints.hub import CONFIG, tokenizer_json
-from pegasus.checkpoints.hub.model import GENERATION_FILE, SPECIAL_IDS, generation_config
+from pegasus.checkpoints.hub import CONFIG, generation, tokenizer
 from pegasus.checkpoints.hub.weights import SAFETENSORS
 from pegasus.checkpoints.loading import TrainedModel
 from pegasus.export import consumers
@@ -35,22 +34,25 @@ def write(trained: TrainedModel, directory: pathlib.Path, name: str) -> None:
         number = re.search(r"os error (\d+)", str(error))
         raise OSError(int(number[1]) if number else errno.EIO, str(error)) from error
 
-    config = converter.config(params, vocabulary.num_ids) | SPECIAL_IDS
+    ids = generation.special_settings(params)
     task = {"summarization": {"prefix": consumers.prefix(params, vocabulary)}}
-    config |= {"model_type": converter.MODEL_TYPE, "is_encoder_decoder": True}
-    consumers.write_json(directory / CONFIG, config | {"task_specific_params": task})
-    consumers.write_json(directory / GENERATION_FILE, generation_config(params))
+    config = converter.config(params, vocabulary.num_ids) | ids
+    config.pop("forced_bos_token_id", None)  # transformers would refuse to save it there.
+    config |= {"is_encoder_decoder": True, "task_specific_params": task}
+    consumers.write_json(directory / CONFIG, config)
+    decoding = generation.to_settings(params, vocabulary.eos_id)
+    consumers.write_json(directory / generation.FILE, ids | decoding)
     consumers.write_tokenizer(params, vocabulary, directory)
-    names = tokenizer_json.tokens(vocabulary)
+    names = vocabulary.tokens()
     settings = {
         # The architecture's own class would rebuild the tokenizer, and lose the line feeds.
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_input_names": ["input_ids", "attention_mask"],
         "model_max_length": params.max_input_len,
-        "pad_token": names[vocabulary.pad_id],
+        "pad_token": names[vocabulary.special.pad],
         "eos_token": names[vocabulary.eos_id],
-        "unk_token": names[vocabulary.unknown_id],
+        "unk_token": names[vocabulary.unknown_id] if vocabulary.unknown_id >= 0 else None,
         "split_special_tokens": vocabulary.follows_the_original,
         "clean_up_tokenization_spaces": False,
     }
-    consumers.write_json(directory / tokenizer_json.SETTINGS_FILE, settings)
+    consumers.write_json(directory / tokenizer.SETTINGS_FILE, settings)

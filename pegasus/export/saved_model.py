@@ -8,10 +8,11 @@ import tensorflow_text
 from pegasus.backend.tensorflow import quietly, tf
 from pegasus.checkpoints.loading import TrainedModel
 from pegasus.errors import UserError
-from pegasus.inference.search import Search, SearchSettings
+from pegasus.inference.search import Search
 from pegasus.params import extensions
 from pegasus.params.schema import Params
-from pegasus.text.vocabulary import NEWLINE, InputPrefix, Vocabulary
+from pegasus.text.vocabulary import InputPrefix, Vocabulary, convert
+from pegasus.text.vocabulary.interface import NEWLINE
 
 _BLANK = r"[\s\p{Z}\x{0b}\x{1c}-\x{1f}\x{85}]*"  # What str.strip takes away.
 
@@ -22,11 +23,12 @@ def check(params: Params, vocabulary: Vocabulary) -> None:
             f'A SavedModel cannot hold your model "{params.model_name}", which is registered for '
             "JAX alone. Write it for both engines."
         )
+    convert.to_sentencepiece(vocabulary)
 
 
 def write(trained: TrainedModel, directory: pathlib.Path, name: str) -> None:
     params, text = trained.params, GraphText(trained.params, trained.vocabulary)
-    search = Search(trained.model, SearchSettings.from_params(params), trained.vocabulary.eos_id)
+    search = Search.from_params(trained.model, params)
     served = tf.Module()
     served.pieces = text.pieces
     with tf.device("CPU"):
@@ -73,26 +75,27 @@ class GraphText:
     """Does what `Vocabulary` and `ExampleEncoder` do to a text, as TensorFlow ops."""
 
     def __init__(self, params: Params, vocabulary: Vocabulary) -> None:
-        self.pieces = tensorflow_text.SentencepieceTokenizer(vocabulary.model)
-        self._vocabulary, self._max_len = vocabulary, params.max_input_len
-        self._prefix = InputPrefix.from_params(params, vocabulary).ids(
-            params.task_id, params.asked_length
-        )
+        model, self._offset = convert.to_sentencepiece(vocabulary)
+        self.pieces = tensorflow_text.SentencepieceTokenizer(model)
+        self._vocabulary, self._slots = vocabulary, params.input_width
+        prefix = InputPrefix.from_params(params, vocabulary)
+        self._prefix = [0] * params.global_slots + list(vocabulary.leading_ids)
+        self._prefix += prefix.ids(params.task_id, params.asked_length)
 
     def encode(self, texts_B: tf.Tensor) -> tf.RaggedTensor:
         vocabulary, count = self._vocabulary, tf.size(texts_B)
         if vocabulary.keeps_newlines:
             texts_B = tf.strings.regex_replace(texts_B, "\n", NEWLINE)
         prefix = tf.tile(tf.constant([self._prefix], tf.int32), [count, 1])
-        ids = tf.concat([prefix, self.pieces.tokenize(texts_B) + vocabulary.offset], 1)
+        ids = tf.concat([prefix, self.pieces.tokenize(texts_B) + self._offset], 1)
         if not vocabulary.follows_the_original:
-            ids = ids[:, : self._max_len - 1]
-        return tf.concat([ids, tf.fill([count, 1], vocabulary.eos_id)], 1)[:, : self._max_len]
+            ids = ids[:, : self._slots - 1]
+        return tf.concat([ids, tf.fill([count, 1], vocabulary.eos_id)], 1)[:, : self._slots]
 
     def decode(self, ids_BxL: tf.Tensor) -> tf.Tensor:
-        vocabulary, text_ids = self._vocabulary, self._vocabulary.text_ids
+        vocabulary = self._vocabulary
         kept_BxL = tf.cumsum(tf.cast(ids_BxL == vocabulary.eos_id, tf.int32), 1) == 0
-        is_text_BxL = (text_ids.start <= ids_BxL) & (ids_BxL < text_ids.stop)
+        is_text_BxL = tf.gather(list(map(vocabulary.is_text, range(vocabulary.num_ids))), ids_BxL)
         if vocabulary.follows_the_original:
             texts_B = self._with_reserved_ids(ids_BxL, kept_BxL, is_text_BxL)
         else:
@@ -123,4 +126,4 @@ class GraphText:
         return before_B + texts_B + after_B
 
     def _joined(self, ids: tf.RaggedTensor) -> tf.Tensor:
-        return self.pieces.detokenize(ids - self._vocabulary.offset)
+        return self.pieces.detokenize(ids - self._offset)

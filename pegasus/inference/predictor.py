@@ -18,22 +18,27 @@ from pegasus.checkpoints.loading import TrainedModel
 from pegasus.data.packing import bucket_size
 from pegasus.data.tokenizing import ExampleEncoder, Side
 from pegasus.errors import UserError
-from pegasus.inference.search import Search, SearchSettings, State
+from pegasus.inference import chunking
+from pegasus.inference.search import Search, State
 from pegasus.models.architectures import for_device
 from pegasus.models.interface import Cache, Weights, weight_signature
 from pegasus.params.schema import Params
+from pegasus.terminal import Progress
 
 _log = logging.getLogger(__name__)
 
 # Sorting this many by length leaves little padding, and still lets the results flow.
 _BATCHES_AT_ONCE = 32
 _MEMORY_FIX = "Lower micro_batch_size, beam_size, max_input_len or max_decode_len."
+_MOST_COUNTED = 10**6  # Of the ids that an input loses.
 
 
 class Prediction(NamedTuple):
     text: str
     input_truncated: bool
     hit_length_cap: bool
+    ids_cut: int = 0
+    chunked: bool = False
 
 
 class Predictor:
@@ -49,8 +54,10 @@ class Predictor:
             _log.info("Asking for %d ids. bucket_decode_len changes that.", self._asked_length)
         self._device, self._batch_size = device, params.examples_at_once
         model = for_device(trained.model, params, device)
-        search = Search(model, SearchSettings.from_params(params), trained.vocabulary.eos_id)
-        self._decoder = make_decoder(search, device, params)
+        self._decoder = make_decoder(Search.from_params(model, params), device, params)
+        self._chunks = params.long_inputs == "chunk"
+        # An EOS that was forced is one that the summary had not come to.
+        self._free_ids = params.max_decode_len - params.force_eos
 
     def predict(
         self,
@@ -60,50 +67,77 @@ class Predictor:
         on_progress: Callable[[int], object] = lambda count: None,
     ) -> Iterator[Prediction]:
         """Yields a prediction for each text, in order. A blank text gets an empty summary."""
-        encoded = (
-            self._encoder.encode_input(text, self._asked_length)
-            if not isinstance(text, str) or text.strip()
-            else None
-            for text in texts
-        )
-        pool = DevicePool(self._device, weights)
+        pool, rest = DevicePool(self._device, weights), iter(texts)
         at_once = _BATCHES_AT_ONCE * self._batch_size * len(self._device.descriptions)
-        while window := list(itertools.islice(encoded, at_once)):
-            inputs = [entry[0] for entry in window if entry]
+        while window := list(itertools.islice(rest, at_once)):
             with self._device.failures_explained(_MEMORY_FIX):
-                outputs = iter(
-                    decode_all(self._decoder, pool, inputs, self._batch_size, on_progress)
-                )
-            on_progress(len(window) - len(inputs))
-            for entry in window:
-                prediction = Prediction("", False, False)
-                if entry:
-                    ids = next(outputs)
-                    capped = self._vocabulary.eos_id not in ids
-                    prediction = Prediction(self._vocabulary.decode(ids), entry[1], capped)
+                inputs = self._shortened(pool, window) if self._chunks else window
+                predictions = self._predict(pool, inputs, on_progress)
+            for given, read, prediction in zip(window, inputs, predictions, strict=True):
+                prediction = prediction._replace(chunked=given != read)
                 counts.add(prediction)
                 yield prediction
+
+    def _predict(
+        self, pool: DevicePool, texts: Sequence[Side], on_progress: Callable[[int], object]
+    ) -> list[Prediction]:
+        encoded = {
+            at: self._encoder.encode_input(text, self._asked_length, _MOST_COUNTED)
+            for at, text in enumerate(texts)
+            if not isinstance(text, str) or text.strip()
+        }
+        inputs = [ids for ids, _ in encoded.values()]
+        outputs = decode_all(self._decoder, pool, inputs, self._batch_size, on_progress)
+        on_progress(len(texts) - len(inputs))
+        predictions = [Prediction("", False, False)] * len(texts)
+        for (at, (_, cut)), ids in zip(encoded.items(), outputs, strict=True):
+            capped = self._vocabulary.eos_id not in ids[: self._free_ids]
+            predictions[at] = Prediction(self._vocabulary.decode(ids), cut > 0, capped, cut)
+        return predictions
+
+    def _shortened(self, pool: DevicePool, sides: list[Side]) -> list[Side]:
+        """Leaves alone the documents of pre-training, which are ids with gaps."""
+
+        def summarize(parts: list[str]) -> list[str]:
+            with Progress("part", len(parts), fleeting=True) as progress:
+                return [each.text for each in self._predict(pool, parts, progress.add)]
+
+        texts, encoder = [side for side in sides if isinstance(side, str)], self._encoder
+        short = iter(chunking.shortened(texts, encoder.room, encoder.text_length, summarize))
+        return [next(short) if isinstance(side, str) else side for side in sides]
 
 
 @dataclasses.dataclass
 class LengthCounts:
-    """Counts the inputs that were truncated and the summaries that reached max_decode_len."""
+    """Counts the inputs that were too long, and the summaries that reached max_decode_len."""
 
     inputs: int = 0
     truncated: int = 0
     capped: int = 0
+    ids_cut: int = 0
+    chunked: int = 0
 
     def add(self, prediction: Prediction) -> None:
         self.inputs += 1
         self.truncated += prediction.input_truncated
         self.capped += prediction.hit_length_cap
+        self.ids_cut += prediction.ids_cut
+        self.chunked += prediction.chunked
 
     def describe(self, params: Params) -> str:
-        return (
+        text = (
             f"{self.truncated:,} of {self.inputs:,} inputs were truncated "
             f"(max_input_len={params.max_input_len}), and {self.capped:,} summaries hit the length "
             f"cap (max_decode_len={params.max_decode_len})."
         )
+        if self.chunked:
+            text += f" {self.chunked:,} inputs were summarized in parts."
+        if self.truncated:
+            share = self.ids_cut / (self.ids_cut + self.truncated * params.max_input_len)
+            fix = "Lower max_decode_len" if self.chunked else "Set long_inputs=chunk"
+            text += f" Truncation cut {self.ids_cut:,} ids, {share:.0%} of those inputs."
+            text += f" {fix} to read all of each."
+        return text
 
 
 def _warn_of_idle_params(params: Params) -> None:
@@ -139,7 +173,7 @@ class _StaticDecoder:
 
     def __init__(self, search: Search, device: Device, params: Params) -> None:
         self._search, self._rows = search, params.examples_at_once
-        self._width = params.max_input_len if device.kind == "TPU" else None
+        self._width = params.input_width if device.kind == "TPU" else None
         weights = weight_signature(search.model)
         self._whole = device.compile(search.whole, weights, _IDS, _LENGTHS, _KEYS)
 
@@ -274,7 +308,9 @@ class Summarizer:
         summaries = [
             p.text for p in self._predictor.predict(self._trained.weights, checked, counts)
         ]
-        _log.info(counts.describe(self._trained.params))
+        # Python shows only warnings, unless the caller has set logging up.
+        level = logging.WARNING if counts.truncated else logging.INFO
+        _log.log(level, counts.describe(self._trained.params))
         return summaries
 
 

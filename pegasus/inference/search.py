@@ -14,6 +14,7 @@ from pegasus.backend.ops import Tensor
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Cache, Model, Rows, Weights
 from pegasus.params.schema import Params
+from pegasus.text.vocabulary import SpecialIds
 
 _OUT_OF_RANGE_PENALTY = 1000
 
@@ -25,12 +26,16 @@ class SearchSettings:
     max_decode_len: int
     min_decode_len: int
     no_repeat_ngram_size: int
+    repetition_penalty: float
+    force_eos: bool
+    search_rules: str
     beam_size: int
     beam_start: int
     beam_alpha: float
     beam_min: int
     beam_max: int
     unfinished_beams_compete: bool
+    beam_early_stopping: str
     temperature: float
     top_k: int
     top_p: float
@@ -54,14 +59,23 @@ class State(NamedTuple):
     # Only the best finished beam can become the result, so no others are kept.
     best_ids_BxL: Tensor
     best_score_B: Tensor
-    settled_B: Tensor  # No live beam can overtake the best finished one.
+    finished_BxM: Tensor  # The best scores so far, for early stopping.
+    settled_B: Tensor  # The best finished beam is the result.
 
 
 @dataclasses.dataclass(frozen=True)
 class Search:
     model: Model
     settings: SearchSettings
-    eos_id: int
+    special: SpecialIds
+
+    @classmethod
+    def from_params(cls, model: Model, params: Params) -> Self:
+        return cls(model, SearchSettings.from_params(params), SpecialIds.from_params(params))
+
+    @property
+    def _as_transformers(self) -> bool:
+        return self.settings.search_rules == "transformers"
 
     def whole(self, weights: Weights, ids_BxI: Tensor, lengths_B: Tensor, keys_B: Tensor) -> Tensor:
         """Runs the whole search on padded inputs. Its shapes are static, as XLA needs."""
@@ -91,6 +105,7 @@ class Search:
             log_probs_BxM=ops.tile(ops.asarray([[0.0] + [IMPOSSIBLE] * (beams - 1)]), [count, 1]),
             best_ids_BxL=ops.zeros([count, length], "int32"),
             best_score_B=ops.full([count], IMPOSSIBLE),
+            finished_BxM=ops.full([count, beams], IMPOSSIBLE),
             settled_B=ops.zeros([count], "bool"),
         )
 
@@ -114,9 +129,6 @@ class Search:
     def result(self, state: State) -> Tensor:
         """Returns [B, L]: the best finished beam, zero after its EOS, or else the best live one."""
         finished_Bx1 = state.best_score_B[:, None] > IMPOSSIBLE
-        if self.settings.unfinished_beams_compete:
-            cut_off_Bx1 = self._scores(state.log_probs_BxM[:, :1])[:, -1:]
-            finished_Bx1 &= state.best_score_B[:, None] >= cut_off_Bx1
         return ops.where(finished_Bx1, state.best_ids_BxL, state.ids_BxMxL[:, 0])
 
     def _step(self, weights: Weights, state: State, position: Tensor) -> State:
@@ -127,6 +139,7 @@ class Search:
         visible = ancestors_BxMxL[:, :, : slots // beams, None] == ops.arange(beams)
         past = Cache(state.past, ops.reshape(visible, [-1, beams, slots]))
         previous_BxM = ops.take(state.ids_BxMxL, ops.maximum(position - 1, 0), axis=2)
+        previous_BxM = ops.where(position > 0, previous_BxM, self.special.start)
         states, written = self.model.decode_next(
             weights, state.memory, past, previous_BxM, position
         )
@@ -137,18 +150,23 @@ class Search:
             here_L, next_BxC[:, :, None], ops.take_in_rows(state.ids_BxMxL, parents_BxC)
         )
 
-        # Those that end here have one length, so the likeliest of them scores best.
-        ends_BxC = next_BxC == self.eos_id
-        ended_Bx1, winner_Bx1 = ops.top_k(ops.where(ends_BxC, sums_BxC, IMPOSSIBLE), 1)
-        score_B = ops.take(self._scores(ended_Bx1), position, axis=1)
-        better_B = score_B > state.best_score_B
-        winner_BxL = ops.take_in_rows(ids_BxCxL, winner_Bx1)[:, 0]
-        best_score_B = ops.maximum(score_B, state.best_score_B)
+        ends_BxC = next_BxC == self.special.eos
+        if self.settings.unfinished_beams_compete:
+            ends_BxC |= position == self.settings.max_decode_len - 1
+        # transformers drops a candidate that ends unless it is among the first M.
+        counted = ends_BxC[:, :beams] if self._as_transformers else ends_BxC
+        ended_BxM, winners_BxM = ops.top_k(
+            ops.where(counted, sums_BxC[:, : counted.shape[1]], IMPOSSIBLE), beams
+        )
+        # They have one length, so the likeliest of them scores best.
+        scores_BxM = ops.take(self._scores(ended_BxM), position, axis=2)
+        better_B = (scores_BxM[:, 0] > state.best_score_B) & ~state.settled_B
+        winner_BxL = ops.take_in_rows(ids_BxCxL, winners_BxM[:, :1])[:, 0]
+        best_score_B = ops.where(better_B, scores_BxM[:, 0], state.best_score_B)
+        finished_BxM = ops.top_k(ops.concatenate([state.finished_BxM, scores_BxM], 1), beams)[0]
 
         live_BxM, kept_BxM = ops.top_k(ops.where(ends_BxC, IMPOSSIBLE, sums_BxC), beams)
-        # A sum only falls, so no beam will score more than the likeliest would by ending for free.
-        later_L = ops.arange(self.settings.max_decode_len) > position
-        bound_B = ops.max(ops.where(later_L, self._scores(live_BxM[:, :1]), IMPOSSIBLE), 1)
+        stops_B = self._stops(best_score_B, finished_BxM[:, -1], live_BxM[:, 0], position)
         return state._replace(
             past=written,
             ancestors_BxMxL=ops.take_in_rows(
@@ -158,63 +176,119 @@ class Search:
             log_probs_BxM=live_BxM,
             best_ids_BxL=ops.where(better_B[:, None], winner_BxL, state.best_ids_BxL),
             best_score_B=best_score_B,
-            settled_B=best_score_B >= bound_B,
+            finished_BxM=finished_BxM,
+            settled_B=state.settled_B | stops_B,
         )
+
+    def _stops(self, best_B: Tensor, worst_B: Tensor, live_B: Tensor, position: Tensor) -> Tensor:
+        """Takes the scores of the best and the Mth finished beam, and the best live one's sum."""
+        settings, live_BxL = self.settings, self._scores(live_B)
+        # A sum only falls, so no beam will score more than the likeliest would by ending for free.
+        later_L = ops.arange(settings.max_decode_len) > position
+        stops_B = best_B >= ops.max(ops.where(later_L, live_BxL, IMPOSSIBLE), 1)
+        if settings.beam_early_stopping == "always":
+            stops_B |= worst_B > IMPOSSIBLE
+        elif settings.beam_early_stopping == "heuristic":
+            stops_B |= (worst_B > IMPOSSIBLE) & (worst_B >= ops.take(live_BxL, position, axis=1))
+        return stops_B
 
     def _candidates(
         self, logits_NxV: Tensor, state: State, position: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns the summed log-probability, beam and id of the likeliest continuations."""
+        """Returns the summed log-probability, beam and id of the best continuations, in order."""
         beams = self.settings.beam_size
         # Twice the beams leaves enough that do not end. A lone beam ends when it chooses EOS.
         count = 2 * beams if beams > 1 else 1
-        allowed_NxV, normalised_NxV = self._filtered(logits_NxV, state, position)
         # Each beam's own best come first, which spares the other ids all arithmetic.
         each = min(count, logits_NxV.shape[-1])
-        best_NxC, ids_NxC = largest(allowed_NxV, each)
-        if beams > 1:
-            best_NxC -= ops.logsumexp(normalised_NxV, axis=1, keepdims=True)
-            best_NxC += ops.reshape(state.log_probs_BxM, [-1, 1])
-        else:  # A lone beam is ranked against nothing, so its score is not needed.
-            best_NxC = ops.reshape(state.log_probs_BxM, [-1, 1])
-        sums_BxC, chosen_BxC = ops.top_k(ops.reshape(best_NxC, [-1, beams * each]), count)
-        ids_BxC = ops.take_in_rows(ops.reshape(ids_NxC, [-1, beams * each]), chosen_BxC)
+        ids_NxC, *values = self._choices(logits_NxV, state, position, each)
+        # A lone beam is ranked against nothing, so its score is not needed.
+        values = values if beams > 1 else [ops.zeros_like(value) for value in values]
+        for forced, at in self._forced():
+            free_C = ops.where(ops.arange(each) == 0, 0.0, IMPOSSIBLE)
+            ids_NxC = ops.where(position == at, forced, ids_NxC)
+            values = [ops.where(position == at, free_C, value) for value in values]
+        so_far_Nx1, together = ops.reshape(state.log_probs_BxM, [-1, 1]), [-1, beams * each]
+        ranks, *unperturbed = (ops.reshape(value + so_far_Nx1, together) for value in values)
+        sums_BxC, chosen_BxC = ops.top_k(ranks, count)
+        if unperturbed:
+            sums_BxC, order_BxC = ops.top_k(ops.take_in_rows(unperturbed[0], chosen_BxC), count)
+            chosen_BxC = ops.take_in_rows(chosen_BxC, order_BxC)
+        ids_BxC = ops.take_in_rows(ops.reshape(ids_NxC, together), chosen_BxC)
         return sums_BxC, chosen_BxC // each, ids_BxC
 
-    def _filtered(
-        self, logits_NxV: Tensor, state: State, position: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Returns the logits to choose from, and those whose probabilities add up to one."""
-        settings, allowed_NxV = self.settings, logits_NxV
-        ids_NxL = ops.reshape(state.ids_BxMxL, [-1, settings.max_decode_len])
-        if settings.min_decode_len:
-            eos_Nx1 = ops.full([ops.shape(ids_NxL)[0], 1], self.eos_id)
-            early_Nx1 = ops.full(ops.shape(eos_Nx1), position < settings.min_decode_len)
-            allowed_NxV = ban(allowed_NxV, eos_Nx1, early_Nx1)
-        if 0 < settings.no_repeat_ngram_size < settings.max_decode_len:
-            size = settings.no_repeat_ngram_size
-            allowed_NxV = ban_repeats(allowed_NxV, ids_NxL, position, size)
-        if not (settings.top_k or settings.top_p or settings.temperature):
-            return allowed_NxV, logits_NxV  # As in transformers, a ban makes no other id likelier.
-        if settings.top_k:
-            allowed_NxV = keep_top_k(allowed_NxV, settings.top_k)
-        if 0 < settings.top_p < 1:
-            allowed_NxV = keep_top_p(allowed_NxV, settings.top_p)
-        if settings.temperature:
-            shape = settings.beam_size, logits_NxV.shape[-1]
-            allowed_NxV += settings.temperature * gumbel_noise(state.keys_B, position, *shape)
-        return allowed_NxV, allowed_NxV
+    def _forced(self) -> list[tuple[int, int]]:
+        """Lists the ids that are forced, at no cost, each with its position."""
+        first, last = self.special.forced_first, self.settings.max_decode_len - 1
+        return [(first, 0)] * (first >= 0) + [(self.special.eos, last)] * self.settings.force_eos
 
-    def _scores(self, sums_Bx1: Tensor) -> Tensor:
-        """Returns [B, L]: what a beam with this sum would score by ending at each position."""
+    def _choices(
+        self, logits_NxV: Tensor, state: State, position: Tensor, count: int
+    ) -> tuple[Tensor, ...]:
+        """Returns each beam's `count` best ids, and the log-probabilities that they are ranked by.
+
+        Where noise is in those but not in a beam's sum, the ones without it follow.
+        """
+        settings, beams = self.settings, self.settings.beam_size
+        # As in transformers, a ban or a penalty makes no other id likelier.
+        norm_Nx1 = ops.logsumexp(logits_NxV, axis=1, keepdims=True) if beams > 1 else 0.0
+        allowed_NxV = self._restricted(logits_NxV, norm_Nx1, state, position)
+        if settings.temperature:
+            noise_NxV = gumbel_noise(state.keys_B, position, beams, logits_NxV.shape[-1])
+        if settings.temperature and self._as_transformers:
+            tempered_NxV = ops.maximum((allowed_NxV - norm_Nx1) / settings.temperature, IMPOSSIBLE)
+            allowed_NxV = self._likeliest(tempered_NxV, least=min(beams, 2))
+            noisy_NxC, ids_NxC = largest(allowed_NxV + noise_NxV, count)
+            return ids_NxC, noisy_NxC, ops.take_in_rows(allowed_NxV, ids_NxC)
+        if settings.top_k or settings.top_p or settings.temperature:
+            allowed_NxV = self._likeliest(allowed_NxV, least=1)
+            if settings.temperature:
+                allowed_NxV += settings.temperature * noise_NxV
+            if beams > 1:
+                norm_Nx1 = ops.logsumexp(allowed_NxV, axis=1, keepdims=True)
+        best_NxC, ids_NxC = largest(allowed_NxV, count)
+        return ids_NxC, best_NxC - norm_Nx1
+
+    def _restricted(
+        self, logits_NxV: Tensor, norm_Nx1: Tensor, state: State, position: Tensor
+    ) -> Tensor:
+        """Applies the rules against repeats, and against ending too soon."""
         settings = self.settings
+        ids_NxL, length = ops.reshape(state.ids_BxMxL, [-1, settings.max_decode_len]), position
+        one_Nx1 = ops.ones_like(ids_NxL[:, :1])
+        if self._as_transformers:  # There the start id counts as one that the summary has had.
+            ids_NxL, length = (
+                ops.concatenate([one_Nx1 * self.special.start, ids_NxL], 1),
+                length + 1,
+            )
+        if settings.repetition_penalty != 1:
+            logits_NxV = penalize(
+                logits_NxV, norm_Nx1, ids_NxL, length, settings.repetition_penalty
+            )
+        if settings.min_decode_len:
+            early_Nx1 = one_Nx1 * position < settings.min_decode_len
+            logits_NxV = ban(logits_NxV, one_Nx1 * self.special.eos, early_Nx1)
+        if 0 < settings.no_repeat_ngram_size < ids_NxL.shape[1]:
+            logits_NxV = ban_repeats(logits_NxV, ids_NxL, length, settings.no_repeat_ngram_size)
+        return logits_NxV
+
+    def _likeliest(self, logits_NxV: Tensor, least: int) -> Tensor:
+        if self.settings.top_k:
+            logits_NxV = keep_top_k(logits_NxV, max(self.settings.top_k, least))
+        if 0 < self.settings.top_p < 1:
+            logits_NxV = keep_top_p(logits_NxV, self.settings.top_p, least)
+        return logits_NxV
+
+    def _scores(self, sums: Tensor) -> Tensor:
+        """Adds an axis L: what a beam with each sum would score by ending at each position."""
+        settings, sums = self.settings, sums[..., None]
         lengths = np.arange(1, settings.max_decode_len + 1)
         norms = ((settings.beam_start + lengths) / (settings.beam_start + 1)) ** settings.beam_alpha
         most = settings.beam_max if settings.beam_max > 0 else settings.max_decode_len
         outside = (lengths < settings.beam_min) | (lengths > most)
         penalties = outside * np.float32(_OUT_OF_RANGE_PENALTY)
-        scores_BxL = sums_Bx1 / norms.astype(np.float32) - penalties
-        return ops.where(sums_Bx1 > IMPOSSIBLE / 2, scores_BxL, IMPOSSIBLE)
+        scores = sums / norms.astype(np.float32) - penalties
+        return ops.where(sums > IMPOSSIBLE / 2, scores, IMPOSSIBLE)
 
 
 # Finite, so that sums and differences of it stay numbers.
@@ -236,16 +310,28 @@ def ban_repeats(logits_NxV: Tensor, ids_NxL: Tensor, position: Tensor, size: int
     return ban(logits_NxV, ids_NxL, repeats_NxL)
 
 
+def penalize(
+    logits_NxV: Tensor, norm_Nx1: Tensor, ids_NxL: Tensor, length: Tensor, penalty: float
+) -> Tensor:
+    """For a row's first `length` ids, scales logit - norm down by `penalty`, whatever its sign."""
+    old_NxL = ops.take_in_rows(logits_NxV, ids_NxL) - norm_Nx1
+    new_NxL = ops.where(old_NxL < 0, old_NxL * penalty, old_NxL / penalty) + norm_Nx1
+    sign, is_past_L = 1.0 if penalty > 1 else -1.0, ops.arange(ids_NxL.shape[1]) < length
+    bounds_NxL = ops.where(is_past_L, sign * new_NxL, -IMPOSSIBLE)
+    return sign * ops.minimum_at(sign * logits_NxV, ids_NxL, bounds_NxL)
+
+
 def keep_top_k(logits_NxV: Tensor, k: int) -> Tensor:
     kept_NxK = largest(logits_NxV, min(k, logits_NxV.shape[-1]))[0]
     return _at_least(logits_NxV, kept_NxK[:, -1:])
 
 
-def keep_top_p(logits_NxV: Tensor, mass: float) -> Tensor:
-    """Keeps an id unless the likelier ones hold more than `mass` between them."""
+def keep_top_p(logits_NxV: Tensor, mass: float, least: int) -> Tensor:
+    """Keeps `least` ids, and any other unless the likelier ones hold more than `mass`."""
     ranked_NxV = -ops.sort(-logits_NxV)
     ahead_NxV = ops.exclusive_cumsum(ops.softmax(ranked_NxV))
-    kept_NxV = ops.where(ahead_NxV > mass, -IMPOSSIBLE, ranked_NxV)
+    beyond_NxV = (ahead_NxV > mass) & (ops.arange(logits_NxV.shape[-1]) >= least)
+    kept_NxV = ops.where(beyond_NxV, -IMPOSSIBLE, ranked_NxV)
     return _at_least(logits_NxV, ops.min(kept_NxV, axis=-1, keepdims=True))
 
 

@@ -7,10 +7,14 @@ import logging
 from pegasus.backend import ops
 from pegasus.backend.device import Device
 from pegasus.errors import UserError
+from pegasus.models.bart import Bart
+from pegasus.models.bart import convert as bart_convert
 from pegasus.models.encoder_decoder import EncoderDecoder
 from pegasus.models.interface import Converter, Model
 from pegasus.models.pegasus import Transformer
 from pegasus.models.pegasus import convert as pegasus_convert
+from pegasus.models.pegasus_x import PegasusX
+from pegasus.models.pegasus_x import convert as pegasus_x_convert
 from pegasus.models.t5 import T5
 from pegasus.models.t5 import convert as t5_convert
 from pegasus.params import extensions
@@ -22,11 +26,14 @@ _log = logging.getLogger(__name__)
 _BUILT_IN: list[tuple[type[EncoderDecoder], Converter]] = [
     (Transformer, pegasus_convert),
     (T5, t5_convert),
+    (Bart, bart_convert),
+    (PegasusX, pegasus_x_convert),
 ]
-CONVERTERS = {converter.MODEL_NAME: converter for _, converter in _BUILT_IN}
-CONVERTERS_BY_MODEL_TYPE = {converter.MODEL_TYPE: converter for _, converter in _BUILT_IN}
-for _model, _converter in _BUILT_IN:
-    extensions.MODELS.register(_converter.MODEL_NAME, built_in=True, engines=("tensorflow", "jax"))(
+CONVERTERS = {model.built_in_name: converter for model, converter in _BUILT_IN}
+# Ours, for each model_type of transformers'.
+MODEL_NAMES = {kind: name for name, converter in CONVERTERS.items() for kind in converter.DEFAULTS}
+for _model, _ in _BUILT_IN:
+    extensions.MODELS.register(_model.built_in_name, built_in=True, engines=("tensorflow", "jax"))(
         _model.from_params
     )
 

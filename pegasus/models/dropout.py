@@ -36,6 +36,13 @@ class Dropout:
         rate = self.rate if self.attention_rate is None else self.attention_rate
         return self._mask(shape_QxK, site, rate) if rate else None
 
+    def for_block(self, number: Tensor) -> "Dropout":
+        """Returns dropout with other masks, for one of the blocks that attention works in."""
+        if self.key is None:
+            return self
+        salt = ops.stack([(number + 1) * 2**16, 0])
+        return dataclasses.replace(self, key=ops.bitwise_xor(self.key, salt))
+
     def _mask(self, shape: Sequence[Tensor | int], site: str, rate: float) -> Tensor:
         site_key = ops.bitwise_xor(self.key, ops.asarray([_hash(site), 0]))
         return ops.cast(ops.uniform(shape, site_key) >= rate, "float32") * (1 / (1 - rate))

@@ -1,21 +1,22 @@
-"""The pre-norm encoder-decoder Transformer that PEGASUS and T5 are both built on."""
+"""The encoder-decoder Transformer that every built-in architecture is built on."""
 
 import abc
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from pegasus.backend import ops
 from pegasus.backend.device import AttentionKernel
 from pegasus.backend.ops import DType, Tensor
-from pegasus.models import layers
+from pegasus.models import attention, layers
+from pegasus.models.attention import Mask
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Cache, Rows, Weights, WeightSpec
-from pegasus.params.schema import ARCHITECTURE, Params
+from pegasus.params.schema import ARCHITECTURE, Params, reads
 
 # Each is looked up when it is called, since only then is the engine known.
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -28,7 +29,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Sublayers:
-    """The sublayers of one stack. Each returns what is added to the residual stream.
+    """The sublayers of one stack. They take the residual stream, and return its next value.
 
     A bias or a gate is used if the weights hold one.
     """
@@ -41,6 +42,7 @@ class Sublayers:
     activation: str
     epsilon: float
     dtype: DType  # Within a sublayer. The residual stream and the norms are float32.
+    post_norm: bool  # The norm follows the sum, and not the sublayer's input.
 
     def drop(self, x_NxD: Tensor, site: str) -> Tensor:
         return self.dropout.per_example(x_NxD, self.segments, site)
@@ -51,28 +53,36 @@ class Sublayers:
             return layers.rms_norm(x_NxD, gamma, self.epsilon)
         return layers.layer_norm(x_NxD, gamma, beta, self.epsilon)
 
-    def attention(self, x_NxD: Tensor, memory: Tensor | None, bias: Tensor, scope: str) -> Tensor:
-        x_NxD = self.norm(x_NxD, scope)
-        source = x_NxD if memory is None else memory
-        return self.attend(x_NxD, self.keys_and_values(source, scope), bias, scope)
+    def input(self, x_NxD: Tensor, scope: str) -> Tensor:
+        return x_NxD if self.post_norm else self.norm(x_NxD, scope)
+
+    def attention(self, x_NxD: Tensor, memory: Tensor | None, mask: Mask, scope: str) -> Tensor:
+        input_NxD = self.input(x_NxD, scope)
+        source = input_NxD if memory is None else memory
+        return self.attend(x_NxD, input_NxD, self.keys_and_values(source, scope), mask, scope)
 
     def keys_and_values(self, source_NxD: Tensor, scope: str) -> list[Tensor]:
         return [self._heads(self._dense(source_NxD, f"{scope}/{name}_proj")) for name in "kv"]
 
     def attend(
-        self, normed_NxD: Tensor, keys_and_values: list[Tensor], bias: Tensor, scope: str
+        self,
+        x_NxD: Tensor,
+        input_NxD: Tensor,
+        keys_and_values: list[Tensor],
+        mask: Mask,
+        scope: str,
     ) -> Tensor:
-        queries_NxD = self._dense(normed_NxD, f"{scope}/q_proj")
+        queries_NxD = self._dense(input_NxD, f"{scope}/q_proj")
         if self.query_scale != 1:
             queries_NxD *= self.query_scale
         keys, values = keys_and_values
-        mixed_NxD = layers.attend(
-            self._heads(queries_NxD), keys, values, bias, self.dropout, f"{scope}/weights"
+        mixed_NxD = attention.attend(
+            self._heads(queries_NxD), keys, values, mask, self.dropout, f"{scope}/weights"
         )
-        return ops.cast(self.drop(self._dense(mixed_NxD, f"{scope}/output_proj"), scope), "float32")
+        return self._added(x_NxD, self._dense(mixed_NxD, f"{scope}/output_proj"), scope)
 
-    def feed_forward(self, x_NxD: Tensor, scope: str) -> Tensor:
-        x_NxD, site = self.norm(x_NxD, scope), f"{scope}/relu"
+    def feed_forward(self, stream_NxD: Tensor, scope: str) -> Tensor:
+        x_NxD, site = self.input(stream_NxD, scope), f"{scope}/relu"
         inner_NxF, activate = self._dense(x_NxD, f"{scope}/dense"), _ACTIVATIONS[self.activation]
         if f"{scope}/gate/kernel" in self.weights:
             inner_NxF = self.drop(inner_NxF, site) * activate(self._dense(x_NxD, f"{scope}/gate"))
@@ -81,7 +91,11 @@ class Sublayers:
             inner_NxF = activate(self.drop(inner_NxF, site))
         else:
             inner_NxF = self.drop(activate(inner_NxF), site)
-        return ops.cast(self.drop(self._dense(inner_NxF, f"{scope}/dense_1"), scope), "float32")
+        return self._added(stream_NxD, self._dense(inner_NxF, f"{scope}/dense_1"), scope)
+
+    def _added(self, x_NxD: Tensor, output_NxD: Tensor, scope: str) -> Tensor:
+        x_NxD += ops.cast(self.drop(output_NxD, scope), "float32")
+        return self.norm(x_NxD, scope) if self.post_norm else x_NxD
 
     def _dense(self, x_NxI: Tensor, scope: str) -> Tensor:
         kernel_IxO = ops.cast(self.weights[f"{scope}/kernel"], self.dtype)
@@ -90,13 +104,23 @@ class Sublayers:
         return y_NxO if bias is None else ops.bias_add(y_NxO, ops.cast(bias, self.dtype))
 
     def _heads(self, x_NxD: Tensor) -> Tensor:
-        return layers.split_heads(x_NxD, ops.shape(self.segments)[0], self.num_heads)
+        return attention.split_heads(x_NxD, ops.shape(self.segments)[0], self.num_heads)
 
 
 EMBEDDING = "embeddings/weights"
 STACKS = ("encoder", "decoder")
 _ATTENTIONS = {"encoder": ["self_attention"], "decoder": ["self_attention", "memory_attention"]}
 _OF_THE_MEMORY = ("memory_attention/k_proj/kernel", "memory_attention/v_proj/kernel")
+# Up to this length all of a row's scores are kept for the gradient, which is faster.
+_LONGEST_WHOLE = 1024
+_QUERIES_AT_ONCE = 256
+
+
+class Derived(NamedTuple):
+    """How a warm start makes a weight that the checkpoint lacks from one that it has."""
+
+    name: str
+    change: Callable[[np.ndarray, np.random.Generator], np.ndarray] = lambda value, _: value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,6 +128,8 @@ class EncoderDecoder(abc.ABC):
     """Implements `interface.Model`. A subclass adds its weights, embedding and logits."""
 
     has_attention_bias: ClassVar[bool] = False  # Whether attention adds more than the mask.
+    post_norm: ClassVar[bool] = False
+    built_in_name: ClassVar[str]  # Which decides the params that it is given.
 
     num_ids: int
     hidden_size: int
@@ -114,6 +140,8 @@ class EncoderDecoder(abc.ABC):
     _: dataclasses.KW_ONLY
     activation: str = Params.activation
     layer_norm_epsilon: float = Params.layer_norm_epsilon
+    start_id: int = Params.start_id
+    queries_at_once: int = 0  # Above 0, plain attention works in blocks of this many.
     dtype: DType = "float32"
     remat: bool = False
     attention_kernel: AttentionKernel | None = None  # See `architectures.for_device`.
@@ -121,7 +149,10 @@ class EncoderDecoder(abc.ABC):
     @classmethod
     def from_params(cls, params: Params, num_ids: int) -> Self:
         names = (field.name for field in dataclasses.fields(cls) if field.name in ARCHITECTURE)
-        return cls(num_ids, **{name: getattr(params, name) for name in names})
+        values = {name: getattr(params, name) for name in names if reads(cls.built_in_name, name)}
+        if max(params.max_input_len, params.max_target_len) > _LONGEST_WHOLE:
+            values["queries_at_once"] = _QUERIES_AT_ONCE
+        return cls(num_ids, **values)
 
     def for_training(self, dtype: DType, remat: bool) -> Self:
         return dataclasses.replace(self, dtype=dtype, remat=remat)
@@ -129,44 +160,47 @@ class EncoderDecoder(abc.ABC):
     @abc.abstractmethod
     def weight_specs(self) -> dict[str, WeightSpec]: ...
 
+    def derived_weights(self) -> dict[str, Derived]:
+        return {}
+
     def encode(self, weights: Weights, inputs: Rows, dropout: Dropout) -> Tensor:
         sublayers = self._make_sublayers(weights, inputs.segments, dropout)
-        fused = self._fused(inputs)
-        bias = None if fused else self._self_bias(weights, "encoder", inputs)
+        mask, bias = self._mask(inputs, by_offset=self._relative_bias(weights, "encoder", inputs))
         x_NxD = sublayers.drop(
             self._embed(weights, "encoder", inputs.ids, inputs.positions), "encoder"
         )
 
-        def one_layer(sublayers: Sublayers, layer: str, x_NxD: Tensor, bias: Tensor) -> Tensor:
-            x_NxD += sublayers.attention(x_NxD, None, fused or bias, f"{layer}/self_attention")
-            return x_NxD + sublayers.feed_forward(x_NxD, f"{layer}/ffn")
+        def one_layer(sublayers: Sublayers, layer: str, x_NxD: Tensor, *bias: Tensor) -> Tensor:
+            x_NxD = sublayers.attention(x_NxD, None, mask(*bias), f"{layer}/self_attention")
+            return sublayers.feed_forward(x_NxD, f"{layer}/ffn")
 
         for layer in self._layers("encoder"):
-            x_NxD = self._apply(one_layer, sublayers, layer, x_NxD, bias)
+            x_NxD = self._apply(one_layer, sublayers, layer, x_NxD, *bias)
         return self._finish(sublayers, "encoder", x_NxD)
 
     def decode(
         self, weights: Weights, memory: Tensor, inputs: Rows, targets: Rows, dropout: Dropout
     ) -> Tensor:
         sublayers = self._make_sublayers(weights, targets.segments, dropout)
-        fused = self._fused(targets, causal=True)
-        self_bias = None if fused else self._self_bias(weights, "decoder", targets)
-        memory_bias = self._fused(targets, inputs) or layers.attention_bias(targets, inputs)
-        # Each example starts from the pad id, not from its neighbour's last one.
-        previous_ids = ops.pad(targets.ids[:, :-1], [[0, 0], [1, 0]])
-        previous_ids *= ops.cast(targets.positions > 0, "int32")
+        by_offset = self._relative_bias(weights, "decoder", targets)
+        mask, bias = self._mask(targets, causal=True, by_offset=by_offset)
+        across, across_bias = self._mask(targets, inputs)
+        memory_mask = across(*across_bias)
+        # Each example begins with the start id, not with its neighbour's last one.
+        shifted = ops.pad(targets.ids[:, :-1], [[0, 0], [1, 0]])
+        previous_ids = ops.where(targets.positions > 0, shifted, self.start_id)
         x_NxD = self._embed(weights, "decoder", previous_ids, targets.positions)
         x_NxD = sublayers.drop(x_NxD, "decoder")
 
         def one_layer(
-            sublayers: Sublayers, layer: str, x_NxD: Tensor, self_bias: Tensor, memory: Tensor
+            sublayers: Sublayers, layer: str, x_NxD: Tensor, memory: Tensor, *bias: Tensor
         ) -> Tensor:
-            x_NxD += sublayers.attention(x_NxD, None, fused or self_bias, f"{layer}/self_attention")
-            x_NxD += sublayers.attention(x_NxD, memory, memory_bias, f"{layer}/memory_attention")
-            return x_NxD + sublayers.feed_forward(x_NxD, f"{layer}/ffn")
+            x_NxD = sublayers.attention(x_NxD, None, mask(*bias), f"{layer}/self_attention")
+            x_NxD = sublayers.attention(x_NxD, memory, memory_mask, f"{layer}/memory_attention")
+            return sublayers.feed_forward(x_NxD, f"{layer}/ffn")
 
         for layer in self._layers("decoder"):
-            x_NxD = self._apply(one_layer, sublayers, layer, x_NxD, self_bias, memory)
+            x_NxD = self._apply(one_layer, sublayers, layer, x_NxD, memory, *bias)
         return self._finish(sublayers, "decoder", x_NxD)
 
     def project_memory(self, weights: Weights, memory: Tensor, inputs: Rows) -> list[Tensor]:
@@ -188,30 +222,34 @@ class EncoderDecoder(abc.ABC):
         # An input's beams are one row of queries, so they share its keys without a copy.
         sublayers = self._make_sublayers(weights, ops.ones_like(previous_ids_BxM), Dropout())
         past_bias = self._past_bias(weights, past.visible, position)
-        memory_bias = layers.bias_from(memory.visible)
+        memory_bias = attention.bias_from(memory.visible)
         x_NxD = self._embed(weights, "decoder", previous_ids_BxM, position)
         written: list[Tensor] = []
         for number, layer in enumerate(self._layers("decoder")):
             own, scope = slice(2 * number, 2 * number + 2), f"{layer}/self_attention"
-            normed_NxD = sublayers.norm(x_NxD, scope)
+            input_NxD = sublayers.input(x_NxD, scope)
             pairs = zip(
-                past.projections[own], sublayers.keys_and_values(normed_NxD, scope), strict=True
+                past.projections[own], sublayers.keys_and_values(input_NxD, scope), strict=True
             )
             written += [ops.write_slots(old, new, position) for old, new in pairs]
-            x_NxD += sublayers.attend(normed_NxD, written[own], past_bias, scope)
+            x_NxD = sublayers.attend(x_NxD, input_NxD, written[own], past_bias, scope)
             scope = f"{layer}/memory_attention"
-            normed_NxD = sublayers.norm(x_NxD, scope)
-            x_NxD += sublayers.attend(normed_NxD, memory.projections[own], memory_bias, scope)
-            x_NxD += sublayers.feed_forward(x_NxD, f"{layer}/ffn")
+            input_NxD = sublayers.input(x_NxD, scope)
+            x_NxD = sublayers.attend(x_NxD, input_NxD, memory.projections[own], memory_bias, scope)
+            x_NxD = sublayers.feed_forward(x_NxD, f"{layer}/ffn")
         return self._finish(sublayers, "decoder", x_NxD), written
 
     def forward_flops(self, input_lengths: np.ndarray, target_lengths: np.ndarray) -> float:
         inputs, targets = input_lengths, target_lengths
         of_an_input, of_a_target = self._products_a_token
-        pairs = self.num_encoder_layers * inputs**2
+        pairs = self.num_encoder_layers * self._encoder_pairs(inputs)
         pairs += self.num_decoder_layers * targets * (targets + inputs)
         dense = inputs * of_an_input + targets * of_a_target
         return float(2 * (dense + 2 * pairs * self._attention_size).sum())
+
+    def _encoder_pairs(self, lengths: np.ndarray) -> np.ndarray:
+        """Counts the scores that a head of the encoder has."""
+        return np.square(lengths)
 
     @functools.cached_property
     def _products_a_token(self) -> tuple[int, int]:
@@ -240,20 +278,33 @@ class EncoderDecoder(abc.ABC):
     def _query_scale(self) -> float:
         return float(self.head_width**-0.5)
 
-    def _fused(
-        self, queries: Rows, keys: Rows | None = None, causal: bool = False
-    ) -> layers.Fused | None:
-        """Returns the fused kernel's arguments, if it applies. No `keys` means self-attention."""
-        kernel = self.attention_kernel
-        if kernel and (keys is None or kernel.attends_across):
-            return layers.Fused(kernel, (queries.segments, (keys or queries).segments), causal)
-        return None
+    def _mask(
+        self,
+        queries: Rows,
+        keys: Rows | None = None,
+        causal: bool = False,
+        by_offset: tuple[Tensor, ...] = (),
+    ) -> tuple[Callable[..., Mask], tuple[Tensor, ...]]:
+        """Returns a function that gives the mask, and its arguments. No `keys` is self-attention.
 
-    def _self_bias(self, weights: Weights, stack: str, rows: Rows) -> Tensor:
-        return layers.attention_bias(rows, rows, causal=stack == "decoder")
+        The arguments are apart because `_apply` must be passed whatever needs a gradient.
+        """
+        kernel, across, keys = self.attention_kernel, keys is not None, keys or queries
+        if kernel and (kernel.attends_across or not across):
+            return lambda: attention.Fused(kernel, (queries.segments, keys.segments), causal), ()
+        if size := self.queries_at_once:
+            return functools.partial(attention.blocks_of, size, queries, keys, causal), by_offset
+        bias, width = attention.attention_bias(queries, keys, causal), ops.shape(queries.ids)[1]
+        for table in by_offset:
+            bias += attention.diagonals(table, width, width)
+        return lambda bias: bias, (bias,)
+
+    def _relative_bias(self, weights: Weights, stack: str, rows: Rows) -> tuple[Tensor, ...]:
+        """Returns nothing, or [H, 2 * width] for keys 1 - width to width after their query."""
+        return ()
 
     def _past_bias(self, weights: Weights, visible: Tensor, position: Tensor) -> Tensor:
-        return layers.bias_from(visible)
+        return attention.bias_from(visible)
 
     def _finish(self, sublayers: Sublayers, stack: str, x_NxD: Tensor) -> Tensor:
         return sublayers.norm(x_NxD, stack)
@@ -272,7 +323,7 @@ class EncoderDecoder(abc.ABC):
 
     def _make_sublayers(self, weights: Weights, segments: Tensor, dropout: Dropout) -> Sublayers:
         form = self.num_heads, self._query_scale, self.activation, self.layer_norm_epsilon
-        return Sublayers(weights, segments, dropout, *form, self.dtype)
+        return Sublayers(weights, segments, dropout, *form, self.dtype, self.post_norm)
 
     def _apply(
         self, one_layer: Callable[..., Tensor], sublayers: Sublayers, layer: str, *inputs: Tensor

@@ -127,8 +127,8 @@ class Unsupported(UserError):
 class Converter(Protocol):
     """The convert.py in an architecture's folder."""
 
-    MODEL_TYPE: str  # transformers'.
-    MODEL_NAME: str  # Ours.
+    # Each model_type of transformers' that it reads, with the values that a config may leave out.
+    DEFAULTS: dict[str, dict[str, Any]]
 
     def architecture(self, config: Mapping[str, Any], tensors: Tensors) -> dict[str, Value]:
         """Returns the params that compute what transformers does with these files."""
@@ -148,7 +148,7 @@ class Converter(Protocol):
         """Takes weights under their `names`, and returns all that the file is to hold."""
 
     def ctranslate2_options(self, params: Params) -> dict[str, Any]:
-        """Returns this architecture's keywords for CTranslate2's `TransformerSpec.from_config`."""
+        """Returns this architecture's keywords for `TransformerSpec.from_config`, or refuses it."""
 
     def fill_ctranslate2(self, spec: Any, params: Params, weight: ReadWeight) -> None:
         """Sets all but the embeddings, norms and dense layers, which every architecture shares."""

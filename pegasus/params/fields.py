@@ -46,13 +46,13 @@ def param(
     limit: int | None = None,
     choices: tuple[str, ...] = (),
     free: bool = False,
-    of: str = "",
+    of: tuple[str, ...] = (),
 ) -> Any:
     """Declares a param of the same type as `default`.
 
     The bounds say which values have a meaning. `limit` is a size far above real use, which stops a
     slip of the finger early; by default it is a million. A resume may change a `free` one.
-    `of` names the one built-in model that reads it.
+    `of` names the built-in models that read it, if not all do.
     """
     limits = {"at least": at_least, "above": above, "at most": at_most, "below": below}
     is_unbounded = type(default) in (int, float) and at_most is None and below is None

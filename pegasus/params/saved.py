@@ -9,7 +9,7 @@ from pegasus import redaction
 from pegasus.errors import UserError
 from pegasus.params import fields, overrides
 from pegasus.params.extensions import DATASETS
-from pegasus.params.schema import ARCHITECTURE, INPUT_FORM, Params, PretrainParams
+from pegasus.params.schema import ARCHITECTURE, EXTENDS, INPUT_FORM, Params, PretrainParams, reads
 
 
 def recorded(params: Params) -> dict[str, Any]:
@@ -55,16 +55,30 @@ def differences(params: Params, saved: Mapping[str, Any]) -> dict[str, tuple[Any
     return found
 
 
+def extended(saved: Mapping[str, Any], params: Params) -> dict[str, Any]:
+    """Returns a checkpoint's params with what a warm start may add: tokens, or a model's parts."""
+    values = dict(saved)
+    old, new = saved.get("model_name", Params.model_name), params.model_name
+    if EXTENDS.get(new) == old:
+        differing = (name for name in ARCHITECTURE if reads(old, name) != reads(new, name))
+        values |= {name: getattr(params, name) for name in ("model_name", *differing)}
+    had = restored({"add_tokens": saved.get("add_tokens", "")}).added_tokens
+    if params.added_tokens[: len(had)] == had:
+        values["add_tokens"] = params.add_tokens
+    return values
+
+
 def adopted(params: Params, saved: Mapping[str, Any], owner: str) -> Params:
     """Returns a copy with the saved architecture, and the saved form of input unless it has one."""
-    result = copy.copy(params)
+    result, saved = copy.copy(params), extended(saved, params)
     for name in (*ARCHITECTURE, *INPUT_FORM):
         default, given = params.field(name).default, getattr(params, name)
         theirs, is_meant = saved.get(name, default), name in params.assigned
         if name in ARCHITECTURE and is_meant and given != theirs:
+            more = " To add more, list them after those." * (name == "add_tokens")
             raise UserError(
                 f"{owner} has {name}={overrides.spell(theirs)}, not {overrides.spell(given)}. "
-                f"Remove {name} from the overrides or the config."
+                f"Remove {name} from the overrides or the config.{more}"
             )
         if name in ARCHITECTURE or (given == default and not is_meant):
             setattr(result, name, theirs)

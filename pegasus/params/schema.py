@@ -15,7 +15,9 @@ from pegasus.params.fields import param
 # Two ways to say one thing, so setting either turns the other off.
 ALTERNATIVES = {"train_steps": "num_epochs", "num_epochs": "train_steps"}
 MOST_TASKS = 55  # Their ids are 50 to 104.
-BUILT_IN_MODELS = frozenset({"transformer", "t5"})
+BUILT_IN_MODELS = frozenset({"transformer", "t5", "bart", "pegasus_x"})
+# A model, and another whose checkpoints can warm-start it.
+EXTENDS = {"pegasus_x": "transformer"}
 # They change no weight's shape, but a model does badly on inputs unlike those it was trained on.
 INPUT_FORM = ("encoder_type", "input_prefix", "length_bucket_size", "add_task_id")
 _ANY = 10**18  # The limit of a count that costs nothing, and that may stand for "no end".
@@ -79,7 +81,10 @@ class Params:
     input_prefix: str = param("shared", "", "Words to put before each input, such as summarize:.")
 
     vocab_filename: str = param(
-        "shared", "", "A SentencePiece model. If empty: the checkpoint's, or a new one.", free=True
+        "shared",
+        "",
+        "A SentencePiece model or a tokenizer.json. If empty: the checkpoint's, or a new one.",
+        free=True,
     )
     vocab_size: int = param(
         "shared", 8000, "Most pieces in a new vocabulary.", at_least=16, at_most=10**6
@@ -93,18 +98,29 @@ class Params:
     vocab_convention: str = param(
         "architecture",
         "pegasus",
-        "Whose rules apply to ids, truncation and special tokens.",
+        "Whose rules for ids, truncation and special tokens apply to a SentencePiece model.",
         choices=("pegasus", "transformers", "t5"),
     )
     vocab_rows: int = param(
         "architecture",
         0,
-        "Rows of the embedding. If 0: the vocabulary's pieces plus 103.",
+        "Rows of the embedding, before add_tokens. If 0: as many as the vocabulary has ids.",
         at_least=0,
         limit=10**7,
     )
+    add_tokens: str = param(
+        "architecture", "", "Tokens to add, with spaces between them. \\n is the line feed."
+    )
+    pad_id: int = param("architecture", 0, "The id of padding.", at_least=0)
+    eos_id: int = param("architecture", 1, "The id that ends a text.", at_least=0)
+    start_id: int = param("architecture", 0, "The id that the decoder starts from.", at_least=0)
+    forced_first_id: int = param(
+        "architecture", -1, "The id that every summary begins with. If -1: any.", at_least=-1
+    )
 
-    model_name: str = param("architecture", "transformer", "transformer, t5 or your own.")
+    model_name: str = param(
+        "architecture", "transformer", "transformer, t5, bart, pegasus_x or your own."
+    )
     hidden_size: int = param("architecture", 1024, "Width of the model.", at_least=2, limit=2**16)
     filter_size: int = param(
         "architecture", 4096, "Width inside the feed-forward layers.", at_least=1, limit=2**18
@@ -127,32 +143,35 @@ class Params:
     )
 
     scale_embeddings: bool = param(
-        "architecture", True, "Multiply embeddings by the root of the width.", of="transformer"
+        "architecture",
+        True,
+        "Multiply embeddings by the root of the width.",
+        of=("transformer", "bart", "pegasus_x"),
     )
     sinusoid_form: str = param(
         "architecture",
         "pegasus",
         "Whose frequencies the sinusoidal positions have.",
         choices=("pegasus", "transformers"),
-        of="transformer",
+        of=("transformer", "bart"),
     )
     learned_positions: int = param(
         "architecture",
         0,
         "Above 0, this many position embeddings are learned, which limits all lengths.",
         at_least=0,
-        of="transformer",
+        of=("transformer", "bart"),
         limit=2**20,
     )
     decoder_start: str = param(
         "architecture",
         "zeros",
-        "What the decoder starts from: zeros, or the embedding of pad.",
+        "What the decoder starts from: zeros, or the embedding of start_id, which is usually pad.",
         choices=("zeros", "pad"),
-        of="transformer",
+        of=("transformer", "bart"),
     )
     extra_biases: bool = param(
-        "architecture", False, "Attention and the logits have biases.", of="transformer"
+        "architecture", False, "Attention and the logits have biases.", of=("transformer", "bart")
     )
 
     head_size: int = param(
@@ -160,19 +179,19 @@ class Params:
         0,
         "Width of a head. If 0: hidden_size / num_heads.",
         at_least=0,
-        of="t5",
+        of=("t5",),
         limit=2**16,
     )
-    gated_ffn: bool = param("architecture", False, "Feed-forward layers have a gate.", of="t5")
+    gated_ffn: bool = param("architecture", False, "Feed-forward layers have a gate.", of=("t5",))
     tie_embeddings: bool = param(
-        "architecture", True, "The embedding is also the output projection.", of="t5"
+        "architecture", True, "The embedding is also the output projection.", of=("t5",)
     )
     relative_buckets: int = param(
         "architecture",
         32,
         "Buckets of the relative position bias.",
         at_least=4,
-        of="t5",
+        of=("t5",),
         limit=2**16,
     )
     relative_max_distance: int = param(
@@ -181,7 +200,22 @@ class Params:
         "Longer distances share the last bucket.",
         at_least=1,
         at_most=10**6,
-        of="t5",
+        of=("t5",),
+    )
+
+    block_size: int = param(
+        "architecture", 512, "Ids in a block of local attention.", at_least=1, of=("pegasus_x",)
+    )
+    stagger_blocks: bool = param(
+        "architecture", True, "Every second layer shifts its blocks by half.", of=("pegasus_x",)
+    )
+    global_tokens: int = param(
+        "architecture",
+        128,
+        "Tokens that attend to a whole input, and that all of it attends to.",
+        at_least=1,
+        of=("pegasus_x",),
+        limit=2**16,
     )
 
     train_steps: int = param(
@@ -293,12 +327,30 @@ class Params:
         at_least=0,
         below=MOST_TASKS,
     )
+    long_inputs: str = param(
+        "evaluation",
+        "truncate",
+        "An input beyond max_input_len is cut, or is summarized in parts.",
+        choices=("truncate", "chunk"),
+    )
     max_decode_len: int = param("evaluation", 64, "Most ids in a summary.", at_least=1, limit=2**20)
     min_decode_len: int = param(
         "evaluation", 0, "Fewest ids in a summary, before its EOS.", at_least=0, limit=2**16
     )
     no_repeat_ngram_size: int = param(
         "evaluation", 0, "Above 0, no run of this many ids repeats.", at_least=0, limit=1024
+    )
+    repetition_penalty: float = param(
+        "evaluation", 1.0, "Above 1, the ids that a summary has already are less likely.", above=0
+    )
+    force_eos: bool = param(
+        "evaluation", False, "The last id that max_decode_len allows is always the EOS."
+    )
+    search_rules: str = param(
+        "evaluation",
+        "pegasus",
+        "Whose rules apply to ending a beam, to repeats and to sampling.",
+        choices=("pegasus", "transformers"),
     )
     bucket_decode_len: int = param(
         "evaluation",
@@ -317,6 +369,13 @@ class Params:
     )
     unfinished_beams_compete: bool = param(
         "evaluation", False, "A beam that max_decode_len cuts off may beat those that ended."
+    )
+    beam_early_stopping: str = param(
+        "evaluation",
+        "never",
+        "When beam_size beams have ended, the search stops: never before the best is certain, "
+        "always, or if no live beam beats them as it stands.",
+        choices=("never", "always", "heuristic"),
     )
     temperature: float = param(
         "evaluation", 0.0, "Sampling temperature; 0 does not sample.", at_least=0
@@ -428,6 +487,21 @@ class Params:
         return min(self.micro_batch_size or self.batch_size, self.batch_size)
 
     @property
+    def added_tokens(self) -> list[str]:
+        tokens = filter(None, self.add_tokens.split(" "))
+        return list(dict.fromkeys("\n" if token == "\\n" else token for token in tokens))
+
+    @property
+    def global_slots(self) -> int:
+        """The slots before each input's ids, in which the encoder keeps its global tokens."""
+        return self.global_tokens if reads(self.model_name, "global_tokens") else 0
+
+    @property
+    def input_width(self) -> int:
+        """The slots that the longest input takes in a row."""
+        return self.global_slots + self.max_input_len
+
+    @property
     def asked_length(self) -> int:
         """The length that a model with length buckets is asked for. It never uses the reference."""
         return self.bucket_decode_len or self.max_target_len // 2
@@ -510,8 +584,11 @@ class Params:
             raise UserError("attention_dropout must be a rate, or -1 to follow dropout.")
         if self.use_bfloat16 and self.use_float16:
             raise UserError("use_bfloat16 and use_float16 cannot both be on. Turn one off.")
-        if self.top_k and self.top_p:
-            raise UserError("top_k and top_p cannot both be on. Set one of them to 0.")
+        if self.long_inputs == "chunk" and 2 * self.max_decode_len > self.max_input_len:
+            raise UserError(
+                "long_inputs=chunk needs two summaries to fit into an input. Set max_decode_len to "
+                f"{self.max_input_len // 2} or less, or raise max_input_len."
+            )
         if self.min_decode_len > self.max_decode_len:
             raise UserError(
                 f"min_decode_len={self.min_decode_len} is above "
@@ -524,9 +601,17 @@ class Params:
     def _validate_architecture(self) -> None:
         for name in ARCHITECTURE:
             field = self.field(name)
-            is_idle = self.is_another_built_in_model(field.metadata["of"])
+            is_idle = self.model_name in BUILT_IN_MODELS and not reads(self.model_name, name)
             if is_idle and getattr(self, name) != field.default:
-                raise UserError(f"{name} would do nothing. Set model_name={field.metadata['of']}.")
+                raise UserError(
+                    f"{name} would do nothing. Set model_name={field.metadata['of'][0]}."
+                )
+        for token in self.added_tokens:
+            if token != "\n" and not token.isprintable():
+                raise UserError(
+                    f"add_tokens holds {token!r:.40}. Put spaces between the tokens, and write "
+                    "\\n for the line feed."
+                )
         if not self.head_size and (self.hidden_size % 2 or self.hidden_size % self.num_heads):
             raise UserError(
                 f"hidden_size={self.hidden_size} must be even and a multiple of "
@@ -547,6 +632,12 @@ class Params:
 ARCHITECTURE = tuple(
     field.name for field in dataclasses.fields(Params) if field.metadata["use"] == "architecture"
 )
+
+
+def reads(model_name: str, name: str) -> bool:
+    """Tells whether a param is for every model, or for this one."""
+    models = Params.field(name).metadata["of"]
+    return not models or model_name in models
 
 
 _STRATEGIES = (

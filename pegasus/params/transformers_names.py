@@ -25,6 +25,9 @@ NAMES: dict[str, dict[str, tuple[str, str]]] = {
     "Model": {
         "model_name_or_path": ("--train_init_checkpoint", "Write hf: before the name."),
         "tokenizer_name": ("vocab_filename", "A published model brings its own."),
+        "additional_special_tokens": ("add_tokens", "Summaries keep them."),
+        "decoder_start_token_id": ("start_id", ""),
+        "num_global_tokens": ("global_tokens", ""),
         "d_model": ("hidden_size", ""),
         "d_ff": ("filter_size", ""),
         "d_kv": ("head_size", ""),
@@ -79,8 +82,9 @@ NAMES: dict[str, dict[str, tuple[str, str]]] = {
         "min_length": ("min_decode_len", "Ours does not count the id that starts a summary."),
         "generation_max_length": ("max_decode_len", ""),
         "do_sample": ("temperature", "Any value above 0 samples."),
-        "early_stopping": ("", "A search ends when no beam can win any more."),
-        "repetition_penalty": ("no_repeat_ngram_size", "It forbids repeats, and has no penalty."),
+        "early_stopping": ("beam_early_stopping", "True is always, and False is heuristic."),
+        "forced_bos_token_id": ("forced_first_id", "A published model brings its own."),
+        "forced_eos_token_id": ("force_eos", ""),
     },
 }
 

@@ -26,7 +26,7 @@ from pegasus.errors import UserError
 from pegasus.params import extensions, overrides
 from pegasus.params.fields import Value
 from pegasus.params.schema import Params
-from pegasus.text.vocabulary import Vocabulary
+from pegasus.text.vocabulary.interface import RESERVED
 
 _log = logging.getLogger(__name__)
 
@@ -144,7 +144,7 @@ class Check:
 
 def most_ids(params: Params) -> int:
     """Returns the most ids that a vocabulary which is yet to be trained can have."""
-    return params.vocab_rows or params.vocab_size + len(Vocabulary.RESERVED)
+    return (params.vocab_rows or params.vocab_size + len(RESERVED)) + len(params.added_tokens)
 
 
 _PACKAGE = pathlib.Path(__file__).parent.parent

@@ -11,12 +11,11 @@ from pegasus.backend import tf
 from pegasus.backend.loop import SCALARS_SPEC
 from pegasus.backend.tensorflow.loop import tensor_specs
 from pegasus.data.packing import FixedLayout
-from pegasus.inference.search import Search, SearchSettings
+from pegasus.inference.search import Search
 from pegasus.models.architectures import build_model
 from pegasus.models.interface import Model, weight_signature
 from pegasus.params import extensions, saved
 from pegasus.params.schema import Params
-from pegasus.text.vocabulary import Vocabulary
 from pegasus.training.step import Replica, Step
 
 # A function, its arguments, and how many of the first tensors among those it replaces.
@@ -25,7 +24,7 @@ Program = tuple[Callable[..., Any], list[Any], int]
 
 def training(model: Model, params: Params, num_shards: int, devices: int, compiled: int) -> Program:
     """Returns the training step, in the largest shape that a run with these params can have."""
-    layout = FixedLayout(params.examples_at_once, params.max_input_len, params.max_target_len)
+    layout = FixedLayout(params.examples_at_once, params.input_width, params.max_target_len)
     step = Step(model, params, params.batch_size * num_shards)
     replica = Replica(step, layout, devices)
 
@@ -46,9 +45,9 @@ def training(model: Model, params: Params, num_shards: int, devices: int, compil
 
 
 def decoding(model: Model, params: Params) -> Program:
-    search = Search(model, SearchSettings.from_params(params), Vocabulary.eos_id)
+    search = Search.from_params(model, params)
     rows = params.examples_at_once
-    inputs = (tf.TensorSpec(s, tf.int32) for s in ([rows, params.max_input_len], [rows], [rows]))
+    inputs = (tf.TensorSpec(s, tf.int32) for s in ([rows, params.input_width], [rows], [rows]))
     return search.whole, [weight_signature(model), *inputs], 0
 
 

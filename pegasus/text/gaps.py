@@ -20,6 +20,7 @@ from pegasus.errors import UserError
 from pegasus.params.schema import PretrainParams
 from pegasus.text import words
 from pegasus.text.vocabulary import InputPrefix, Vocabulary
+from pegasus.text.vocabulary.interface import SENTENCE_MASK, WORD_MASK
 
 _HYBRID_IDS = {"random": 5, "lead": 6, "rouge": 7}
 
@@ -42,7 +43,8 @@ class _Sentence(NamedTuple):
 class Masker:
     def __init__(self, params: PretrainParams, vocabulary: Vocabulary) -> None:
         self._params, self._vocabulary = params, vocabulary
-        self._in_front = InputPrefix.from_params(params, vocabulary).length
+        prefix = InputPrefix.from_params(params, vocabulary)
+        self._in_front = len(vocabulary.leading_ids) + prefix.length
         ignored = load_stop_words(params.parser_rouge_stopwords_filename)
         self._chooser = SentenceSelector(params, ignored)
 
@@ -76,7 +78,7 @@ class Masker:
         if params.max_total_words:
             text = first_words(text, params.max_total_words)
         for sentence in split_sentences(text):
-            if ids := self._vocabulary.encode_bare(sentence, params.max_input_len):
+            if ids := self._vocabulary.encode_following(sentence, params.max_input_len):
                 is_cut = len(ids) == params.max_input_len
                 yield _Sentence(self._vocabulary.decode(ids) if is_cut else sentence, ids)
 
@@ -86,7 +88,7 @@ class Masker:
         ways = ("msk_token", "random_sentence", "intact", "remove")
         for at, way in zip(chosen, self._draw("sentence", ways, len(chosen), rng), strict=True):
             if way == "msk_token":
-                ids[at] = [self._vocabulary.reserved_id(Vocabulary.SENTENCE_MASK)]
+                ids[at] = [self._vocabulary.reserved_id(SENTENCE_MASK)]
             elif way == "random_sentence":
                 ids[at] = ids[rng.integers(len(ids))]
             elif way == "remove":
@@ -101,7 +103,7 @@ class Masker:
         for at, way in zip(picked, self._draw("word", ways, count, rng), strict=True):
             start, end = words[at]
             if way == "msk_token":
-                ids[start:end] = [vocabulary.reserved_id(Vocabulary.WORD_MASK)] * (end - start)
+                ids[start:end] = [vocabulary.reserved_id(WORD_MASK)] * (end - start)
             elif way == "random_token":
                 bounds = vocabulary.text_ids.start, vocabulary.text_ids.stop
                 ids[start:end] = rng.integers(*bounds, end - start).tolist()

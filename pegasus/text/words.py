@@ -1,5 +1,6 @@
 """Finds words and sentences in any script."""
 
+import itertools
 import unicodedata
 
 import regex
@@ -38,3 +39,9 @@ def non_latin_share(text: str) -> float:
 def sentences(text: str) -> list[str]:
     """Splits at stops and line ends, and leaves out the pieces that have no word."""
     return [piece for piece in _SENTENCE_END.split(text) if _WORD.search(piece)]
+
+
+def after_sentences(text: str) -> list[str]:
+    """Splits where `sentences` does, and keeps every character."""
+    ends = [0, *(found.end() for found in _SENTENCE_END.finditer(text)), len(text)]
+    return [text[start:end] for start, end in itertools.pairwise(ends) if start < end]

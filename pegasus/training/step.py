@@ -184,14 +184,16 @@ class TrainState:
             resume.require(shapes.keys() - optional)
 
         def first_value(name: str) -> np.ndarray:
-            if initial and name in initial.tensors.shapes and (resume or name in specs):
-                return initial.tensors.read(name).astype(np.float32, copy=False)
+            if resume and name in resume.bundle.shapes:
+                return resume.bundle.read(name).astype(np.float32, copy=False)
             if name.endswith(store.AVERAGE):
                 return first_value(name.removesuffix(store.AVERAGE))
             if name not in specs:
                 return np.full(shapes[name], optim.INITIAL_LOSS_SCALE.get(name, 0), np.float32)
             # Keyed by name, so a weight starts the same whatever else the model holds.
             rng = np.random.default_rng([step.params.seed, zlib.crc32(name.encode())])
+            if initial and (value := initial.weight(name, step.model, rng)) is not None:
+                return value
             return np.asarray(specs[name].initializer(rng, specs[name].shape), np.float32)
 
         self.variables = device.variables((name, first_value(name)) for name in shapes)

@@ -193,8 +193,7 @@ class Trainer:
         params, options, pattern = self.params, self._options, input_fn.pattern
         known = find_vocabulary(params, initial, None if options.overwrite_output else self.run)
         if known and initial:
-            specs = build_model(params, known.num_ids).weight_specs()
-            initial.check(params, specs, whole=bool(resume))
+            initial.check(params, known, whole=bool(resume))
         if pattern not in self._sources:
             indexes = read_index_cache(self.run.data_index_file) if resume else {}
             self._sources = {pattern: sources.open_source(pattern, input_fn.params, indexes)}
@@ -232,7 +231,7 @@ class Trainer:
                     "The run has its own checkpoint, so --train_init_checkpoint is not read."
                 )
         elif initial:
-            initial.report_warm_start(model.weight_specs())
+            initial.report_warm_start(model)
         return state
 
     @contextlib.contextmanager

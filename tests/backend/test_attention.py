@@ -11,8 +11,9 @@ from pegasus.backend import ops
 from pegasus.data import packing
 from pegasus.data.packing import Example
 from pegasus.errors import UserError
-from pegasus.inference.search import Search, SearchSettings
-from pegasus.models import architectures, layers
+from pegasus.inference.search import Search
+from pegasus.models import architectures
+from pegasus.models.attention import Fused, attend, attention_bias
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Rows
 from pegasus.training.step import Replica, Step
@@ -81,7 +82,7 @@ def test_values_and_gradients_are_those_of_plain_attention(platform, kind, width
     def results(mask, dtype):
         def attend(inputs):
             heads = (ops.cast(x, dtype) for x in inputs)
-            return ops.cast(layers.attend(*heads, mask(), Dropout(), ""), "float32") * real
+            return ops.cast(attend(*heads, mask(), Dropout(), ""), "float32") * real
 
         def with_gradients(inputs):
             mixed, gradient = jax.vjp(attend, inputs)
@@ -90,8 +91,8 @@ def test_values_and_gradients_are_those_of_plain_attention(platform, kind, width
         return support.computed("jax", with_gradients, inputs)
 
     causal, segments = kind == "causal", (queries.segments, keys.segments)
-    fused = layers.Fused(KERNELS[platform](interpret=True), segments, causal)
-    plain = results(lambda: layers.attention_bias(queries, keys, causal), "float32")
+    fused = Fused(KERNELS[platform](interpret=True), segments, causal)
+    plain = results(lambda: attention_bias(queries, keys, causal), "float32")
     for ours, expected in zip(results(lambda: fused, dtype), plain, strict=True):
         assert error(ours, expected) < tolerance
 
@@ -142,7 +143,7 @@ def test_t5s_step_lowers_with_plain_attention(platform):
 def test_the_search_lowers(platform):
     values = {"beam_size": 4, "no_repeat_ngram_size": 2, "temperature": 1.0, "top_p": 0.9}
     model, params = fitted(KERNELS[platform](), training=False, attention="fused", **values)
-    search = ops.using("jax")(Search(model, SearchSettings.from_params(params), 1).whole)
+    search = ops.using("jax")(Search.from_params(model, params).whole)
     weights = {name: np.zeros(s.shape, np.float32) for name, s in model.weight_specs().items()}
     inputs = (np.zeros(shape, np.int32) for shape in ([4, 96], [4], [4]))
     traced = jax.jit(search).trace(weights, *inputs)

@@ -65,7 +65,8 @@ def test_tf_model_h5(name, tmp_path):
 def test_lengths_and_decoding_are_those_of_generate(tmp_path):
     params = opened(f"hf:{keras_model('pegasus', tmp_path)}").params
     assert (params.beam_size, params.beam_alpha, params.beam_start) == (3, 0.6, 0)
-    assert (params.max_input_len, params.min_decode_len, params.max_decode_len) == (32, 3, 10)
+    assert (params.max_input_len, params.min_decode_len, params.max_decode_len) == (32, 3, 11)
+    assert (params.force_eos, params.search_rules) == (True, "transformers")
 
 
 def test_shards_give_the_same_model(model):
@@ -111,15 +112,17 @@ def test_a_file_that_holds_no_weights(model, name, content):
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        ({"model_type": "bart"}, "the architecture 'bart', which is not supported"),
+        ({"model_type": "led"}, "the architecture 'led', which is not supported"),
         ({"quantization_config": {}}, "quantized weights"),
-        ({"eos_token_id": 2}, "eos_token_id=2"),
+        ({"eos_token_id": 2}, "has pad_id=0 and eos_id=1, and the model has 0 and 2"),
+        ({"eos_token_id": [1, 2]}, r"eos_token_id=\[1, 2\], which is not supported"),
         ({"encoder_layers": 3}, r"lacks \d+ of the weights"),
         ({"d_model": "wide"}, "hidden_size|config.json"),
     ],
 )
 def test_a_config_that_cannot_be_served(model, values, message):
     change_config(model, **values)
+    (model / "generation_config.json").unlink()
     with pytest.raises(UserError, match=message):
         opened(f"hf:{model}")
 
@@ -181,10 +184,10 @@ def test_an_edited_generation_config_counts_and_the_record_names_no_data(exporte
     record = json.loads((path / "export.json").read_text())
     record["params"]["dev_pattern"] = "jsonl:private.jsonl"
     (path / "export.json").write_text(json.dumps(record))
-    (path / "generation_config.json").write_text('{"num_beams": 5, "repetition_penalty": 2}')
+    (path / "generation_config.json").write_text('{"num_beams": 5, "typical_p": 0.5}')
     params = opened(f"hf:{path}").params
     assert (params.beam_size, params.dev_pattern) == (5, "")
-    assert "sets repetition_penalty, which decoding here ignores" in log.text
+    assert "sets typical_p, which decoding here ignores" in log.text
 
 
 def test_the_fine_tune_set_takes_either_optimizer():

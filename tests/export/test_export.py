@@ -50,10 +50,10 @@ def test_a_saved_model_needs_only_tensorflow(model_dir, changes, tmp_path):
 def test_the_graph_reads_and_writes_text_as_the_vocabulary_does(convention):
     from pegasus.backend import tf
     from pegasus.export.saved_model import GraphText
-    from pegasus.text.vocabulary import Vocabulary
+    from pegasus.text.vocabulary import load_vocabulary
 
     params = reference_params(vocab_convention=convention, vocab_rows=454, max_input_len=9)
-    vocabulary = Vocabulary.load(support.REFERENCE / "vocab.model", params)
+    vocabulary = load_vocabulary(support.REFERENCE / "vocab.model", params)
     graph = GraphText(params, vocabulary)
     ids = st.lists(st.integers(0, 453) | st.sampled_from([0, 1, 2, 105]), min_size=6, max_size=6)
 

@@ -11,7 +11,7 @@ from pegasus.backend import ops, tf
 from pegasus.data import packing
 from pegasus.data.packing import Example
 from pegasus.errors import UserError
-from pegasus.models import layers
+from pegasus.models import attention, layers
 from pegasus.models.dropout import Dropout, key_for
 from pegasus.models.pegasus import Transformer
 from pegasus.optim.schedule import Schedule
@@ -185,7 +185,7 @@ def test_the_gradient_of_attention_is_the_automatic_one(engine):
 
         return support.computed(engine, lambda xs: ops.value_and_gradient(loss, xs), inputs)[1]
 
-    for ours, expected in zip(gradient(layers.attend), gradient(spelled_out), strict=True):
+    for ours, expected in zip(gradient(attention.attend), gradient(spelled_out), strict=True):
         np.testing.assert_allclose(ours, expected, atol=1e-5)
 
 

@@ -122,7 +122,9 @@ def test_overrides(text, expected):
         ("train_steps=5,num_epochs=1", "both"),
         ("num_heads=5", "multiple of num_heads=5"),
         ("hidden_size=3,num_heads=1", "must be even"),
-        ("top_k=5,top_p=0.5", "both"),
+        ("long_inputs=chunk,max_decode_len=300", "two summaries to fit"),
+        ("add_tokens=a\tb", "Put spaces between"),
+        ("block_size=64", "Set model_name=pegasus_x"),
     ],
 )
 def test_bad_overrides(text, message):

@@ -15,15 +15,21 @@ PEGASUS |= {f"{stack}_attention_heads": 4 for stack in ("encoder", "decoder")}
 T5 = {"d_model": 32, "d_ff": 48, "d_kv": 6, "num_heads": 3, "num_layers": 2}
 
 
-def make(path, kind, vocabulary, config, trained_positions=False, weights="safetensors"):
+def make(path, kind, vocabulary, config, trained_positions=False, weights="safetensors", added=()):
     """Saves a model none of whose weights has its usual first value."""
     torch.manual_seed(0)
     path, staging = pathlib.Path(path), pathlib.Path(f"{path}-vocabulary")
-    staging.mkdir()
-    shutil.copy(vocabulary, staging / "spiece.model")
-    tokenizer = getattr(transformers, f"{kind}Tokenizer").from_pretrained(staging)
-    sizes = {"vocab_size": len(tokenizer) + 3, "decoder_start_token_id": 0}
-    sizes |= T5 if kind == "T5" else PEGASUS
+    if kind == "Bart":
+        tokenizer = transformers.RobertaTokenizer.from_pretrained(vocabulary)
+    else:
+        staging.mkdir()
+        shutil.copy(vocabulary, staging / "spiece.model")
+        family = "T5" if kind.endswith("T5") else "Pegasus"
+        tokenizer = getattr(transformers, f"{family}Tokenizer").from_pretrained(staging)
+    tokenizer.add_tokens(list(added[:1]), special_tokens=True)
+    tokenizer.add_tokens(list(added[1:]))
+    sizes = {"vocab_size": len(tokenizer) + 3, "decoder_start_token_id": 2 * (kind == "Bart")}
+    sizes |= T5 if kind.endswith("T5") else PEGASUS
     model = transformers.AutoModelForSeq2SeqLM.from_config(
         getattr(transformers, f"{kind}Config")(**sizes | config)
     )
@@ -70,6 +76,19 @@ def greedy(path, texts, max_input_len, max_decode_len):
     # t5-small's tokenizer would afterwards take away the space before a full stop, which we keep.
     options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
     return tokenizer.batch_decode(outputs, **options)
+
+
+def generate(path, inputs):
+    """Takes ids, and decodes as the directory says."""
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(path)
+    return [model.generate(torch.tensor([ids]))[0, 1:].tolist() for ids in inputs]
+
+
+def first_id_shares(path, ids):
+    """Returns the distribution that `generate` draws its first id from."""
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(path)
+    options = {"output_scores": True, "return_dict_in_generate": True}
+    return model.generate(torch.tensor([ids]), **options).scores[0][0].softmax(0).tolist()
 
 
 def beam_scores(path, text, of):

@@ -5,7 +5,6 @@ import pytest
 from rouge_score import rouge_scorer
 
 import pegasus
-from pegasus.checkpoints.hub import tokenizer_json
 from tests import support
 from tests.support import PEGASUS, needs_aeslc, opened, reference_run, run
 
@@ -88,7 +87,7 @@ def test_the_tokenizer_on_real_mail(peer, tmp_path):
     ours = [trained.vocabulary.encode(text, 200) for text in texts]
     assert peer("ids", path=output, texts=texts, max_len=200) == ours
     output = support.exported(trained, "ctranslate2", tmp_path / "other")
-    names = tokenizer_json.tokens(trained.vocabulary)
+    names = trained.vocabulary.tokens()
     assert support.in_ctranslate2(output, texts)[1] == [[names[i] for i in ids] for ids in ours]
 
 

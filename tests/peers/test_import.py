@@ -38,10 +38,13 @@ RANDOM = {
         "config": {"feed_forward_proj": "gated-silu", "tie_word_embeddings": False},
         "weights": "pickle_bfloat16",
     },
+    "mt5": {"kind": "MT5", "config": {}, "added": ["<speaker>", "budget"]},
+    "bart": {"kind": "Bart", "config": {}, "trained_positions": True, "added": ["<a>", "due "]},
+    "pegasus_x": {"kind": "PegasusX", "config": {"block_size": 8, "num_global_tokens": 3}},
 }
 
 
-def assert_same_logits(peer, path, pairs, tmp_path):
+def assert_same_logits(peer, path, pairs, tmp_path, tolerance=1e-3):
     trained = opened(f"hf:{path}", "max_input_len=128,max_target_len=16")
     examples = support.encoded(trained, pairs)
     inputs, targets = ([example[side].tolist() for example in examples] for side in (0, 1))
@@ -50,13 +53,13 @@ def assert_same_logits(peer, path, pairs, tmp_path):
         ours = support.logits(trained, examples, engine)
         difference = np.abs(ours - np.load(tmp_path / "logits.npy")).max()
         print(f"{path}: logits on {engine} differ by {difference:.1e}")
-        assert difference < 1e-3
+        assert difference < tolerance
 
 
 def assert_same_summaries(peer, path, pairs, tmp_path, prefix="", max_input_len=128):
     pattern, output = support.write_jsonl(tmp_path / "in.jsonl", pairs), tmp_path / "out.jsonl"
     flags = [f"--model_dir=hf:{path}", f"--input={pattern}", f"--output={output}"]
-    changes = f"--param_overrides=max_input_len={max_input_len},max_decode_len=16"
+    changes = f"--param_overrides=max_input_len={max_input_len},max_decode_len=16,force_eos=0"
     texts = [prefix + text for text, _ in pairs]
     theirs = peer("greedy", path=path, texts=texts, max_input_len=max_input_len, max_decode_len=16)
     for engine in ENGINES:
@@ -89,15 +92,19 @@ def test_a_random_pegasus_on_real_mail(peer, tmp_path):
 @pytest.mark.parametrize("name", RANDOM)
 def test_each_form_in_and_out(peer, name, tmp_path):
     path, pairs = tmp_path / "model", support.dev_pairs()
-    peer("make", path=path, vocabulary=REFERENCE / "vocab.model", **RANDOM[name])
-    assert_same_logits(peer, path, pairs, tmp_path)
-    texts, changes = [text for text, _ in pairs], "max_input_len=48,max_decode_len=8"
+    vocabulary = REFERENCE / "vocab.model"
+    if name == "bart":
+        vocabulary = support.write_byte_level_bpe(tmp_path / "bpe")
+    peer("make", path=path, vocabulary=vocabulary, **RANDOM[name])
+    assert_same_logits(peer, path, pairs, tmp_path, 1e-4)
+    texts = [*(text for text, _ in pairs), "<speaker> a <a>budget due now"]
+    changes = "max_input_len=48,max_decode_len=8,force_eos=false"
     trained = opened(f"hf:{path}", changes)
     assert [trained.vocabulary.encode(text.strip(), 48) for text in texts] == peer(
         "ids", path=path, texts=[text.strip() for text in texts], max_len=48
     )
     ours = pegasus.load(f"hf:{path}", param_overrides=changes).summarize(texts)
-    for format_ in ("huggingface", "ctranslate2"):
+    for format_ in ("huggingface", "ctranslate2")[: 1 if name == "pegasus_x" else 2]:
         output = support.exported(trained, format_, tmp_path / format_)
         theirs = support.consumed(peer, format_, output, texts)
         assert [text.lstrip() for text in theirs] == [text.lstrip() for text in ours], format_
@@ -115,6 +122,7 @@ def test_what_t5_cannot_write_is_named():
     changes = f"--param_overrides=train_pattern={support.CASES / 't5_cannot_write.jsonl'}"
     shown = run(*PEGASUS, "data", *flags, changes)
     assert "'<' (2), the line feed (2), 'ñ' (1) in 2 targets. Repl" in shown.stdout + shown.stderr
+    assert 'add_tokens="< \\n ñ".' in shown.stdout + shown.stderr
 
 
 def test_the_tutorial(tmp_path):

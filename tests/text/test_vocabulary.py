@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from pegasus import files
 from pegasus.data.sources import synthetic
 from pegasus.errors import UserError
-from pegasus.text.vocabulary import Vocabulary, train_vocabulary
+from pegasus.text.vocabulary import load_vocabulary, train_vocabulary
 from tests import support
 
 NEWLINES = "sentencepiece_newline"
@@ -17,7 +17,7 @@ TEXTS = [pair.inputs for pair in synthetic.generate("test")]
 
 def test_a_new_vocabulary_round_trips_text_and_is_repeatable():
     vocabulary = train_vocabulary(TEXTS, 100, NEWLINES)
-    assert vocabulary.pieces()[:4] == ["<pad>", "</s>", "<unk>", "<n>"]
+    assert vocabulary.tokens()[:2] + vocabulary.pieces()[:2] == ["<pad>", "</s>", "<unk>", "<n>"]
     assert vocabulary.num_ids == 203
     text = f"{TEXTS[0]}\n{TEXTS[1]}"
     assert vocabulary.decode(vocabulary.encode(text, 1000)) == text
@@ -77,7 +77,7 @@ def default_sentencepiece_model(**ids):
 def test_an_unusable_file_is_refused(tmp_path, content, message):
     (tmp_path / "v").write_bytes(content())
     with pytest.raises(UserError, match=message):
-        Vocabulary.load(files.Path(tmp_path / "v"), support.reference_params())
+        load_vocabulary(files.Path(tmp_path / "v"), support.reference_params())
 
 
 def test_the_task_id_comes_before_the_bucket():

@@ -12,7 +12,7 @@ from pegasus.data.formats import Document
 from pegasus.data.tokenizing import ExampleEncoder, ExampleReader
 from pegasus.errors import UserError
 from pegasus.params import registry
-from pegasus.text.vocabulary import Vocabulary
+from pegasus.text.vocabulary import load_vocabulary
 from tests import support
 from tests.support import DEV, PEGASUS, REFERENCE, ROOT, TINY, all_texts, assert_error, run
 
@@ -41,7 +41,7 @@ def test_the_documented_path(tmp_path):
     assert f"```\n{result.stdout}```" in (ROOT / "docs/pretraining.md").read_text()
     assert "Of 8 sampled documents, 0 have one sentence" in result.stderr
     assert "Warm start: loaded 95 of 95 weights" in result.stderr
-    vocabulary = Vocabulary.load(tmp_path / "runs/tuned/vocab.model", support.reference_params())
+    vocabulary = load_vocabulary(tmp_path / "runs/tuned/vocab.model", support.reference_params())
     assert vocabulary.model == (tmp_path / "runs/mine.model").read_bytes()
     assert vocabulary.pieces()[:4] == ["<pad>", "</s>", "<unk>", "<n>"]
     again = run(

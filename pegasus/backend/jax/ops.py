@@ -69,6 +69,15 @@ def write_slots(cache_RxHxKxd: jax.Array, new_RxHxQxd: jax.Array, group: jax.Arr
     return jax.lax.dynamic_update_slice_in_dim(cache_RxHxKxd, new_RxHxQxd, first, axis=2)
 
 
+def take_slots(x_RxHxWxd: jax.Array, slots_RxS: jax.Array) -> jax.Array:
+    return jax.vmap(lambda row, slots: take(row, slots, 1))(x_RxHxWxd, slots_RxS)
+
+
+def add_to_slots(x_RxHxWxd: jax.Array, slots_RxS: jax.Array, new_RxHxSxd: jax.Array) -> jax.Array:
+    add = jax.vmap(lambda row, slots, new: row.at[:, slots].add(new))
+    return add(x_RxHxWxd, slots_RxS, new_RxHxSxd)
+
+
 def uniform(shape: Sequence[int], key: jax.Array, minval: float = 0) -> jax.Array:
     top_bits = _random_bits(tuple(shape), key) >> 8
     return jnp.maximum(top_bits.astype(jnp.float32) * 2.0**-24, minval)

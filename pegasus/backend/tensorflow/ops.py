@@ -112,6 +112,20 @@ def write_slots(cache_RxHxKxd: tf.Tensor, new_RxHxQxd: tf.Tensor, group: tf.Tens
     return tf.reshape(written, tf.shape(cache_RxHxKxd))
 
 
+def take_slots(x_RxHxWxd: tf.Tensor, slots_RxS: tf.Tensor) -> tf.Tensor:
+    """Returns x[r, h, slots[r, s]]."""
+    return tf.gather(x_RxHxWxd, slots_RxS, axis=2, batch_dims=1)
+
+
+def add_to_slots(x_RxHxWxd: tf.Tensor, slots_RxS: tf.Tensor, new_RxHxSxd: tf.Tensor) -> tf.Tensor:
+    """Adds new[r, h, s] to x[r, h, slots[r, s]]. A slot may come several times."""
+    rows, heads = tf.range(tf.shape(x_RxHxWxd)[0]), tf.range(x_RxHxWxd.shape[1])
+    zeros_RxHxS = tf.zeros(tf.shape(new_RxHxSxd)[:3], tf.int32)
+    places = rows[:, None, None], heads[:, None], slots_RxS[:, None]
+    places_RxHxSx3 = tf.stack([zeros_RxHxS + place for place in places], -1)
+    return tf.tensor_scatter_nd_add(x_RxHxWxd, places_RxHxSx3, new_RxHxSxd)
+
+
 def uniform(shape: Sequence[Any], key: tf.Tensor, minval: float = 0) -> tf.Tensor:
     """Returns float32 below 1 that depend on `key` alone, an int32 [2]. Engines draw others."""
     return tf.random.stateless_uniform(shape, key, minval=minval)

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from pegasus.checkpoints.hub import CONFIG, open_repository, tokenizer_json, weights
+from pegasus.checkpoints.hub import CONFIG, generation, open_repository, tokenizer, weights
 from pegasus.errors import UserError
 from pegasus.models import architectures
-from pegasus.models.interface import Converter, Unsupported, tensors_differ
+from pegasus.models.interface import StoredTensor, Unsupported, tensors_differ
 from pegasus.params import overrides, saved
 from pegasus.params.fields import Value
 from pegasus.params.schema import INPUT_FORM, Params
@@ -39,14 +39,11 @@ class HubModel:
 
     def __init__(self, location: str) -> None:
         self._repository = repository = open_repository(location)
-        self._config, self._tokenizer = (
-            repository.json(CONFIG),
-            repository.json(tokenizer_json.FILE),
-        )
         with self._understood():
-            self._converter = self._find_converter()
+            self._model_name, self._config = self._read_config()
+            self._converter = architectures.CONVERTERS[self._model_name]
             self._tensors = weights.open_weights(repository)
-            self._share_embeddings()
+            self._complete_weights()
             self.params = saved.restored(self._values())
             self.params.validate()
         self._names = self._converter.names(self.params)
@@ -68,46 +65,29 @@ class HubModel:
 
     def read(self, name: str) -> np.ndarray:
         value = self._tensors[self._names[name]].read()
-        value = value.T if name.endswith("/kernel") else value
-        return np.ascontiguousarray(
-            self._converter.imported(name, value, self.params, self._config)
-        )
+        return np.ascontiguousarray(self._converted(name, value))
 
     def vocabulary(self, params: Params) -> Vocabulary | None:
-        if tokenizer_json.SENTENCEPIECE_FILE in self._repository.names:
-            model = self._repository.read(tokenizer_json.SENTENCEPIECE_FILE)
-        elif self._tokenizer:
-            with self._understood(tokenizer_json.FILE):
-                model = tokenizer_json.to_sentencepiece(self._tokenizer, params.vocab_convention)
-        else:
-            return None
-        vocabulary = Vocabulary.parse(model, params, f"The vocabulary of {self}")
-        with self._understood(tokenizer_json.FILE):
-            foreign = tokenizer_json.foreign_tokens(self._tokenizer, vocabulary)
-        if foreign:
-            _log.warning(
-                f"{self} has {len(foreign)} added tokens, such as {foreign[0]!r:.40}. Here they "
-                "are read as plain text, and left out of summaries."
-            )
-        return vocabulary
+        with self._understood():
+            return tokenizer.open_vocabulary(self._repository, params)
 
-    def _find_converter(self) -> Converter:
+    def _read_config(self) -> tuple[str, dict[str, Any]]:
+        """Returns our model_name, and the config with its defaults."""
         if (made_as := self._record().get("format", "huggingface")) != "huggingface":
             raise UserError(
                 f"{self} is a {made_as} export. Only a huggingface one can be imported."
             )
         self._repository.fetch(CONFIG)
-        kind = self._config.get("model_type")
-        if kind not in architectures.CONVERTERS_BY_MODEL_TYPE:
+        config = self._repository.json(CONFIG)
+        if (kind := config.get("model_type")) not in architectures.MODEL_NAMES:
             raise Unsupported(f"the architecture {kind!r:.40}")
-        for name, id_ in SPECIAL_IDS.items():
-            if self._config.get(name) not in (id_, [id_], None):
-                raise Unsupported(f"{name}={self._config[name]!r:.40}")
-        if "quantization_config" in self._config:
+        if "quantization_config" in config:
             raise Unsupported("quantized weights")
-        return architectures.CONVERTERS_BY_MODEL_TYPE[kind]
+        name = architectures.MODEL_NAMES[kind]
+        return name, architectures.CONVERTERS[name].DEFAULTS[kind] | config
 
-    def _share_embeddings(self) -> None:
+    def _complete_weights(self) -> None:
+        """Adds those that transformers leaves out of a file, since it can make them itself."""
         present = [name for name in _EMBEDDINGS if name in self._tensors]
         if not present:
             raise UserError(f"{self} has no {_EMBEDDINGS[0]}. Name a whole encoder-decoder.")
@@ -116,19 +96,26 @@ class HubModel:
             raise Unsupported("different embeddings in its encoder and decoder")
         if self._config.get("tie_word_embeddings") is not False:
             self._tensors.setdefault(_EMBEDDINGS[-1], embedding)
+        zeros = np.zeros((1, embedding.shape[0]), np.float32)
+        self._tensors.setdefault("final_logits_bias", StoredTensor(zeros.shape, lambda: zeros))
 
     def _values(self) -> dict[str, Value]:
         config, repository = self._config, self._repository
         limits = [
-            repository.json(tokenizer_json.SETTINGS_FILE).get("model_max_length"),
+            repository.json(tokenizer.SETTINGS_FILE).get("model_max_length"),
             config.get("max_position_embeddings"),
         ]
         task = (config.get("task_specific_params") or {}).get("summarization", {})
-        newlines = tokenizer_json.keeps_newlines(self._tokenizer)
+        newlines = tokenizer.keeps_newlines(repository)
         recorded = self._record().get("params", {})
-        decoding = self._decoding(recorded)
-        self._tell_of_the_task(task, decoding)
+        settings = repository.json(generation.FILE) or config
+        # With a file of its own for them, `generate` forces nothing that only the config names.
+        given = {name: value for name, value in settings.items() if value is not None}
+        ids = generation.special_ids(config | {"forced_bos_token_id": None} | given)
+        decoding = self._decoding(settings, recorded, ids["eos_id"])
+        self._tell_of_the_task(task, settings, decoding, ids["eos_id"])
         return {
+            **ids,
             **decoding,
             "rouge_sentence_end": "punctuation",
             "max_input_len": min(
@@ -136,20 +123,27 @@ class HubModel:
             ),
             "input_prefix": (task.get("prefix") or config.get("prefix") or "").strip(" "),
             "encoder_type": "sentencepiece_newline" if newlines else "sentencepiece",
-            "model_name": self._converter.MODEL_NAME,
+            "model_name": self._model_name,
             **self._converter.architecture(config, self._tensors),
             **{name: recorded[name] for name in RECORDED if name in recorded},
         }
 
-    def _tell_of_the_task(self, task: Mapping[str, Any], used: Mapping[str, Value]) -> None:
+    def _tell_of_the_task(
+        self,
+        task: Mapping[str, Any],
+        settings: Mapping[str, Any],
+        used: Mapping[str, Value],
+        eos_id: Any,
+    ) -> None:
         """`generate` leaves these settings out too. Only transformers' pipeline applied them."""
         if not task.keys() - {"prefix"}:
             return
-        suggested = _generation_params(task)
-        del suggested["max_target_len"]
-        if "max_length" not in task and "max_new_tokens" not in task:
-            del suggested["max_decode_len"]
-        if any(used.get(name) != value for name, value in suggested.items()):
+        # An export of ours counts its lengths in new tokens, which would overrule the task's.
+        others = {
+            k: v for k, v in settings.items() if k.replace("new_tokens", "length") not in task
+        }
+        found = generation.to_params({**others, **task}, eos_id).items()
+        if suggested := {k: v for k, v in found if k in generation.PARAMS and used.get(k) != v}:
             _log.info(
                 "Of the task_specific_params of %s, only the prefix is used. To decode as they "
                 "suggest, pass --param_overrides=%s.",
@@ -157,15 +151,16 @@ class HubModel:
                 overrides.join(suggested),
             )
 
-    def _decoding(self, recorded: dict[str, Value]) -> dict[str, Value]:
-        settings = self._repository.json(GENERATION_FILE) or self._config
-        if ignored := _ignored_settings(settings):
+    def _decoding(
+        self, settings: Mapping[str, Any], recorded: dict[str, Value], eos_id: Any
+    ) -> dict[str, Value]:
+        if ignored := generation.ignored(settings, eos_id):
             _log.warning("%s sets %s, which decoding here ignores.", self, ", ".join(ignored))
-        ours = {name: recorded[name] for name in GENERATION_PARAMS if name in recorded}
+        theirs = generation.to_params(settings, eos_id)
+        ours = {name: recorded[name] for name in generation.PARAMS if name in recorded}
         # The record says more, but holds only until someone edits transformers' own file.
-        if ours and generation_config(saved.restored(ours)).items() <= settings.items():
-            return ours
-        return _generation_params(settings)
+        written = generation.to_settings(saved.restored(ours), eos_id)
+        return ours if ours and generation.to_params(written, eos_id) == theirs else theirs
 
     def _record(self) -> dict[str, Any]:
         record = self._repository.json(EXPORT_RECORD)
@@ -174,8 +169,12 @@ class HubModel:
         return record if "export_version" in record else {}
 
     def _shape(self, name: str) -> tuple[int, ...]:
-        shape = self._tensors[self._names[name]].shape
-        return shape[::-1] if name.endswith("/kernel") else shape[-1:] if "/bias" in name else shape
+        stand_in = np.broadcast_to(np.float32(0), self._tensors[self._names[name]].shape)
+        return self._converted(name, stand_in).shape
+
+    def _converted(self, name: str, value: np.ndarray) -> np.ndarray:
+        value = value.T if name.endswith("/kernel") else value
+        return self._converter.imported(name, value, self.params, self._config)
 
     @contextlib.contextmanager
     def _understood(self, name: str = CONFIG) -> Iterator[None]:
@@ -184,68 +183,10 @@ class HubModel:
                 yield
         except Unsupported as what:
             raise UserError(
-                f"{self} has {what}, which is not supported. Name a PEGASUS, T5 or FLAN-T5 model."
+                f"{self} has {what}, which is not supported. Name a BART, PEGASUS, PEGASUS-X, "
+                "T5 or mT5 model."
             ) from None
         except UserError as error:
             if str(self) in str(error):
                 raise
             raise UserError(f"{self}: {error}") from error
-
-
-GENERATION_FILE = "generation_config.json"
-SPECIAL_IDS = {"pad_token_id": 0, "eos_token_id": 1, "decoder_start_token_id": 0}
-GENERATION_PARAMS = (
-    *("max_decode_len", "min_decode_len", "no_repeat_ngram_size", "temperature", "top_k", "top_p"),
-    *("beam_size", "beam_start", "beam_alpha", "beam_min", "beam_max", "unfinished_beams_compete"),
-)
-# The settings that we have no param for, each with the value at which it does nothing.
-_UNSUPPORTED = {
-    "repetition_penalty": 1,
-    "encoder_repetition_penalty": 1,
-    "encoder_no_repeat_ngram_size": 0,
-    "num_beam_groups": 1,
-    "typical_p": 1,
-    **dict.fromkeys(["bad_words_ids", "suppress_tokens", "begin_suppress_tokens"], None),
-    **dict.fromkeys(["forced_bos_token_id", "sequence_bias", "min_p"], None),
-}
-
-
-def _ignored_settings(settings: Mapping[str, Any]) -> list[str]:
-    return [name for name, idle in _UNSUPPORTED.items() if settings.get(name) not in (None, idle)]
-
-
-def _generation_params(settings: Mapping[str, Any]) -> dict[str, Value]:
-    given = {name: value for name, value in settings.items() if value is not None}
-    values: dict[str, Value] = {
-        "beam_size": given.get("num_beams", 1),
-        "beam_start": 0,  # This makes our length penalty equal theirs.
-        "unfinished_beams_compete": True,
-        "beam_alpha": given.get("length_penalty", 1.0),
-        "no_repeat_ngram_size": given.get("no_repeat_ngram_size", 0),
-    }
-    # Their lengths count the id that the decoder starts from, and an EOS that is forced.
-    most = given.get("max_new_tokens", given.get("max_length", 1) - 1)
-    most = max(most - ("forced_eos_token_id" in given), 0) or Params.max_decode_len
-    least = given.get("min_new_tokens", max(given.get("min_length", 0) - 1, 0))
-    values |= {"max_target_len": most, "max_decode_len": most, "min_decode_len": min(least, most)}
-    if given.get("do_sample"):
-        top_p = given.get("top_p", 1.0) % 1
-        values |= {"temperature": given.get("temperature", 1.0), "top_p": top_p}
-        values["top_k"] = 0 if top_p else given.get("top_k", 50)
-    return values
-
-
-def generation_config(params: Params) -> dict[str, Any]:
-    settings: dict[str, Any] = SPECIAL_IDS | {
-        "max_new_tokens": params.max_decode_len,
-        "min_new_tokens": params.min_decode_len,
-        "no_repeat_ngram_size": params.no_repeat_ngram_size,
-        "num_beams": params.beam_size,
-    }
-    if params.beam_size > 1:
-        # "never" goes on until no live beam can win, as our search does.
-        settings |= {"length_penalty": params.beam_alpha, "early_stopping": "never"}
-    if params.temperature:
-        settings |= {"do_sample": True, "temperature": params.temperature, "top_k": params.top_k}
-        settings["top_p"] = params.top_p or 1.0
-    return settings

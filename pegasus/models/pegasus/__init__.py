@@ -18,6 +18,8 @@ _LOGITS_BIAS = "logits/bias"
 class Transformer(EncoderDecoder):
     """PEGASUS. Its weights are named as in the original's checkpoints, and its fields as params."""
 
+    built_in_name = "transformer"
+
     scale_embeddings: bool = Params.scale_embeddings
     sinusoid_form: str = Params.sinusoid_form
     learned_positions: int = Params.learned_positions

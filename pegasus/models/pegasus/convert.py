@@ -24,7 +24,6 @@ from pegasus.params.schema import Params
 
 _log = logging.getLogger(__name__)
 
-MODEL_TYPE, MODEL_NAME = "pegasus", "transformer"
 _EPSILON = 1e-5  # Its config cannot change this.
 
 _STACKS = ("encoder", "decoder")
@@ -41,20 +40,26 @@ _DEFAULTS: dict[str, Any] = {
     "decoder_attention_heads": 16,
     "activation_function": "gelu",
     "scale_embedding": False,
+    "forced_eos_token_id": 1,
 }
+DEFAULTS = {"pegasus": _DEFAULTS}
 _ATTENTIONS = {"self_attention": "self_attn", "memory_attention": "encoder_attn"}
 _PROJECTIONS = {"q": "q", "k": "k", "v": "v", "output": "out"}
 
 
 def architecture(config: Mapping[str, Any], tensors: Tensors) -> dict[str, Value]:
-    config = _DEFAULTS | dict(config)
+    scale = config["d_model"] ** 0.5 if config["scale_embedding"] else 1.0
+    start = config.get("decoder_start_token_id") or 0
+    return sizes(config, tensors) | biases(tensors) | _positions(tensors, scale, start)
+
+
+def sizes(config: Mapping[str, Any], tensors: Tensors) -> dict[str, Value]:
+    """Returns the params that BART and PEGASUS-X have too, under the same names."""
     for size in ("ffn_dim", "attention_heads"):
         if config[f"encoder_{size}"] != config[f"decoder_{size}"]:
             raise Unsupported(f"an encoder_{size} that differs from its decoder_{size}")
     if tensors_differ(tensors, "lm_head.weight", "shared.weight"):
         raise Unsupported("an output projection that is not its embedding")
-    scale = config["d_model"] ** 0.5 if config["scale_embedding"] else 1.0
-    biases = (t for name, t in tensors.items() if name.endswith(("_proj.bias", _LOGITS_BIAS)))
     return {
         "vocab_convention": "transformers",
         "vocab_rows": config["vocab_size"],
@@ -66,18 +71,21 @@ def architecture(config: Mapping[str, Any], tensors: Tensors) -> dict[str, Value
         "activation": our_activation(config["activation_function"]),
         "layer_norm_epsilon": _EPSILON,
         "scale_embeddings": config["scale_embedding"],
-        "extra_biases": any(bias.read().any() for bias in biases),
-        **_positions(tensors, scale),
     }
 
 
-def _positions(tensors: Tensors, scale: float) -> dict[str, Value]:
+def biases(tensors: Tensors) -> dict[str, Value]:
+    found = (t for name, t in tensors.items() if name.endswith(("_proj.bias", _LOGITS_BIAS)))
+    return {"extra_biases": any(bias.read().any() for bias in found)}
+
+
+def _positions(tensors: Tensors, scale: float, start_id: int) -> dict[str, Value]:
     """Returns the position params. Tables that are not sinusoids are taken to be learned."""
     usual: dict[str, Value] = {"sinusoid_form": "transformers", "decoder_start": "pad"}
-    if _table("encoder") not in tensors:
+    if table_name("encoder") not in tensors:
         return usual
-    encoder, decoder = (tensors[_table(stack)].read() for stack in _STACKS)
-    starts = {"pad": 0, "zeros": scale * tensors["shared.weight"].read()[0]}
+    encoder, decoder = (tensors[table_name(stack)].read() for stack in _STACKS)
+    starts = {"pad": 0, "zeros": scale * tensors["shared.weight"].read()[start_id]}
     for form in ("transformers", "pegasus"):
         table = sinusoid_table(len(encoder), encoder.shape[1], form)
         for start, cancelled in starts.items():
@@ -87,12 +95,12 @@ def _positions(tensors: Tensors, scale: float) -> dict[str, Value]:
     return usual | {"learned_positions": len(encoder)}
 
 
-def names(params: Params) -> dict[str, str]:
+def names(params: Params, stack_norm: str = "layer_norm") -> dict[str, str]:
     found = {"embeddings/weights": "shared.weight"}
 
     def add_norm(ours: str, theirs: str) -> None:
-        found[f"{ours}/LayerNorm/gamma"] = f"{theirs}layer_norm.weight"
-        found[f"{ours}/LayerNorm/beta"] = f"{theirs}layer_norm.bias"
+        found[f"{ours}/LayerNorm/gamma"] = f"{theirs}.weight"
+        found[f"{ours}/LayerNorm/beta"] = f"{theirs}.bias"
 
     def add_dense(ours: str, theirs: str, has_bias: bool = True) -> None:
         found[f"{ours}/kernel"] = f"{theirs}.weight"
@@ -104,15 +112,15 @@ def names(params: Params) -> dict[str, str]:
             ours, theirs = f"{stack}/layer_{number}", f"{stack}.layers.{number}"
             for attention in attentions:
                 scopes = f"{ours}/{attention}", f"{theirs}.{_ATTENTIONS[attention]}"
-                add_norm(scopes[0], f"{scopes[1]}_")
+                add_norm(scopes[0], f"{scopes[1]}_layer_norm")
                 for a, b in _PROJECTIONS.items():
                     add_dense(f"{scopes[0]}/{a}_proj", f"{scopes[1]}.{b}_proj", params.extra_biases)
-            add_norm(f"{ours}/ffn", f"{theirs}.final_")
+            add_norm(f"{ours}/ffn", f"{theirs}.final_layer_norm")
             add_dense(f"{ours}/ffn/dense", f"{theirs}.fc1")
             add_dense(f"{ours}/ffn/dense_1", f"{theirs}.fc2")
-        add_norm(stack, f"{stack}.")
+        add_norm(stack, f"{stack}.{stack_norm}")
         if params.learned_positions:
-            found[f"{stack}/positions"] = _table(stack)
+            found[f"{stack}/positions"] = table_name(stack)
     return found | ({"logits/bias": _LOGITS_BIAS} if params.extra_biases else {})
 
 
@@ -125,6 +133,7 @@ def config(params: Params, num_ids: int) -> dict[str, Any]:
         _log.warning("transformers will use layer_norm_epsilon=%g.", _EPSILON)
     sizes = {"ffn_dim": params.filter_size, "attention_heads": params.num_heads}
     return {
+        "model_type": "pegasus",
         "architectures": ["PegasusForConditionalGeneration"],
         "vocab_size": num_ids,
         "d_model": params.hidden_size,
@@ -148,10 +157,11 @@ def exported(params: Params, tensors: dict[str, np.ndarray]) -> dict[str, np.nda
     shared, width = tensors["shared.weight"], params.hidden_size
     table = sinusoid_table(stored_positions(params), width, params.sinusoid_form)
     for stack in _STACKS:
-        tensors[_table(stack)] = tensors.get(_table(stack), table).copy()
+        tensors[table_name(stack)] = tensors.get(table_name(stack), table).copy()
     if params.decoder_start == "zeros":
-        # Their decoder starts from pad's embedding, so its first position takes that away again.
-        tensors[_table("decoder")][0] -= shared[0] * (width**0.5 if params.scale_embeddings else 1)
+        # Their decoder starts from an embedding, so its first position takes that away again.
+        scale = width**0.5 if params.scale_embeddings else 1
+        tensors[table_name("decoder")][0] -= shared[params.start_id] * scale
     for name in [name for name in tensors if name.endswith("_proj.weight")]:
         tensors.setdefault(name.replace(".weight", ".bias"), np.zeros(width, np.float32))
     logits_bias = tensors.pop(_LOGITS_BIAS, np.zeros(len(shared), np.float32))
@@ -179,5 +189,5 @@ def fill_ctranslate2(spec: Any, params: Params, weight: ReadWeight) -> None:
         spec.decoder.projection.bias = weight("logits/bias")
 
 
-def _table(stack: str) -> str:
+def table_name(stack: str) -> str:
     return f"{stack}.embed_positions.weight"

@@ -1,4 +1,4 @@
-"""T5 (Raffel et al., 2020), and its later form that FLAN-T5 has.
+"""T5 (Raffel et al., 2020), and its version 1.1, which mT5 and FLAN-T5 have.
 
 It has no biases, its norms do not centre, and attention learns a bias for each distance.
 """
@@ -22,6 +22,7 @@ _OUTPUT = "logits/weights"
 class T5(EncoderDecoder):
     """T5. Its fields are named as params."""
 
+    built_in_name = "t5"
     has_attention_bias = True
 
     head_size: int = Params.head_size
@@ -82,11 +83,10 @@ class T5(EncoderDecoder):
     def _query_scale(self) -> float:
         return 1.0
 
-    def _self_bias(self, weights: Weights, stack: str, rows: Rows) -> Tensor:
+    def _relative_bias(self, weights: Weights, stack: str, rows: Rows) -> tuple[Tensor, ...]:
         # An example's slots lie side by side, so one table of distances serves every row.
         width = ops.shape(rows.ids)[1]
-        by_offset = self._by_offset(weights, stack, ops.arange(1 - width, width + 1))
-        return super()._self_bias(weights, stack, rows) + _diagonals(by_offset, width)
+        return (self._by_offset(weights, stack, ops.arange(1 - width, width + 1)),)
 
     def _past_bias(self, weights: Weights, visible: Tensor, position: Tensor) -> Tensor:
         _, beams, slots = ops.shape(visible)
@@ -117,14 +117,3 @@ def _buckets(count: int, far: int, looks_ahead: bool) -> np.ndarray:
     behind = np.where(distances < exact, distances, np.minimum(wide, side - 1))
     ahead = side + behind[1:] if looks_ahead else np.zeros(far, int)
     return np.concatenate([behind[::-1], ahead]).astype(np.int32)
-
-
-def _diagonals(by_offset_Hx2W: Tensor, width: Tensor) -> Tensor:
-    """Returns [H, W, W], whose element (q, k) is entry k - q + W - 1.
-
-    Rows that are one short of the period shift by one each. A gather would do the same, but its
-    gradient is a slow scatter.
-    """
-    heads = by_offset_Hx2W.shape[0]
-    repeated = ops.tile(by_offset_Hx2W, [1, width])[:, width - 1 : -1]
-    return ops.reshape(repeated, [heads, width, 2 * width - 1])[:, :, :width]

@@ -16,7 +16,12 @@ from pegasus.models.interface import (
 from pegasus.params.fields import Value
 from pegasus.params.schema import Params
 
-MODEL_TYPE = MODEL_NAME = "t5"
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "t5": {"vocab_size": 32128, "feed_forward_proj": "relu"},
+    # It is T5 1.1 with another vocabulary, and is exported as a T5.
+    "mt5": {"vocab_size": 250112, "feed_forward_proj": "gated-gelu", "scale_decoder_outputs": False}
+    | {"d_ff": 1024, "num_layers": 8, "num_heads": 6},
+}
 
 _HEAD = "lm_head.weight"
 # Each of our params, with their field and its default.
@@ -43,14 +48,14 @@ _PROJECTIONS = {"q_proj": "q", "k_proj": "k", "v_proj": "v", "output_proj": "o"}
 
 def architecture(config: Mapping[str, Any], tensors: Tensors) -> dict[str, Value]:
     sizes = {ours: config.get(theirs, default) for ours, (theirs, default) in _FIELDS.items()}
-    form = config.get("feed_forward_proj", "relu")
+    form = config["feed_forward_proj"]
     # Their "gated-gelu" has always meant the approximation.
     activation = "gelu_new" if form == "gated-gelu" else form.removeprefix("gated-")
     if config.get("tie_word_embeddings") is False and _HEAD not in tensors:
         raise Unsupported("no output projection")
     return sizes | {
         "vocab_convention": "t5",
-        "vocab_rows": config.get("vocab_size", 32128),
+        "vocab_rows": config["vocab_size"],
         "num_decoder_layers": config.get("num_decoder_layers") or sizes["num_encoder_layers"],
         "activation": our_activation(config.get("dense_act_fn", activation)),
         "gated_ffn": form.startswith("gated-"),
@@ -89,6 +94,7 @@ def config(params: Params, num_ids: int) -> dict[str, Any]:
     # The published name of the gated approximation.
     form = "gelu" if params.gated_ffn and activation == "gelu_new" else activation
     return {theirs: getattr(params, ours) for ours, (theirs, _) in _FIELDS.items()} | {
+        "model_type": "t5",
         "architectures": ["T5ForConditionalGeneration"],
         "vocab_size": num_ids,
         "d_kv": params.head_size or params.hidden_size // params.num_heads,

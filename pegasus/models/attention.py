@@ -1,0 +1,205 @@
+"""Attention over rows that hold several examples: whole, in blocks, or by a fused kernel.
+
+Shapes in names: R rows, Q queries, K keys, N = rows * width, D features, H heads.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from pegasus.backend import ops
+from pegasus.backend.device import AttentionKernel
+from pegasus.backend.ops import Tensor
+from pegasus.models.dropout import Dropout
+from pegasus.models.interface import Rows
+
+# Large enough that a forbidden key gets exactly zero weight, small enough not to overflow.
+_FORBIDDEN = -1e9
+
+
+class Fused(NamedTuple):
+    """Takes the place of an attention bias, and has a kernel apply the mask instead."""
+
+    kernel: AttentionKernel
+    segments: tuple[Tensor, Tensor]  # Of the queries, and of the keys.
+    causal: bool  # An example's slots are in order, so the kernel needs no positions.
+
+
+class Block(NamedTuple):
+    """Some queries of each row, and what they attend to."""
+
+    queries_RxQ: Tensor  # Their slots.
+    real_RxQ: Tensor  # False for those that only fill the block up.
+    keys_RxK: Tensor | None  # Their slots. None is the whole row.
+    bias: Tensor  # [R, H or 1, Q or 1, K]
+
+
+class Blocks(NamedTuple):
+    """A series of blocks. A list of these takes the place of an attention bias."""
+
+    number: Tensor
+    at: Callable[..., Block]  # Takes a block's number, and then the `tables`.
+    tables: tuple[Tensor, ...] = ()  # What the bias is made of that needs a gradient.
+
+
+Mask = Tensor | Fused | list[Blocks]
+
+
+def attention_bias(queries: Rows, keys: Rows, causal: bool = False) -> Tensor:
+    """Returns [R, 1, Q, K], which keeps each query within its own example."""
+    allowed = queries.segments[:, :, None] == keys.segments[:, None, :]
+    if causal:
+        allowed &= queries.positions[:, :, None] >= keys.positions[:, None, :]
+    return bias_from(allowed)
+
+
+def bias_from(allowed_RxQxK: Tensor) -> Tensor:
+    return ops.cast(~allowed_RxQxK, "float32")[:, None] * _FORBIDDEN
+
+
+def diagonals(by_offset_HxQK: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
+    """Takes Q + K entries a head. Returns [H, Q, K], whose element (q, k) is entry k - q + Q - 1.
+
+    Rows that are one short of the period shift by one each. A gather would do the same, but its
+    gradient is a slow scatter.
+    """
+    repeated = ops.tile(by_offset_HxQK, [1, queries])[:, queries - 1 : -1]
+    shape = [by_offset_HxQK.shape[0], queries, queries + keys - 1]
+    return ops.reshape(repeated, shape)[:, :, :keys]
+
+
+def blocks_of(
+    size: int, queries: Rows, keys: Rows, causal: bool, *by_offset: Tensor
+) -> list[Blocks]:
+    """Masks as `attention_bias` does, `size` queries at a time. `by_offset` is for `diagonals`."""
+    (rows, width), key_width = ops.shape(queries.ids), ops.shape(keys.ids)[1]
+    count = (width + size - 1) // size
+    even = (width + count - 1) // count
+
+    def block(number: Tensor, *by_offset: Tensor) -> Block:
+        slots_Q = number * even + ops.arange(even)
+        real_Q, slots_Q = slots_Q < width, ops.minimum(slots_Q, width - 1)
+        bias = attention_bias(Rows(*(ops.take(x, slots_Q, 1) for x in queries)), keys, causal)
+        for table in by_offset:
+            entries = ops.arange(even + key_width) + width - (number + 1) * even
+            bias += diagonals(ops.take(table, ops.maximum(entries, 0), 1), even, key_width)
+        slots_RxQ, real_RxQ = (ops.broadcast_to(x, [rows, even]) for x in (slots_Q, real_Q))
+        return Block(slots_RxQ, real_RxQ, None, bias)
+
+    return [Blocks(count, block, by_offset)]
+
+
+def split_heads(x_NxD: Tensor, rows: Tensor, num_heads: int) -> Tensor:
+    """Returns [R, H, width, D / H]."""
+    x = ops.reshape(x_NxD, [rows, -1, num_heads, x_NxD.shape[-1] // num_heads])
+    return ops.transpose(x, [0, 2, 1, 3])
+
+
+def attend(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Mask, dropout: Dropout, site: str
+) -> Tensor:
+    """Takes split heads, the queries already scaled. Returns the heads joined, as [N, D]."""
+    if isinstance(mask, Fused):
+        mixed = mask.kernel(queries, keys, values, mask.segments, mask.causal)
+    elif isinstance(mask, list):
+        mixed = sum(
+            _in_blocks(queries, keys, values, blocks, dropout, f"{site}/{number}")
+            for number, blocks in enumerate(mask)
+        )
+    else:
+        mixed = _plain(queries, keys, values, mask, dropout, site)
+    mixed = ops.transpose(mixed, [0, 2, 1, 3])
+    return ops.reshape(mixed, [-1, queries.shape[1] * queries.shape[3]])
+
+
+def _plain(
+    queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, dropout: Dropout, site: str
+) -> Tensor:
+    scores_RxHxQxK = ops.cast(ops.matmul(queries, keys, transpose_b=True), "float32")
+    mask_QxK = dropout.attention_mask(ops.shape(scores_RxHxQxK)[2:], site)
+    return _mix(scores_RxHxQxK + bias, values, mask_QxK)
+
+
+def _in_blocks(
+    queries: Tensor, keys: Tensor, values: Tensor, blocks: Blocks, dropout: Dropout, site: str
+) -> Tensor:
+    """Holds one block's scores at a time, and computes them again for the gradient.
+
+    A query that is in no block gets zeros.
+    """
+
+    def slots_of(block: Block) -> list[Tensor | None]:
+        """For the queries, keys, values and tables."""
+        return [block.queries_RxQ, block.keys_RxK, block.keys_RxK, *[None] * len(blocks.tables)]
+
+    def parts_of(inputs: tuple[Tensor, ...], block: Block) -> list[Tensor]:
+        pairs = zip(inputs, slots_of(block), strict=True)
+        return [x if slots is None else ops.take_slots(x, slots) for x, slots in pairs]
+
+    def of_block(number: Tensor, parts: list[Tensor]) -> Tensor:
+        block = blocks.at(number, *parts[3:])
+        mixed = _plain(parts[0], parts[1], parts[2], block.bias, dropout.for_block(number), site)
+        return mixed * ops.cast(block.real_RxQ, mixed.dtype)[:, None, :, None]
+
+    def over_blocks(add: Callable[[Tensor, Any], Any], first: Any) -> Any:
+        return ops.while_loop(
+            lambda number, _: number < blocks.number,
+            lambda number, sums: (number + 1, add(number, sums)),
+            (0, first),
+        )[1]
+
+    @ops.custom_gradient
+    def whole(*inputs: Tensor) -> tuple[Tensor, Callable[..., object]]:
+        def add_output(number: Tensor, mixed: Tensor) -> Tensor:
+            block = blocks.at(number)
+            new = of_block(number, parts_of(inputs, block))
+            return ops.add_to_slots(mixed, block.queries_RxQ, new)
+
+        def add_gradients(dy: Tensor, number: Tensor, sums: list[Tensor]) -> list[Tensor]:
+            block = blocks.at(number)
+            upstream = ops.take_slots(dy, block.queries_RxQ)
+            _, parts = ops.value_and_gradient(
+                lambda parts: ops.sum(of_block(number, parts) * upstream), parts_of(inputs, block)
+            )
+            parts = [ops.cast(part, "float32") for part in parts]
+            return [
+                total + part if slots is None else ops.add_to_slots(total, slots, part)
+                for total, slots, part in zip(sums, slots_of(block), parts, strict=True)
+            ]
+
+        def gradient(dy: Tensor) -> tuple[Tensor, ...]:
+            zeros = [ops.zeros_like(ops.after(dy, x), "float32") for x in inputs]
+            sums = over_blocks(functools.partial(add_gradients, dy), zeros)
+            return tuple(ops.cast(total, x.dtype) for total, x in zip(sums, inputs, strict=True))
+
+        return over_blocks(add_output, ops.zeros_like(inputs[0])), gradient
+
+    return whole(queries, keys, values, *blocks.tables)
+
+
+def _mix(scores_RxHxQxK: Tensor, values: Tensor, mask_QxK: Tensor | None) -> Tensor:
+    """Returns (softmax(scores) * mask) @ values.
+
+    As in FlashAttention, the softmax's gradient takes its row sums from the small output. That
+    saves a pass over the scores, which XLA makes slowly on a CPU.
+    """
+
+    @ops.custom_gradient
+    def mix(scores: Tensor, values: Tensor, *mask: Tensor) -> tuple[Tensor, Callable[..., object]]:
+        def dropped(x: Tensor) -> Tensor:
+            return x * mask[0] if mask else x
+
+        weights = ops.cast(ops.softmax(scores), values.dtype)
+        kept = dropped(weights)
+        mixed = ops.matmul(kept, values)
+
+        def gradient(dy: Tensor) -> tuple[Tensor | None, ...]:
+            of_weights = ops.cast(dropped(ops.matmul(dy, values, transpose_b=True)), "float32")
+            sums = ops.sum(ops.cast(dy, "float32") * ops.cast(mixed, "float32"), -1, keepdims=True)
+            of_scores = ops.cast(weights, "float32") * (of_weights - sums)
+            return of_scores, ops.matmul(kept, dy, transpose_a=True), *[None] * len(mask)
+
+        return mixed, gradient
+
+    masks = [] if mask_QxK is None else [ops.cast(mask_QxK, values.dtype)]
+    return mix(scores_RxHxQxK, values, *masks)
