@@ -13,7 +13,7 @@ from benchmarks import processes, workloads
 from pegasus.data import sources
 from pegasus.params.fields import Value
 
-_MAILS_JOINED = 80  # Enough to fill the longest input.
+_MAILS_JOINED = 200  # Enough to fill the longest input.
 _TOKENS_A_STEP = 8192
 _BASE = {"hidden_size": 768, "filter_size": 3072, "num_heads": 12}
 _BASE |= {"num_encoder_layers": 12, "num_decoder_layers": 12}
@@ -46,6 +46,9 @@ def main() -> None:
             measure(f"{size} inputs of {length}", own | {"batch_size": size})
             if length == 4096:
                 measure("the same with remat", own | {"batch_size": size, "remat": True})
+        for name, length in itertools.product(("transformer", "pegasus_x"), (4096, 16_384)):
+            own |= {"model_name": name, "max_input_len": length, "batch_size": 1}
+            measure(f"{name}, 1 input of {length}", own)
     measure("base size, the data as it is", values | _BASE | {"train_pattern": args.data})
 
 

@@ -33,6 +33,8 @@ def make(path, kind, vocabulary, config, trained_positions=False, weights="safet
     model = transformers.AutoModelForSeq2SeqLM.from_config(
         getattr(transformers, f"{kind}Config")(**sizes | config)
     )
+    if kind == "MT5":  # As published, it has an output projection of its own.
+        model.lm_head.weight = torch.nn.Parameter(torch.zeros_like(model.lm_head.weight))
     for name, weight in model.state_dict().items():
         if trained_positions or "embed_positions" not in name:
             weight += torch.randn_like(weight) * (0.03 if "shared" in name else 0.15)

@@ -33,7 +33,7 @@ def random_bart(peer, tmp_path_factory):
     config = {"init_std": 0.3, "encoder_layers": 1, "decoder_layers": 1}
     peer("make", path=path, vocabulary=vocabulary, kind="Bart", config=config)
     tensors = safetensors.numpy.load_file(path / "model.safetensors")
-    tensors["final_logits_bias"][0, EOS] += 3  # So that beams end at many lengths.
+    tensors["final_logits_bias"][0, EOS] += 5  # So that beams end at many lengths.
     safetensors.numpy.save_file(tensors, path / "model.safetensors", {"format": "pt"})
     return path
 

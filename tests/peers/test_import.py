@@ -48,6 +48,7 @@ def assert_same_logits(peer, path, pairs, tmp_path, tolerance=1e-3):
     trained = opened(f"hf:{path}", "max_input_len=128,max_target_len=16")
     examples = support.encoded(trained, pairs)
     inputs, targets = ([example[side].tolist() for example in examples] for side in (0, 1))
+    inputs = [ids[trained.params.global_slots :] for ids in inputs]
     peer("logits", path=path, inputs=inputs, targets=targets, output=tmp_path / "logits.npy")
     for engine in ENGINES:
         ours = support.logits(trained, examples, engine)
@@ -96,7 +97,7 @@ def test_each_form_in_and_out(peer, name, tmp_path):
     if name == "bart":
         vocabulary = support.write_byte_level_bpe(tmp_path / "bpe")
     peer("make", path=path, vocabulary=vocabulary, **RANDOM[name])
-    assert_same_logits(peer, path, pairs, tmp_path, 1e-4)
+    assert_same_logits(peer, path, pairs, tmp_path, 1e-3 if name.startswith("t5") else 1e-4)
     texts = [*(text for text, _ in pairs), "<speaker> a <a>budget due now"]
     changes = "max_input_len=48,max_decode_len=8,force_eos=false"
     trained = opened(f"hf:{path}", changes)

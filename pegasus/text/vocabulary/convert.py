@@ -17,6 +17,7 @@ from pegasus.text.vocabulary.tokenizer_json import (
     JsonVocabulary,
     added_token,
     is_unigram,
+    names_in,
     replace,
     sparing,
     steps,
@@ -41,6 +42,9 @@ def to_json(vocabulary: Vocabulary, markers: Sequence[int] = ()) -> Json:
         assert isinstance(vocabulary, SentencePieceVocabulary)
         tokenizer = _from_sentencepiece(vocabulary, names)
     added = {token["id"]: token for token in tokenizer["added_tokens"]}
+    # A model can write the ids of its embedding's spare rows too.
+    spare = range(len(names_in(tokenizer)), len(names))
+    added |= {id_: added_token(id_, names[id_], special=True) for id_ in spare}
     added |= {id_: added_token(id_, names[id_], special=False) for id_ in markers}
     tokenizer["added_tokens"] = [added[id_] for id_ in sorted(added)]
     if not (tokenizer.get("post_processor") or vocabulary.follows_the_original):
