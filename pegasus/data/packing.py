@@ -242,7 +242,7 @@ def bucket_size(length: int, least: int) -> int:
     """Rounds up to a power of two or one and a half times one, and long inputs more finely."""
     power = max(1 << (int(length) - 1).bit_length(), least)
     if power > _LONGEST_COARSE_WIDTH:
-        step = power // 16
+        step = power // 32
         return step * math.ceil(length / step)
     return power * 3 // 4 if least < power and length <= power * 3 // 4 else power
 

@@ -123,7 +123,14 @@ def add_to_slots(x_RxHxWxd: tf.Tensor, slots_RxS: tf.Tensor, new_RxHxSxd: tf.Ten
     zeros_RxHxS = tf.zeros(tf.shape(new_RxHxSxd)[:3], tf.int32)
     places = rows[:, None, None], heads[:, None], slots_RxS[:, None]
     places_RxHxSx3 = tf.stack([zeros_RxHxS + place for place in places], -1)
-    return tf.tensor_scatter_nd_add(x_RxHxWxd, places_RxHxSx3, new_RxHxSxd)
+    return _scatter_add(x_RxHxWxd, places_RxHxSx3, new_RxHxSxd)
+
+
+def _scatter_add(x: tf.Tensor, places: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
+    # On a CPU the usual op copies all of x. XLA, to which static shapes go too, lacks the other.
+    if x.shape.is_fully_defined() or tf.__internal__.get_enclosing_xla_context():
+        return tf.tensor_scatter_nd_add(x, places, new)
+    return tf.raw_ops.ScatterNdNonAliasingAdd(input=x, indices=places, updates=new)
 
 
 def uniform(shape: Sequence[Any], key: tf.Tensor, minval: float = 0) -> tf.Tensor:
