@@ -15,7 +15,8 @@ def main() -> None:
     limit = getattr(model.config, "max_position_embeddings", None)
     model.generate(**tokenizer("Reads the weights.", return_tensors="pt"), max_length=4)
 
-    start, summaries = time.perf_counter(), {}
+    summaries: dict[str, str] = {}
+    start = time.perf_counter()
     by_length = sorted(texts, key=len)
     for at in range(0, len(texts), batch_size):
         some = by_length[at : at + batch_size]

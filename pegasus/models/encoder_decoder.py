@@ -249,7 +249,7 @@ class EncoderDecoder(abc.ABC):
 
     def _encoder_pairs(self, lengths: np.ndarray) -> np.ndarray:
         """Counts the scores that a head of the encoder has."""
-        return np.square(lengths)
+        return np.asarray(np.square(lengths))
 
     @functools.cached_property
     def _products_a_token(self) -> tuple[int, int]:

@@ -13,7 +13,7 @@ from pegasus.data.packing import Example
 from pegasus.errors import UserError
 from pegasus.inference.search import Search
 from pegasus.models import architectures
-from pegasus.models.attention import Fused, attend, attention_bias
+from pegasus.models.attention import Fused, attention_bias
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Rows
 from pegasus.training.step import Replica, Step

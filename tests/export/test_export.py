@@ -85,6 +85,30 @@ def test_importing_an_export_gives_back_the_model(model_dir, model_name, tmp_pat
     assert "train.tfrecord" not in (tmp_path / "out/export.json").read_text()
 
 
+@pytest.mark.long
+@needs_text_ops
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"model_name": "pegasus_x", "block_size": 6, "global_tokens": 3},
+        {"model_name": "bart", "forced_first_id": 200, "learned_positions": 64},
+    ],
+    ids=["pegasus_x", "bart"],
+)
+def test_a_saved_model_of_another_architecture(values, tmp_path):
+    params = reference_params(**TINY, **values, max_decode_len=6, beam_size=2)
+    support.train(tmp_path / "run", params, 2)
+    output = exported(opened(tmp_path / "run"), "saved_model", tmp_path / "out")
+    assert support.served(output, [TEXTS]) == [pegasus.load(tmp_path / "run").summarize(TEXTS)]
+
+
+def test_ctranslate2_refuses_pegasus_x_before_the_first_step(tmp_path):
+    params = reference_params(**TINY, model_name="pegasus_x")
+    with pytest.raises(UserError, match=r"cannot hold PEGASUS-X.* Use huggingface or saved_model"):
+        support.train(tmp_path / "run", params, 1, export_format=["ctranslate2"])
+    assert not (tmp_path / "run").exists()
+
+
 def test_a_failed_export_leaves_the_earlier_one(model_dir, tmp_path, monkeypatch):
     trained = opened(model_dir)
     exported(trained, "ctranslate2", tmp_path / "out")

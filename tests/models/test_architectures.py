@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 
 from pegasus.backend import tf
+from pegasus.checkpoints.loading import InitialCheckpoint
 from pegasus.data import packing
 from pegasus.data.packing import Example
 from pegasus.errors import UserError
 from pegasus.models import attention
 from pegasus.models.architectures import build_model
 from pegasus.models.dropout import Dropout
+from pegasus.models.interface import Rows
 from pegasus.models.pegasus_x import GLOBAL_EMBEDDING
 from pegasus.training.step import Step
 from tests import support
@@ -82,6 +84,19 @@ def test_attention_in_blocks_changes_no_gradient(engine):
     assert_close(gradient("t5", whole, 1, engine, queries_at_once=25, remat=True), unpacked("t5"))
 
 
+@pytest.mark.long
+@needs_xla
+@pytest.mark.parametrize(("name", "queries_at_once"), [("t5", 25), ("pegasus_x", 0)])
+def test_xla_compiles_the_gradient_of_blocks(name, queries_at_once):
+    model, weights = made(name)
+    model = dataclasses.replace(model, queries_at_once=queries_at_once)
+    step = Step(model, reference_params(**VALUES[name], dropout=0.0), 8)
+    sides = packing.to_arrays([EXAMPLES[:3], EXAMPLES[3:]], 2, 64, 31)
+    compiled = tf.function(step.gradients, jit_compile=True, autograph=False)
+    _, gradients = compiled(weights, *(Rows(*side) for side in sides), np.int32([1, 2]), 1)
+    assert_close(support.flat({each: gradients[each] for each in weights}), unpacked(name))
+
+
 def test_blocks_drop_the_same_weights_for_the_gradient_and_each_their_own():
     rows = tf.nest.map_structure(tf.constant, padded_rows(np.ones([1, 32])))
     zeros, values = tf.zeros([1, 1, 32, 32]), tf.eye(32)[None, None]
@@ -128,12 +143,25 @@ def test_a_pegasus_checkpoint_warm_starts_pegasus_x(tmp_path, log):
     distances = np.abs(new[GLOBAL_EMBEDDING][:, None] / 32**0.5 - old["embeddings/weights"])
     assert distances.max(2).min(1).max() < 1e-6
     assert metrics(tmp_path / "x")[0]["loss"] < np.log(454)
-    with pytest.raises(UserError, match="Set .*model_name=pegasus_x"):
+    with pytest.raises(UserError, match=r"Set .*model_name=pegasus_x"):
         support.train(
             tmp_path / "back", reference_params(), 1, train_init_checkpoint=tmp_path / "x"
         )
-    with pytest.raises(UserError, match="Set .*model_name=transformer"):
+    with pytest.raises(UserError, match=r"Set .*model_name=transformer"):
         support.train(tmp_path / "bart", reference_params(model_name="bart"), 1, **options)
+
+
+def test_a_published_pegasus_warm_starts_pegasus_x(tmp_path):
+    trained = support.opened(support.reference_run(tmp_path / "run"))
+    initial = InitialCheckpoint.open(
+        f"hf:{support.exported(trained, 'huggingface', tmp_path / 'x')}"
+    )
+    params = initial.adopt_architecture(reference_params(**PEGASUS_X, max_input_len=16_384))
+    initial.check(params, trained.vocabulary, whole=False)
+    model, rng = build_model(params, 454), np.random.default_rng(0)
+    assert (model.built_in_name, model.block_size, model.hidden_size) == ("pegasus_x", 6, 32)
+    for name, spec in model.weight_specs().items():
+        assert initial.weight(name, model, rng).shape == spec.shape
 
 
 @pytest.mark.long

@@ -3,16 +3,19 @@
 import re
 import shutil
 
+import huggingface_hub
 import numpy as np
 import pytest
 import yaml
 
 import pegasus
+from pegasus.checkpoints.hub.model import HubModel
 from tests import support
 from tests.support import AESLC, PEGASUS, REFERENCE, needs_aeslc, opened, run
 
 pytestmark = pytest.mark.peers
 
+QAGS = AESLC.parent / "qags/cnndm.jsonl"
 ENGINES = ("tensorflow", "jax")
 RANDOM = {
     "pegasus_with_their_defaults": {"kind": "Pegasus", "config": {}},
@@ -42,6 +45,11 @@ RANDOM = {
     "bart": {"kind": "Bart", "config": {}, "trained_positions": True, "added": ["<a>", "due "]},
     "pegasus_x": {"kind": "PegasusX", "config": {"block_size": 8, "num_global_tokens": 3}},
 }
+
+
+def hub_vocabulary(name):
+    model = HubModel(f"hf:{name}")
+    return model.vocabulary(model.params)
 
 
 def assert_same_logits(peer, path, pairs, tmp_path, tolerance=1e-3):
@@ -78,6 +86,24 @@ def test_real_t5(peer, name, tmp_path):
     pairs = support.aeslc_pairs(32)
     assert_same_logits(peer, name, pairs[:8], tmp_path)
     assert_same_summaries(peer, name, pairs, tmp_path, "summarize: ", max_input_len=256)
+
+
+@pytest.mark.skipif(not QAGS.exists(), reason=f"QAGS is not at {QAGS}")
+def test_real_bart(peer, tmp_path):
+    """benchmarks/published.py compares its summaries, which take minutes."""
+    name, rows = "facebook/bart-large-cnn", support.json_lines(QAGS)
+    texts, vocabulary = [row["article"] for row in rows], hub_vocabulary(name)
+    ids = peer("ids", path=name, texts=texts, max_len=1024)
+    assert [vocabulary.encode(text, 1024) for text in texts] == ids
+    pairs = [(row["article"], row["summary"]) for row in rows[:2]]
+    assert_same_logits(peer, name, pairs, tmp_path)
+
+    # DistilBART's repositories have no tokenizer.json.
+    for file in ("config.json", "vocab.json", "merges.txt", "model.safetensors"):
+        (tmp_path / file).symlink_to(huggingface_hub.hf_hub_download(name, file))
+    older = hub_vocabulary(tmp_path)
+    assert [older.encode(text, 1024) for text in texts] == ids
+    assert list(map(older.decode, ids)) == list(map(vocabulary.decode, ids))
 
 
 @needs_aeslc

@@ -116,7 +116,7 @@ def test_a_saved_model_has_the_added_tokens(kind):
 
 
 def test_a_saved_model_refuses_a_bpe():
-    with pytest.raises(UserError, match="no op for its BPE. Use huggingface or ctranslate2"):
+    with pytest.raises(UserError, match=r"no op for its BPE. Use huggingface or ctranslate2"):
         convert.to_sentencepiece(opened("bpe"))
 
 
@@ -207,7 +207,7 @@ def test_a_warm_start_grows_the_embedding_and_learns_the_new_tokens(tmp_path):
     with pytest.raises(UserError, match="To add tokens, pass the model as --train_init_checkpoint"):
         support.opened(f"hf:{output}", "add_tokens=Bo:")
     params.add_tokens = "Bo:"
-    with pytest.raises(UserError, match="is another model. Set add_tokens="):
+    with pytest.raises(UserError, match=r"is another model. Set add_tokens="):
         support.train(tmp_path / "other", params, 1, train_init_checkpoint=tmp_path / "run")
 
 
