@@ -11,6 +11,9 @@ from pegasus.params import fields, overrides
 from pegasus.params.extensions import DATASETS
 from pegasus.params.schema import ARCHITECTURE, EXTENDS, INPUT_FORM, Params, PretrainParams, reads
 
+# The fine_tune preset's rate ruins a BART in one step, since its norms follow the sums.
+_FINE_TUNE_RATE, _BART_RATE = 1e-3, 3e-5
+
 
 def recorded(params: Params) -> dict[str, Any]:
     """Returns every value but the credentials."""
@@ -82,6 +85,9 @@ def adopted(params: Params, saved: Mapping[str, Any], owner: str) -> Params:
             )
         if name in ARCHITECTURE or (given == default and not is_meant):
             setattr(result, name, theirs)
+    is_presets = "learning_rate" not in params.assigned and not params.adafactor_relative_rate
+    if result.model_name == "bart" and is_presets and params.learning_rate == _FINE_TUNE_RATE:
+        result.learning_rate = _BART_RATE
     result.forget_assignments(but=params.assigned)
     result.validate()
     result.for_evaluation().validate()

@@ -186,7 +186,9 @@ class Trainer:
     ) -> tuple[RunContext, InputFn]:
         """Checks the params against the checkpoint, and opens the data."""
         if initial:
-            self.params = initial.adopt_architecture(self.params)
+            given, self.params = self.params, initial.adopt_architecture(self.params)
+            if (rate := self.params.learning_rate) != given.learning_rate:
+                _log.info("Using learning_rate=%g, since the preset's is too high for BART.", rate)
             adopted = initial.adopt_architecture(input_fn.params)
             input_fn = dataclasses.replace(input_fn, params=adopted)
         self.params.validate()

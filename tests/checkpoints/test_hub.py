@@ -15,7 +15,7 @@ import safetensors.numpy
 import pegasus
 from pegasus.data.packing import Example
 from pegasus.errors import UserError
-from pegasus.params import registry
+from pegasus.params import registry, saved
 from tests import mock_hub, support
 from tests.support import DEV, PEGASUS, REFERENCE, ROOT, assert_error, opened, run
 
@@ -231,3 +231,18 @@ def test_a_download_has_a_status_and_the_cache_serves_without_retries(model, tmp
     result = run(sys.executable, "-c", OPENS, **variables)
     assert result.returncode == 0, result.stderr
     assert "Using what is cached of hf:owner/tiny" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("model", "preset", "changes", "rate"),
+    [
+        ("bart", "fine_tune", "", 3e-5),
+        ("bart", "fine_tune", "optimizer_name=adamw", 3e-5),
+        ("bart", "fine_tune", "learning_rate=0.001", 1e-3),
+        ("bart", "large", "", 1e-3),  # This one is relative to the weights.
+        ("t5", "fine_tune", "", 1e-3),
+    ],
+)
+def test_bart_is_fine_tuned_at_a_rate_of_its_own(model, preset, changes, rate):
+    params = registry.get_params(preset)(changes)
+    assert saved.adopted(params, {"model_name": model}, "It").learning_rate == rate

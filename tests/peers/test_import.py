@@ -53,7 +53,7 @@ def hub_vocabulary(name):
 
 
 def assert_same_logits(peer, path, pairs, tmp_path, tolerance=1e-3):
-    trained = opened(f"hf:{path}", "max_input_len=128,max_target_len=16")
+    trained = opened(f"hf:{path}", "max_input_len=128,max_target_len=16,min_decode_len=0")
     examples = support.encoded(trained, pairs)
     inputs, targets = ([example[side].tolist() for example in examples] for side in (0, 1))
     inputs = [ids[trained.params.global_slots :] for ids in inputs]
