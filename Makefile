@@ -51,6 +51,11 @@ $(VENV)/installed-%: tools/requirements-%.txt $(INSTALLED)
 	  $(call extra,mlflow)
 	@touch $@
 
+# The oldest `tokenizers` that is supported, to put before the pinned one on the path.
+.venv-tokenizers/installed: pyproject.toml | $(INSTALLED)
+	$(BIN)/python $(PIP) install --upgrade --no-deps --target=.venv-tokenizers 'tokenizers==0.22.*'
+	@touch $@
+
 demo: install
 	$(BIN)/pegasus train --params=demo --model_dir=runs/demo
 	$(BIN)/pegasus evaluate --model_dir=runs/demo --evaluate_test
@@ -68,8 +73,9 @@ test-all: $(VENV)/installed-test
 test-slow: $(VENV)/installed-test
 	$(PYTEST) --dist=worksteal -m slow
 
-# Downloads t5-small and flan-t5-small, 550 MB in all.
-test-peers: $(VENV)/installed-test $(foreach peer,peer ctranslate2 mlflow,.venv-$(peer)/installed)
+# Downloads t5-small, flan-t5-small and bart-large-cnn, 2.2 GB in all.
+test-peers: $(VENV)/installed-test $(foreach peer,peer ctranslate2 mlflow tokenizers,.venv-$(peer)/installed)
+	PYTHONPATH=.venv-tokenizers $(BIN)/pytest -m "not long" tests/text/test_tokenizers.py
 	$(PYTEST) -m peers
 
 # The core tests on TensorFlow's TPU build, and the real TPU compiler. Neither needs a TPU.

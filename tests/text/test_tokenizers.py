@@ -52,7 +52,7 @@ def opened(kind, **values):
 
 
 words = st.lists(
-    st.sampled_from(["the<", "<", "{due}", "\n", "ñez\n", "ñ", "⁶", "[Ann]:"]), min_size=1
+    st.sampled_from(["the<", "<", "{due}", "\n", "ñe\n", "ñ", "⁶", "[Ann]:"]), min_size=1
 )
 texts = st.lists(words.map("".join), min_size=1, max_size=4).map(" ".join)
 
