@@ -13,7 +13,7 @@ from pegasus.data.packing import Example
 from pegasus.errors import UserError
 from pegasus.inference.search import Search
 from pegasus.models import architectures
-from pegasus.models.attention import Fused, attention_bias
+from pegasus.models.attention import Fused, attend, attention_bias
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Rows
 from pegasus.training.step import Replica, Step
@@ -80,12 +80,12 @@ def test_values_and_gradients_are_those_of_plain_attention(platform, kind, width
     upstream = rng.standard_normal((len(real), 128), np.float32)
 
     def results(mask, dtype):
-        def attend(inputs):
+        def attended(inputs):
             heads = (ops.cast(x, dtype) for x in inputs)
             return ops.cast(attend(*heads, mask(), Dropout(), ""), "float32") * real
 
         def with_gradients(inputs):
-            mixed, gradient = jax.vjp(attend, inputs)
+            mixed, gradient = jax.vjp(attended, inputs)
             return [mixed, *gradient(upstream)[0]]
 
         return support.computed("jax", with_gradients, inputs)

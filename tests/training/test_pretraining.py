@@ -6,6 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
+import sentencepiece
 
 from pegasus.data import sources
 from pegasus.data.formats import Document
@@ -43,7 +44,8 @@ def test_the_documented_path(tmp_path):
     assert "Warm start: loaded 95 of 95 weights" in result.stderr
     vocabulary = load_vocabulary(tmp_path / "runs/tuned/vocab.model", support.reference_params())
     assert vocabulary.model == (tmp_path / "runs/mine.model").read_bytes()
-    assert vocabulary.pieces()[:4] == ["<pad>", "</s>", "<unk>", "<n>"]
+    pieces = sentencepiece.SentencePieceProcessor(model_proto=vocabulary.model)
+    assert pieces.id_to_piece([0, 1, 2, 3]) == ["<pad>", "</s>", "<unk>", "<n>"]
     again = run(
         *PEGASUS, "vocab", "--input=data/sample.csv", "--output=runs/mine.model", cwd=tmp_path
     )
