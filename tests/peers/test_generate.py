@@ -81,3 +81,12 @@ def test_the_same_distribution(peer, random_bart, tmp_path):
     drawn = np.bincount(ids[:, 0], minlength=len(shares)) / count
     np.testing.assert_allclose(drawn, shares, atol=0.025)
     assert ((drawn == 0) == (shares == 0)).all()
+
+
+def test_sampling_with_beams(peer, random_bart, tmp_path):
+    """Two ids for each of two beams are all the candidates there are, so chance has no say."""
+    settings = {"do_sample": True, "num_beams": 2, "top_k": 2, "temperature": 0.7}
+    settings |= {"min_new_tokens": 6, "max_new_tokens": 7, "forced_eos_token_id": EOS}
+    path = configured(random_bart, tmp_path, settings)
+    theirs = peer("generate", path=path, inputs=[ids.tolist() for ids in INPUTS])
+    assert decoded(support.opened(f"hf:{path}"), INPUTS, "tensorflow") == theirs
