@@ -77,7 +77,7 @@ test-slow: $(VENV)/installed-test
 # Downloads t5-small, flan-t5-small and bart-large-cnn, 2.2 GB in all.
 test-peers: $(VENV)/installed-test $(foreach peer,peer ctranslate2 mlflow tokenizers,.venv-$(peer)/installed)
 	PYTHONPATH=.venv-tokenizers $(BIN)/pytest -m "not long" tests/text/test_tokenizers.py
-	$(PYTEST) --dist=worksteal -m peers
+	$(PYTEST) -m peers
 
 # The core tests on TensorFlow's TPU build, and the real TPU compiler. Neither needs a TPU.
 test-tpu:
