@@ -8,7 +8,7 @@ INSTALLED := $(VENV)/has-$(REQUIREMENTS)
 extra = $$($(PYTHON) -c 'import tomllib; \
   print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$(1)"])')
 PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
-# Without the tests of TF_CONFIG's hosts, which a TPU does not use, nor the long ones of plain Python.
+# Without the tests of TF_CONFIG's hosts, which a TPU does not use, nor some long ones of hub and export.
 TPU_TESTS := --numprocesses=2 --dist=loadfile tests/test_reference.py tests/test_gcs.py \
   -k "not (test_distribution and (host or preemption)) and not (long and test_hub) \
   and not each_new_best and not missing_library" \

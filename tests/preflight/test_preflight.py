@@ -79,7 +79,7 @@ def test_a_users_model_with_adamw(tmp_path):
 
 
 @pytest.mark.skipif(not IS_TPU_BUILD, reason="needs tensorflow-tpu; `make test-tpu` runs it")
-@pytest.mark.parametrize("model", ["transformer", "t5,max_input_len=2000", "pegasus_x"])
+@pytest.mark.parametrize("model", ["transformer", "t5", "t5,max_input_len=2000", "pegasus_x"])
 @pytest.mark.parametrize(("step", "op"), [("training", b"all-reduce"), ("decoding", b"while")])
 def test_a_tpu_has_a_kernel_for_every_op(tmp_path, model, step, op):
     params = overrides.apply(registry.get_params("demo")(), f"model_name={model},beam_size=4")
