@@ -147,6 +147,22 @@ def test_an_error_among_several_hosts_keeps_its_text(text, cause):
         raise tf.errors.UnknownError(None, None, text)
 
 
+def test_an_error_of_a_graph_gives_its_cause_without_the_traceback():
+    @tf.function(autograph=False)
+    def fails(x):
+        return tf.debugging.check_numerics(x, "Socket closed")
+
+    with pytest.raises(tf.errors.InvalidArgumentError) as real:
+        fails(tf.constant(float("nan")))
+    assert 'File "' in real.value.message
+    reported = of_tensorflow._lost_hosts_reported
+    with pytest.raises(LostContact, match=r"\(UnknownError: Socket closed"), reported():
+        raise tf.errors.UnknownError(None, None, real.value.message)
+    for length in range(598, 602):  # A long text is cut, wherever its spaces lie.
+        with pytest.raises(LostContact, match=r"Error: \S"), reported():
+            raise tf.errors.UnknownError(None, None, "a " + "b" * length)
+
+
 def test_grappler_is_off_only_for_the_thread_that_asks():
     from tensorflow.python.eager import context  # noqa: TID251
 

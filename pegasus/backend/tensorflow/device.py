@@ -217,6 +217,8 @@ _CONTACT_ERRORS = (
     tf.errors.FailedPreconditionError,
     tf.errors.UnknownError,
 )
+# TensorFlow puts a traceback before an error's cause.
+_WHERE_IT_WAS_TRACED = re.compile(r'(?m)^(Graph execution error:|Detected at node .*| +File ".*)$')
 
 
 def _join_hosts(
@@ -242,11 +244,11 @@ def _lost_hosts_reported() -> Iterator[None]:
         yield
     except _CONTACT_ERRORS as error:
         # A GPU's own errors have these types too, so only the text tells the two apart.
-        text = " ".join(error.message.split())
+        text = " ".join(_WHERE_IT_WAS_TRACED.sub("", error.message).split())
         is_the_gpus = re.search(r"(?i)cuda|cudnn|cublas", text) and "nccl" not in text.lower()
         cause = "A GPU has failed" if is_the_gpus else "Lost contact with another host"
         raise LostContact(
-            f"{cause} ({type(error).__name__}: {text[-600:]}). Start the same command on every "
+            f"{cause} ({type(error).__name__}: {text[-600:].lstrip()}). Start the same command on every "
             "host again, to go on from the last checkpoint."
         ) from error
 
