@@ -397,10 +397,10 @@ def aeslc_pairs(count):
         return [(row["inputs"].strip(), row["targets"].strip()) for row in rows]
 
 
-def opened(model_dir, param_overrides=None):
+def opened(model_dir, param_overrides=None, averaged=None):
     from pegasus.evaluation.selector import CheckpointSelector
 
-    choice = CheckpointSelector(str(model_dir), param_overrides=param_overrides)
+    choice = CheckpointSelector(str(model_dir), param_overrides=param_overrides, averaged=averaged)
     return choice.open(choice.find())
 
 
@@ -497,7 +497,7 @@ def gradients(step, weights, batches, pieces=1, engine="tensorflow"):
 
     sides = [tuple(Rows(*side) for side in batch) for batch in batches]
     losses, each = zip(*computed(engine, of_all, weights, np.int32([1, 2]), sides), strict=True)
-    return sum(losses), {name: sum(own[name] for own in each) for name in weights}
+    return sum(losses), {name: sum(own[name] for own in each) for name in each[0]}
 
 
 def flat(arrays):

@@ -73,7 +73,7 @@ class ReplicaStep(Protocol):
     def accumulate(self, state: State, share: ReplicaBatches, scalars: StepScalars) -> Totals: ...
 
     def update(self, state: State, totals: Totals, scalars: StepScalars) -> tuple[State, Tensor]:
-        """Returns the new state, and the summed loss, the gradient's norm and the votes to stop."""
+        """Returns what changes of the state, and the loss, the gradient's norm and the votes."""
 
 
 class Loop(Protocol):

@@ -1,4 +1,4 @@
-"""Writes a model for transformers, TensorFlow Serving or CTranslate2.
+"""Writes a model for transformers, PEFT, TensorFlow Serving or CTranslate2.
 
 Usage: pegasus export --model_dir=DIR --format=FORMAT --output=DIR [--best]
 """

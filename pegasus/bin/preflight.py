@@ -64,7 +64,12 @@ def main(_: list[str]) -> None:
 
     num_ids = vocabulary.num_ids if vocabulary else most_ids(params)
     own = extensions.import_modules(FLAGS.import_modules)
-    job = Check(tpu, FLAGS.num_shards or tpu.devices, FLAGS.step, num_ids, own)
+    teacher = None
+    if params.teacher and FLAGS.step == "training":
+        from pegasus.training.teacher import teacher_params
+
+        teacher = teacher_params(params)
+    job = Check(tpu, FLAGS.num_shards or tpu.devices, FLAGS.step, num_ids, own, teacher)
     _log.info(
         f"Compiling the {job.step} step for {tpu.name} with {num_ids:,} ids, "
         f"{params.examples_at_once} examples at a time. A large model takes minutes."

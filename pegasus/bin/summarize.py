@@ -10,6 +10,7 @@ if not __package__:  # Run as a file: the checkout need not be installed.
     sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
 
 import contextlib
+import itertools
 import json
 import logging
 from collections.abc import Callable, Iterable, Iterator
@@ -37,6 +38,7 @@ flags.DEFINE_bool("interactive", False, "Answer each line of standard input as i
 flags.DEFINE_string(
     "output", None, 'A file for one {"summary": ...} line an input. If not given: plain text.'
 )
+flags.DEFINE_bool("keep_inputs", False, "Put each input into --output too, which train can read.")
 
 
 def main(_: list[str]) -> None:
@@ -56,11 +58,16 @@ def main(_: list[str]) -> None:
     batches, count = _documents(trained.params)
     predictor, counts = Predictor(trained, device), LengthCounts()
     _log.info("Summarizing with %s.", trained)
-    with _writer(output) as write, Progress("input", count, fleeting=True) as progress:
+    with (
+        _writer(output, trained.params) as write,
+        Progress("input", count, fleeting=True) as progress,
+    ):
         on_progress = progress.add if FLAGS.input else lambda count: None
         for texts in _awaited(batches):
-            for prediction in predictor.predict(trained.weights, texts, counts, on_progress):
-                write(prediction.text)
+            to_summarize, to_write = itertools.tee(texts)
+            predictions = predictor.predict(trained.weights, to_summarize, counts, on_progress)
+            for prediction, text in zip(predictions, to_write, strict=True):
+                write(text, prediction.text)
     _log.info(counts.describe(trained.params))
 
 
@@ -75,6 +82,8 @@ def _check_flags() -> None:
         )
     if FLAGS.interactive and FLAGS.output:
         raise UserError("--interactive answers on standard output. Remove --output.")
+    if FLAGS.keep_inputs and not FLAGS.output:
+        raise UserError("--keep_inputs would do nothing. Pass --output, or remove it.")
     if FLAGS.input == "":
         raise UserError("--input is empty. Name a file or a pattern.")
 
@@ -126,16 +135,20 @@ def _text(data: bytes, origin: str, encoding: str = "") -> str:
 
 
 @contextlib.contextmanager
-def _writer(output: files.Output | None) -> Iterator[Callable[[str], None]]:
+def _writer(output: files.Output | None, params: Params) -> Iterator[Callable[[str, str], None]]:
     if not output:
         # If there are several summaries, each takes one line so that they can be told apart.
         shown = terminal.one_line if FLAGS.input or FLAGS.interactive else terminal.printable
-        yield lambda summary: _streams.answer(shown(summary))
+        yield lambda _, summary: _streams.answer(shown(summary))
         return
+    # Under the run's own names, so that its config can train on the file.
+    input_field, target_field = params.input_field or "text", params.target_field or "summary"
     with output.open() as file:
 
-        def write(summary: str) -> None:
-            file.write(json.dumps({"summary": summary}).encode() + b"\n")
+        def write(text: str, summary: str) -> None:
+            row = {input_field: text, target_field: summary}
+            row = row if FLAGS.keep_inputs else {"summary": summary}
+            file.write(json.dumps(row).encode() + b"\n")
             if not files.is_remote(FLAGS.output):  # There, each flush would upload the whole file.
                 file.flush()
 

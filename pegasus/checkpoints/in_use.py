@@ -21,6 +21,8 @@ def of_params(values: Mapping[str, Any], directory: str = "") -> list[files.Path
     for name, value in values.items():
         if name.endswith("_pattern") and value:
             found += sources.files_of(value, directory)
+        elif name == "teacher" and value:
+            found += _own_files(value, directory)
         elif (name in _FILE_PARAMS or "." in name) and isinstance(value, str):
             found += at([value], directory)
     return found
@@ -41,6 +43,15 @@ def of_model(location: str, directory: str = "") -> list[files.Path]:
     if path.is_dir():
         return of_run(RunDirectory(path))
     return [*files.named(path.parent, f"{path.name}*"), *of_run(RunDirectory(path.parent))]
+
+
+def _own_files(location: str, directory: str) -> list[files.Path]:
+    """Leaves out what that model's own params name, since two runs may name each other."""
+    found = []
+    for path in at([location.removeprefix(PREFIX)], directory):
+        run = RunDirectory(path if path.is_dir() else path.parent)
+        found += files.named(path, "*") if is_hub_model(location) else run.own_files()
+    return found
 
 
 def of_run(run: RunDirectory) -> list[files.Path]:

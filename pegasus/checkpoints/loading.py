@@ -22,11 +22,12 @@ from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.checkpoints.store import Bundle, DamagedCheckpoint, find_checkpoint, step_in_name
 from pegasus.errors import UserError
 from pegasus.models.architectures import build_model
-from pegasus.models.encoder_decoder import Derived, EncoderDecoder
+from pegasus.models.encoder_decoder import STACKS, Derived, EncoderDecoder
 from pegasus.models.interface import Model, Weights, WeightSpec
+from pegasus.models.trainable import LORA_A, LORA_B, lora_names
 from pegasus.params import overrides, saved
 from pegasus.params.fields import Value
-from pegasus.params.schema import ARCHITECTURE, INPUT_FORM, Params
+from pegasus.params.schema import ARCHITECTURE, DEPTHS, INPUT_FORM, Params
 from pegasus.text.vocabulary import Vocabulary, load_vocabulary, parse_vocabulary
 
 _log = logging.getLogger(__name__)
@@ -34,10 +35,10 @@ _log = logging.getLogger(__name__)
 _LAYER = re.compile(r"(encoder|decoder)/layer_(\d+)/")
 _NOT_A_WEIGHT = re.compile(
     rf"(/(Adafactor|Adam)(_1)?|{store.AVERAGE})$|^(loss_scale/|Adam/|{store.PROGRESS})"
-    rf"|^({store.STEP}|{store.EXAMPLES_SEEN})$"
+    rf"|^({store.STEP}|{store.EXAMPLES_SEEN}|{store.LORA_SCALE})$|^checksums/|({LORA_A}|{LORA_B})$"
 )
 # A warm start may take only some of the weights.
-_MAY_DIFFER_AT_FIRST = ("num_encoder_layers", "num_decoder_layers", "model_name")
+_MAY_DIFFER_AT_FIRST = (*DEPTHS, "model_name")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,13 +46,14 @@ class InitialCheckpoint:
     """Where a model's first weights come from: a checkpoint, or a model of transformers."""
 
     tensors: Bundle | HubModel
+    # With `shrink`, the checkpoint's layers that a stack starts from.
+    kept_layers: Mapping[str, list[int]] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def open(cls, location: str) -> Self:
-        """Opens what --train_init_checkpoint names."""
+    def open(cls, location: str, flag: str = "--train_init_checkpoint") -> Self:
         if is_hub_model(location):
             return cls(HubModel(location))
-        return cls(Bundle(find_checkpoint(location, "--train_init_checkpoint")))
+        return cls(Bundle(find_checkpoint(location, flag)))
 
     @property
     def prefix(self) -> files.Path | None:
@@ -91,21 +93,61 @@ class InitialCheckpoint:
         specs = build_model(params, vocabulary.num_ids).weight_specs()
         _check_fit(self.tensors, values, bool(self.saved_params), params, specs, whole)
 
+    def is_published(self, params: Params) -> bool:
+        """Tells whether a model with these params starts as exactly one that is on the hub."""
+        is_same = all(self.saved_params.get(name) == getattr(params, name) for name in ARCHITECTURE)
+        return isinstance(self.tensors, HubModel) and self.tensors.is_on_the_hub and is_same
+
+    def shrunk(self, params: Params) -> Self:
+        """Chooses evenly spaced layers from the first to the last (Shleifer and Rush, 2020)."""
+        depths, kept = layer_counts(self.tensors.shapes), {}
+        for stack, name in zip(STACKS, DEPTHS, strict=True):
+            had, wanted = depths[name], getattr(params, name)
+            if wanted > had:
+                raise UserError(f"shrink cannot add layers. Set {name} to {had} or less.")
+            if wanted < had:
+                kept[stack] = [int(n + 0.5) for n in np.linspace(0, had - 1, wanted)]
+                chosen = ", ".join(map(str, kept[stack]))
+                _log.info("The %s starts from layers %s of the %d.", stack, chosen, had)
+        if not kept:
+            raise UserError(
+                f"shrink would do nothing, since {self.tensors} has as many layers as the model. "
+                f"Set num_decoder_layers below {depths['num_decoder_layers']}, or remove shrink."
+            )
+        return dataclasses.replace(self, kept_layers=kept)
+
+    @functools.cached_property
+    def _sources(self) -> dict[str, str]:
+        """Maps the model's name for each weight that the checkpoint offers to the checkpoint's."""
+        found = {}
+        for name in _weight_names(self.tensors):
+            layer = _LAYER.match(name)
+            if not (layer and (kept := self.kept_layers.get(layer[1]))):
+                found[name] = name
+            elif int(layer[2]) in kept:
+                found[f"{layer[1]}/layer_{kept.index(int(layer[2]))}/{name[layer.end() :]}"] = name
+        return found
+
     def weight(self, name: str, model: Model, rng: np.random.Generator) -> np.ndarray | None:
         """Returns the value that a warm start gives a weight, or None if it is left random."""
-
-        def read(name: str) -> np.ndarray:
-            return self.tensors.read(name).astype(np.float32, copy=False)
-
-        if name in self.tensors.shapes:
-            return _grown(read(name), model.weight_specs()[name].shape, rng)
+        if name in self._sources:
+            value = _merged(self.tensors, self._sources[name])
+            return _grown(value, model.weight_specs()[name].shape, rng)
         source = _derived(model).get(name)
-        if source and source.name in self.tensors.shapes:
-            return source.change(read(source.name), rng)
+        if source and source.name in self._sources:
+            return source.change(_merged(self.tensors, self._sources[source.name]), rng)
         return None
 
+    def check_frozen(self, frozen: Mapping[str, WeightSpec]) -> None:
+        for name in frozen.keys() & self._sources.keys():
+            if frozen[name].shape != self.tensors.shapes[self._sources[name]]:
+                raise UserError(
+                    f"add_tokens gives {name} new rows, which would stay random since it is "
+                    "frozen. Add the tokens in a run that trains it, and start from that run."
+                )
+
     def report_warm_start(self, model: Model) -> None:
-        wanted, offered = set(model.weight_specs()), _weight_names(self.tensors)
+        wanted, offered = set(model.weight_specs()), set(self._sources)
         counts = len(wanted & offered), len(wanted)
         _log.info("Warm start: loaded %d of %d weights from %s.", *counts, self.tensors)
         derived = {new for new, old in _derived(model).items() if old.name in offered} - offered
@@ -115,6 +157,8 @@ class InitialCheckpoint:
             _log.warning("Not in the checkpoint, so left random: %s.", _by_layer(random))
         if offered - wanted:
             _log.warning("Not in the model, so not loaded: %s.", _by_layer(offered - wanted))
+        if layer_counts(offered) - layer_counts(wanted):
+            _log.info("The first layers were taken. shrink=true would take evenly spaced ones.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -162,6 +206,15 @@ class ResumeState:
                 f"{self.bundle} cannot be resumed, as it lacks {missing[0]}. Pass it "
                 "as --train_init_checkpoint, with a new --model_dir."
             )
+
+    def has_base(self, checksum: np.ndarray) -> bool:
+        """Refuses other frozen weights than the run has stored, which they would replace."""
+        if self.differs(store.BASE_CHECKSUM, checksum):
+            raise UserError(f"{self.bundle} has other frozen weights. Set freeze as it was.")
+        return bool(self.bundle.frozen)
+
+    def differs(self, name: str, checksum: np.ndarray) -> bool:
+        return _integer(self.bundle, name, int(checksum)) != checksum
 
     def set_newer_aside(self, run: RunDirectory) -> None:
         """Renames newer checkpoints, which would otherwise push the coming ones out of rotation."""
@@ -232,7 +285,8 @@ def _verified(run: RunDirectory, prefix: files.Path) -> Bundle:
     with contextlib.suppress(DamagedCheckpoint):
         return Bundle(prefix).verified()
     # The engines' errors do not tell damage from a file that cannot be read just now.
-    for file in itertools.chain(*map(files.under, run.checkpoints.files_of(prefix.name))):
+    parts = [*run.checkpoints.files_of(prefix.name), *run.checkpoints.files_of(store.BASE)]
+    for file in itertools.chain(*map(files.under, parts)):
         with files.reported(f"read {file}", "Check its permissions."), file.open("rb") as stream:
             stream.read(1)
     return Bundle(prefix).verified()
@@ -273,7 +327,9 @@ class TrainedModel:
         model = build_model(params, vocabulary.num_ids)
         specs = model.weight_specs()
         _warn_of_other_inputs(params, run.saved_params() or initial.saved_params)
-        has_average = all(name + store.AVERAGE in bundle.shapes for name in specs)
+        frozen = bundle.frozen if isinstance(bundle, Bundle) else set()
+        trained = (specs.keys() - frozen) | {n for n in bundle.shapes if n.endswith(LORA_A)}
+        has_average = all(name + store.AVERAGE in bundle.shapes for name in trained)
         if averaged and not has_average:
             raise UserError(
                 f"{bundle} has no averaged weights. Remove --averaged, or train with "
@@ -281,7 +337,7 @@ class TrainedModel:
             )
         suffix = store.AVERAGE if has_average and averaged is not False else ""
         put = device.put if device else np.asarray
-        weights = {name: put(_weight(bundle, name + suffix)) for name in specs}
+        weights = {name: put(_weight(bundle, name, suffix)) for name in specs}
         step = step_in_name(initial.prefix) if initial.prefix else None
         if step is None:
             step = _integer(bundle, store.STEP)
@@ -317,10 +373,20 @@ def saved_params(run: RunDirectory) -> Params:
     return params
 
 
-def _weight(bundle: store.Checkpoint, name: str) -> np.ndarray:
+def _merged(checkpoint: store.Checkpoint, name: str, suffix: str = "") -> np.ndarray:
+    """Reads a weight, and adds LoRA's product to it. A frozen weight is its own average."""
+    stored = name + suffix if name + suffix in checkpoint.shapes else name
+    value = checkpoint.read(stored).astype(np.float32, copy=False)
+    if (pair := lora_names(name))[0] not in checkpoint.shapes:
+        return value
+    a, b = (checkpoint.read(each + suffix) for each in pair)
+    return np.asarray(value + float(checkpoint.read(store.LORA_SCALE)) * (a @ b))
+
+
+def _weight(bundle: store.Checkpoint, name: str, suffix: str) -> np.ndarray:
     if name not in bundle.shapes:
         raise UserError(f"{bundle} lacks the weight {name}. Use a whole PEGASUS checkpoint.")
-    value = bundle.read(name).astype(np.float32, copy=False)
+    value = _merged(bundle, name, suffix)
     if not np.isfinite(value).all():
         raise DamagedCheckpoint(
             f"The checkpoint {bundle} is damaged: {name} is not finite. Use an earlier one."
@@ -361,7 +427,7 @@ def _check_fit(
         wanted["model_name"] = made_as
     if whole:
         wanted.pop("add_tokens", None)  # The tokens agree, however they are spelled.
-        wanted |= _layer_counts(shapes)
+        wanted |= layer_counts(shapes)
     changes = {k: (getattr(params, k), v) for k, v in wanted.items() if v != getattr(params, k)}
     for name in sorted(specs.keys() & shapes.keys()):
         axes = specs[name].axes
@@ -396,7 +462,7 @@ def _by_layer(names: Iterable[str]) -> str:
     )
 
 
-def _layer_counts(names: Iterable[str]) -> dict[str, int]:
+def layer_counts(names: Iterable[str]) -> collections.Counter[str]:
     layers = {match.groups() for match in map(_LAYER.match, names) if match}
     return collections.Counter(f"num_{stack}_layers" for stack, _ in sorted(layers))
 

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from pegasus import files
 from pegasus.backend.device import remove_checkpoint_file
-from pegasus.checkpoints.store import CheckpointList
+from pegasus.checkpoints.store import BASE, CheckpointList
 from pegasus.errors import UserError
 from pegasus.params import saved
 from pegasus.params.schema import Params
@@ -33,6 +33,7 @@ _RECORD_TYPES = {
     "data": dict,
     "batch_size_since": list,
     "published": dict,
+    "base_is_published": bool,
 }
 _EVENTS = "events.out.tfevents.*"
 _ORBAX = r"model\.ckpt-\d+\.orbax(\.orbax-checkpoint-tmp.*|\.damaged|\.abandoned)?"
@@ -184,6 +185,7 @@ class RunDirectory:
                 for path in files.named(self.path, "*"):
                     if re.fullmatch(pattern, path.name) and not path.is_dir():
                         path.unlink()
+            self.checkpoints.delete_base()
             traces = files.named(self.path / "plugins/profile", "[0-9]*")
             for path in [*files.named(self.path / "starts", "[0-9]*"), *traces]:
                 files.remove(path)
@@ -212,7 +214,7 @@ class RunDirectory:
 
     def own_files(self) -> list[files.Path]:
         """Returns the files of the run that no output flag may replace."""
-        checkpoints = files.named(self.path, "model.ckpt*")
+        checkpoints = [*files.named(self.path, "model.ckpt*"), *files.named(self.path, f"{BASE}*")]
         return [*self._records(), *(file for part in checkpoints for file in files.under(part))]
 
     def writing(self) -> contextlib.AbstractContextManager[None]:

@@ -3,9 +3,11 @@
 import contextlib
 import dataclasses
 import importlib
+import itertools
 import re
 import textwrap
 import time
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol, Self
 
@@ -19,6 +21,12 @@ STEP = "global_step"
 EXAMPLES_SEEN = "examples_seen"
 PROGRESS = "progress/"  # The prefix of the names of the callbacks' counters.
 AVERAGE = "/ExponentialMovingAverage"  # The suffix of an averaged weight's name.
+LORA_SCALE = "lora_scale"
+# A run stores its frozen weights once, under this prefix.
+BASE = "base.ckpt"
+# The base holds the first, and each checkpoint that needs it holds the same number as the second.
+OWN_CHECKSUM, BASE_CHECKSUM = "checksums/own", "checksums/base"
+TEACHER_CHECKSUM = "checksums/teacher"
 
 
 class DamagedCheckpoint(UserError):
@@ -34,7 +42,7 @@ class Checkpoint(Protocol):
 
 
 class Bundle:
-    """A checkpoint of either engine. It reads one tensor at a time, to save memory."""
+    """A checkpoint of either engine, with its base. It reads a tensor at a time, to save memory."""
 
     def __init__(self, prefix: files.Path) -> None:
         self.prefix = prefix
@@ -50,11 +58,17 @@ class Bundle:
         with self._reading():
             self._reader: Checkpoint = store.Reader(prefix)
         self.shapes = self._reader.shapes
+        self._base = self._open_base() if BASE_CHECKSUM in self.shapes else None
+        self.frozen = self._base.shapes.keys() - {OWN_CHECKSUM} if self._base else set()
+        if self._base:
+            self.shapes = self.shapes | self._base.shapes
 
     def __str__(self) -> str:
         return str(self.prefix)
 
     def read(self, name: str) -> np.ndarray:
+        if name not in self._reader.shapes and self._base:
+            return self._base.read(name)
         with self._reading():
             return self._reader.read(name)
 
@@ -63,6 +77,18 @@ class Bundle:
         for name in self.shapes:
             self.read(name)
         return self
+
+    def _open_base(self) -> "Bundle":
+        with self._reading():
+            wanted = self._reader.read(BASE_CHECKSUM)
+        base = Bundle(prefix) if exists(prefix := self.prefix.parent / BASE) else None
+        if not (base and OWN_CHECKSUM in base.shapes and base.read(OWN_CHECKSUM) == wanted):
+            raise DamagedCheckpoint(
+                f"The checkpoint {self.prefix} holds only the weights that were trained, and "
+                f"{prefix} is {'of another run' if base else 'missing'}. Copy {BASE}.* from the "
+                "checkpoint's own run."
+            )
+        return base
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
@@ -78,6 +104,13 @@ class Bundle:
             f"The checkpoint {self.prefix} is damaged or incomplete ({cause}). Copy all of "
             f"{self.prefix.name}.* again, or use an earlier checkpoint."
         )
+
+
+def checksum(values: Iterable[np.ndarray]) -> np.ndarray:
+    total = 0
+    for value in values:
+        total = zlib.crc32(np.ascontiguousarray(value).data, total)
+    return np.array(total, np.int64)
 
 
 def commit_file(prefix: files.Path) -> files.Path:
@@ -167,6 +200,14 @@ class CheckpointList:
             self._write(name, [other for other in listed if other in staying])
         return self.at(step)
 
+    def add_base(self, write: Callable[[files.Path], None]) -> None:
+        """Writes the frozen weights, before any checkpoint needs them."""
+        self.delete_base()  # A start that was killed may have left the other engine's.
+        write(self.directory / BASE)
+
+    def delete_base(self) -> None:
+        self._delete(BASE)
+
     def release(self, step: int) -> None:
         """Takes a checkpoint off the list, so that rotation never deletes it."""
         if newest := self.newest():
@@ -189,8 +230,9 @@ class CheckpointList:
 
     def sweep(self) -> None:
         """Deletes what was being written or deleted when a trainer died."""
-        for pattern in ("model.ckpt-*.tempstate*", "model.ckpt-*.orbax-checkpoint-tmp*"):
-            for file in files.named(self.directory, pattern):
+        endings = (".tempstate*", ".orbax-checkpoint-tmp*")
+        for start, ending in itertools.product(("model.ckpt-*", f"{BASE}*"), endings):
+            for file in files.named(self.directory, start + ending):
                 files.remove(file)
         for name in self._listed(_KEPT, _WRITING):
             if not self._exists(name):

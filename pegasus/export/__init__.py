@@ -33,6 +33,7 @@ class _Format(NamedTuple):
 _CTRANSLATE2 = _Format("ctranslate2", "ctranslate2", "ctranslate2")
 _FORMATS = {
     "huggingface": _Format("huggingface", "safetensors", "hub"),
+    "peft": _Format("peft", "safetensors", "hub"),
     "saved_model": _Format("saved_model", "tensorflow_text", "saved-model"),
     "ctranslate2": _CTRANSLATE2,
     "ctranslate2_int8": _CTRANSLATE2,

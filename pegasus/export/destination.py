@@ -21,7 +21,7 @@ from pegasus.params.schema import ARCHITECTURE, Params
 _log = logging.getLogger(__name__)
 
 # What loaders look for first.
-_ENTRY_FILES = ("config.json", "saved_model.pb")
+_ENTRY_FILES = ("adapter_config.json", "config.json", "saved_model.pb")
 _UPLOAD_BYTES = 2**26  # gcsfs makes a request of each write.
 
 

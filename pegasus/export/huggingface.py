@@ -19,7 +19,6 @@ check = consumers.check
 def write(trained: TrainedModel, directory: pathlib.Path, name: str) -> None:
     params, vocabulary = trained.params, trained.vocabulary
     converter = architectures.CONVERTERS[params.model_name]
-    consumers.warn_of_the_search(params)
 
     def theirs(name: str) -> np.ndarray:
         value = np.asarray(trained.weights[name])
@@ -28,18 +27,29 @@ def write(trained: TrainedModel, directory: pathlib.Path, name: str) -> None:
     tensors = converter.exported(
         params, {new: theirs(old) for old, new in converter.names(params).items()}
     )
-    try:
-        safetensors.numpy.save_file(tensors, directory / SAFETENSORS, {"format": "pt"})
-    except safetensors.SafetensorError as error:
-        number = re.search(r"os error (\d+)", str(error))
-        raise OSError(int(number[1]) if number else errno.EIO, str(error)) from error
-
+    save_tensors(tensors, directory / SAFETENSORS)
     ids = generation.special_settings(params)
     task = {"summarization": {"prefix": consumers.prefix(params, vocabulary)}}
     config = converter.config(params, vocabulary.num_ids) | ids
     config.pop("forced_bos_token_id", None)  # transformers would refuse to save it there.
     config |= {"is_encoder_decoder": True, "task_specific_params": task}
     consumers.write_json(directory / CONFIG, config)
+    write_text_settings(trained, directory)
+
+
+def save_tensors(tensors: dict[str, np.ndarray], path: pathlib.Path) -> None:
+    try:
+        safetensors.numpy.save_file(tensors, path, {"format": "pt"})
+    except safetensors.SafetensorError as error:
+        number = re.search(r"os error (\d+)", str(error))
+        raise OSError(int(number[1]) if number else errno.EIO, str(error)) from error
+
+
+def write_text_settings(trained: TrainedModel, directory: pathlib.Path) -> None:
+    """Writes the tokenizer and the settings of `generate`."""
+    params, vocabulary = trained.params, trained.vocabulary
+    consumers.warn_of_the_search(params)
+    ids = generation.special_settings(params)
     decoding = generation.to_settings(params, vocabulary.eos_id)
     consumers.write_json(directory / generation.FILE, ids | decoding)
     consumers.write_tokenizer(params, vocabulary, directory)

@@ -49,6 +49,11 @@ def build_model(params: Params, num_ids: int) -> Model:
     return model
 
 
+def is_built_in(model: object) -> bool:
+    """A user's subclass is not, since it may use a weight in ways that we do not know."""
+    return type(model) in dict(_BUILT_IN)
+
+
 def for_device(model: Model, params: Params, device: Device, *, training: bool = False) -> Model:
     """Refuses a model that the device's engine cannot run, and chooses its attention."""
     engines = extensions.MODELS.find(params.model_name).engines

@@ -16,6 +16,7 @@ from pegasus.models import attention, layers
 from pegasus.models.attention import Mask
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Cache, Rows, Weights, WeightSpec
+from pegasus.models.trainable import KERNEL, LORA_A, LORA_B
 from pegasus.params.schema import ARCHITECTURE, Params, reads
 
 # Each is looked up when it is called, since only then is the engine known.
@@ -31,7 +32,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 class Sublayers:
     """The sublayers of one stack. They take the residual stream, and return its next value.
 
-    A bias or a gate is used if the weights hold one.
+    A bias, a gate or LoRA's matrices are used if the weights hold them.
     """
 
     weights: Weights
@@ -98,8 +99,13 @@ class Sublayers:
         return self.norm(x_NxD, scope) if self.post_norm else x_NxD
 
     def _dense(self, x_NxI: Tensor, scope: str) -> Tensor:
-        kernel_IxO = ops.cast(self.weights[f"{scope}/kernel"], self.dtype)
-        y_NxO = ops.dense(ops.cast(x_NxI, self.dtype), kernel_IxO)
+        def times(x: Tensor, matrix: str) -> Tensor:
+            return ops.dense(x, ops.cast(self.weights[scope + matrix], self.dtype))
+
+        x_NxI = ops.cast(x_NxI, self.dtype)
+        y_NxO = times(x_NxI, KERNEL)
+        if scope + LORA_A in self.weights:
+            y_NxO += times(times(x_NxI, LORA_A), LORA_B)
         bias = self.weights.get(f"{scope}/bias")
         return y_NxO if bias is None else ops.bias_add(y_NxO, ops.cast(bias, self.dtype))
 

@@ -129,6 +129,7 @@ class Converter(Protocol):
 
     # Each model_type of transformers' that it reads, with the values that a config may leave out.
     DEFAULTS: dict[str, dict[str, Any]]
+    MODULE_PREFIX: str  # What their class with a head puts before each of the `names`.
 
     def architecture(self, config: Mapping[str, Any], tensors: Tensors) -> dict[str, Value]:
         """Returns the params that compute what transformers does with these files."""

@@ -1,7 +1,8 @@
 """The training objective."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
+from typing import NamedTuple
 
 from pegasus.backend import ops
 from pegasus.backend.ops import Tensor
@@ -9,6 +10,22 @@ from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Model, Rows, Weights
 
 _MOST_LOGITS = 2**26  # At a time: 256 MiB.
+
+
+class Teacher(NamedTuple):
+    """A model whose distribution is to be learned too (Hinton et al., 2015)."""
+
+    model: Model
+    weights: Weights
+    weight: float
+    temperature: float
+
+    def divergence(self, logits_NxV: Tensor, states: Tensor) -> Tensor:
+        """Returns each token's weighted KL divergence. `states` are the teacher's own."""
+        its_NxV = ops.log_softmax(self.model.logits(self.weights, states) / self.temperature)
+        gaps_NxV = its_NxV - ops.log_softmax(logits_NxV / self.temperature)
+        # The square keeps the gradient's size from falling as the temperature rises.
+        return self.weight * self.temperature**2 * ops.sum(ops.exp(its_NxV) * gaps_NxV, 1)
 
 
 def pieces_for(target_slots: int, num_ids: int) -> int:
@@ -25,30 +42,48 @@ def summed_loss(
     dropout: Dropout,
     pieces: int = 1,
     scale: Tensor | float = 1.0,
+    frozen: Container[str] = (),
+    teacher: Teacher | None = None,
 ) -> Tensor:
     """Returns `scale` times the label-smoothed cross-entropy, summed over the real target tokens.
 
     With several `pieces`, each one's logits are made, differentiated and dropped before the next's.
     """
-    memory = model.encode(weights, inputs, dropout)
-    states = model.decode(weights, memory, inputs, targets, dropout)
 
-    def of_piece(weights_and_states: tuple[Weights, Tensor], ids: Tensor, real: Tensor) -> Tensor:
-        losses = cross_entropy(model.logits(*weights_and_states), ids, smoothing)
+    def final_states(model: Model, weights: Weights, dropout: Dropout) -> Tensor:
+        memory = model.encode(weights, inputs, dropout)
+        return model.decode(weights, memory, inputs, targets, dropout)
+
+    states = final_states(model, weights, dropout)
+    of_teacher = final_states(teacher.model, teacher.weights, Dropout()) if teacher else None
+    teachers = [piece for piece, *_ in split(of_teacher, targets, pieces)]
+    fixed = {name: weight for name, weight in weights.items() if name in frozen}
+
+    def of_piece(
+        taught: Tensor, ids: Tensor, real: Tensor, varied: tuple[Weights, Tensor]
+    ) -> Tensor:
+        own, states = varied
+        logits = model.logits({**fixed, **own}, states)
+        losses = cross_entropy(logits, ids, smoothing)
+        if teacher:
+            losses += teacher.divergence(logits, taught)
         return scale * ops.sum(losses * real)
 
     if pieces == 1:
         _, ids, real = next(split(states, targets, 1))
-        return of_piece((weights, states), ids, real)
-    names = model.logits_weights()
+        return of_piece(of_teacher, ids, real, (weights, states))
+    names = [name for name in model.logits_weights() if name not in fixed]
 
     @ops.custom_gradient
     def in_pieces(states: Tensor, *own: Tensor) -> tuple[Tensor, Callable[..., object]]:
-        loss, of_states, of_own = 0.0, [], [ops.zeros_like(weight) for weight in own]
-        for piece, ids, real in split(states, targets, pieces):
+        loss, of_own = 0.0, [ops.zeros_like(weight) for weight in own]
+        of_states: list[Tensor] = []
+        for (piece, *rest), taught in zip(split(states, targets, pieces), teachers, strict=True):
+            earlier = of_own or of_states
+            taught = ops.after(earlier, taught) if teacher else None
             part, (more, of_piece_states) = ops.value_and_gradient(
-                functools.partial(of_piece, ids=ids, real=real),
-                (dict(zip(names, own, strict=True)), ops.after(of_own, piece)),
+                functools.partial(of_piece, taught, *rest),
+                (dict(zip(names, own, strict=True)), ops.after(earlier, piece)),
             )
             of_states.append(of_piece_states)
             loss, of_own = loss + part, [a + more[n] for n, a in zip(names, of_own, strict=True)]
@@ -58,7 +93,7 @@ def summed_loss(
     return in_pieces(states, *(weights[name] for name in names))
 
 
-def split(states: Tensor, targets: Rows, pieces: int) -> Iterator[tuple[Tensor, ...]]:
+def split(states: Tensor | None, targets: Rows, pieces: int) -> Iterator[tuple[Tensor, ...]]:
     """Yields the states, ids and 0-or-1 realness of each piece."""
     ids_N, real_N = ops.reshape(targets.ids, [-1]), ops.reshape(targets.segments, [-1]) > 0
     whole = states, ids_N, ops.cast(real_N, "float32")
@@ -67,7 +102,7 @@ def split(states: Tensor, targets: Rows, pieces: int) -> Iterator[tuple[Tensor, 
         return
     size = -(-ops.size(ids_N) // pieces)
     for number in range(pieces):
-        yield tuple(x[number * size : (number + 1) * size] for x in whole)
+        yield tuple(x if x is None else x[number * size : (number + 1) * size] for x in whole)
 
 
 def cross_entropy(logits_NxV: Tensor, ids_N: Tensor, smoothing: float) -> Tensor:

@@ -9,7 +9,15 @@ from pegasus import redaction
 from pegasus.errors import UserError
 from pegasus.params import fields, overrides
 from pegasus.params.extensions import DATASETS
-from pegasus.params.schema import ARCHITECTURE, EXTENDS, INPUT_FORM, Params, PretrainParams, reads
+from pegasus.params.schema import (
+    ARCHITECTURE,
+    DEPTHS,
+    EXTENDS,
+    INPUT_FORM,
+    Params,
+    PretrainParams,
+    reads,
+)
 
 # The fine_tune preset's rate ruins a BART in one step, since its norms follow the sums.
 _FINE_TUNE_RATE, _BART_RATE = 1e-3, 3e-5
@@ -59,12 +67,14 @@ def differences(params: Params, saved: Mapping[str, Any]) -> dict[str, tuple[Any
 
 
 def extended(saved: Mapping[str, Any], params: Params) -> dict[str, Any]:
-    """Returns a checkpoint's params with what a warm start may add: tokens, or a model's parts."""
+    """Returns a checkpoint's params with what a warm start may change: tokens, parts or depth."""
     values = dict(saved)
     old, new = saved.get("model_name", Params.model_name), params.model_name
     if EXTENDS.get(new) == old:
         differing = (name for name in ARCHITECTURE if reads(old, name) != reads(new, name))
         values |= {name: getattr(params, name) for name in ("model_name", *differing)}
+    if params.shrink:
+        values |= {name: getattr(params, name) for name in DEPTHS if name in params.assigned}
     had = restored({"add_tokens": saved.get("add_tokens", "")}).added_tokens
     if params.added_tokens[: len(had)] == had:
         values["add_tokens"] = params.add_tokens
@@ -79,6 +89,8 @@ def adopted(params: Params, saved: Mapping[str, Any], owner: str) -> Params:
         theirs, is_meant = saved.get(name, default), name in params.assigned
         if name in ARCHITECTURE and is_meant and given != theirs:
             more = " To add more, list them after those." * (name == "add_tokens")
+            if name in DEPTHS and given < theirs:
+                more = " To start from some of its layers, set shrink=true."
             raise UserError(
                 f"{owner} has {name}={overrides.spell(theirs)}, not {overrides.spell(given)}. "
                 f"Remove {name} from the overrides or the config.{more}"
@@ -86,7 +98,8 @@ def adopted(params: Params, saved: Mapping[str, Any], owner: str) -> Params:
         if name in ARCHITECTURE or (given == default and not is_meant):
             setattr(result, name, theirs)
     is_presets = "learning_rate" not in params.assigned and not params.adafactor_relative_rate
-    if result.model_name == "bart" and is_presets and params.learning_rate == _FINE_TUNE_RATE:
+    is_ruinous = params.learning_rate == _FINE_TUNE_RATE and not params.lora_rank
+    if result.model_name == "bart" and is_presets and is_ruinous:
         result.learning_rate = _BART_RATE
     result.forget_assignments(but=params.assigned)
     result.validate()

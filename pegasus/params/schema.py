@@ -20,11 +20,17 @@ BUILT_IN_MODELS = frozenset({"transformer", "t5", "bart", "pegasus_x"})
 EXTENDS = {"pegasus_x": "transformer"}
 # They change no weight's shape, but a model does badly on inputs unlike those it was trained on.
 INPUT_FORM = ("encoder_type", "input_prefix", "length_bucket_size", "add_task_id")
+DEPTHS = ("num_encoder_layers", "num_decoder_layers")
 _ANY = 10**18  # The limit of a count that costs nothing, and that may stand for "no end".
 _ASSIGNED = "_assigned"
 _OPTIMIZERS_OWN = {
     "adamw": ("adam_beta1", "adam_beta2", "adam_epsilon"),
     "adafactor": ("adafactor_relative_rate",),
+}
+# Params that do nothing without another.
+_NEEDS = {
+    **dict.fromkeys(("lora_alpha", "lora_targets"), "lora_rank"),
+    **dict.fromkeys(("teacher_weight", "teacher_temperature"), "teacher"),
 }
 _PUBLIC_SOURCE = re.compile(r"synthetic:|tfds(_transformed)?:[^-]+-")
 
@@ -254,7 +260,7 @@ class Params:
         "training", "adafactor", "The optimizer.", choices=("adafactor", "adamw")
     )
     adafactor_relative_rate: bool = param(
-        "training", True, "Adafactor's steps are in proportion to each weight's size."
+        "training", True, "Adafactor's steps are in proportion to each weight's size, but LoRA's."
     )
     adam_beta1: float = param(
         "training", 0.9, "AdamW's decay of the gradient's mean.", at_least=0, below=1
@@ -293,6 +299,34 @@ class Params:
         "Decides the first weights, the order of the data, dropout and sampling.",
         at_least=0,
         below=2**31,
+    )
+
+    freeze: str = param(
+        "training",
+        "",
+        "Weights that stay fixed, with spaces between: embeddings, encoder, or patterns of names.",
+    )
+    lora_rank: int = param(
+        "training", 0, "Above 0, only LoRA matrices of this rank train.", at_least=0, limit=2**12
+    )
+    lora_alpha: float = param(
+        "training", 32.0, "LoRA's product is multiplied by this over lora_rank.", above=0
+    )
+    lora_targets: str = param(
+        "training", "", "The dense layers that get LoRA, as in q_proj v_proj. If empty: all."
+    )
+    shrink: bool = param(
+        "training",
+        False,
+        "Start from evenly spaced layers of a deeper --train_init_checkpoint.",
+        free=True,
+    )
+    teacher: str = param("training", "", "A run, a checkpoint or hf:NAME to distil from.")
+    teacher_weight: float = param(
+        "training", 1.0, "Weight in the loss of the divergence from the teacher.", above=0
+    )
+    teacher_temperature: float = param(
+        "training", 2.0, "Divides both models' logits in that divergence.", above=0
     )
 
     micro_batch_size: int = param(
@@ -562,6 +596,10 @@ class Params:
                     raise UserError(
                         f"{name} would do nothing. Set optimizer_name={optimizer}, or remove it."
                     )
+        for name, needed in _NEEDS.items():
+            is_set = name in self.assigned and getattr(self, name) != self.field(name).default
+            if is_set and not getattr(self, needed):
+                raise UserError(f"{name} would do nothing. Set {needed}, or remove it.")
         try:
             b"text".decode(self.text_encoding or "ascii", "replace")
         except (LookupError, ValueError):

@@ -64,6 +64,14 @@ NAMES: dict[str, dict[str, tuple[str, str]]] = {
         "save_total_limit": ("--keep_checkpoint_max", ""),
         "report_to": ("--callbacks", "TensorBoard's events are always written."),
     },
+    "PEFT and distillation": {
+        "r": ("lora_rank", ""),
+        "lora_r": ("lora_rank", ""),
+        "target_modules": ("lora_targets", "The names are ours, as in q_proj v_proj."),
+        "lora_dropout": ("", "LoRA has no dropout of its own. The model's applies."),
+        "freeze_encoder": ("freeze", "Write freeze=encoder."),
+        "freeze_embeds": ("freeze", "Write freeze=embeddings."),
+    },
     "Evaluation": {
         "eval_steps": ("--eval_every_steps", ""),
         "eval_strategy": ("--eval_every_steps", "eval_every_ratio takes a share of the run."),

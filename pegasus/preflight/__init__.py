@@ -87,15 +87,18 @@ class Check:
     step: str  # training or decoding.
     num_ids: int
     modules: Sequence[str] = ()  # The user's, imported here already.
+    teacher: Params | None = None
 
     def verdict(self, params: Params) -> Verdict:
         training = self.step == "training"
         # A user's modules may need packages that the toolchain lacks, so only a model gets them.
-        modules = list(self.modules) if extensions.MODELS.is_a_users(params.model_name) else []
+        models = [each.model_name for each in (params, self.teacher) if each]
+        modules = list(self.modules) if any(map(extensions.MODELS.is_a_users, models)) else []
         with tempfile.NamedTemporaryFile() as hlo:
             request = {
                 "step": self.step,
                 "params": params.values(),
+                "teacher": self.teacher and self.teacher.values(),
                 "modules": modules,
                 "num_ids": self.num_ids,
                 "num_shards": self.num_shards,
@@ -115,7 +118,7 @@ class Check:
 
     def remedy(self, params: Params, verdict: Verdict) -> tuple[dict[str, Value], Verdict] | None:
         """Returns changes that have been compiled and seen to fit."""
-        weight_bytes = verdict.parameters * (8 if self.step == "training" else 4)
+        weight_bytes = verdict.parameters * self._bytes_a_weight(params, trained=8)
         if weight_bytes >= self.tpu.room_bytes:
             return None
         for changes in self._candidates(params, verdict):
@@ -125,9 +128,15 @@ class Check:
                 return changes, tried
         return None
 
+    def _bytes_a_weight(self, params: Params, trained: int) -> int:
+        """A lower bound. A frozen weight has no gradient, and may be held in bfloat16."""
+        if self.step != "training":
+            return 4
+        return 2 if params.freeze or params.lora_rank else trained
+
     def _candidates(self, params: Params, verdict: Verdict) -> Iterator[dict[str, Value]]:
         """Yields settings to try. Smaller micro-batches come first, as they change no result."""
-        fixed = verdict.parameters * (_FIXED_BYTES_A_WEIGHT if self.step == "training" else 4)
+        fixed = verdict.parameters * self._bytes_a_weight(params, _FIXED_BYTES_A_WEIGHT)
         share = max(self.tpu.room_bytes - fixed, 0) / max(verdict.peak_bytes - fixed, 1)
         most = min(int(params.examples_at_once * share), params.examples_at_once // 2)
         # Each try takes minutes, so they start from an estimate and fall fast.

@@ -1,7 +1,6 @@
 """Runs in the toolchain: turns the trainer's own step into HLO, with TensorFlow's TPU kernels."""
 
 import json
-import math
 import pathlib
 import sys
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from pegasus.data.packing import FixedLayout
 from pegasus.inference.search import Search
 from pegasus.models.architectures import build_model
 from pegasus.models.interface import Model, weight_signature
+from pegasus.models.trainable import count
 from pegasus.params import extensions, saved
 from pegasus.params.schema import Params
 from pegasus.training.step import Replica, Step
@@ -22,10 +22,17 @@ from pegasus.training.step import Replica, Step
 Program = tuple[Callable[..., Any], list[Any], int]
 
 
-def training(model: Model, params: Params, num_shards: int, devices: int, compiled: int) -> Program:
+def training(
+    model: Model,
+    params: Params,
+    num_shards: int,
+    devices: int,
+    compiled: int,
+    teacher: Model | None = None,
+) -> Program:
     """Returns the training step, in the largest shape that a run with these params can have."""
     layout = FixedLayout(params.examples_at_once, params.input_width, params.max_target_len)
-    step = Step(model, params, params.batch_size * num_shards)
+    step = Step(model, params, params.batch_size * num_shards, teacher)
     replica = Replica(step, layout, devices)
 
     def all_reduce(tensor: tf.Tensor) -> tf.Tensor:
@@ -35,7 +42,8 @@ def training(model: Model, params: Params, num_shards: int, devices: int, compil
     def take_step(*arguments: Any) -> Any:
         state, share, scalars = arguments
         totals = tf.nest.map_structure(all_reduce, replica.accumulate(state, share, scalars))
-        return replica.update(state, totals, scalars)
+        changed, figures = replica.update(state, totals, scalars)
+        return {**state, **changed}, figures
 
     return (
         take_step,
@@ -57,8 +65,10 @@ def main() -> None:
     params = saved.restored(request["params"])
     model = build_model(params, request["num_ids"])
     if request["step"] == "training":
-        sizes = (request[name] for name in ("num_shards", "devices", "compiled_devices"))
-        function, specs, donated = training(model, params, *sizes)
+        teacher = request.get("teacher")
+        teacher = teacher and build_model(saved.restored(teacher), request["num_ids"])
+        sizes = request["num_shards"], request["devices"], request["compiled_devices"]
+        function, specs, donated = training(model, params, *sizes, teacher)
     else:
         function, specs, donated = decoding(model, params)
     specs = tensor_specs(specs)
@@ -69,7 +79,7 @@ def main() -> None:
 
     lowered = flat.experimental_get_compiler_ir(*tf.nest.flatten(specs))
     pathlib.Path(request["hlo"]).write_bytes(lowered(stage="hlo_serialized", platform_name="TPU"))
-    size = sum(math.prod(spec.shape) for spec in model.weight_specs().values())
+    size = count(model.weight_specs().values())
     print(json.dumps({"parameters": size, "donated": donated}))
 
 

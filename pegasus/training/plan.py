@@ -26,6 +26,7 @@ _log = logging.getLogger(__name__)
 _WARM_START_WARMUP_STEPS = 10_000
 # AdamW's rate is absolute, and the presets' rates are meant for Adafactor.
 _HIGH_ADAMW_RATE = 3e-3
+_TRAINABLE_PARAMS = ("lora_rank", "lora_alpha", "lora_targets", "freeze")
 _DATA_PARAMS = {
     *("train_pattern", "input_field", "input_template", "target_field", "target_lists"),
     *("text_encoding", "dev_share", "dev_group_field"),
@@ -46,6 +47,7 @@ class RunPlan:
     data: dict[str, Any]  # The size and fingerprint of the training data.
     earlier: dict[str, Any]  # The run.json of the run that is resumed, or {}.
     published: dict[str, Any] | None  # The hub model that the run descends from.
+    base_is_published: bool  # LoRA is added to that model, just as it is on the hub.
 
     @classmethod
     def make(
@@ -66,6 +68,7 @@ class RunPlan:
         planned_steps = params.train_steps or int(of_epochs) or max(ends, default=0)
         if not planned_steps:
             raise UserError("The run has no length. Set train_steps or num_epochs.")
+        is_published = earlier.get("base_is_published", initial and initial.is_published(params))
         return cls(
             params,
             first_step=resume.step if resume else 0,
@@ -77,6 +80,7 @@ class RunPlan:
             data=_describe_data(params, source),
             earlier=earlier,
             published=facts.get("published"),
+            base_is_published=bool(params.lora_rank and is_published),
         )
 
     @property
@@ -104,6 +108,7 @@ class RunPlan:
             "warmup_steps": self.warmup_steps,
             "data": self.data,
             **({} if self.published is None else {"published": self.published}),
+            **({"base_is_published": True} if self.base_is_published else {}),
         }
 
     def warn_of_rates(self) -> None:
@@ -167,6 +172,12 @@ def check_resume(plan: RunPlan, options: RunOptions, run: RunDirectory) -> None:
         raise UserError(
             f"{run.path} has no state for {plan.params.optimizer_name}. Set "
             f"optimizer_name={changes['optimizer_name'][1]}, or pass the run as "
+            "--train_init_checkpoint, with a new --model_dir."
+        )
+    for name in filter(changes.__contains__, _TRAINABLE_PARAMS):
+        raise UserError(
+            f"{run.path} was trained with {name}={overrides.spell(changes[name][1])}, which "
+            "decides what its checkpoints hold. Set it back, or pass the run as "
             "--train_init_checkpoint, with a new --model_dir."
         )
     shares = plan.params.held_out_share, saved.restored(earlier["params"]).held_out_share

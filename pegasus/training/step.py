@@ -7,11 +7,14 @@ result.
 """
 
 import dataclasses
+import functools
+import itertools
 import math
 import zlib
 from collections.abc import Mapping
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from pegasus import optim
@@ -24,10 +27,14 @@ from pegasus.checkpoints.loading import InitialCheckpoint, ResumeState
 from pegasus.checkpoints.store import AVERAGE
 from pegasus.data.packing import FixedLayout, Layout
 from pegasus.models import dropout, loss
+from pegasus.models.architectures import is_built_in
 from pegasus.models.dropout import Dropout
-from pegasus.models.interface import Model, Rows, Weights, weight_signature
+from pegasus.models.interface import Model, Rows, Weights
+from pegasus.models.trainable import KERNEL, TrainableSet, lora_names
 from pegasus.optim import Adafactor, AdamW
 from pegasus.params.schema import Params
+
+_TEACHER = "teacher/"  # The prefix of its weights' names in the state.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,17 +42,27 @@ class Step:
     model: Model
     params: Params
     global_batch_size: int
+    teacher: Model | None = None
+
+    @functools.cached_property
+    def trainable(self) -> TrainableSet:
+        return TrainableSet.choose(self.model.weight_specs(), self.params)
+
+    @property
+    def lora_scale(self) -> float:
+        return self.params.lora_alpha / self.params.lora_rank
 
     @property
     def _optimizer(self) -> Adafactor | AdamW:
         params = self.params
         if params.optimizer_name == "adamw":
             return AdamW(params.adam_beta1, params.adam_beta2, params.adam_epsilon)
-        return Adafactor(params.adafactor_relative_rate)
+        # Half of LoRA's matrices start as zeros, which relative steps would hardly move.
+        return Adafactor(params.adafactor_relative_rate and not params.lora_rank)
 
     def state_shapes(self) -> dict[str, tuple[int, ...]]:
         """Returns the shape of all that `update` changes, under its name in a checkpoint."""
-        weights = {name: spec.shape for name, spec in self.model.weight_specs().items()}
+        weights = {name: spec.shape for name, spec in self.trainable.trained.items()}
         shapes = weights | self._optimizer.slot_shapes(weights)
         if self.params.weight_averaging_decay:
             shapes |= {name + AVERAGE: shape for name, shape in weights.items()}
@@ -53,13 +70,36 @@ class Step:
             optim.INITIAL_LOSS_SCALE if self.params.use_float16 else (), ()
         )
 
+    def fixed_specs(self) -> dict[str, Spec]:
+        """Describes the rest of the state: the frozen weights, and the teacher's."""
+
+        def described(model: Model, name: str, shape: tuple[int, ...]) -> Spec:
+            # Each product would round such a kernel anyway, so this changes no result.
+            is_rounded = self.params.use_bfloat16 and name.endswith(KERNEL) and is_built_in(model)
+            return Spec(shape, "bfloat16" if is_rounded else "float32")
+
+        frozen = self.trainable.frozen.items()
+        specs = {name: described(self.model, name, spec.shape) for name, spec in frozen}
+        if teacher := self.teacher:
+            for name, spec in teacher.weight_specs().items():
+                specs[_TEACHER + name] = described(teacher, name, spec.shape)
+        return specs
+
     def gradients(
         self, state: State, inputs: Rows, targets: Rows, key: Tensor, loss_pieces: int = 1
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Returns one micro-batch's summed loss, and its gradients times the loss scale."""
         params, scale = self.params, state.get(optim.LOSS_SCALE, 1.0)
-        model = self.model.for_training(ops.as_dtype(params.compute_type), params.remat)
-        weights = {name: state[name] for name in model.weight_specs()}
+        dtype, teacher = ops.as_dtype(params.compute_type), None
+        model = self.model.for_training(dtype, params.remat)
+        frozen = {name: state[name] for name in self.trainable.frozen}
+        if self.teacher:
+            teacher = loss.Teacher(
+                self.teacher.for_training(dtype, False),
+                {name: state[_TEACHER + name] for name in self.teacher.weight_specs()},
+                params.teacher_weight,
+                params.teacher_temperature,
+            )
         # A bound on the examples here that comes from shapes alone, as XLA needs.
         slots = ops.size(targets.ids)
         most_examples = (min if isinstance(slots, int) else ops.minimum)(
@@ -67,13 +107,33 @@ class Step:
         )
         dropout = Dropout(params.dropout, key, most_examples, params.attention_dropout_rate)
 
-        def scaled_loss(weights: Weights) -> Tensor:
+        def scaled_loss(trained: Weights) -> Tensor:
+            weights, smoothing = self._with_lora({**frozen, **trained}), params.label_smoothing
             return loss.summed_loss(
-                model, weights, inputs, targets, params.label_smoothing, dropout, loss_pieces, scale
+                model,
+                weights,
+                inputs,
+                targets,
+                smoothing,
+                dropout,
+                loss_pieces,
+                scale,
+                frozen,
+                teacher,
             )
 
-        scaled, gradients = ops.value_and_gradient(scaled_loss, weights)
+        trained = {name: state[name] for name in self.trainable.trained}
+        scaled, gradients = ops.value_and_gradient(scaled_loss, trained)
         return scaled / scale, gradients
+
+    def _with_lora(self, weights: dict[str, Tensor]) -> Weights:
+        """A built-in model applies the matrices in turn, which spares their product's gradient."""
+        for kernel in self.trainable.kernels_with_lora:
+            a, b = lora_names(kernel)
+            weights[b] = weights[b] * self.lora_scale
+            if not is_built_in(self.model):
+                weights[kernel] = weights[kernel] + ops.matmul(weights.pop(a), weights.pop(b))
+        return weights
 
     def update(
         self,
@@ -84,7 +144,7 @@ class Step:
         step: Tensor,
         learning_rate: Tensor,
     ) -> tuple[dict[str, Tensor], Tensor]:
-        """Returns the state that follows a whole step, and the norm of its gradient.
+        """Returns what a whole step changes of the state, and the norm of its gradient.
 
         If the loss or the norm is not finite, the norm is NaN and the weights stay as they were.
         """
@@ -117,10 +177,12 @@ class Replica:
         self._fixed = layout if isinstance(layout, FixedLayout) else None
         num_ids, params = step.model.num_ids, step.params
         self._loss_pieces = loss.pieces_for(
-            layout.most_target_slots(params.max_target_len), num_ids
+            layout.most_target_slots(params.max_target_len), num_ids * (2 if step.teacher else 1)
         )
         self.state_spec = {name: Spec(shape) for name, shape in step.state_shapes().items()}
-        self.totals_spec: Totals = Spec((2,)), weight_signature(step.model)
+        trained = {name: self.state_spec[name] for name in step.trainable.trained}
+        self.totals_spec: Totals = Spec((2,)), trained
+        self.state_spec |= step.fixed_specs()
         count = size = None
         if fixed := self._fixed:
             # Enough for a step in which no two examples share a row.
@@ -138,7 +200,7 @@ class Replica:
             new_loss, new = self._step.gradients(state, inputs, targets, key, self._loss_pieces)
             return index + 1, total + new_loss, {name: gradients[name] + new[name] for name in new}
 
-        zeros = {name: ops.zeros_like(state[name]) for name in self._step.model.weight_specs()}
+        zeros = {name: ops.zeros_like(state[name]) for name in self._step.trainable.trained}
         _, total, gradients = ops.while_loop(
             lambda index, *_: index < share.count, add, (0, 0.0, zeros), self._at_once
         )
@@ -168,7 +230,7 @@ class Replica:
 
 
 class TrainState:
-    """Everything that training changes, and that a checkpoint therefore holds."""
+    """Everything that training changes, and the frozen weights and the teacher's beside it."""
 
     def __init__(
         self,
@@ -176,12 +238,14 @@ class TrainState:
         device: Device,
         initial: InitialCheckpoint | None = None,
         resume: ResumeState | None = None,
+        teacher: Weights | None = None,
     ) -> None:
-        specs, shapes = step.model.weight_specs(), step.state_shapes()
+        trained, frozen = step.trainable.trained, step.trainable.frozen
+        specs, shapes = trained | frozen, step.state_shapes()
         if resume:
             # A resume may turn averaging or float16 on, which adds state that was not saved.
             optional = {*optim.INITIAL_LOSS_SCALE, *(name + store.AVERAGE for name in specs)}
-            resume.require(shapes.keys() - optional)
+            resume.require((shapes.keys() - optional) | frozen.keys())
 
         def first_value(name: str) -> np.ndarray:
             if resume and name in resume.bundle.shapes:
@@ -196,9 +260,30 @@ class TrainState:
                 return value
             return np.asarray(specs[name].initializer(rng, specs[name].shape), np.float32)
 
-        self.variables = device.variables((name, first_value(name)) for name in shapes)
-        self._names, self._weight_names = list(shapes), list(specs)
+        base = {name: first_value(name) for name in frozen}
+        fixed = base | {_TEACHER + name: value for name, value in (teacher or {}).items()}
+        types = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16}
+        held = (
+            (name, fixed[name].astype(types[spec.dtype], copy=False))
+            for name, spec in step.fixed_specs().items()
+        )
+        self.variables = device.variables(
+            itertools.chain(((name, first_value(name)) for name in shapes), held)
+        )
+        # What every checkpoint records of the weights that it leaves out.
+        self._constants: dict[str, np.ndarray] = {}
+        self.unsaved_base: dict[str, np.ndarray] = {}
+        if base:
+            self._constants[store.BASE_CHECKSUM] = checksum = store.checksum(base.values())
+            if not (resume and resume.has_base(checksum)) and device.hosts.is_chief:
+                self.unsaved_base = base | {store.OWN_CHECKSUM: checksum}
+        if step.params.lora_rank:
+            self._constants[store.LORA_SCALE] = np.array(step.lora_scale)
+        if teacher:
+            self._constants[store.TEACHER_CHECKSUM] = store.checksum(teacher.values())
+        self._names, self._weight_names = list(shapes), list(trained)
         self.model, self._step, self._device = step.model, step, device
+        self.trains_all = not frozen
         self._loop: tuple[Layout, Loop] | None = None
         self.averaged = step.params.weight_averaging_decay > 0
         self.step = resume.step if resume else 0
@@ -214,6 +299,7 @@ class TrainState:
         return self._loop[1]
 
     def weights_to_evaluate(self) -> dict[str, Tensor]:
+        """Only if it `trains_all`, since frozen weights may be rounded or lack LoRA's sum."""
         suffix = store.AVERAGE if self.averaged else ""
         return {name: self.variables.value(name + suffix) for name in self._weight_names}
 
@@ -227,5 +313,6 @@ class TrainState:
             store.STEP: np.array(self.step, np.int64),
             store.EXAMPLES_SEEN: np.array(self.examples_seen, np.int64),
             **{store.PROGRESS + k: np.array(v, np.float64) for k, v in counters.items() if v},
+            **self._constants,
             **self.variables.on_host(self._names),
         }

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import logging
-import math
 from collections.abc import Iterator, Sequence
 
 from pegasus import files, terminal
@@ -20,6 +19,7 @@ from pegasus.data.tokenizing import ExampleEncoder, ExampleReader, new_vocabular
 from pegasus.errors import UserError
 from pegasus.export import load_writer
 from pegasus.models.architectures import build_model, failures_blamed, for_device
+from pegasus.models.trainable import count
 from pegasus.params import extensions
 from pegasus.params.schema import Params
 from pegasus.training.batches import Prefetcher, packed_steps
@@ -32,6 +32,7 @@ from pegasus.training.callbacks.saving import DivergenceGuard, Saving, StopSigna
 from pegasus.training.options import RunOptions
 from pegasus.training.plan import RunPlan, check_resume, find_start
 from pegasus.training.step import Step, TrainState
+from pegasus.training.teacher import open_teacher
 
 _log = logging.getLogger(__name__)
 
@@ -193,6 +194,12 @@ class Trainer:
             input_fn = dataclasses.replace(input_fn, params=adopted)
         self.params.validate()
         params, options, pattern = self.params, self._options, input_fn.pattern
+        for name in ("lora_rank", "shrink") if not initial else ():
+            if getattr(params, name):
+                raise UserError(
+                    f"{name} needs a model to start from. Pass --train_init_checkpoint, or "
+                    "remove it."
+                )
         known = find_vocabulary(params, initial, None if options.overwrite_output else self.run)
         if known and initial:
             initial.check(params, known, whole=bool(resume))
@@ -215,15 +222,25 @@ class Trainer:
         del state  # Frees the old weights before the new ones are made.
         params, resume = context.params, context.resume
         model = build_model(params, context.get_vocabulary().num_ids)
-        size = sum(math.prod(spec.shape) for spec in model.weight_specs().values())
+        size = count(model.weight_specs().values())
         _log.info("Building a model of %s parameters in %s.", f"{size:,}", params.compute_type)
+        if initial and params.shrink and not resume:
+            initial = initial.shrunk(params)
+        teacher = open_teacher(context) if params.teacher else None
         step = Step(
             for_device(model, params, self.device, training=True),
             params,
             context.plan.global_batch_size,
+            for_device(teacher.model, teacher.params, self.device) if teacher else None,
         )
+        if frozen := step.trainable.frozen:
+            trained = count(step.trainable.trained.values())
+            _log.info(f"Training {trained:,} parameters, which is {trained / size:.2%} as many.")
+            if initial:
+                initial.check_frozen(frozen)
         with terminal.busy("building the model"):
-            state = TrainState(step, self.device, initial, resume)
+            of_teacher = teacher.weights if teacher else None
+            state = TrainState(step, self.device, initial, resume, of_teacher)
         if initial and not initial.saved_params:
             _log.info("Taking num_heads=%d on trust: it was not recorded.", params.num_heads)
         if resume:

@@ -46,7 +46,7 @@ def gradient(name, batches, pieces=1, engine="tensorflow", queries_at_once=0, **
     model = dataclasses.replace(model, queries_at_once=queries_at_once)
     step = Step(model, reference_params(**VALUES[name], **{"dropout": 0.0} | values), 8)
     _, gradients = support.gradients(step, weights, batches, pieces, engine)
-    assert all(np.any(each) for each in gradients.values())
+    assert all(np.any(gradients[name]) for name in weights)
     return support.flat(gradients)
 
 

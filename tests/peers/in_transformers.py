@@ -6,6 +6,7 @@ import shutil
 import sys
 
 import numpy as np
+import peft
 import torch
 import transformers
 
@@ -58,9 +59,22 @@ def ids(path, texts, max_len):
     return tokenizer(texts, truncation=True, max_length=max_len).input_ids
 
 
+def make_adapter(base, path, config, safetensors=True):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(base)
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_2_SEQ_LM", **config))
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:
+            weight += torch.randn_like(weight) * 0.1
+    model.save_pretrained(path, safe_serialization=safetensors)
+
+
 def logits(path, inputs, targets, output):
     """Takes ids. Saves the logits of all the target tokens, one after another."""
-    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(path, dtype=torch.float32)
+    path = pathlib.Path(path)
+    is_adapter = (path / "adapter_config.json").exists() and not (path / "config.json").exists()
+    loader = peft.AutoPeftModelForSeq2SeqLM if is_adapter else transformers.AutoModelForSeq2SeqLM
+    model = loader.from_pretrained(str(path), dtype=torch.float32)
     each = (
         model(input_ids=torch.tensor([x]), labels=torch.tensor([y])).logits[0]
         for x, y in zip(inputs, targets, strict=True)

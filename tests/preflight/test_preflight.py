@@ -90,6 +90,18 @@ def test_a_tpu_has_a_kernel_for_every_op(tmp_path, model, step, op):
     assert op in (tmp_path / "hlo").read_bytes()
 
 
+@pytest.mark.skipif(not IS_TPU_BUILD, reason="needs tensorflow-tpu; `make test-tpu` runs it")
+def test_a_tpu_has_a_kernel_for_every_op_of_lora_and_a_teacher(tmp_path):
+    teacher = registry.get_params("demo")()
+    params = registry.get_params("demo")("lora_rank=2,teacher=run,use_bfloat16=true")
+    request = {"step": "training", "params": params.values(), "teacher": teacher.values()}
+    request |= {"num_ids": 96_103, "num_shards": 4, "devices": 4, "compiled_devices": 4}
+    request |= {"modules": [], "hlo": str(tmp_path / "hlo")}
+    result = run(sys.executable, "-m", "pegasus.preflight.lowering", stdin=json.dumps(request))
+    assert result.returncode == 0, result.stderr
+    assert b"all-reduce" in (tmp_path / "hlo").read_bytes()
+
+
 @pytest.mark.long
 def test_the_toolchain_has_every_package_that_lowering_imports():
     script = f"""import importlib.metadata as metadata, sys

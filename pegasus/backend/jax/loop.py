@@ -37,7 +37,8 @@ def traced_step(step: ReplicaStep, mesh: Any) -> Any:
     ) -> tuple[State, jax.Array]:
         totals = step.accumulate(state, ReplicaBatches(*(part[0] for part in shares)), scalars)
         # Every replica gets the same sums, and makes the same update to its own copy.
-        return step.update(state, jax.lax.psum(totals, _AXIS), scalars)
+        changed, figures = step.update(state, jax.lax.psum(totals, _AXIS), scalars)
+        return {**state, **changed}, figures
 
     def described(spec: ops.Spec, stacked: bool = False) -> Any:
         sharding = jax.sharding.NamedSharding(mesh, _ONE_EACH if stacked else _ON_ALL)
@@ -139,4 +140,6 @@ class JaxLoop:
                 self._step.accumulate(state, ReplicaBatches(*own), scalars)
                 for own in zip(*shares, strict=True)
             ]
-            return self._step.update(state, jax.tree.map(lambda *xs: sum(xs), *totals), scalars)
+            summed = jax.tree.map(lambda *xs: sum(xs), *totals)
+            changed, figures = self._step.update(state, summed, scalars)
+            return {**state, **changed}, figures

@@ -248,8 +248,8 @@ def _lost_hosts_reported() -> Iterator[None]:
         is_the_gpus = re.search(r"(?i)cuda|cudnn|cublas", text) and "nccl" not in text.lower()
         cause = "A GPU has failed" if is_the_gpus else "Lost contact with another host"
         raise LostContact(
-            f"{cause} ({type(error).__name__}: {text[-600:].lstrip()}). Start the same command on every "
-            "host again, to go on from the last checkpoint."
+            f"{cause} ({type(error).__name__}: {text[-600:].lstrip()}). Start the same command "
+            "on every host again, to go on from the last checkpoint."
         ) from error
 
 

@@ -170,8 +170,8 @@ class TensorFlowLoop:
         totals = context.all_reduce("SUM", self._accumulate(state, share, scalars))
         new_state, figures = self._update(state, totals, scalars)
         # Every replica has computed the same values, and sets its own copy.
-        for name, variable in variables.items():
-            variable.assign(new_state[name], read_value=False)
+        for name, value in new_state.items():
+            variables[name].assign(value, read_value=False)
         return figures
 
 

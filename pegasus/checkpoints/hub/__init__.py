@@ -28,7 +28,7 @@ def is_hub_model(location: str) -> bool:
     return location.startswith(PREFIX)
 
 
-CONFIG = "config.json"
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 # At most one slash, and no part that begins with a dot, as a relative path's does.
 _NAME = re.compile(r"(?P<name>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>.+))?", re.ASCII)
 _REFUSALS = (401, 403, 404)
@@ -100,7 +100,7 @@ class _OnTheHub(Repository):
         self.location, self._name = location, name
         self._hub = environment.require_extra("huggingface_hub", "hub", f"Downloading {location}")
         self._is_offline = self._is_cached_and_unreachable(revision)
-        snapshot = self._download(CONFIG, revision).parent
+        snapshot = self._download_config(revision).parent
         self._path, self.revision = files.Path(snapshot), snapshot.name
 
     @functools.cached_property
@@ -116,18 +116,31 @@ class _OnTheHub(Repository):
         _log.info("Using what is cached of %s (%s).", self.location, cause)
         return super().names
 
+    def _download_config(self, revision: str | None) -> pathlib.Path:
+        if cached := self._is_offline and self._cached_config(revision):
+            return cached
+        try:
+            return self._download(CONFIG, revision)
+        except UserError:
+            with contextlib.suppress(UserError):
+                return self._download(ADAPTER_CONFIG, revision)
+            raise
+
+    def _cached_config(self, revision: str | None) -> pathlib.Path | None:
+        with contextlib.suppress(ValueError):  # The download explains what is wrong with the name.
+            for name in (CONFIG, ADAPTER_CONFIG):
+                cached = self._hub.try_to_load_from_cache(self._name, name, revision=revision)
+                if isinstance(cached, str):
+                    return pathlib.Path(cached)
+        return None
+
     def _is_cached_and_unreachable(self, revision: str | None) -> bool:
         """Asks once and briefly. The library's own retries take half a minute."""
-        try:
-            cached = self._hub.try_to_load_from_cache(self._name, CONFIG, revision=revision)
-        except ValueError:  # The download explains what is wrong with the name.
-            return False
-        if not isinstance(cached, str) or not any(
-            name.endswith(_WEIGHTS) for name in os.listdir(os.path.dirname(cached))
-        ):
+        cached = self._cached_config(revision)
+        if not cached or not any(name.endswith(_WEIGHTS) for name in os.listdir(cached.parent)):
             return False
         try:
-            url = self._hub.hf_hub_url(self._name, CONFIG, revision=revision)
+            url = self._hub.hf_hub_url(self._name, cached.name, revision=revision)
             self._hub.get_hf_file_metadata(url, timeout=_ANSWER_SECONDS)
         except Exception:
             return True

@@ -7,7 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from pegasus.checkpoints.hub import CONFIG, generation, open_repository, tokenizer, weights
+from pegasus.checkpoints.hub import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    adapter,
+    generation,
+    open_repository,
+    tokenizer,
+    weights,
+)
 from pegasus.errors import UserError
 from pegasus.models import architectures
 from pegasus.models.interface import StoredTensor, Unsupported, tensors_differ
@@ -38,12 +46,13 @@ class HubModel:
     """A model of transformers. Its `params` give its architecture, input prefix and decoding."""
 
     def __init__(self, location: str) -> None:
-        self._repository = repository = open_repository(location)
+        self._repository = repository = adapter.with_its_base(open_repository(location))
         with self._understood():
             self._model_name, self._config = self._read_config()
             self._converter = architectures.CONVERTERS[self._model_name]
             self._tensors = weights.open_weights(repository)
             self._complete_weights()
+            self._tensors |= adapter.merged(repository, self._tensors)
             self.params = saved.restored(self._values())
             self.params.validate()
         self._names = self._converter.names(self.params)
@@ -63,6 +72,11 @@ class HubModel:
         source = {"location": str(self), "revision": self._repository.revision}
         return {"params": self.params.values(), "published": source}
 
+    @property
+    def is_on_the_hub(self) -> bool:
+        """Tells whether transformers can download these very weights by name."""
+        return bool(self._repository.revision) and ADAPTER_CONFIG not in self._repository.names
+
     def read(self, name: str) -> np.ndarray:
         value = self._tensors[self._names[name]].read()
         return np.ascontiguousarray(self._converted(name, value))
@@ -73,9 +87,9 @@ class HubModel:
 
     def _read_config(self) -> tuple[str, dict[str, Any]]:
         """Returns our model_name, and the config with its defaults."""
-        if (made_as := self._record().get("format", "huggingface")) != "huggingface":
+        if (made_as := self._record().get("format", "huggingface")) not in ("huggingface", "peft"):
             raise UserError(
-                f"{self} is a {made_as} export. Only a huggingface one can be imported."
+                f"{self} is a {made_as} export. Only a huggingface or peft one can be imported."
             )
         self._repository.fetch(CONFIG)
         config = self._repository.json(CONFIG)

@@ -17,7 +17,7 @@ from pegasus.checkpoints.hub import Repository
 from pegasus.errors import UserError
 from pegasus.models.interface import StoredTensor
 
-SAFETENSORS = "model.safetensors"
+SAFETENSORS, ADAPTER_SAFETENSORS = "model.safetensors", "adapter_model.safetensors"
 _Reader = Callable[[pathlib.Path], dict[str, StoredTensor]]
 
 
@@ -39,6 +39,12 @@ def open_weights(repository: Repository) -> dict[str, StoredTensor]:
         f"{repository.location} has no weights: none of {', '.join(readers)}, nor an index of "
         "their shards. Name a directory that save_pretrained wrote."
     )
+
+
+def open_adapter(repository: Repository) -> dict[str, StoredTensor]:
+    if ADAPTER_SAFETENSORS not in repository.names and "adapter_model.bin" in repository.names:
+        return _opened(repository, "adapter_model.bin", _torch_tensors)
+    return _opened(repository, ADAPTER_SAFETENSORS, _safetensors)
 
 
 def _shards(repository: Repository, whole: str) -> list[str]:

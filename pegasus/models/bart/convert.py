@@ -15,6 +15,7 @@ DEFAULTS = {
     "bart": pegasus.DEFAULTS["pegasus"]
     | {"pad_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 2, "forced_eos_token_id": 2}
 }
+MODULE_PREFIX = pegasus.MODULE_PREFIX
 
 _UNUSED_ROWS = 2  # At the top of their position tables.
 
@@ -50,7 +51,7 @@ def config(params: Params, num_ids: int) -> dict[str, Any]:
 
 def exported(params: Params, tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     tensors = pegasus.exported(params, tensors)
-    for name in (f"model.{pegasus.table_name(stack)}" for stack in STACKS):
+    for name in (MODULE_PREFIX + pegasus.table_name(stack) for stack in STACKS):
         tensors[name] = np.pad(tensors[name], [(_UNUSED_ROWS, 0), (0, 0)])
     return tensors
 

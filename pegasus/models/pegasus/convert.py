@@ -43,6 +43,7 @@ _DEFAULTS: dict[str, Any] = {
     "forced_eos_token_id": 1,
 }
 DEFAULTS = {"pegasus": _DEFAULTS}
+MODULE_PREFIX = "model."
 _ATTENTIONS = {"self_attention": "self_attn", "memory_attention": "encoder_attn"}
 _PROJECTIONS = {"q": "q", "k": "k", "v": "v", "output": "out"}
 
@@ -165,7 +166,7 @@ def exported(params: Params, tensors: dict[str, np.ndarray]) -> dict[str, np.nda
     for name in [name for name in tensors if name.endswith("_proj.weight")]:
         tensors.setdefault(name.replace(".weight", ".bias"), np.zeros(width, np.float32))
     logits_bias = tensors.pop(_LOGITS_BIAS, np.zeros(len(shared), np.float32))
-    return {f"model.{name}": value for name, value in tensors.items()} | {
+    return {MODULE_PREFIX + name: value for name, value in tensors.items()} | {
         _LOGITS_BIAS: logits_bias[None]
     }
 

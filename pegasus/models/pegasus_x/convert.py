@@ -17,6 +17,7 @@ DEFAULTS = {
     | {"vocab_size": 96103, "encoder_layers": 16, "decoder_layers": 16, "scale_embedding": True}
     | {"block_size": 512, "stagger_local_blocks": True, "num_global_tokens": 32}
 }
+MODULE_PREFIX = pegasus.MODULE_PREFIX
 _FIELDS = {
     "block_size": "block_size",
     "stagger_blocks": "stagger_local_blocks",
@@ -47,7 +48,7 @@ def config(params: Params, num_ids: int) -> dict[str, Any]:
 
 
 def exported(params: Params, tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    return {f"model.{name}": value for name, value in tensors.items()}
+    return {MODULE_PREFIX + name: value for name, value in tensors.items()}
 
 
 def ctranslate2_options(params: Params) -> dict[str, Any]:

@@ -198,10 +198,10 @@ class EarlyStopping(Callback):
 
 
 def model_at(context: RunContext, step: int) -> TrainedModel:
-    """Returns the model of a saved step, from memory if training is at that step."""
+    """Returns the model of a saved step, from memory if that holds it as it was saved."""
     params, state = context.params.for_evaluation(), context.state
     prefix = context.run.checkpoints.at(step)
-    if state and step == state.step:
+    if state and step == state.step and state.trains_all:
         weights, vocabulary = state.weights_to_evaluate(), context.get_vocabulary()
         model = build_model(params, vocabulary.num_ids)  # Without training's attention kernel.
         return TrainedModel(params, vocabulary, model, weights, state.averaged, prefix, step)

@@ -183,9 +183,12 @@ class _Interval:
             "examples_per_sec": self._steps * context.plan.global_batch_size / seconds,
             "tokens_per_sec": self._tokens / seconds,
             "input_wait_share": self._seconds_waited / seconds,
-            "flops_per_sec": self._flops / seconds,
         }
-        peak = context.device.peak_flops_per_sec(context.params)
+        params = context.params
+        if params.freeze or params.lora_rank or params.teacher:
+            return metrics  # The count of operations is that of training every weight.
+        metrics["flops_per_sec"] = self._flops / seconds
+        peak = context.device.peak_flops_per_sec(params)
         return metrics | ({"utilization": self._flops / seconds / peak} if peak else {})
 
 

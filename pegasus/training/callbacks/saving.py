@@ -162,6 +162,10 @@ def _write(
 ) -> None:
     write = functools.partial(context.device.write_checkpoint, tensors=tensors)
     with terminal.busy(f"saving step {step}"):
+        if context.state and (base := context.state.unsaved_base):
+            with context.run.writing():
+                context.run.checkpoints.add_base(functools.partial(write, tensors=base))
+            base.clear()
         prefix = context.run.save(step, write, context.options.keep_checkpoint_max, also_keep)
     _log.info("Saved %s.", prefix)
 

@@ -1,0 +1,65 @@
+"""A LoRA adapter as PEFT saves it. A base that is not on the hub goes with it."""
+
+import dataclasses
+import logging
+import pathlib
+
+import numpy as np
+
+from pegasus import files
+from pegasus.checkpoints import store
+from pegasus.checkpoints.hub import ADAPTER_CONFIG, PREFIX, adapter
+from pegasus.checkpoints.hub.weights import ADAPTER_SAFETENSORS
+from pegasus.checkpoints.loading import TrainedModel
+from pegasus.errors import UserError
+from pegasus.export import consumers, huggingface
+from pegasus.models import architectures
+from pegasus.models.trainable import lora_names
+from pegasus.params.schema import Params
+from pegasus.text.vocabulary import Vocabulary
+
+_log = logging.getLogger(__name__)
+
+_NO_ADAPTER = "The format peft is for a run that has lora_rank above 0. Use huggingface."
+
+
+def check(params: Params, vocabulary: Vocabulary) -> None:
+    if not params.lora_rank:
+        raise UserError(_NO_ADAPTER)
+    consumers.check(params, vocabulary)
+
+
+def write(trained: TrainedModel, directory: pathlib.Path, name: str) -> None:
+    bundle = store.Bundle(trained.place) if isinstance(trained.place, files.Path) else None
+    if not (bundle and store.LORA_SCALE in bundle.shapes):
+        raise UserError(_NO_ADAPTER)
+    converter = architectures.CONVERTERS[trained.params.model_name]
+    suffix, tensors, modules, rank = store.AVERAGE * trained.averaged, {}, [], 0
+    for kernel, theirs in converter.names(trained.params).items():
+        if (pair := lora_names(kernel))[0] in bundle.shapes:
+            modules.append(converter.MODULE_PREFIX + theirs.removesuffix(".weight"))
+            rank = bundle.shapes[pair[0]][1]
+            for ours, ending in zip(pair, adapter.ENDINGS, strict=True):
+                value = np.ascontiguousarray(bundle.read(ours + suffix).T)
+                tensors[adapter.NAME_PREFIX + modules[-1] + ending] = value
+    huggingface.save_tensors(tensors, directory / ADAPTER_SAFETENSORS)
+
+    facts, base = trained.run.facts(), {"base_model_name_or_path": None}
+    if facts.get("base_is_published"):
+        location, revision = (facts["published"][key] for key in ("location", "revision"))
+        base = {"base_model_name_or_path": location.removeprefix(PREFIX).partition("@")[0]}
+        base["revision"] = revision
+        huggingface.write_text_settings(trained, directory)
+    else:
+        _log.info("The adapter's base model is not on the hub, so the export holds that too.")
+        weights = {name: bundle.read(name) for name in trained.weights}
+        huggingface.write(dataclasses.replace(trained, weights=weights), directory, name)
+    config = {
+        "peft_type": "LORA",
+        "task_type": "SEQ_2_SEQ_LM",
+        "inference_mode": True,
+        "r": rank,
+        "lora_alpha": float(bundle.read(store.LORA_SCALE)) * rank,
+        "target_modules": modules,
+    }
+    consumers.write_json(directory / ADAPTER_CONFIG, base | config)

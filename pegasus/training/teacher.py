@@ -1,0 +1,85 @@
+"""Opens the model that `teacher` names, and checks that it can read the student's batches."""
+
+import contextlib
+import copy
+import logging
+import os
+from collections.abc import Iterator
+
+from pegasus import files
+from pegasus.checkpoints import store
+from pegasus.checkpoints.hub.model import HubModel
+from pegasus.checkpoints.loading import (
+    InitialCheckpoint,
+    TrainedModel,
+    layer_counts,
+    run_of,
+    saved_params,
+)
+from pegasus.errors import UserError
+from pegasus.params import overrides
+from pegasus.params.schema import INPUT_FORM, Params
+from pegasus.training.callbacks import RunContext
+
+_log = logging.getLogger(__name__)
+
+
+def open_teacher(context: RunContext) -> TrainedModel:
+    student, vocabulary, resume = context.params, context.get_vocabulary(), context.resume
+    with _blamed(student):
+        place, params = _find(student)
+        if os.path.realpath(run_of(place).path) == os.path.realpath(context.run.path):
+            raise UserError("A run cannot be its own teacher. Choose another --model_dir.")
+        teacher = TrainedModel.open(place, params)
+        ours, its = ((v.tokens(), v.special.forced_first) for v in (vocabulary, teacher.vocabulary))
+        if ours != its:
+            raise UserError(
+                f"Its vocabulary of {len(its[0]):,} ids is not the student's of {len(ours[0]):,}. "
+                "Start the student from it, with --train_init_checkpoint and shrink=true, or give "
+                "it the teacher's vocab_filename and add_tokens. Pseudo-labels need neither."
+            )
+        checksum = store.checksum(teacher.weights.values())
+        is_another = resume and resume.differs(store.TEACHER_CHECKSUM, checksum)
+        if is_another and not context.options.overwrite_params:
+            raise UserError(
+                f"{teacher} has other weights than the run has learned from so far. Name that "
+                "checkpoint, or keep this one, and pass --overwrite_params."
+            )
+    _log.info("Distilling from %s.", teacher)
+    return teacher
+
+
+def teacher_params(student: Params) -> Params:
+    with _blamed(student):
+        return _find(student)[1]
+
+
+def _find(student: Params) -> tuple[files.Path | HubModel, Params]:
+    checkpoint = InitialCheckpoint.open(student.teacher, "teacher")
+    place = checkpoint.prefix or checkpoint.tensors
+    assert isinstance(place, files.Path | HubModel)
+    if isinstance(place, HubModel):
+        params = copy.copy(place.params)
+    elif run_of(place).saved_params():
+        params = saved_params(run_of(place))
+    else:  # The original recorded no params, so all but the depth must be the student's.
+        params = copy.copy(student)
+        vars(params).update(layer_counts(checkpoint.tensors.shapes))
+    # It is given the student's batches, and decodes nothing.
+    for name in (*INPUT_FORM, "max_input_len", "max_target_len", "task_id", "bucket_decode_len"):
+        setattr(params, name, getattr(student, name))
+    params.long_inputs, params.attention = "truncate", "plain"
+    if params.global_slots != student.global_slots:
+        raise UserError(
+            f"It has {params.global_slots} global tokens, and the student {student.global_slots}. "
+            "Choose a teacher with as many, or train on its pseudo-labels."
+        )
+    return place, params
+
+
+@contextlib.contextmanager
+def _blamed(student: Params) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"teacher={overrides.spell(student.teacher)}: {error}") from error

@@ -1,0 +1,72 @@
+"""PEFT computes with our adapters what we do, and we with its."""
+
+import json
+
+import numpy as np
+import pytest
+
+from pegasus.errors import UserError
+from pegasus.params import registry
+from tests import support
+from tests.peers.test_import import RANDOM
+from tests.support import DEV, REFERENCE, opened
+
+pytestmark = pytest.mark.peers
+
+
+def difference(peer, trained, path, tmp_path):
+    examples = support.encoded(trained, support.dev_pairs()[:6])
+    inputs, targets = ([example[side].tolist() for example in examples] for side in (0, 1))
+    inputs = [ids[trained.params.global_slots :] for ids in inputs]
+    peer("logits", path=path, inputs=inputs, targets=targets, output=tmp_path / "logits.npy")
+    return np.abs(support.logits(trained, examples) - np.load(tmp_path / "logits.npy")).max()
+
+
+def random_model(peer, name, tmp_path):
+    path, vocabulary = tmp_path / "base", REFERENCE / "vocab.model"
+    if name == "bart":
+        vocabulary = support.write_byte_level_bpe(tmp_path / "bpe")
+    peer("make", path=path, vocabulary=vocabulary, **RANDOM[name])
+    return path
+
+
+@pytest.mark.parametrize("name", ["bart", "pegasus_x", "google/flan-t5-small"])
+def test_peft_loads_our_adapter(peer, name, tmp_path):
+    is_real = name not in RANDOM
+    base = name if is_real else random_model(peer, name, tmp_path)
+    changes = f"train_pattern={DEV},batch_size=2,max_input_len=48,max_target_len=16,beam_size=1"
+    changes += ",lora_rank=4,eval_every_ratio=0" + ",lora_targets=q_proj ffn" * is_real
+    options = {"train_init_checkpoint": f"hf:{base}", "train_warmup_steps": 0}
+    params = registry.get_params("fine_tune")(changes)
+    support.train(tmp_path / "run", params, 2, export_format="peft", **options)
+    trained, path = opened(tmp_path / "run"), tmp_path / "run/export/peft/2"
+
+    config = json.loads((path / "adapter_config.json").read_text())
+    assert config["base_model_name_or_path"] == (name if is_real else None)
+    assert (path / "model.safetensors").exists() != is_real
+    assert difference(peer, trained, base, tmp_path) > 0.01
+    assert difference(peer, trained, path, tmp_path) < 1e-4
+    assert difference(peer, opened(f"hf:{path}"), path, tmp_path) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "safetensors"),
+    [
+        ("t5_tied_and_unscaled", {"target_modules": "all-linear", "use_rslora": True}, True),
+        ("bart", {"rank_pattern": {"q_proj": 2}, "alpha_pattern": {r"0\.\w+\.v_proj": 32}}, False),
+    ],
+)
+def test_we_load_an_adapter_of_pefts(peer, name, config, safetensors, tmp_path):
+    base, path = random_model(peer, name, tmp_path), tmp_path / "adapter"
+    peer("make_adapter", base=base, path=path, config=config, safetensors=safetensors)
+    trained = opened(f"hf:{path}", "max_input_len=48,max_decode_len=16")
+    assert difference(peer, trained, base, tmp_path) > 0.01
+    assert difference(peer, trained, path, tmp_path) < 1e-4
+
+
+@pytest.mark.parametrize("config", [{"use_dora": True}, {"modules_to_save": ["lm_head"]}])
+def test_an_adapter_that_is_more_than_lora_is_refused(peer, config, tmp_path):
+    base = random_model(peer, "mt5", tmp_path)
+    peer("make_adapter", base=base, path=tmp_path / "adapter", config=config)
+    with pytest.raises(UserError, match=r"(use_dora|lm_head).*merge_and_unload"):
+        opened(f"hf:{tmp_path / 'adapter'}")
