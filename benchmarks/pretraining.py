@@ -9,10 +9,8 @@ import argparse
 import json
 import pathlib
 import statistics
-import subprocess
 
-from benchmarks import workloads
-from pegasus.params import overrides
+from benchmarks.workloads import pegasus
 from pegasus.params.fields import Value
 
 _BODIES = "tfds:aeslc-train#email_body"
@@ -41,13 +39,6 @@ _FINE_TUNING: dict[str, Value] = {
     "eval_max_predictions": 128,
 }
 _ROUGE = ("rouge1-F", "rouge2-F", "rougeL-F")
-
-
-def pegasus(verb: str, values: dict[str, Value] | None = None, **flags: object) -> None:
-    if values:
-        flags["param_overrides"] = ",".join(f"{k}={overrides.spell(v)}" for k, v in values.items())
-    command = [*workloads.PEGASUS, verb, *(f"--{name}={value}" for name, value in flags.items())]
-    subprocess.run(command, check=True, stdout=2)
 
 
 def fine_tuned(model_dir: pathlib.Path, values: dict[str, Value], start: str) -> list[float]:

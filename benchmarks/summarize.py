@@ -6,6 +6,7 @@ import itertools
 import pegasus
 from benchmarks import timing
 from pegasus.data import sources
+from pegasus.params.schema import Params
 
 
 def main() -> None:
@@ -14,10 +15,11 @@ def main() -> None:
     parser.add_argument("--data", required=True)
     parser.add_argument("--inputs", type=int, required=True)
     parser.add_argument("--engine", required=True)
+    parser.add_argument("--input_field", default="")
     args = parser.parse_args()
 
-    pairs = itertools.islice(sources.open_inputs(f"jsonl:{args.data}").texts(), args.inputs)
-    texts = [pair.inputs for pair in pairs]
+    source = sources.open_inputs(f"jsonl:{args.data}", Params(input_field=args.input_field))
+    texts = [pair.inputs for pair in itertools.islice(source.texts(), args.inputs)]
     summarizer = pegasus.load(args.model_dir, engine=args.engine)
     print(len(texts) / timing.seconds_when_warm(lambda: summarizer.summarize(texts)))
 

@@ -1,6 +1,7 @@
 """The settings that the benchmarks train with."""
 
 import argparse
+import subprocess
 import sys
 from collections.abc import Mapping
 
@@ -65,6 +66,13 @@ def train_flags(values: Mapping[str, Value], model_dir: str) -> list[str]:
         f"--param_overrides={overrides.join(values)}",
         f"--model_dir={model_dir}",
     ]
+
+
+def pegasus(verb: str, values: dict[str, Value] | None = None, **flags: object) -> None:
+    if values:
+        flags["param_overrides"] = overrides.join(values)
+    command = [*PEGASUS, verb, *(f"--{name}={value}" for name, value in flags.items())]
+    subprocess.run(command, check=True, stdout=2)
 
 
 PEGASUS = [sys.executable, "-m", "pegasus"]

@@ -32,11 +32,12 @@ def read_examples(
     encode = encode or as_pegasus_does
     workload: dict[str, Any] = args.workload
     prefix = f"{workload['input_prefix']} " if "input_prefix" in workload else ""
+    inputs, targets = workload.get("input_field", "inputs"), workload.get("target_field", "targets")
     with (gzip.open if args.data.endswith(".gz") else open)(args.data, "rb") as lines:
         return [
             {
-                "input_ids": encode(prefix + row["inputs"], workload["max_input_len"]),
-                "labels": encode(row["targets"], workload["max_target_len"]),
+                "input_ids": encode(prefix + row[inputs], workload["max_input_len"]),
+                "labels": encode(row[targets], workload["max_target_len"]),
             }
             for row in map(json.loads, lines)
         ]

@@ -78,6 +78,11 @@ def main() -> None:
         )
         rate = args.workload["dropout"]
         model = transformers.AutoModelForSeq2SeqLM.from_pretrained(args.model, dropout_rate=rate)
+        if rank := args.workload.get("lora_rank"):
+            import peft  # Only here, since the GPU benchmark does without it.
+
+            lora = peft.LoraConfig(task_type="SEQ_2_SEQ_LM", r=rank, target_modules="all-linear")
+            model = peft.get_peft_model(model, lora)
     else:
         examples, model = data.read_examples(args), build_model(args.vocab, args.workload)
     # Compiling meets new shapes all through the first 50 steps, and is not to be timed.

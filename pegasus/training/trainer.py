@@ -238,6 +238,8 @@ class Trainer:
             _log.info(f"Training {trained:,} parameters, which is {trained / size:.2%} as many.")
             if initial:
                 initial.check_frozen(frozen)
+            else:
+                _log.warning("The frozen weights stay random. Pass --train_init_checkpoint.")
         with terminal.busy("building the model"):
             of_teacher = teacher.weights if teacher else None
             state = TrainState(step, self.device, initial, resume, of_teacher)

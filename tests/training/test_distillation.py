@@ -83,7 +83,7 @@ def test_a_run_is_not_its_own_teacher_and_no_output_replaces_a_teacher(tmp_path)
 
 @pytest.mark.long
 @support.on_both_engines
-def test_a_student_learns_from_its_teacher_and_notices_another(tmp_path, engine):
+def test_a_student_learns_from_its_teacher_and_notices_another(tmp_path, log, engine):
     support.copy_checkpoint(teacher := tmp_path / "teacher")
     values = VALUES | {"shrink": True, "teacher": str(teacher), "teacher_weight": 100}
     params, student = reference_params(**values), tmp_path / "student"
@@ -91,6 +91,7 @@ def test_a_student_learns_from_its_teacher_and_notices_another(tmp_path, engine)
     first, *_, last = (line["loss"] for line in support.metrics(student))
     assert first > 50  # Nearly all of it is the divergence.
     assert last < 0.8 * first
+    assert "worse than guessing" not in log.text
     assert not any(name.startswith("teacher") for name in tensors(student / "model.ckpt-40"))
 
     changed = tensors(CHECKPOINT)

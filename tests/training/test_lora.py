@@ -88,6 +88,11 @@ def test_mistakes_are_found_before_anything_is_written(tmp_path, values, start, 
     assert not (tmp_path / "run").exists()
 
 
+def test_freezing_random_weights_gets_a_warning(tmp_path, log):
+    support.train(tmp_path, reference_params(**VALUES | support.TINY, freeze="encoder"), 1)
+    assert "The frozen weights stay random" in log.text
+
+
 def test_lora_keeps_the_presets_rate_for_bart():
     params = registry.get_params("fine_tune")("lora_rank=8")
     assert saved.adopted(params, {"model_name": "bart"}, "It").learning_rate == 1e-3

@@ -48,6 +48,8 @@ class DivergenceGuard(Callback):
         assert context.last_steps and context.state
         call, outcome = context.last_steps
         hopeless_loss = _HOPELESS * math.log(context.state.model.num_ids)
+        if context.params.teacher:
+            hopeless_loss *= 1 + context.params.teacher_weight * context.params.teacher_temperature
         for loss, norm, tokens in zip(*outcome, call.batches.real_tokens[:, 1], strict=False):
             self._skipped_in_a_row = 0 if math.isfinite(norm) else self._skipped_in_a_row + 1
             self._is_sound = not self._skipped_in_a_row and loss / tokens < hopeless_loss
