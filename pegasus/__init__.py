@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pegasus.inference.predictor import Summarizer
+    from pegasus.inference.summarizer import Summarizer
 
 __all__ = ["load"]
 
@@ -25,7 +25,7 @@ def load(
     from pegasus.backend.engines import open_device
     from pegasus.backend.options import DeviceOptions
     from pegasus.evaluation.selector import CheckpointSelector
-    from pegasus.inference.predictor import Summarizer
+    from pegasus.inference.summarizer import Summarizer
     from pegasus.params import overrides
 
     param_overrides = overrides.as_text(param_overrides)

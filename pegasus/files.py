@@ -2,15 +2,17 @@
 
 import contextlib
 import errno
+import fcntl
 import fnmatch
 import importlib.util
+import itertools
 import json
 import logging
 import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from traceback import walk_tb
 from typing import IO
 
@@ -18,6 +20,8 @@ from etils.epath import Path as Path
 
 from pegasus import environment
 from pegasus.errors import Failure, UserError
+
+_log = logging.getLogger(__name__)
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # Faults of a disk, of a network's file system, or of a machine that is too busy.
@@ -245,6 +249,57 @@ def append(path: Path, data: bytes) -> None:
             file.write(data)
 
 
+@contextlib.contextmanager
+def locked(
+    directory: Path,
+    holder: str,
+    flag: str,
+    writing: Callable[[], contextlib.AbstractContextManager[None]],
+) -> Iterator[None]:
+    """Keeps another `holder` out. The kernel holds the lock, so it ends with its process.
+
+    Makes the directory, and removes it again if nothing has been put in it.
+    """
+    if is_remote(directory):
+        yield
+        return
+    upwards = (directory, *directory.parents)
+    new = list(itertools.takewhile(lambda path: not os.path.lexists(path), upwards))
+    with writing():
+        check_writable(directory)
+        descriptor = _lock(directory, holder, flag)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            for path in new:
+                os.rmdir(path)
+        os.close(descriptor)
+
+
+def _lock(directory: Path, holder: str, flag: str) -> int:
+    while True:
+        directory.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(directory, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            raise UserError(
+                f"Another {holder} is running in {directory}. Wait for it, stop it (`lsof "
+                f"{directory}` finds it), or choose another {flag}."
+            ) from None
+        except OSError as error:
+            _log.warning(
+                f"%s cannot be locked (%s). Start no other {holder} there.", directory, error
+            )
+            return descriptor
+        # The last holder may have removed it between our opening and our locking.
+        if directory.exists() and os.path.samestat(os.fstat(descriptor), os.stat(directory)):
+            return descriptor
+        os.close(descriptor)
+
+
 def is_among(path: Path, others: Iterable[Path]) -> bool:
     """Tells whether one of the `others` is the same file, by whatever path or link."""
     return _identity(path) in map(_identity, others)
@@ -279,14 +334,14 @@ class Output:
                 "Name another."
             )
         check_name(self.path)
-        with self._reported():
+        with self.writing():
             check_writable(self.path.parent)
             if os.path.exists(self.path):
                 open(self.path, "ab").close()  # Renaming over it would ignore its permissions.
 
     @contextlib.contextmanager
     def open(self) -> Iterator[IO[bytes]]:
-        with self._reported():
+        with self.writing():
             if not self.is_stream:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
             with self.path.open("ab") if self.is_stream else replacing(self.path) as file:
@@ -296,5 +351,5 @@ class Output:
         with self.open() as file:
             file.write(text.encode())
 
-    def _reported(self) -> contextlib.AbstractContextManager[None]:
+    def writing(self) -> contextlib.AbstractContextManager[None]:
         return reported(f"write {self.path}", f"Set {self._flag} to a writable file with room.")

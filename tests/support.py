@@ -235,7 +235,8 @@ def decode(model, weights, inputs, batch_size, xla=None, most_steps=1000, engine
         cpu(xla, iterations_per_loop=most_steps, engine=engine),
     )
     traced = make_decoder(Search.from_params(model, params), device, params)
-    return np.array(decode_all(traced, DevicePool(device, weights), inputs, batch_size))
+    outputs = decode_all(traced, DevicePool(device, weights), inputs, batch_size)
+    return np.array([output.ids[0] for output in outputs])
 
 
 @contextlib.contextmanager

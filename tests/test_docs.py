@@ -41,11 +41,12 @@ def test_the_api_example(checkout):
 @pytest.mark.long
 def test_the_examples_of_data_summarizing_and_evaluation(checkout):
     shutil.copy(ROOT / "README.md", checkout)
-    for page in ("data.md", "summarizing.md", "evaluation.md", "export.md"):
+    for page in ("data.md", "summarizing.md", "evaluation.md", "comparing.md", "export.md"):
         run_example(page, checkout)
     assert saved_steps(checkout / "runs/sample") == [0, 3]
     assert len(json_lines(checkout / "summaries.jsonl")) == 8
     assert list(json.loads((checkout / "scores.json").read_text())) == ["train", "mine"]
+    assert (checkout / "comparison.html").exists()
     assert (checkout / "exports/sample/model.safetensors").exists()
 
 

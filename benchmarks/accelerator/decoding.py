@@ -68,7 +68,7 @@ def measure(job: Job, wait_for_turn: Callable[[], None]) -> Figures:
     pool = DevicePool(device, weights)
 
     def decode_once() -> None:
-        outputs = np.array(decode_all(decode, pool, inputs, size))
+        outputs = np.array([output.ids[0] for output in decode_all(decode, pool, inputs, size)])
         assert outputs.shape == (len(inputs), params.max_decode_len)
         assert examples.EOS not in outputs and outputs[:, -1].any(), "An output ended early."
 

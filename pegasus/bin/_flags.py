@@ -70,12 +70,14 @@ def device_options() -> DeviceOptions:
     return options if is_local else engines.choose_engine(options)
 
 
-def check_fields(patterns: Iterable[str], params: Params, labelled: bool = True) -> None:
+def check_fields(
+    patterns: Iterable[str], params: Params, labelled: bool = True, kept: Sequence[str] = ()
+) -> None:
     """Reports a mistyped file or column before the seconds that an engine takes to start."""
     logging.disable(logging.WARNING)  # The files' warnings come when they are read in full.
     try:
         for pattern in filter(None, patterns):
-            sources.check_fields(pattern, params, labelled)
+            sources.check_fields(pattern, params, labelled, kept)
     finally:
         logging.disable(logging.NOTSET)
 
@@ -85,18 +87,21 @@ def files_in_use(params: Params) -> list[files.Path]:
     named = FLAGS.flag_values_dict()
     return [
         *in_use.of_command(sys.argv[1:]),
-        *in_use.of_params(params.values() | {"input_pattern": named.get("input")}),
+        *in_use.of_params(params.values()),
+        *in_use.of_patterns(named.get(flag) for flag in ("input", "predictions", "references")),
         *in_use.of_model(named.get("model_dir") or ""),
         *in_use.of_model(named.get("train_init_checkpoint") or ""),
         *in_use.at(["/dev/stdin"]),
     ]
 
 
-def output(flag: str, params: Params, *others: files.Output | None) -> files.Output | None:
-    """Checks the file that a flag names, if it was given."""
+def output(
+    flag: str, params: Params, *others: files.Output | None, read: Sequence[files.Path] = ()
+) -> files.Output | None:
+    """Checks the file that a flag names, if it was given. `read` are further files in use."""
     if FLAGS[flag].value is None:
         return None
-    taken = [*files_in_use(params), *(other.path for other in others if other)]
+    taken = [*files_in_use(params), *read, *(other.path for other in others if other)]
     return files.Output(str(FLAGS[flag].value), f"--{flag}", taken)
 
 
@@ -182,4 +187,21 @@ def define_score_file_flags() -> None:
     flags.DEFINE_string("eval_dir", None, "Where scores go. If not given: beside the checkpoint.")
     flags.DEFINE_bool(
         "enable_logging", True, "Write the inputs, references and summaries, and the report."
+    )
+
+
+def define_faithfulness_flag() -> None:
+    flags.DEFINE_bool(
+        "faithfulness", False, "Score how well each input supports its summary, from 0 to 1."
+    )
+
+
+def define_result_flags(report: str) -> None:
+    flags.DEFINE_string("results", None, "A JSON file for the scores.")
+    flags.DEFINE_string("report", None, report)
+
+
+def define_per_example_flag() -> None:
+    flags.DEFINE_string(
+        "per_example", None, "A file with each example's scores, in a format as for summarize."
     )

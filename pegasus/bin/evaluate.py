@@ -9,6 +9,7 @@ import sys
 if not __package__:  # Run as a file: the checkout need not be installed.
     sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
 
+import contextlib
 import logging
 import re
 
@@ -19,6 +20,7 @@ from pegasus.backend.engines import open_device
 from pegasus.backend.options import DeviceOptions
 from pegasus.bin import _flags, _program, _streams
 from pegasus.checkpoints.hub import is_hub_model
+from pegasus.data import writing
 from pegasus.errors import UserError
 from pegasus.evaluation import sets
 
@@ -35,8 +37,9 @@ flags.DEFINE_string("eval_tag", "", "Goes into the names of the files.")
 flags.DEFINE_string(
     "text_metrics_pattern", None, "Files whose scores --best chooses by, in place of the run's."
 )
-flags.DEFINE_string("results", None, "A JSON file for the scores of all the sets.")
-flags.DEFINE_string("report", None, "The HTML report. If not given: among the other files.")
+_flags.define_result_flags("The HTML report. If not given: among the other files.")
+_flags.define_per_example_flag()
+_flags.define_faithfulness_flag()
 
 
 def main(_: list[str]) -> None:
@@ -58,6 +61,7 @@ def main(_: list[str]) -> None:
     params = selector.params_at(place)
     results = _flags.output("results", params)
     report = _flags.output("report", params, results)
+    per_example = _flags.output("per_example", params, results, report)
     named = sets.parse(entries).items()
     _flags.check_fields((own or getattr(params, f"{name}_pattern") for name, own in named), params)
     device = open_device(options)
@@ -69,10 +73,11 @@ def main(_: list[str]) -> None:
     datasets = [dataset.capped(cap) for dataset in sets.open_all(entries, trained.params)]
 
     evaluations = []
-    job = EvaluationJob(trained, device, score_files, FLAGS.enable_logging)
-    for dataset in datasets:
-        evaluations.append(job.evaluate(trained, dataset, _tag(dataset.name)))
-        _streams.say(format_table(evaluations[-1]))
+    job = EvaluationJob(trained, device, score_files, FLAGS.enable_logging, FLAGS.faithfulness)
+    with writing.rows_into(per_example) if per_example else contextlib.nullcontext() as write:
+        for dataset in datasets:
+            evaluations.append(job.evaluate(trained, dataset, _tag(dataset.name), write))
+            _streams.say(format_table(evaluations[-1]))
     if results:
         results.write(files.json_text({e.dataset.name: e.results() for e in evaluations}))
     job.write_report(trained, evaluations, _tag("+".join(sets.parse(entries))[:100]), report)

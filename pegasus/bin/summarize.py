@@ -1,6 +1,6 @@
 """Summarizes --text, the documents in --input, or else all of standard input as one document.
 
-Usage: pegasus summarize --model_dir=DIR [--text=TEXT | --input=PATTERN] [--output=FILE.jsonl]
+Usage: pegasus summarize --model_dir=DIR [--text=TEXT | --input=PATTERN] [--output=FILE]
 """
 
 import os
@@ -10,10 +10,10 @@ if not __package__:  # Run as a file: the checkout need not be installed.
     sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
 
 import contextlib
-import itertools
-import json
 import logging
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator
+from itertools import zip_longest
 
 from absl import flags
 
@@ -22,7 +22,9 @@ from pegasus.backend.engines import open_device
 from pegasus.backend.options import DeviceOptions
 from pegasus.bin import _flags, _program, _streams
 from pegasus.checkpoints.hub import is_hub_model
-from pegasus.data import sources
+from pegasus.data import sources, writing
+from pegasus.data.formats import Document, TextPair
+from pegasus.data.sources.blocks import Source
 from pegasus.errors import UserError
 from pegasus.params.schema import Params
 from pegasus.terminal import Progress
@@ -36,39 +38,54 @@ flags.DEFINE_string("text", None, "One document.")
 flags.DEFINE_string("input", None, "A file or pattern of documents. It needs no targets.")
 flags.DEFINE_bool("interactive", False, "Answer each line of standard input as it arrives.")
 flags.DEFINE_string(
-    "output", None, 'A file for one {"summary": ...} line an input. If not given: plain text.'
+    "output",
+    None,
+    "A file with a row for each input: CSV, TSV or Parquet by its ending, or else JSON lines.",
 )
-flags.DEFINE_bool("keep_inputs", False, "Put each input into --output too, which train can read.")
+flags.DEFINE_list("keep_fields", [], "Fields of --input to put into each row as they are.")
+flags.DEFINE_bool("keep_inputs", False, "Put each input into its row, so that train can read it.")
+flags.DEFINE_integer(
+    "candidates", 0, "Above 0, give this many summaries of each input, with their scores.", 0, 256
+)
+flags.DEFINE_string("shard", None, "K/N: summarize part K of N parts of --input. K counts from 0.")
+_flags.define_faithfulness_flag()
 
 
 def main(_: list[str]) -> None:
     options = _flags.device_options()
     _check_flags()
+    shard = _shard()
     selector = _flags.checkpoint_selector(best=FLAGS.best)
-    from pegasus.inference.predictor import LengthCounts, Predictor
+    from pegasus.inference.batch_job import BatchJob, Columns
+    from pegasus.inference.predictor import check_candidates
+    from pegasus.inference.summarizer import warn_if_only_pretrained
 
     params = selector.params_at(place := selector.find())
-    output = _flags.output("output", params)
-    _flags.check_fields([FLAGS.input], params, labelled=False)
+    output, kept = _flags.output("output", params), FLAGS.keep_fields
+    columns = Columns(params, kept, FLAGS.keep_inputs, FLAGS.candidates, FLAGS.faithfulness)
+    check_candidates(FLAGS.candidates, params)
+    _flags.check_fields([FLAGS.input], params, labelled=False, kept=kept)
     device = open_device(options)
     if not is_hub_model(FLAGS.model_dir):  # A trainer may have saved while the engine started.
         place = selector.find()
     # The weights are read first, since a trainer may delete them while we wait for input.
     trained = selector.open(place, device)
-    batches, count = _documents(trained.params)
-    predictor, counts = Predictor(trained, device), LengthCounts()
+    warn_if_only_pretrained(trained)
+    source = _source(trained.params, output, *shard) if FLAGS.input else None
+    groups = [source.texts()] if source is not None else _documents(trained.params)
+    job = BatchJob(trained, device, columns)
     _log.info("Summarizing with %s.", trained)
+    saved = job.saved_work(source, output) if source and output and not output.is_stream else None
     with (
-        _writer(output, trained.params) as write,
-        Progress("input", count, fleeting=True) as progress,
+        saved.resumed() if saved else contextlib.nullcontext(),
+        _writer(output, columns.names) as write,
+        Progress("input", len(source or ()), fleeting=True) as progress,
     ):
-        on_progress = progress.add if FLAGS.input else lambda count: None
-        for texts in _awaited(batches):
-            to_summarize, to_write = itertools.tee(texts)
-            predictions = predictor.predict(trained.weights, to_summarize, counts, on_progress)
-            for prediction, text in zip(predictions, to_write, strict=True):
-                write(text, prediction.text)
-    _log.info(counts.describe(trained.params))
+        on_progress = progress.add if source else lambda count: None
+        for records in _awaited(groups):
+            for row in job.rows(records, on_progress, saved):
+                write(row)
+    _log.info(job.counts.describe(trained.params))
 
 
 def _check_flags() -> None:
@@ -82,35 +99,53 @@ def _check_flags() -> None:
         )
     if FLAGS.interactive and FLAGS.output:
         raise UserError("--interactive answers on standard output. Remove --output.")
-    if FLAGS.keep_inputs and not FLAGS.output:
-        raise UserError("--keep_inputs would do nothing. Pass --output, or remove it.")
+    for name in ("keep_fields", "shard"):
+        if FLAGS[name].value and not FLAGS.input:
+            raise UserError(f"--{name} is for the rows of a file. Pass --input, or remove it.")
     if FLAGS.input == "":
         raise UserError("--input is empty. Name a file or a pattern.")
 
 
-def _documents(params: Params) -> tuple[Iterable[Iterable[str]], int]:
-    """Returns groups of documents, each to be answered before the next is read, and their count."""
-    if FLAGS.input:
-        source = sources.open_inputs(FLAGS.input, params)
-        return [(pair.inputs for pair in source.texts())], len(source)
+def _shard() -> tuple[int, int]:
+    found = re.fullmatch(
+        r"([0-9]{1,9})/([0-9]{1,9})", "0/1" if FLAGS.shard is None else FLAGS.shard
+    )
+    if not found or int(found[1]) >= int(found[2]):
+        raise UserError(
+            f"Cannot use --shard={FLAGS.shard}. Write K/N with K from 0 to N - 1, as in 0/4 to 3/4."
+        )
+    return int(found[1]), int(found[2])
+
+
+def _source(params: Params, output: files.Output | None, shard: int, shards: int) -> Source:
+    whole = sources.open_inputs(FLAGS.input, params, FLAGS.keep_fields)
+    source = whole.between(len(whole) * shard // shards, len(whole) * (shard + 1) // shards)
+    if output and FLAGS.keep_fields:
+        values = (getattr(record, "kept", ()) for record in source.texts())
+        writing.check_types(output, (dict(zip_longest(FLAGS.keep_fields, v)) for v in values))
+    return source
+
+
+def _documents(params: Params) -> Iterable[Iterable[TextPair]]:
+    """Returns groups of documents, each to be answered before the next is read."""
     encoding = params.text_encoding
     if FLAGS.interactive:
-        return ([text] for text in _typed_lines(encoding)), 0
+        return ([Document(text)] for text in _typed_lines(encoding))
     if FLAGS.text is not None:
-        return [[_text(os.fsencode(FLAGS.text), "--text")]], 1
+        return [[Document(_text(os.fsencode(FLAGS.text), "--text"))]]
     with terminal.idle():
-        return [[_text(sys.stdin.buffer.read(), "Standard input", encoding)]], 1
+        return [[Document(_text(sys.stdin.buffer.read(), "Standard input", encoding))]]
 
 
-def _awaited(batches: Iterable[Iterable[str]]) -> Iterator[Iterable[str]]:
-    """Yields the batches, and keeps the status from interrupting a user who is typing one."""
-    rest = iter(batches)
+def _awaited(groups: Iterable[Iterable[TextPair]]) -> Iterator[Iterable[TextPair]]:
+    """Yields the groups, and keeps the status from interrupting a user who is typing one."""
+    rest = iter(groups)
     while True:
         with terminal.idle():
-            texts = next(rest, None)
-        if texts is None:
+            records = next(rest, None)
+        if records is None:
             return
-        yield texts
+        yield records
 
 
 def _typed_lines(encoding: str) -> Iterator[str]:
@@ -134,25 +169,16 @@ def _text(data: bytes, origin: str, encoding: str = "") -> str:
         raise UserError(f"{origin} is {error}") from None
 
 
-@contextlib.contextmanager
-def _writer(output: files.Output | None, params: Params) -> Iterator[Callable[[str, str], None]]:
-    if not output:
-        # If there are several summaries, each takes one line so that they can be told apart.
-        shown = terminal.one_line if FLAGS.input or FLAGS.interactive else terminal.printable
-        yield lambda _, summary: _streams.answer(shown(summary))
-        return
-    # Under the run's own names, so that its config can train on the file.
-    input_field, target_field = params.input_field or "text", params.target_field or "summary"
-    with output.open() as file:
-
-        def write(text: str, summary: str) -> None:
-            row = {input_field: text, target_field: summary}
-            row = row if FLAGS.keep_inputs else {"summary": summary}
-            file.write(json.dumps(row).encode() + b"\n")
-            if not files.is_remote(FLAGS.output):  # There, each flush would upload the whole file.
-                file.flush()
-
-        yield write
+def _writer(
+    output: files.Output | None, columns: list[str]
+) -> contextlib.AbstractContextManager[writing.Write]:
+    if output:
+        return writing.rows_into(output, columns)
+    if len(columns) > 1:
+        return contextlib.nullcontext(lambda row: _streams.answer(writing.json_line(row)))
+    # If there are several summaries, each takes one line so that they can be told apart.
+    shown = terminal.one_line if FLAGS.input or FLAGS.interactive else terminal.printable
+    return contextlib.nullcontext(lambda row: _streams.answer(shown(row["summary"])))
 
 
 if __name__ == "__main__":

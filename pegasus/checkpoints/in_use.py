@@ -21,11 +21,17 @@ def of_params(values: Mapping[str, Any], directory: str = "") -> list[files.Path
     for name, value in values.items():
         if name.endswith("_pattern") and value:
             found += sources.files_of(value, directory)
-        elif name == "teacher" and value:
+        elif name in ("teacher", "faithfulness_model") and value:
             found += _own_files(value, directory)
         elif (name in _FILE_PARAMS or "." in name) and isinstance(value, str):
             found += at([value], directory)
     return found
+
+
+def of_patterns(patterns: Iterable[str | None]) -> list[files.Path]:
+    """A pattern may also be the plain name of a file of any kind."""
+    named = list(filter(None, patterns))
+    return [*at(named), *(file for pattern in named for file in sources.files_of(pattern))]
 
 
 def of_eval_sets(entries: Iterable[str], directory: str = "") -> list[files.Path]:

@@ -343,6 +343,12 @@ class TrainedModel:
             step = _integer(bundle, store.STEP)
         return cls(params, vocabulary, model, weights, bool(suffix), place, step)
 
+    def with_params(self, params: Params) -> Self:
+        """Takes params that differ in nothing that the weights depend on."""
+        params.validate()
+        model = build_model(params, self.vocabulary.num_ids)
+        return dataclasses.replace(self, params=params, model=model)
+
     @property
     def run(self) -> RunDirectory:
         return run_of(self.place)
@@ -353,6 +359,15 @@ class TrainedModel:
 
 def run_of(place: files.Path | HubModel) -> RunDirectory:
     return RunDirectory.nowhere() if isinstance(place, HubModel) else RunDirectory(place.parent)
+
+
+def with_own_params(location: str, param: str) -> tuple[files.Path | HubModel, Params | None]:
+    """Finds the model that a param names. The original's checkpoints have no params."""
+    if is_hub_model(location):
+        model = HubModel(location)
+        return model, copy.copy(model.params)
+    run = run_of(prefix := find_checkpoint(location, param))
+    return prefix, saved_params(run) if run.saved_params() else None
 
 
 def saved_params(run: RunDirectory) -> Params:

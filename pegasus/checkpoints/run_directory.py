@@ -2,13 +2,10 @@
 
 import contextlib
 import dataclasses
-import fcntl
-import itertools
 import json
-import logging
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from pegasus import files
@@ -18,8 +15,6 @@ from pegasus.errors import UserError
 from pegasus.params import saved
 from pegasus.params.schema import Params
 from pegasus.text.vocabulary import FILE_NAMES, Vocabulary
-
-_log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 _RECORD = "run.json"
@@ -256,47 +251,6 @@ def _has_types(record: object, types: Mapping[str, type]) -> bool:
     )
 
 
-@contextlib.contextmanager
-def lock_run(run: RunDirectory) -> Iterator[None]:
-    """Keeps other trainers out. The kernel holds the lock, so it ends with its process.
-
-    Makes the directory, and removes it again if nothing has been put in it.
-    """
-    if files.is_remote(run.path):
-        yield
-        return
-    upwards = (run.path, *run.path.parents)
-    new = list(itertools.takewhile(lambda path: not os.path.lexists(path), upwards))
-    with run.writing():
-        files.check_writable(run.path)
-        descriptor = _lock(run.path)
-    try:
-        yield
-    finally:
-        with contextlib.suppress(OSError):
-            for path in new:
-                os.rmdir(path)
-        os.close(descriptor)
-
-
-def _lock(directory: files.Path) -> int:
-    while True:
-        directory.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(directory, os.O_RDONLY)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(descriptor)
-            raise UserError(
-                f"Another trainer is running in {directory}. Wait for it, stop it (`lsof "
-                f"{directory}` finds it), or choose another --model_dir."
-            ) from None
-        except OSError as error:
-            _log.warning(
-                "%s cannot be locked (%s). Start no other trainer there.", directory, error
-            )
-            return descriptor
-        # The last holder may have removed it between our opening and our locking.
-        if directory.exists() and os.path.samestat(os.fstat(descriptor), os.stat(directory)):
-            return descriptor
-        os.close(descriptor)
+def lock_run(run: RunDirectory) -> contextlib.AbstractContextManager[None]:
+    """Keeps other trainers out."""
+    return files.locked(run.path, "trainer", "--model_dir", run.writing)

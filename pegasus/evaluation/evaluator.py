@@ -2,13 +2,10 @@
 
 import copy
 import dataclasses
-import functools
-import heapq
 import itertools
-import logging
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -20,10 +17,11 @@ from pegasus.data.packing import MicroBatch
 from pegasus.data.sources.blocks import Source
 from pegasus.data.tokenizing import ExampleEncoder
 from pegasus.errors import UserError
-from pegasus.evaluation import metrics
-from pegasus.evaluation.metrics import ScoreTable
+from pegasus.evaluation import metrics, scoring
+from pegasus.evaluation.scoring import Evaluation, ScoredExample
 from pegasus.evaluation.sets import EvalSet
-from pegasus.inference.predictor import LengthCounts, Prediction, Predictor
+from pegasus.inference.faithfulness import FaithfulnessChecker
+from pegasus.inference.predictor import LengthCounts, Predictor
 from pegasus.inference.search import SearchSettings
 from pegasus.models import loss
 from pegasus.models.architectures import for_device
@@ -31,91 +29,14 @@ from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Rows, Weights, weight_signature
 from pegasus.params.schema import INPUT_FORM, Params, PretrainParams
 from pegasus.terminal import Progress
-from pegasus.text import words
-
-_log = logging.getLogger(__name__)
-
-_KEPT_OF_EACH_KIND = 1000
-LONGEST_TEXT = 3000
-
-
-class ScoredExample(NamedTuple):
-    number: int
-    inputs: str
-    targets: str
-    prediction: Prediction
-    scores: dict[str, float]
-
-
-class ExampleSample:
-    """Keeps the worst examples and an even spread of the rest. Of a small set it keeps all."""
-
-    def __init__(self, total: int) -> None:
-        self._stride = math.ceil(total / _KEPT_OF_EACH_KIND)
-        self.spread: list[ScoredExample] = []
-        self._worst: list[tuple[float, int, ScoredExample]] = []
-
-    def add(self, example: ScoredExample) -> None:
-        example = example._replace(inputs=clipped(example.inputs, LONGEST_TEXT))
-        if example.number % self._stride == 0:
-            self.spread.append(example)
-            return
-        heapq.heappush(
-            self._worst, (-metrics.combined_rouge(example.scores), -example.number, example)
-        )
-        if len(self._worst) > _KEPT_OF_EACH_KIND:
-            heapq.heappop(self._worst)
-
-    def worst_first(self) -> list[ScoredExample]:
-        kept = [*self.spread, *(example for _, _, example in self._worst)]
-        return sorted(
-            kept, key=lambda example: (metrics.combined_rouge(example.scores), example.number)
-        )
-
-    def samples(self, count: int = 3) -> list[ScoredExample]:
-        """Returns the same few examples for any model, so that its progress shows."""
-        return self.spread[:: max(len(self.spread) // count, 1)][:count]
-
-
-def clipped(text: str, length: int) -> str:
-    return text if len(text) <= length else text[: length - 1] + "…"
-
-
-@dataclasses.dataclass(frozen=True)
-class Evaluation:
-    dataset: EvalSet
-    step: int
-    counts: LengthCounts
-    scored_as_unicode: int
-    scores: dict[str, float]  # Has each name in `metrics.ALL`.
-    settings: dict[str, Any]
-    table: ScoreTable
-    sample: ExampleSample
-
-    @functools.cached_property
-    def intervals(self) -> dict[str, list[float]]:
-        return self.table.intervals(self.settings["bootstrap"]["seed"])
-
-    def results(self) -> dict[str, Any]:
-        """Returns this set's entry in a results file."""
-        stored = {"settings": self.settings, "libraries": metrics.library_versions()}
-        return {
-            "examples": self.counts.inputs,
-            "step": self.step,
-            **self.scores,
-            "inputs_truncated": self.counts.truncated,
-            "outputs_capped": self.counts.capped,
-            "scored_as_unicode": self.scored_as_unicode,
-            **stored,
-        }
 
 
 class Evaluator:
     """Compiles once, and can then score any checkpoint with the same params and vocabulary."""
 
-    def __init__(self, first: TrainedModel, device: Device) -> None:
-        self._predictor = Predictor(first, device)
-        self._scorer = functools.cache(metrics.TextScorer)
+    def __init__(self, first: TrainedModel, device: Device, faithfulness: bool = False) -> None:
+        self._predictor, location = Predictor(first, device), first.params.faithfulness_model
+        self._checker = FaithfulnessChecker(location, device) if faithfulness else None
         self.likelihood = Likelihood(first, device)
 
     def evaluate(
@@ -124,35 +45,16 @@ class Evaluator:
         dataset: EvalSet,
         on_example: Callable[[ScoredExample], None] = lambda example: None,
     ) -> Evaluation:
-        source, table = dataset.source, ScoreTable()
-        sample, counts, half_scored = ExampleSample(len(source)), LengthCounts(), 0
-        used = score_settings(trained.params, dataset, trained.averaged)
-        unicode = used["rouge"]["tokenizer"] == "unicode"
-        scorer = self._scorer(used["rouge"]["tokenizer"], trained.params.rouge_sentence_end)
-        encoder = self.likelihood.encoder
+        source, counts, encoder = dataset.source, LengthCounts(), self.likelihood.encoder
+        settings = score_settings(trained.params, dataset, trained.averaged)
         items, ahead = itertools.tee(encoder.kept_items(source))
-        pairs = map(encoder.readable, items)
         with Progress("example", len(source), fleeting=True) as progress:
             inputs = (item.sides[0] for item in ahead)
             predictions = self._predictor.predict(trained.weights, inputs, counts, progress.add)
-            for number, (pair, prediction) in enumerate(zip(pairs, predictions, strict=True)):
-                example = ScoredExample(
-                    number, *pair, prediction, scorer.score(*pair, prediction.text)
-                )
-                table.add(example.scores)
-                sample.add(example)
-                on_example(example)
-                half_scored += not unicode and words.non_latin_share(pair.targets) > 0
-        likelihood = self.likelihood.measure(trained.weights, source)
-        if half_scored:
-            _log.warning(
-                f"ROUGE ignores the words in other scripts than Latin that {half_scored:,} of the "
-                f"references of {dataset.name} hold. Set rouge_tokenizer=unicode to count them."
-            )
-        means = table.means()
-        scores = likelihood | {metrics.COMBINED_ROUGE: metrics.combined_rouge(means)} | means
-        as_unicode = counts.inputs * unicode
-        return Evaluation(dataset, trained.step, counts, as_unicode, scores, used, table, sample)
+            pairs = zip(map(encoder.readable, items), predictions, strict=True)
+            evaluation = scoring.score(dataset, settings, pairs, self._checker, on_example)
+        scores = self.likelihood.measure(trained.weights, source) | evaluation.scores
+        return dataclasses.replace(evaluation, scores=scores, step=trained.step, counts=counts)
 
 
 _EXAMPLES_AT_ONCE = 512
@@ -177,9 +79,7 @@ class Likelihood:
         items = self.encoder.kept_items(source)
         examples, sample = itertools.tee(self.encoder(*item.sides) for item in items)
         if next(copy.copy(sample), None) is None:
-            raise UserError(
-                "No example is left to score. Lower pretrain_target_filter_min, or name more data."
-            )
+            raise UserError(scoring.NO_EXAMPLES)
         layout = self._device.layout(params, itertools.cycle(sample))
         del sample  # Otherwise `tee` would hold every example for it.
         pool = DevicePool(self._device, weights)
@@ -226,20 +126,9 @@ def score_settings(params: Params, dataset: EvalSet, averaged: bool) -> dict[str
     decoding = dataclasses.asdict(SearchSettings.from_params(params))
     if isinstance(params, PretrainParams):
         decoding["masking"] = params.masking()
-    # A document's references are sentences of it.
-    references = (row.targets or row.inputs[:LONGEST_TEXT] for row in dataset.source.texts())
-    tokenizer = metrics.tokenizer_for(params.rouge_tokenizer, references)
-    return {
-        "data": {
-            "pattern": dataset.shown_pattern,
-            "fingerprint": dataset.fingerprint,
-            "first": len(dataset.source),
-            "of": dataset.available,
-        },
+    return scoring.settings_of(params, dataset) | {
         "weights": "averaged" if averaged else "live",
         "params": decoding | {name: getattr(params, name) for name in _OTHER_SETTINGS},
-        **metrics.scorer_settings(tokenizer, params.rouge_sentence_end),
-        "bootstrap": {"resamples": metrics.RESAMPLES, "seed": params.seed},
     }
 
 
@@ -267,6 +156,7 @@ def are_comparable(results: dict[str, Any], settings: dict[str, Any], metric: st
             rouge,
             stored["weights"],
             stored["bleu"],
+            stored.get("references"),
         ]
 
     try:

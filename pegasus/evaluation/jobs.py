@@ -1,5 +1,6 @@
 """What `evaluate` and `continuous_eval` do: score checkpoints, and file the results."""
 
+import contextlib
 import logging
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,10 +12,12 @@ from pegasus.checkpoints.hub import is_hub_model
 from pegasus.checkpoints.loading import TrainedModel
 from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.checkpoints.store import DamagedCheckpoint, step_in_name
+from pegasus.data.writing import Write
 from pegasus.errors import UserError
 from pegasus.evaluation import metrics, report, sets
-from pegasus.evaluation.evaluator import Evaluation, Evaluator
+from pegasus.evaluation.evaluator import Evaluator
 from pegasus.evaluation.outputs import ScoreFiles, format_samples
+from pegasus.evaluation.scoring import Evaluation, ScoredExample
 from pegasus.evaluation.selector import CheckpointSelector
 from pegasus.evaluation.sets import EvalSet
 from pegasus.params.schema import Params
@@ -28,25 +31,40 @@ class EvaluationJob:
     """Scores checkpoints that share their params, and writes the files if there is a place."""
 
     def __init__(
-        self, first: TrainedModel, device: Device, score_files: ScoreFiles | None, dumps: bool
+        self,
+        first: TrainedModel,
+        device: Device,
+        score_files: ScoreFiles | None,
+        dumps: bool,
+        faithfulness: bool = False,
     ) -> None:
-        self._evaluator = Evaluator(first, device)
+        self._evaluator = Evaluator(first, device, faithfulness)
         self._files, self._dumps = score_files, dumps
 
-    def evaluate(self, trained: TrainedModel, dataset: EvalSet, tag: str) -> Evaluation:
+    def evaluate(
+        self, trained: TrainedModel, dataset: EvalSet, tag: str, per_example: Write | None = None
+    ) -> Evaluation:
         _log.info(
             f"Evaluating %s on {len(dataset.source):,} examples of %s.", trained, dataset.pattern
         )
-        if self._files:
-            with self._files.dumps(trained.step, tag, self._dumps) as dump:
-                evaluation = self._evaluator.evaluate(trained, dataset, dump)
+        own = self._files
+        with own.dumps(trained.step, tag, self._dumps) if own else contextlib.nullcontext() as dump:
+
+            def keep(example: ScoredExample) -> None:
+                if dump:
+                    dump(example)
+                if per_example:
+                    per_example(example.row(dataset.name, self._dumps))
+
+            evaluation = self._evaluator.evaluate(trained, dataset, keep)
+            if own:
                 samples = evaluation.sample.samples() if self._dumps else ()
-                self._files.plot(tag, trained.step, evaluation.scores, samples)
-            self._files.write_scores(evaluation, tag)
-        else:
-            evaluation = self._evaluator.evaluate(trained, dataset)
+                own.plot(tag, trained.step, evaluation.scores, samples)
+        if own:
+            own.write_scores(evaluation, trained.step, tag)
         if self._dumps:
             _log.info(format_samples(evaluation))
+        assert evaluation.counts
         _log.info(evaluation.counts.describe(trained.params))
         return evaluation
 

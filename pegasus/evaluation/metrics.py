@@ -8,6 +8,8 @@ import collections
 import contextlib
 import functools
 import importlib.metadata
+import operator
+import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +17,7 @@ import numpy as np
 
 from pegasus import files
 from pegasus.errors import UserError
+from pegasus.inference import faithfulness
 from pegasus.text import words
 
 ROUGE_TYPES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
@@ -31,6 +34,7 @@ ORIGINAL = [*ROUGE, "bleu", *REPETITION, *LENGTH]
 ADDED = [*EXTRACTION, "empty-P", *LEAD]
 LIKELIHOOD = ["loss", "perplexity", "token_accuracy"]
 ALL = [*LIKELIHOOD, COMBINED_ROUGE, *ORIGINAL, *ADDED]
+PER_EXAMPLE = [*ORIGINAL, *ADDED, faithfulness.NAME]
 
 HIGHER_IS_BETTER = {*ROUGE, COMBINED_ROUGE, "bleu", "token_accuracy"}
 LOWER_IS_BETTER = {"loss", "perplexity", "empty-P", *(n for n in REPETITION if "-P-" in n)}
@@ -72,26 +76,43 @@ class TextScorer:
         self._rouge = rouge_scorer.RougeScorer(ROUGE_TYPES, tokenizer=_Tokenizer(self._unicode))
         self._bleu = sacrebleu.BLEU(**_BLEU)  # type: ignore[arg-type]
 
-    def score(self, document: str, target: str, prediction: str) -> dict[str, float]:
-        """Returns the scores in `ORIGINAL` and `ADDED`."""
+    def score_against(
+        self, document: str | None, references: Sequence[str], prediction: str, by: str
+    ) -> dict[str, float]:
+        """Joins the scores against each reference, `by` the param multi_reference."""
+        baseline = lead(document or "", references[0])
+        each = [self.score(document, target, prediction, baseline) for target in references]
+        scores = {name: statistics.fmean(own[name] for own in each) for name in each[0]}
+        for name in scores.keys() & {*ROUGE, *LEAD, "bleu"} if by == "max" else ():
+            # Precision and recall are those against the reference with the best F1.
+            deciding = f"{name[:-1]}F" if name in ROUGE else name
+            scores[name] = max(each, key=operator.itemgetter(deciding))[name]
+        return scores
+
+    def score(
+        self, document: str | None, target: str, prediction: str, baseline: str | None = None
+    ) -> dict[str, float]:
+        """Returns the scores in `ORIGINAL` and `ADDED`, or those that need no `document`."""
         unicode = self._unicode
         scores: dict[str, float] = {"empty-P": float(not prediction.strip())}
         for kind, rouge in self._rouge_of(target, prediction).items():
             scores |= {f"{kind}-{part}": value for part, value in zip("PRF", rouge, strict=True)}
-        for kind, rouge in self._rouge_of(target, lead(document, target)).items():
-            scores[f"lead-{kind}-F"] = rouge.fmeasure
+        if document is not None:
+            for kind, rouge in self._rouge_of(target, baseline or lead(document, target)).items():
+                scores[f"lead-{kind}-F"] = rouge.fmeasure
 
         texts = {"T": target, "P": prediction}
         spaced = {side: words.spaced(text) if unicode else text for side, text in texts.items()}
         scores["bleu"] = self._bleu.corpus_score([spaced["P"]], [[spaced["T"]]]).score
-        document_words = words.words(document)
+        document_words = words.words(document or "")
         for side, text in texts.items():
             split = spaced[side].split()
             scores |= {f"char-{side}": len(text), f"word-{side}": len(split)}
             scores |= {f"regs{n}-{side}-token": ngram_share(split, n) for n in (1, 2, 3)}
             scores[f"regsTCR-{side}-token"] = consecutive_share(split)
-            copied = coverage_and_density(document_words, words.words(text))
-            scores[f"coverage-{side}"], scores[f"density-{side}"] = copied
+            if document is not None:
+                copied = coverage_and_density(document_words, words.words(text))
+                scores[f"coverage-{side}"], scores[f"density-{side}"] = copied
         for unit in ("char", "word"):
             length = scores[f"{unit}-T"]
             scores[f"{unit}-R"] = scores[f"{unit}-P"] / length if length else 0.0
@@ -195,38 +216,42 @@ def consecutive_share(words: Sequence[str]) -> float:
 
 
 RESAMPLES = 1000
-_COLUMNS = [*ORIGINAL, *ADDED]
 
 
 class ScoreTable:
     """The scores of every example of a set, and their statistics."""
 
     def __init__(self) -> None:
-        self._values = array.array("d")
+        self._values, self.names = array.array("d"), list[str]()
+
+    def __len__(self) -> int:
+        return len(self._values) // max(len(self.names), 1)
 
     def add(self, scores: Mapping[str, float]) -> None:
-        self._values.extend(scores[name] for name in _COLUMNS)
+        self.names = self.names or [name for name in PER_EXAMPLE if name in scores]
+        self._values.extend(scores[name] for name in self.names)
 
     def column(self, name: str) -> np.ndarray:
-        return self._rows()[:, _COLUMNS.index(name)]
+        return self._rows()[:, self.names.index(name)]
 
     def means(self) -> dict[str, float]:
-        return dict(zip(_COLUMNS, self._rows().mean(axis=0).tolist(), strict=True))
+        return dict(zip(self.names, self._rows().mean(axis=0).tolist(), strict=True))
 
     def intervals(self, seed: int) -> dict[str, list[float]]:
-        """Returns the 2.5th and 97.5th percentiles of each mean over resampled sets."""
-        rows, rng = self._rows(), np.random.default_rng(seed)
-        count = len(rows)
-        means = [
-            np.bincount(rng.integers(count, size=count), minlength=count) @ rows / count
-            for _ in range(RESAMPLES)
-        ]
-        return dict(
-            zip(_COLUMNS, np.percentile(means, [2.5, 97.5], axis=0).T.tolist(), strict=True)
-        )
+        return dict(zip(self.names, bootstrap(self._rows(), seed), strict=True))
 
     def _rows(self) -> np.ndarray:
-        return np.frombuffer(self._values).reshape(-1, len(_COLUMNS))
+        return np.frombuffer(self._values).reshape(-1, len(self.names))
+
+
+def bootstrap(rows: np.ndarray, seed: int) -> list[list[float]]:
+    """Returns the 2.5th and 97.5th percentiles of each column's mean over resampled rows."""
+    rng, count = np.random.default_rng(seed), len(rows)
+    means = [
+        np.bincount(rng.integers(count, size=count), minlength=count) @ rows / count
+        for _ in range(RESAMPLES)
+    ]
+    return list(np.percentile(means, [2.5, 97.5], axis=0).T.tolist())
 
 
 _BIN_WIDTHS = {"char": 20, "word": 5}
@@ -247,7 +272,8 @@ def format_text_metrics(table: ScoreTable, intervals: Mapping[str, Sequence[floa
         for side in "TPR"
     ]
     # Our own lines come last, so that each of the original's keeps its number.
-    return "\n".join([*map(line, ORIGINAL), *histograms, *map(line, ADDED), ""])
+    added = table.names[len(ORIGINAL) :]
+    return "\n".join([*map(line, ORIGINAL), *histograms, *map(line, added), ""])
 
 
 def histogram(values: np.ndarray, width: float) -> str:

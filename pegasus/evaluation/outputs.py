@@ -22,14 +22,10 @@ from pegasus import files
 from pegasus.checkpoints.loading import TrainedModel
 from pegasus.checkpoints.store import commit_file
 from pegasus.evaluation import metrics
-from pegasus.evaluation.evaluator import (
-    Evaluation,
-    ScoredExample,
-    are_comparable,
-    clipped,
-    score_settings,
-)
+from pegasus.evaluation.evaluator import are_comparable, score_settings
+from pegasus.evaluation.scoring import Evaluation, ScoredExample, clipped
 from pegasus.evaluation.sets import EvalSet
+from pegasus.inference import faithfulness
 from pegasus.terminal import one_line
 
 _LIKE_A_SEPARATOR = re.compile(r"(?<![^\n\r])(?=-----:\d)")
@@ -85,17 +81,18 @@ class ScoreFiles:
         samples: Sequence[ScoredExample] = (),
     ) -> None:
         with self.writing():
+            # `ls` would hide a folder named .dev, but a run that has one keeps its curve there.
+            if tag.startswith(".") and not (self.directory / tag).exists():
+                tag = f"eval{tag}"
             self._tensorboard.write(tag, step, tensorboard_values(scores, samples))
 
-    def write_scores(self, evaluation: Evaluation, tag: str) -> None:
+    def write_scores(self, evaluation: Evaluation, step: int, tag: str) -> None:
         """Writes text_metrics last, so that its presence means that the other files are there."""
         lines = metrics.format_text_metrics(evaluation.table, evaluation.intervals)
         results = files.json_text({evaluation.dataset.name: evaluation.results()})
         with self.writing():
-            files.write_atomically(
-                self.path("results", evaluation.step, tag, "json"), results.encode()
-            )
-            files.write_atomically(self.path("text_metrics", evaluation.step, tag), lines.encode())
+            files.write_atomically(self.path("results", step, tag, "json"), results.encode())
+            files.write_atomically(self.path("text_metrics", step, tag), lines.encode())
 
     def has_scores(self, trained: TrainedModel, dataset: EvalSet, tag: str) -> bool:
         """Tells whether this very checkpoint has been scored, under the same settings."""
@@ -139,31 +136,41 @@ def format_samples(evaluation: Evaluation) -> str:
 
 
 def format_table(evaluation: Evaluation) -> str:
-    scores = evaluation.scores
-    lines = [_title(evaluation), f"  {'':10} {'model':>6}  {'95% interval':>13}  {'lead':>6}"]
+    scores, has_inputs = evaluation.scores, evaluation.dataset.has_inputs
+    heading = f"  {'':10} {'model':>6}  {'95% interval':>13}" + f"  {'lead':>6}" * has_inputs
+    lines = [_title(evaluation), heading]
     for kind in metrics.ROUGE_TYPES:
         low, high = evaluation.intervals[f"{kind}-F"]
-        model, lead = 100 * scores[f"{kind}-F"], 100 * scores[f"lead-{kind}-F"]
-        interval = f"{100 * low:.2f}-{100 * high:.2f}"
-        lines.append(
-            f"  {kind.replace('rouge', 'ROUGE-'):10} {model:6.2f}  {interval:>13}  {lead:6.2f}"
+        model, interval = 100 * scores[f"{kind}-F"], f"{100 * low:.2f}-{100 * high:.2f}"
+        lead = f"  {100 * scores[f'lead-{kind}-F']:6.2f}" if has_inputs else ""
+        lines.append(f"  {kind.replace('rouge', 'ROUGE-'):10} {model:6.2f}  {interval:>13}{lead}")
+    lines.append(f"  BLEU {scores['bleu']:.2f}")
+    if "loss" in scores:
+        lines[-1] += (
+            f", loss {scores['loss']:.4f}, perplexity {scores['perplexity']:.4g}, token accuracy "
+            f"{scores['token_accuracy']:.1%}"
         )
+    copied = f", {scores['coverage-P']:.0%} of them from the input" if has_inputs else ""
     lines.append(
-        f"  BLEU {scores['bleu']:.2f}, loss {scores['loss']:.4f}, perplexity "
-        f"{scores['perplexity']:.4g}, token accuracy {scores['token_accuracy']:.1%}"
+        f"  {scores['word-P']:.1f} words a summary ({scores['word-T']:.1f} a reference){copied}; "
+        f"{scores['empty-P']:.1%} are empty"
     )
-    lines.append(
-        f"  {scores['word-P']:.1f} words a summary ({scores['word-T']:.1f} a reference), "
-        f"{scores['coverage-P']:.0%} of them from the input; {scores['empty-P']:.1%} are empty"
-    )
+    if faithfulness.NAME in scores:
+        doubtful = (evaluation.table.column(faithfulness.NAME) < faithfulness.DOUBTFUL).mean()
+        lines.append(
+            f"  Faithfulness {scores[faithfulness.NAME]:.3f}; {doubtful:.1%} of the summaries are "
+            f"doubtful, below {faithfulness.DOUBTFUL}"
+        )
     return "\n".join(lines)
 
 
 def _title(evaluation: Evaluation) -> str:
-    dataset = evaluation.dataset
+    dataset, several = evaluation.dataset, evaluation.settings.get("references")
     count, available = len(dataset.source), dataset.available
     extent = f"{count:,}" if count == available else f"{count:,} of {available:,}"
-    return f"{dataset.name} at step {evaluation.step}, {extent} examples"
+    step = "" if evaluation.step is None else f" at step {evaluation.step}"
+    by = f", by the {several['by']} of up to {several['most']} references" if several else ""
+    return f"{dataset.name}{step}, {extent} examples{by}"
 
 
 _TAGS = {

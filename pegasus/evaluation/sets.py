@@ -22,6 +22,7 @@ class EvalSet:
     source: Source
     available: int  # Examples before the cap.
     fingerprint: str  # Of the examples before the cap.
+    has_inputs: bool = True  # References alone can score a file of predictions.
 
     @property
     def shown_pattern(self) -> str:

@@ -33,7 +33,7 @@ def chunks(text: str, room: int, length: Length) -> list[str]:
     pieces = [
         piece
         for sentence in words.after_sentences(text)
-        for piece in _fitting(sentence, room, length)
+        for piece in fitting(sentence, room, length)
     ]
     sizes = list(map(length, pieces))
     parts, rest, at = [], sum(sizes), 0
@@ -50,7 +50,7 @@ def chunks(text: str, room: int, length: Length) -> list[str]:
     return list(filter(None, parts))
 
 
-def _fitting(sentence: str, room: int, length: Length) -> Iterator[str]:
+def fitting(sentence: str, room: int, length: Length) -> Iterator[str]:
     """Halves a sentence until its pieces fit, at a space if it has one."""
     if len(sentence) < 2 or max(length(sentence), length(sentence.strip())) <= room:
         yield sentence
@@ -58,4 +58,4 @@ def _fitting(sentence: str, room: int, length: Length) -> Iterator[str]:
     middle = len(sentence) // 2
     cut = sentence.rfind(" ", middle // 2, middle) + 1 or middle
     for half in (sentence[:cut], sentence[cut:]):
-        yield from _fitting(half, room, length)
+        yield from fitting(half, room, length)

@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
+import hashlib
 import itertools
 import logging
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol, overload
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from pegasus.data.packing import bucket_size
 from pegasus.data.tokenizing import ExampleEncoder, Side
 from pegasus.errors import UserError
 from pegasus.inference import chunking
-from pegasus.inference.search import Search, State
+from pegasus.inference.search import IMPOSSIBLE, Search, State
 from pegasus.models.architectures import for_device
 from pegasus.models.interface import Cache, Weights, weight_signature
 from pegasus.params.schema import Params
@@ -33,20 +34,38 @@ _MEMORY_FIX = "Lower micro_batch_size, beam_size, max_input_len or max_decode_le
 _MOST_COUNTED = 10**6  # Of the ids that an input loses.
 
 
+class Candidate(NamedTuple):
+    summary: str
+    score: float
+
+
 class Prediction(NamedTuple):
     text: str
     input_truncated: bool
     hit_length_cap: bool
     ids_cut: int = 0
     chunked: bool = False
+    candidates: Sequence[Candidate] = ()  # If they were asked for. The first has the text.
+
+
+class Decoded(NamedTuple):
+    """The results of a search, best first. For a batch, each has one more axis in front."""
+
+    ids: np.ndarray  # [results, max_decode_len], zero after the EOS.
+    scores: np.ndarray
+
+
+# Takes a key and the work that gives its value, and may return that of an earlier start instead.
+Remember = Callable[[str, Callable[[], Any]], Any]
 
 
 class Predictor:
     """Compiles the search once, and can then summarize with any weights of the model."""
 
-    def __init__(self, trained: TrainedModel, device: Device) -> None:
+    def __init__(self, trained: TrainedModel, device: Device, candidates: int = 0) -> None:
         params = trained.params
         _warn_of_idle_params(params)
+        check_candidates(candidates, params)
         self._vocabulary = trained.vocabulary
         self._encoder = ExampleEncoder.from_params(params, trained.vocabulary, masks=False)
         self._asked_length = params.asked_length
@@ -54,7 +73,11 @@ class Predictor:
             _log.info("Asking for %d ids. bucket_decode_len changes that.", self._asked_length)
         self._device, self._batch_size = device, params.examples_at_once
         model = for_device(trained.model, params, device)
-        self._decoder = make_decoder(Search.from_params(model, params), device, params)
+        search = Search.from_params(model, params, candidates)
+        self._decoder = make_decoder(search, device, params)
+        # A lone beam gives its candidates by sampling several times.
+        self._candidates, self._draws = candidates, max(candidates, 1) // search.results
+        self.window = _BATCHES_AT_ONCE * self._batch_size * len(device.descriptions)
         self._chunks = params.long_inputs == "chunk"
         # An EOS that was forced is one that the summary had not come to.
         self._free_ids = params.max_decode_len - params.force_eos
@@ -65,21 +88,28 @@ class Predictor:
         texts: Iterable[Side],
         counts: "LengthCounts",
         on_progress: Callable[[int], object] = lambda count: None,
+        remember: Remember | None = None,
     ) -> Iterator[Prediction]:
         """Yields a prediction for each text, in order. A blank text gets an empty summary."""
         pool, rest = DevicePool(self._device, weights), iter(texts)
-        at_once = _BATCHES_AT_ONCE * self._batch_size * len(self._device.descriptions)
-        while window := list(itertools.islice(rest, at_once)):
+        decoder = _remembering(self._decoder, remember) if remember else self._decoder
+        predict = functools.partial(self._predict, decoder, pool)
+        while window := list(itertools.islice(rest, self.window)):
             with self._device.failures_explained(_MEMORY_FIX):
-                inputs = self._shortened(pool, window) if self._chunks else window
-                predictions = self._predict(pool, inputs, on_progress)
+                inputs = self._shortened(predict, window) if self._chunks else window
+                predictions = predict(inputs, on_progress, self._draws)
             for given, read, prediction in zip(window, inputs, predictions, strict=True):
                 prediction = prediction._replace(chunked=given != read)
                 counts.add(prediction)
                 yield prediction
 
     def _predict(
-        self, pool: DevicePool, texts: Sequence[Side], on_progress: Callable[[int], object]
+        self,
+        decoder: "Decoder",
+        pool: DevicePool,
+        texts: Sequence[Side],
+        on_progress: Callable[[int], object],
+        draws: int = 1,
     ) -> list[Prediction]:
         encoded = {
             at: self._encoder.encode_input(text, self._asked_length, _MOST_COUNTED)
@@ -87,20 +117,34 @@ class Predictor:
             if not isinstance(text, str) or text.strip()
         }
         inputs = [ids for ids, _ in encoded.values()]
-        outputs = decode_all(self._decoder, pool, inputs, self._batch_size, on_progress)
+        drawn = [
+            decode_all(
+                functools.partial(decoder, draw=draw),
+                pool,
+                inputs,
+                self._batch_size,
+                on_progress if draw == draws - 1 else lambda count: None,
+            )
+            for draw in range(draws)
+        ]
         on_progress(len(texts) - len(inputs))
         predictions = [Prediction("", False, False)] * len(texts)
-        for (at, (_, cut)), ids in zip(encoded.items(), outputs, strict=True):
-            capped = self._vocabulary.eos_id not in ids[: self._free_ids]
-            predictions[at] = Prediction(self._vocabulary.decode(ids), cut > 0, capped, cut)
+        for (at, (_, cut)), *outputs in zip(encoded.items(), *drawn, strict=True):
+            found = [result for output in outputs for result in zip(*output, strict=True)]
+            found = sorted(found, key=lambda result: -result[1]) if draws > 1 else found
+            each = [Candidate(self._vocabulary.decode(ids), float(score)) for ids, score in found]
+            capped = self._vocabulary.eos_id not in found[0][0][: self._free_ids]
+            # Rules such as top_k can leave fewer ways to go on than there are beams.
+            possible = [c for c in each[: self._candidates] if c.score > IMPOSSIBLE / 2]
+            predictions[at] = Prediction(each[0].summary, cut > 0, capped, cut, False, possible)
         return predictions
 
-    def _shortened(self, pool: DevicePool, sides: list[Side]) -> list[Side]:
+    def _shortened(self, predict: Callable[..., list[Prediction]], sides: list[Side]) -> list[Side]:
         """Leaves alone the documents of pre-training, which are ids with gaps."""
 
         def summarize(parts: list[str]) -> list[str]:
             with Progress("part", len(parts), fleeting=True) as progress:
-                return [each.text for each in self._predict(pool, parts, progress.add)]
+                return [each.text for each in predict(parts, progress.add)]
 
         texts, encoder = [side for side in sides if isinstance(side, str)], self._encoder
         short = iter(chunking.shortened(texts, encoder.room, encoder.text_length, summarize))
@@ -140,6 +184,14 @@ class LengthCounts:
         return text
 
 
+def check_candidates(count: int, params: Params) -> None:
+    if count > params.beam_size and not (params.beam_size == 1 and params.temperature):
+        raise UserError(
+            f"{count} candidates need as many beams, and beam_size is {params.beam_size}. Set "
+            f"beam_size={count}, or sample with beam_size=1 and a temperature above 0."
+        )
+
+
 def _warn_of_idle_params(params: Params) -> None:
     if params.beam_size > 1:
         return
@@ -160,8 +212,17 @@ _IDS, _LENGTHS, _KEYS = Spec((None, None), "int32"), Spec((None,), "int32"), Spe
 class Decoder(Protocol):
     """Decodes one batch, whose inputs come longest first. It is traced only once."""
 
-    def __call__(self, weights: Weights, inputs: list[np.ndarray]) -> np.ndarray:
-        """Returns [inputs, max_decode_len], zero after the EOS."""
+    def __call__(self, weights: Weights, inputs: list[np.ndarray], draw: int = 0) -> Decoded:
+        """Each `draw` samples differently."""
+
+
+def _remembering(decoder: Decoder, remember: Remember) -> Decoder:
+    def decode(weights: Weights, inputs: list[np.ndarray], draw: int = 0) -> Decoded:
+        key = hashlib.sha256(repr([draw, *(ids.tolist() for ids in inputs)]).encode()).hexdigest()
+        parts = remember(key, lambda: [part.tolist() for part in decoder(weights, inputs, draw)])
+        return Decoded(*map(np.array, parts))
+
+    return decode
 
 
 def make_decoder(search: Search, device: Device, params: Params) -> Decoder:
@@ -175,12 +236,13 @@ class _StaticDecoder:
         self._search, self._rows = search, params.examples_at_once
         self._width = params.input_width if device.kind == "TPU" else None
         weights = weight_signature(search.model)
-        self._whole = device.compile(search.whole, weights, _IDS, _LENGTHS, _KEYS)
+        self._whole = device.compile(search.ranked, weights, _IDS, _LENGTHS, _KEYS)
 
-    def __call__(self, weights: Weights, inputs: list[np.ndarray]) -> np.ndarray:
+    def __call__(self, weights: Weights, inputs: list[np.ndarray], draw: int = 0) -> Decoded:
         filled = inputs + inputs[-1:] * (self._rows - len(inputs))
-        ids = self._whole(weights, *_padded(filled, self._width), _keys(self._search, filled))
-        return np.asarray(ids)[: len(inputs)]
+        keys = _keys(self._search, filled, draw)
+        parts = self._whole(weights, *_padded(filled, self._width), keys)
+        return Decoded(*(np.asarray(part)[: len(inputs)] for part in parts))
 
 
 class _StagedDecoder:
@@ -205,18 +267,20 @@ class _StagedDecoder:
             self._in_room, weights, state._replace(past=projections), *[position] * 3
         )
 
-    def __call__(self, weights: Weights, inputs: list[np.ndarray]) -> np.ndarray:
+    def __call__(self, weights: Weights, inputs: list[np.ndarray], draw: int = 0) -> Decoded:
         search, length = self._search, self._search.settings.max_decode_len
-        state = self._start(self._memory(weights, inputs), _keys(search, inputs))
-        outputs = np.zeros((len(inputs), length), np.int32)
+        state = self._start(self._memory(weights, inputs), _keys(search, inputs, draw))
+        ids = np.zeros((len(inputs), search.results, length), np.int32)
+        scores = np.zeros(ids.shape[:2], np.float32)
         rows, position = np.arange(len(inputs)), 0
         while True:
             room = min(bucket_size(position + 1, _LEAST_ROOM), length)
             end = min(room, position + self._most_steps)
             state = self._advance(weights, state, *map(np.int32, (room, position, end)))
-            outputs[rows], position, settled = search.result(state), end, state.settled_B.numpy()
+            ids[rows], scores[rows] = search.result(state)
+            position, settled = end, state.settled_B.numpy()
             if settled.all():
-                return outputs
+                return Decoded(ids, scores)
             # A power of two, to keep the shapes few.
             needed = 1 << (int(np.count_nonzero(~settled)) - 1).bit_length()
             if needed < len(rows):
@@ -263,62 +327,26 @@ def _padded(inputs: list[np.ndarray], width: int | None = None) -> tuple[np.ndar
     return np.array(ids, np.int32), np.array(list(map(len, inputs)), np.int32)
 
 
-def _keys(search: Search, inputs: list[np.ndarray]) -> np.ndarray:
+def _keys(search: Search, inputs: list[np.ndarray], draw: int) -> np.ndarray:
     """Returns each input's key for sampling. It depends on the ids, and not on the batch."""
-    keys = [zlib.crc32(ids.tobytes(), search.settings.seed) for ids in inputs]
+    keys = [zlib.crc32(ids.tobytes() + bytes(draw), search.settings.seed) for ids in inputs]
     return np.array(keys, np.uint32).view(np.int32)
 
 
 def decode_all(
-    decoder: Decoder,
+    decoder: Callable[[Weights, list[np.ndarray]], Decoded],
     pool: DevicePool,
     inputs: Sequence[np.ndarray],
     batch_size: int,
     on_progress: Callable[[int], object] = lambda count: None,
-) -> list[np.ndarray]:
-    """Returns each input's ids, after decoding those of like length together."""
+) -> list[Decoded]:
+    """Returns each input's results, after decoding those of like length together."""
     # Longest first, so that too little memory shows at once.
     order = sorted(range(len(inputs)), key=lambda number: -len(inputs[number]))
     batches = [order[at : at + batch_size] for at in range(0, len(order), batch_size)]
-    outputs: dict[int, np.ndarray] = {}
+    outputs: dict[int, Decoded] = {}
     decoded = pool.map(decoder, ([inputs[number] for number in batch] for batch in batches))
-    for numbers, ids in zip(batches, decoded, strict=True):
-        outputs.update(zip(numbers, ids, strict=True))
+    for numbers, results in zip(batches, decoded, strict=True):
+        outputs.update(zip(numbers, map(Decoded, *results), strict=True))
         on_progress(len(numbers))
     return [outputs[number] for number in range(len(inputs))]
-
-
-class Summarizer:
-    """What `pegasus.load` returns."""
-
-    def __init__(self, trained: TrainedModel, device: Device) -> None:
-        self._trained = trained
-        self._predictor = Predictor(trained, device)
-
-    @overload
-    def summarize(self, texts: str) -> str: ...  # type: ignore[overload-overlap]
-    @overload
-    def summarize(self, texts: Iterable[str]) -> list[str]: ...
-    def summarize(self, texts: str | Iterable[str]) -> str | list[str]:
-        """Returns a summary for each text, in order, or for a lone string its summary."""
-        if isinstance(texts, str):
-            return self.summarize([texts])[0]
-        checked = (_checked(number, text) for number, text in enumerate(texts))
-        counts = LengthCounts()
-        summaries = [
-            p.text for p in self._predictor.predict(self._trained.weights, checked, counts)
-        ]
-        # Python shows only warnings, unless the caller has set logging up.
-        level = logging.WARNING if counts.truncated else logging.INFO
-        _log.log(level, counts.describe(self._trained.params))
-        return summaries
-
-
-def _checked(number: int, text: object) -> str:
-    if not isinstance(text, str):
-        raise UserError(f"texts[{number}] is of type {type(text).__name__}. Pass strings only.")
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise UserError(f"texts[{number}] holds half of a surrogate pair. Remove it.") from None
-    return text

@@ -1,6 +1,7 @@
 """Beam search as pure functions. Greedy decoding and plain sampling are its case of one beam.
 
-Shapes in names: B inputs, M beams, N = B * M, L `max_decode_len`, V ids, C candidates.
+Shapes in names: B inputs, M beams, N = B * M, L `max_decode_len`, V ids, C continuations,
+K results.
 """
 
 import dataclasses
@@ -56,11 +57,11 @@ class State(NamedTuple):
     ancestors_BxMxL: Tensor
     ids_BxMxL: Tensor
     log_probs_BxM: Tensor
-    # Only the best finished beam can become the result, so no others are kept.
-    best_ids_BxL: Tensor
-    best_score_B: Tensor
+    # Only the best finished beams can become results, so no others are kept.
+    best_ids_BxKxL: Tensor
+    best_scores_BxK: Tensor
     finished_BxM: Tensor  # The best scores so far, for early stopping.
-    settled_B: Tensor  # The best finished beam is the result.
+    settled_B: Tensor  # The best finished beams are the results.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,16 +69,29 @@ class Search:
     model: Model
     settings: SearchSettings
     special: SpecialIds
+    candidates: int = 0  # Above 0, this many results are wanted, with their scores.
 
     @classmethod
-    def from_params(cls, model: Model, params: Params) -> Self:
-        return cls(model, SearchSettings.from_params(params), SpecialIds.from_params(params))
+    def from_params(cls, model: Model, params: Params, candidates: int = 0) -> Self:
+        settings = SearchSettings.from_params(params)
+        return cls(model, settings, SpecialIds.from_params(params), candidates)
+
+    @property
+    def results(self) -> int:
+        """How many results one search gives."""
+        return min(max(self.candidates, 1), self.settings.beam_size)
 
     @property
     def _as_transformers(self) -> bool:
         return self.settings.search_rules == "transformers"
 
     def whole(self, weights: Weights, ids_BxI: Tensor, lengths_B: Tensor, keys_B: Tensor) -> Tensor:
+        """Returns [B, L], the best result for each input."""
+        return self.ranked(weights, ids_BxI, lengths_B, keys_B)[0][:, 0]
+
+    def ranked(
+        self, weights: Weights, ids_BxI: Tensor, lengths_B: Tensor, keys_B: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """Runs the whole search on padded inputs. Its shapes are static, as XLA needs."""
         length = self.settings.max_decode_len
         state = self.with_room(
@@ -103,8 +117,8 @@ class Search:
             ancestors_BxMxL=ops.full([count, beams, length], -1),
             ids_BxMxL=ops.zeros([count, beams, length], "int32"),
             log_probs_BxM=ops.tile(ops.asarray([[0.0] + [IMPOSSIBLE] * (beams - 1)]), [count, 1]),
-            best_ids_BxL=ops.zeros([count, length], "int32"),
-            best_score_B=ops.full([count], IMPOSSIBLE),
+            best_ids_BxKxL=ops.zeros([count, self.results, length], "int32"),
+            best_scores_BxK=ops.full([count, self.results], IMPOSSIBLE),
             finished_BxM=ops.full([count, beams], IMPOSSIBLE),
             settled_B=ops.zeros([count], "bool"),
         )
@@ -126,10 +140,20 @@ class Search:
         final: State = ops.while_loop(more, step, (first, state))[1]
         return final
 
-    def result(self, state: State) -> Tensor:
-        """Returns [B, L]: the best finished beam, zero after its EOS, or else the best live one."""
-        finished_Bx1 = state.best_score_B[:, None] > IMPOSSIBLE
-        return ops.where(finished_Bx1, state.best_ids_BxL, state.ids_BxMxL[:, 0])
+    def result(self, state: State) -> tuple[Tensor, Tensor]:
+        """Returns [B, K, L] ids, zero after an EOS, and [B, K] scores.
+
+        The finished beams come first, best first. Live ones make up the number.
+        """
+        finished_BxK = state.best_scores_BxK > IMPOSSIBLE
+        count_Bx1 = ops.sum(ops.cast(finished_BxK, "int32"), axis=1)[:, None]
+        live_BxK = ops.maximum(ops.arange(self.results) - count_Bx1, 0)
+        live_BxKxL = ops.take_in_rows(state.ids_BxMxL, live_BxK)
+        scores_BxK = self._scores(ops.take_in_rows(state.log_probs_BxM, live_BxK))[:, :, -1]
+        return (
+            ops.where(finished_BxK[:, :, None], state.best_ids_BxKxL, live_BxKxL),
+            ops.where(finished_BxK, state.best_scores_BxK, scores_BxK),
+        )
 
     def _step(self, weights: Weights, state: State, position: Tensor) -> State:
         beams = self.settings.beam_size
@@ -160,13 +184,17 @@ class Search:
         )
         # They have one length, so the likeliest of them scores best.
         scores_BxM = ops.take(self._scores(ended_BxM), position, axis=2)
-        better_B = (scores_BxM[:, 0] > state.best_score_B) & ~state.settled_B
-        winner_BxL = ops.take_in_rows(ids_BxCxL, winners_BxM[:, :1])[:, 0]
-        best_score_B = ops.where(better_B, scores_BxM[:, 0], state.best_score_B)
+        # Of two equal scores the earlier stays, since `top_k` takes the first.
+        new_BxK = ops.where(state.settled_B[:, None], IMPOSSIBLE, scores_BxM[:, : self.results])
+        best_scores_BxK, best_BxK = ops.top_k(
+            ops.concatenate([state.best_scores_BxK, new_BxK], 1), self.results
+        )
+        new_BxKxL = ops.take_in_rows(ids_BxCxL, winners_BxM[:, : self.results])
+        rivals = ops.concatenate([state.best_ids_BxKxL, new_BxKxL], 1)
         finished_BxM = ops.top_k(ops.concatenate([state.finished_BxM, scores_BxM], 1), beams)[0]
 
         live_BxM, kept_BxM = ops.top_k(ops.where(ends_BxC, IMPOSSIBLE, sums_BxC), beams)
-        stops_B = self._stops(best_score_B, finished_BxM[:, -1], live_BxM[:, 0], position)
+        stops_B = self._stops(best_scores_BxK[:, -1], finished_BxM[:, -1], live_BxM[:, 0], position)
         return state._replace(
             past=written,
             ancestors_BxMxL=ops.take_in_rows(
@@ -174,14 +202,14 @@ class Search:
             ),
             ids_BxMxL=ops.take_in_rows(ids_BxCxL, kept_BxM),
             log_probs_BxM=live_BxM,
-            best_ids_BxL=ops.where(better_B[:, None], winner_BxL, state.best_ids_BxL),
-            best_score_B=best_score_B,
+            best_ids_BxKxL=ops.take_in_rows(rivals, best_BxK),
+            best_scores_BxK=best_scores_BxK,
             finished_BxM=finished_BxM,
             settled_B=state.settled_B | stops_B,
         )
 
     def _stops(self, best_B: Tensor, worst_B: Tensor, live_B: Tensor, position: Tensor) -> Tensor:
-        """Takes the scores of the best and the Mth finished beam, and the best live one's sum."""
+        """Takes the scores of the Kth and the Mth finished beam, and the best live one's sum."""
         settings, live_BxL = self.settings, self._scores(live_B)
         # A sum only falls, so no beam will score more than the likeliest would by ending for free.
         later_L = ops.arange(settings.max_decode_len) > position
@@ -202,8 +230,10 @@ class Search:
         # Each beam's own best come first, which spares the other ids all arithmetic.
         each = min(count, logits_NxV.shape[-1])
         ids_NxC, *values = self._choices(logits_NxV, state, position, each)
-        # A lone beam is ranked against nothing, so its score is not needed.
-        values = values if beams > 1 else [ops.zeros_like(value) for value in values]
+        if beams == 1 and self.candidates:  # The model's own odds, whatever noise chose the id.
+            values = [ops.take_in_rows(ops.log_softmax(logits_NxV), ids_NxC)]
+        elif beams == 1:  # A lone beam is ranked against nothing, so its score is not needed.
+            values = [ops.zeros_like(value) for value in values]
         for forced, at in self._forced():
             free_C = ops.where(ops.arange(each) == 0, 0.0, IMPOSSIBLE)
             ids_NxC = ops.where(position == at, forced, ids_NxC)

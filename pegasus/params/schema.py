@@ -61,8 +61,8 @@ class Params:
     target_lists: str = param(
         "shared",
         "auto",
-        "A target that is a list holds sentences to join, or references of which the first is "
-        "used. auto joins them, with a warning.",
+        "A target that is a list holds sentences to join, or references: all are scored "
+        "against, and the first is trained on. auto joins them, with a warning.",
         choices=("auto", "sentences", "references"),
     )
     text_encoding: str = param(
@@ -429,6 +429,20 @@ class Params:
         at_least=0,
         at_most=1,
     )
+    reference_fields: str = param(
+        "evaluation", "", "Columns of references to score against, with commas between them."
+    )
+    multi_reference: str = param(
+        "evaluation",
+        "mean",
+        "With several references, an example's score is the mean or the best over them.",
+        choices=("mean", "max"),
+    )
+    faithfulness_model: str = param(
+        "evaluation",
+        "hf:google/flan-t5-base",
+        "The model that --faithfulness asks whether an input supports a sentence.",
+    )
     rouge_tokenizer: str = param(
         "evaluation",
         "auto",
@@ -524,6 +538,10 @@ class Params:
     def added_tokens(self) -> list[str]:
         tokens = filter(None, self.add_tokens.split(" "))
         return list(dict.fromkeys("\n" if token == "\\n" else token for token in tokens))
+
+    @property
+    def reference_names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(filter(None, map(str.strip, self.reference_fields.split(",")))))
 
     @property
     def global_slots(self) -> int:

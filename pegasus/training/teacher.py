@@ -14,7 +14,7 @@ from pegasus.checkpoints.loading import (
     TrainedModel,
     layer_counts,
     run_of,
-    saved_params,
+    with_own_params,
 )
 from pegasus.errors import UserError
 from pegasus.params import overrides
@@ -55,16 +55,10 @@ def teacher_params(student: Params) -> Params:
 
 
 def _find(student: Params) -> tuple[files.Path | HubModel, Params]:
-    checkpoint = InitialCheckpoint.open(student.teacher, "teacher")
-    place = checkpoint.prefix or checkpoint.tensors
-    assert isinstance(place, files.Path | HubModel)
-    if isinstance(place, HubModel):
-        params = copy.copy(place.params)
-    elif run_of(place).saved_params():
-        params = saved_params(run_of(place))
-    else:  # The original recorded no params, so all but the depth must be the student's.
+    place, params = with_own_params(student.teacher, "teacher")
+    if not params:  # All but the depth must then be the student's.
         params = copy.copy(student)
-        vars(params).update(layer_counts(checkpoint.tensors.shapes))
+        vars(params).update(layer_counts(InitialCheckpoint.open(str(place)).tensors.shapes))
     # It is given the student's batches, and decodes nothing.
     for name in (*INPUT_FORM, "max_input_len", "max_target_len", "task_id", "bucket_decode_len"):
         setattr(params, name, getattr(student, name))

@@ -74,7 +74,7 @@ def test_every_output_has_the_same_scores(evaluated):
     assert dev["libraries"]["rouge-score"]
     middles = metrics.read_text_metrics(directory / "text_metrics-1500-.dev.txt")
     assert middles == pytest.approx({name: dev[name] for name in middles}, abs=1e-6)
-    board = support.board(directory / ".dev")
+    board = support.board(directory / "eval.dev")
     assert board["text_eval/rouge1-F"] == {1500: pytest.approx(dev["rouge1-F"])}
     assert board["text_eval/regs1-P"] == {1500: 0}
     assert re.search(rf"ROUGE-1 +{100 * dev['rouge1-F']:.2f} ", result.stdout)

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from tensorboard import plugin_util
 
 from pegasus import terminal
-from pegasus.evaluation.evaluator import ScoredExample
 from pegasus.evaluation.outputs import _markdown
 from pegasus.evaluation.report import _chart
+from pegasus.evaluation.scoring import ScoredExample
 from pegasus.inference.predictor import Prediction
 from tests import support
 from tests.support import PEGASUS, run

@@ -10,12 +10,11 @@ from rouge_score import rouge_scorer
 
 from pegasus.evaluation import metrics, sets
 from pegasus.evaluation.evaluator import (
-    ExampleSample,
-    ScoredExample,
     are_comparable,
     score_settings,
 )
 from pegasus.evaluation.metrics import ScoreTable, TextScorer, lead
+from pegasus.evaluation.scoring import ExampleSample, ScoredExample
 from pegasus.inference.predictor import Prediction
 from pegasus.params import registry, saved
 from tests import support

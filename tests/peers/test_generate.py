@@ -48,7 +48,8 @@ def configured(random_bart, tmp_path, settings):
 def decoded(trained, inputs, engine):
     device, params = support.cpu(engine=engine), trained.params
     decoder = make_decoder(Search.from_params(trained.model, params), device, params)
-    rows = decode_all(decoder, DevicePool(device, trained.weights), inputs, params.batch_size)
+    outputs = decode_all(decoder, DevicePool(device, trained.weights), inputs, params.batch_size)
+    rows = [output.ids[0] for output in outputs]
     return [ids[: ids.index(EOS) + 1] if EOS in ids else ids for ids in np.array(rows).tolist()]
 
 

@@ -108,7 +108,6 @@ def test_summaries_with_their_inputs_are_training_data(tmp_path):
     texts = [*(text for text, _ in support.dev_pairs()[:5]), *(text for text, _ in support.PAIRS)]
     (tmp_path / "in.jsonl").write_text("\n".join(json.dumps({"body": text}) for text in texts))
     flags = [f"--model_dir={teacher}", "--input=in.jsonl", "--keep_inputs"]
-    support.assert_error(run(*PEGASUS, "summarize", *flags), "--keep_inputs would do nothing")
     result = run(*PEGASUS, "summarize", *flags, "--output=out.jsonl", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     params = reference_params(train_pattern=str(tmp_path / "out.jsonl"), input_field="body")

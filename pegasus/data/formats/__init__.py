@@ -20,10 +20,16 @@ class Record(TextPair):
 
     group = ""  # The value of dev_group_field.
     has_several_targets = False
+    references: Sequence[str] = ()  # If it has several. The first is usually the target.
+    kept: Sequence[Any] = ()  # The values of --keep_fields.
 
 
 class Document(Record):
     """A row that has no target, as opposed to an empty one."""
+
+
+def references_of(pair: TextPair) -> Sequence[str]:
+    return getattr(pair, "references", ()) or [pair.targets]
 
 
 class BadRecord(Exception):

@@ -40,6 +40,13 @@ class NoSuchFields(BadFile):
     pass
 
 
+class WholeNumber(float):
+    """A whole number of JSON. As a float it may have any length, and `digits` keeps it exact."""
+
+    def __init__(self, digits: str) -> None:
+        self.digits = digits
+
+
 class Selection(NamedTuple):
     """The fields that were chosen for one file, spelled as that file spells them."""
 
@@ -48,6 +55,8 @@ class Selection(NamedTuple):
     template: str = ""
     group: str = ""
     takes_first_target: bool = False
+    references: Sequence[str] = ()  # Without a `target`, the first that has a text is that.
+    kept: Sequence[str] = ()
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -55,26 +64,40 @@ class Selection(NamedTuple):
 
     def among(self, keys: Iterable[str]) -> list[str]:
         """Returns the keys of a row that the chosen fields lie in."""
-        paths = (*self.names, *filter(None, [self.group]))
+        paths = (*self.names, *filter(None, [self.group]), *self.references, *self.kept)
         return [k for k in keys if k in paths or any(p.startswith(f"{k}.") for p in paths)]
 
     def record(self, row: Mapping[str, Any]) -> Record:
         if self.template:
             inputs = _filled(self.template, row, self.inputs)
         else:
-            inputs = _text(self.inputs[0], _value(row, self.inputs[0]))
+            inputs = _text(self.inputs[0], _value(row, self.inputs[0])) if self.inputs else ""
+        references = [text for name in self.references for text in self._summaries(row, name)]
         record: Record
         if self.target is None:
-            record = Document(inputs)
+            record = Record(inputs, *references[:1]) if self.references else Document(inputs)
         elif isinstance(targets := _value(row, self.target), list):
-            each = [text for target in targets if (text := _text(self.target, target).strip())]
+            each = _texts(self.target, targets)
             record = Record(inputs, " ".join(each[:1] if self.takes_first_target else each))
             record.has_several_targets = len(each) > 1
+            references = references or each * self.takes_first_target
         else:
             record = Record(inputs, _text(self.target, targets))
+        if references and references != [record.targets]:
+            record.references = references
+        if any(isinstance(_value(row, name), list) for name in self.references):
+            record.has_several_targets = True
         if self.group:
             record.group = _text(self.group, _value(row, self.group), takes_numbers=True)
+        if self.kept:
+            record.kept = [_unchanged(name, _value(row, name)) for name in self.kept]
         return record
+
+    def _summaries(self, row: Mapping[str, Any], name: str) -> list[str]:
+        value = _value(row, name)
+        if isinstance(value, list) and self.takes_first_target:
+            return _texts(name, value)
+        return [text] if (text := _text(name, value)).strip() else []
 
 
 # Takes the columns of a file, and raises BadFile if they will not do.
@@ -92,21 +115,54 @@ class Fields:
     template: str = ""
     group: str = ""
     takes_first_target: bool = False
+    references: Sequence[str] = ()
+    trains: bool = False  # The target is then chosen as usual, whatever the references are.
+    may_lack_inputs: bool = False
+    kept: Sequence[str] = ()
+    fix: str = ""  # How to name another field, if not by the params.
 
     def choose(self, columns: Sequence[str]) -> Selection:
-        inputs = self._of_the_template(columns)
+        inputs, references = self._of_the_template(columns), self._of_the_references(columns)
         asked = dataclasses.replace(self, names=(inputs[0], self.names[1])) if inputs else self
+        if references and not self.trains:
+            asked = dataclasses.replace(asked, labelled=False, takes_documents=False)
         try:
-            chosen = asked._input_and_target(columns, _PREFERRED)
+            chosen = asked._by_preference(columns)
         except NoSuchFields:
-            chosen = asked._input_and_target(columns, WELL_KNOWN)
+            if self.references and not (references or self.trains):
+                _required(self.references[0], columns, "Correct reference_fields.")
+            raise
         return Selection(
-            inputs or chosen[:1],
+            inputs or tuple(filter(None, chosen[:1])),
             chosen[1] if len(chosen) > 1 else None,
             self.template if inputs else "",
             self.group and _required(self.group, columns, "Set dev_group_field."),
             self.takes_first_target,
+            references,
+            tuple(_required(name, columns, "Correct --keep_fields.") for name in self.kept),
         )
+
+    def _by_preference(self, columns: Sequence[str]) -> tuple[str, ...]:
+        """The input's name is empty if it may be, and the file has none."""
+        with contextlib.suppress(NoSuchFields):
+            return self._input_and_target(columns, _PREFERRED)
+        try:
+            return self._input_and_target(columns, WELL_KNOWN)
+        except NoSuchFields:
+            if not self.may_lack_inputs or self.names[0]:
+                raise
+            if not self.labelled:
+                return ("",)
+            names = [self.names[1]] if self.names[1] else [target for _, target in WELL_KNOWN]
+            if len(found := {column for name in names if (column := _column(name, columns))}) != 1:
+                raise
+            return "", found.pop()
+
+    def _of_the_references(self, columns: Sequence[str]) -> tuple[str, ...]:
+        """Returns nothing for a file that has none of them, such as the dev set beside a test."""
+        if not any(_column(name, columns) for name in self.references):
+            return ()
+        return tuple(_required(n, columns, "Correct reference_fields.") for n in self.references)
 
     def warn_of_others(self, file_name: str, chosen: Selection) -> None:
         wanted, names = self._wanted[: 1 + bool(chosen.target)], chosen.names
@@ -114,6 +170,8 @@ class Fields:
         lacking = [name for name in wanted if name and not _matches(name, names)]
         if self.template and not chosen.template:
             lacking = [*_template_fields(self.template), *lacking]
+        if not (chosen.references or self.trains):
+            lacking += self.references
         if lacking:
             _log.warning(
                 f"{file_name} has no {' or '.join(lacking)}, so its {' and '.join(names)} "
@@ -177,7 +235,7 @@ class Fields:
         if not (self.insists or any(named)) and _has_pair(columns, self.labelled, known):
             return named
         return [
-            _required(name, columns, f"Set {param}.", taken=named) if name else None
+            _required(name, columns, self.fix or f"Set {param}.", taken=named) if name else None
             for param, name in zip(_PARAMS, self._wanted, strict=False)
         ]
 
@@ -300,8 +358,27 @@ def _text(name: str, value: Any, takes_numbers: bool = False) -> str:
         )
     if takes_numbers:
         return str(value).removesuffix(".0")  # JSON's whole numbers are read as floats.
-    kind = {bool: "boolean", int: "number", float: "number"}.get(type(value), type(value).__name__)
+    kinds = {bool: "boolean"} | dict.fromkeys((int, float, WholeNumber), "number")
+    kind = kinds.get(type(value), type(value).__name__)
     raise BadRecord(f'"{name}" is a {kind}. Make it a string.')
+
+
+def _texts(name: str, values: list[Any]) -> list[str]:
+    return [text for value in values if (text := _text(name, value).strip())]
+
+
+def _unchanged(name: str, value: Any) -> Any:
+    """Returns a value as the file has it, and refuses one that could not be written again."""
+    if isinstance(value, dict):
+        return {_text(name, key): _unchanged(name, inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_unchanged(name, item) for item in value]
+    if isinstance(value, WholeNumber):
+        try:
+            return int(value.digits)
+        except ValueError:
+            raise BadRecord(f'"{name}" has too many digits. Make it a string.') from None
+    return _text(name, value) if isinstance(value, str | bytes) or value is REPEATED else value
 
 
 @functools.cache

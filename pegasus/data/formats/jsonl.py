@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import IO, Any, Self
 
 from pegasus.data.formats import OTHER_SHAPES, BadFile, BadRecord, Record, TextPair
-from pegasus.data.formats.fields import REPEATED, Choose, Selection, columns_of
+from pegasus.data.formats.fields import REPEATED, Choose, Selection, WholeNumber, columns_of
 from pegasus.data.formats.lines import TextLines
 
 MOST_DEPTH = 200
@@ -25,8 +25,8 @@ def _marking_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return row
 
 
-# Unlike an int, a float takes any number of digits. Tabs in a text do no harm.
-DECODER = json.JSONDecoder(object_pairs_hook=_marking_repeats, parse_int=float, strict=False)
+# Tabs in a text do no harm.
+DECODER = json.JSONDecoder(object_pairs_hook=_marking_repeats, parse_int=WholeNumber, strict=False)
 TOO_DEEP = f"too deeply nested. Keep it within {MOST_DEPTH} levels."
 
 

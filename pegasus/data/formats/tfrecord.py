@@ -62,14 +62,22 @@ class TfRecords:
         row: dict[str, Any] = dict.fromkeys(features)  # So that an error lists them all.
         row |= {name: self._text(features, name) for name in self.selection.among(features)}
         pair = self.selection.record(row)
-        return pair._replace(targets=pair.targets.strip()) if self.strip_targets else pair
+        if not self.strip_targets:
+            return pair
+        stripped = pair._replace(targets=pair.targets.strip())
+        vars(stripped).update(vars(pair))
+        return stripped
 
-    def _text(self, features: dict[str, Any], name: str) -> str | list[str]:
+    def _text(self, features: dict[str, Any], name: str) -> Any:
         if name not in features:
             raise BadRecord(f'no feature "{name}". Give every record the same features.')
         if numbers := features[name].floats or features[name].ints:
             if name == self.selection.group:
                 return str(numbers.hex())
+            if name in self.selection.kept:
+                kind = "float" if features[name].floats else "int64"
+                values = list(_list_class(kind).FromString(numbers).value)
+                return values[0] if len(values) == 1 else values
             raise BadRecord(f'"{name}" holds numbers. Store its text as bytes.')
         # SentencePiece replaces stray bytes too, so files that the original took still train.
         texts: list[str] = [v.decode(errors="replace") for v in features[name].bytes_list.value]
@@ -94,6 +102,11 @@ def _features(record: bytes) -> dict[str, Any]:
     except message.DecodeError:
         raise BadRecord("not a tf.Example. Write serialized tf.train.Example protos.") from None
     return {entry.key.decode(errors="replace"): entry.value for entry in example.features.feature}
+
+
+@functools.cache
+def _list_class(kind: str) -> Any:
+    return message_class("List", {"List": [Field("value", 1, kind, repeated=True)]})
 
 
 @functools.cache

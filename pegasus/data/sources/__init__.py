@@ -7,7 +7,7 @@ import logging
 import operator
 import re
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from pegasus import files
 from pegasus.data.formats import Document, TextPair
@@ -43,10 +43,22 @@ def open_source(
     return source
 
 
-def open_inputs(pattern: str, params: Params | None = None) -> Source:
+def open_inputs(pattern: str, params: Params | None = None, kept: Sequence[str] = ()) -> Source:
     """Opens texts to be read once, so they may come from a pipe, and need no targets."""
     params = params or Params()
-    return for_task(_Request(pattern, params, {}, labelled=False).open(), params)
+    if kept and not all(map(_has_fields_to_keep, patterns.leaves(patterns.parse(pattern)))):
+        raise UserError(f'"{pattern}" has no fields. Remove --keep_fields.')
+    return for_task(_Request(pattern, params, {}, labelled=False, kept=kept).open(), params)
+
+
+def open_references(pattern: str, params: Params) -> Source:
+    """Opens targets that need no inputs. Empty rows stay, so that predictions line up with them."""
+    return for_task(_Request(pattern, params, {}, labelled=True, scores=True).open(), params)
+
+
+def open_column(pattern: str, name: str, encoding: str) -> Source:
+    """Opens lines of text, or one field of a table, as inputs."""
+    return _Request(pattern, Params(text_encoding=encoding), {}, labelled=False, column=name).open()
 
 
 def held_out_pattern(params: Params) -> str:
@@ -73,9 +85,11 @@ def for_task(source: Source, params: Params) -> Source:
     return source.members[params.task_id].source
 
 
-def check_fields(pattern: str, params: Params, labelled: bool = True) -> None:
+def check_fields(
+    pattern: str, params: Params, labelled: bool = True, kept: Sequence[str] = ()
+) -> None:
     """Reports a missing file or column at once, from the first row of the first local file."""
-    request = _Request(pattern, params, {}, labelled)
+    request = _Request(pattern, params, {}, labelled, kept)
     share = params.held_out_share * (labelled and pattern == params.train_pattern)
     for leaf in patterns.leaves(patterns.parse(pattern)):
         if isinstance(leaf, patterns.FilePattern) and not files.is_remote(leaf.glob):
@@ -106,11 +120,14 @@ class _Request:
     params: Params
     known: Mapping[str, Index]
     labelled: bool
+    kept: Sequence[str] = ()
+    scores: bool = False
+    column: str = ""
 
     def open(self) -> Source:
         parsed, params = patterns.parse(self.pattern), self.params
         if not isinstance(parsed, patterns.HeldOutPattern):
-            is_split = self.pattern == params.train_pattern and self.labelled
+            is_split = self.pattern == params.train_pattern and self.labelled and not self.scores
             return self._open(parsed, params.held_out_share * is_split, held_out=False)
         is_trainings = self.pattern == held_out_pattern(params)
         if is_trainings and not params.held_out_share:
@@ -119,7 +136,8 @@ class _Request:
                 "dev_pattern and with dev_share above 0, or name other data."
             )
         # It is opened as training opened it, so that the same rows are skipped.
-        return dataclasses.replace(self, labelled=True)._open(parsed.whole, params.dev_share, True)
+        as_trained = dataclasses.replace(self, labelled=True, scores=False)
+        return as_trained._open(parsed.whole, params.dev_share, True)
 
     def _open(self, parsed: patterns.Pattern, share: float, held_out: bool) -> Source:
         members = patterns.leaves(parsed)
@@ -162,7 +180,7 @@ class _Request:
 
     def _files(self, parsed: patterns.Pattern, share: float) -> list[DataFile]:
         if isinstance(parsed, patterns.RegisteredPattern):
-            row_filter = RowFilter(self.labelled, share)
+            row_filter = self._row_filter(share)
             return [_registered_file(parsed.name, parsed.rest, self.params, row_filter)]
         assert isinstance(parsed, patterns.FilePattern)
         opener, paths = self.opener(parsed, share)
@@ -190,13 +208,16 @@ class _Request:
         reading = user_files.ReadOptions(
             kind,
             self._fields(parsed.fields, share),
-            # Inputs to be summarized keep their empty rows, so that the answers line up with them.
-            RowFilter(self.labelled, share),
+            self._row_filter(share),
             self.params.max_bad_records,
             self.params.text_encoding,
             parsed.table,
         )
         return user_files.FileOpener(reading, self.known), paths
+
+    def _row_filter(self, share: float) -> RowFilter:
+        # Inputs to be summarized keep their empty rows, so that the answers line up with them.
+        return RowFilter(self.labelled and not self.scores, share)
 
     @property
     def _pretrains(self) -> bool:
@@ -204,6 +225,10 @@ class _Request:
 
     def _fields(self, own: tuple[str, str] | None, share: float) -> Fields:
         params = self.params
+        if self.column:
+            fix = f"Name the column, as in {self.pattern.partition('#')[0]}#NAME."
+            return Fields(own or (self.column, ""), labelled=False, fix=fix)
+        has_references = self.labelled and not (own and own[1])
         # The params' names are those of the training file, and other data may have its own.
         is_trainings = self.pattern == params.train_pattern and not self.pattern.startswith("mix:")
         return Fields(
@@ -214,6 +239,10 @@ class _Request:
             template="" if own else params.input_template,
             group=params.dev_group_field if share else "",
             takes_first_target=params.target_lists == "references",
+            references=params.reference_names if has_references else (),
+            trains=self.pattern in (params.train_pattern, held_out_pattern(params)),
+            may_lack_inputs=self.scores,
+            kept=tuple(self.kept),
         )
 
     def _report(self, data_files: list[DataFile]) -> None:
@@ -248,6 +277,10 @@ def _is_the_users(parsed: patterns.Pattern) -> bool:
 
 def _has_fields(parsed: patterns.Pattern) -> bool:
     return isinstance(parsed, patterns.FilePattern) and parsed.kind != "text"
+
+
+def _has_fields_to_keep(parsed: patterns.Pattern) -> bool:
+    return _has_fields(parsed) or isinstance(parsed, patterns.TfdsPattern)
 
 
 def _files_of_kind(glob: str, kind: str) -> tuple[list[files.Path], str]:

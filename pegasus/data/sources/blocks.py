@@ -333,6 +333,15 @@ class Source:
             count, weight_left = count - len(taken[at].source), weight_left - weight
         return Source.mixture([taken[at] for at in sorted(taken)])
 
+    def between(self, start: int, stop: int) -> "Source":
+        """Keeps the examples with these numbers, in the order of the files."""
+        parts, seen = [], 0
+        for part in self.parts:
+            if examples := part.examples[max(start - seen, 0) : max(stop - seen, 0)]:
+                parts.append(Part(part.file, examples))
+            seen += len(part.examples)
+        return Source(parts)
+
     def subset(self, shard: int, take: int | None) -> "Source":
         """Keeps every `shard`-th example and then the first `take`, in the order of the files."""
         parts, seen, kept = [], 0, 0

@@ -132,6 +132,13 @@ def parse(pattern: str) -> Pattern:
     return dataclasses.replace(parsed, fields=(named[2], named[3] or ""))
 
 
+def or_text_file(pattern: str) -> str:
+    """Takes an existing file whose name tells no kind, such as test.hypo, for lines of text."""
+    is_local = pattern and "://" not in pattern and not _ending(pattern)
+    path = files.user_path(pattern) if is_local else None
+    return f"text:{pattern}" if path and path.exists() and not path.is_dir() else pattern
+
+
 def leaves(pattern: Pattern) -> list[Pattern]:
     if isinstance(pattern, HeldOutPattern):
         return leaves(pattern.whole)

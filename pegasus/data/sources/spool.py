@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import pickle
 import struct
 import tempfile
 import weakref
@@ -57,7 +58,7 @@ class Spool:
         return b"".join(os.pread(self._file.fileno(), end - start, start) for start, end in spans)
 
 
-# The lengths of the input, the target and the group, and whether there is a target.
+# The lengths of the input, the target and the rest of the record, and whether there is a target.
 _LENGTHS = struct.Struct("<III?")
 
 
@@ -68,7 +69,9 @@ class Packed:
     unit: ClassVar[str] = "example"
 
     def write(self, pair: TextPair) -> bytes:
-        texts = [text.encode() for text in (*pair, getattr(pair, "group", ""))]
+        # A pickle is safe here, since only the process that writes a spool can open it.
+        rest = getattr(pair, "__dict__", None)
+        texts = [*(text.encode() for text in pair), pickle.dumps(rest) if rest else b""]
         return b"".join([_LENGTHS.pack(*map(len, texts), not isinstance(pair, Document)), *texts])
 
     def split(self, stream: IO[bytes]) -> Iterator[bytes]:
@@ -80,7 +83,8 @@ class Packed:
         middle, kind = _LENGTHS.size + inputs, Record if is_labelled else Document
         end = middle + targets
         pair = kind(record[_LENGTHS.size : middle].decode(), record[middle:end].decode())
-        pair.group = record[end:].decode()
+        if rest := record[end:]:
+            vars(pair).update(pickle.loads(rest))
         return pair
 
 

@@ -1,4 +1,4 @@
-"""One HTML page with scores, curves and examples. The page loads nothing from elsewhere."""
+"""The HTML pages of an evaluation and of a comparison. A page loads nothing from elsewhere."""
 
 import base64
 import dataclasses
@@ -14,8 +14,11 @@ import numpy as np
 
 from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.evaluation import metrics
-from pegasus.evaluation.evaluator import LONGEST_TEXT, Evaluation, are_comparable
+from pegasus.evaluation.comparison import Comparison
+from pegasus.evaluation.evaluator import are_comparable
 from pegasus.evaluation.outputs import ScoreFiles
+from pegasus.evaluation.scoring import LONGEST_TEXT, Evaluation
+from pegasus.inference import faithfulness
 from pegasus.terminal import printable
 
 Series = Mapping[int, float]
@@ -109,16 +112,27 @@ def _axis(low: float, high: float) -> Axis:
 
 
 def render(title: str, evaluations: Sequence[Evaluation], charts: Sequence[Chart]) -> str:
+    return _page("report.html", title=title, evaluations=evaluations, charts=charts)
+
+
+def render_comparison(comparison: Comparison) -> str:
+    return _page("comparison.html", comparison=comparison)
+
+
+def _page(template: str, **values: object) -> str:
     environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        loader=jinja2.FunctionLoader(_part),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
     environment.filters["shown"] = lambda text: printable(text.replace("\r\n", "\n"))
     environment.filters["json"] = lambda value: json.dumps(value, indent=2, ensure_ascii=False)
     script = _part("report.js")
-    return environment.from_string(_part("report.html")).render(
-        title=title,
-        evaluations=evaluations,
-        charts=charts,
+    return environment.get_template(template).render(
+        **values,
+        doubtful=faithfulness.DOUBTFUL,
         names=metrics,
         longest_text=LONGEST_TEXT,
         style=_part("report.css"),

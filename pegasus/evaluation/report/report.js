@@ -1,9 +1,11 @@
-// Sorts, filters and pages each table of examples. Without it they all show, worst first.
+// Sorts, filters and pages each table of examples. Without it they all show, in the first order.
 const PAGE = 50;
 const ORDERS = {
   worst: (row) => +row.dataset.rank,
   best: (row) => -row.dataset.rank,
   behind: (row) => +row.dataset.margin,
+  ahead: (row) => -row.dataset.margin,
+  unfaithful: (row) => +row.dataset.support,
   number: (row) => +row.dataset.number,
 };
 

@@ -9,13 +9,14 @@ from pegasus.checkpoints.loading import TrainedModel
 from pegasus.data import sources
 from pegasus.errors import UserError
 from pegasus.evaluation import sets
-from pegasus.evaluation.evaluator import Evaluation, Evaluator, are_comparable, score_settings
+from pegasus.evaluation.evaluator import Evaluator, are_comparable, score_settings
 from pegasus.evaluation.outputs import (
     TensorBoardWriter,
     format_headline,
     format_samples,
     tensorboard_values,
 )
+from pegasus.evaluation.scoring import Evaluation
 from pegasus.models.architectures import build_model
 from pegasus.params.schema import Params
 from pegasus.training.callbacks import Callback, RunContext

@@ -1,0 +1,150 @@
+"""Tells whether systems are better than the first of them, on the same examples.
+
+Usage: pegasus compare A B ... [--references=PATTERN] [--results=FILE] [--report=FILE]
+
+Each is a run, a checkpoint, hf:NAME, a file of predictions, or the word lead for that baseline.
+"""
+
+import os
+import sys
+
+if not __package__:  # Run as a file: the checkout need not be installed.
+    sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
+
+import logging
+from typing import TYPE_CHECKING
+
+from absl import flags
+
+from pegasus import files, terminal
+from pegasus.backend.device import Device
+from pegasus.backend.engines import open_device
+from pegasus.backend.options import DeviceOptions
+from pegasus.bin import _flags, _program, _streams
+from pegasus.checkpoints import in_use, store
+from pegasus.checkpoints.hub import is_hub_model
+from pegasus.data import sources
+from pegasus.errors import UserError
+from pegasus.params.schema import Params
+
+if TYPE_CHECKING:
+    from pegasus.checkpoints.loading import TrainedModel
+    from pegasus.evaluation.predictions import References
+
+FLAGS = flags.FLAGS
+_log = logging.getLogger("pegasus.compare")
+
+flags.DEFINE_string("references", None, "The examples. If not given: the runs' dev set.")
+flags.DEFINE_bool("evaluate_test", False, "Compare on the runs' test set instead of dev.")
+flags.DEFINE_bool("best", False, "Take each run's best checkpoint instead of its newest.")
+_flags.define_param_flags("A preset. If not given: each run's params, and fine_tune for files.")
+_flags.define_result_flags("An HTML report, with the summaries side by side.")
+_flags.define_options(DeviceOptions)
+
+_LEAD = "lead"
+
+
+def main(names: list[str]) -> None:
+    options = _flags.device_options()
+    from pegasus.evaluation import comparison, report, scoring
+    from pegasus.evaluation.evaluator import score_settings
+    from pegasus.evaluation.selector import CheckpointSelector
+
+    if not 2 <= len(set(names)) == len(names) <= comparison.MOST_SYSTEMS:
+        raise UserError(
+            f"Name from 2 to {comparison.MOST_SYSTEMS} different systems, as in: pegasus compare "
+            "runs/a runs/b"
+        )
+    config = _flags.load_config()
+    selectors = {
+        name: CheckpointSelector(
+            name, FLAGS.params, FLAGS.param_overrides, FLAGS.best, config=config
+        )
+        for name in filter(_is_a_model, names)
+    }
+    _check_flags(has_models=bool(selectors))
+    places = {name: selector.find() for name, selector in selectors.items()}
+    of_models = {name: selectors[name].params_at(place) for name, place in places.items()}
+    params = next(iter(of_models.values()), None) or _flags.chosen_params(FLAGS.params, "fine_tune")
+    read = in_use.of_patterns(name for name in names if name not in selectors)
+    read += [file for name in selectors for file in in_use.of_model(name)]
+    results = _flags.output("results", params, read=read)
+    page = _flags.output("report", params, results, read=read)
+
+    # Each run has its own patterns and fields, which must come to the same examples.
+    examples = {name: _references(own) for name, own in of_models.items()}
+    references = next(iter(examples.values()), None) or _references(params)
+    if (selectors or _LEAD in names) and not references.dataset.has_inputs:
+        raise UserError("A model and lead need the inputs. Set input_field to their column.")
+    if selectors:
+        comparison.require_same_settings(
+            {n: score_settings(own, examples[n].dataset, False) for n, own in of_models.items()}
+        )
+    summaries = {n: _read(n, references, params) for n in names if n not in selectors}
+    if selectors:
+        device = open_device(options)
+        for name, selector in selectors.items():
+            summaries[name] = _summarize(selector.open(places[name], device), device, references)
+
+    settings = scoring.settings_of(params, references.dataset)
+    with terminal.busy("scoring"):
+        outcome = comparison.Comparison(references, settings, {n: summaries[n] for n in names})
+    _streams.say(terminal.printable(outcome.table()))
+    if results:
+        results.write(files.json_text(outcome.results()))
+    if page:
+        page.write(report.render_comparison(outcome))
+        _log.info("The report is %s.", page.path)
+
+
+def _is_a_model(name: str) -> bool:
+    if is_hub_model(name):
+        return True
+    if name == _LEAD or ("://" not in name and ":" in name and not os.path.exists(name)):
+        return False
+    path = files.user_path(name)
+    return bool(path.is_dir()) or store.exists(path) or path.name.startswith("model.ckpt")
+
+
+def _check_flags(has_models: bool) -> None:
+    if FLAGS.references and FLAGS.evaluate_test:
+        raise UserError("--references and --evaluate_test both name the examples. Keep one.")
+    if FLAGS.best and not has_models:
+        raise UserError("--best is for runs, and none is named. Remove it.")
+
+
+def _references(params: Params) -> "References":
+    from pegasus.evaluation.predictions import References
+
+    name = "test" if FLAGS.evaluate_test else "dev"
+    pattern = FLAGS.references or getattr(params, f"{name}_pattern")
+    if not pattern and name == "dev" and sources.open_held_out(params):
+        pattern = sources.held_out_pattern(params)
+    if not pattern:
+        raise UserError(f"There is no {name} set to compare on. Name one with --references.")
+    return References.open(pattern, params, "references" if FLAGS.references else name)
+
+
+def _read(name: str, references: "References", params: Params) -> list[str]:
+    from pegasus.evaluation import metrics
+
+    if name == _LEAD:
+        return [metrics.lead(*row) for row in references.dataset.source.texts()]
+    return references.summaries_in(name, params)
+
+
+def _summarize(trained: "TrainedModel", device: Device, references: "References") -> list[str]:
+    from pegasus.inference.predictor import LengthCounts, Predictor
+
+    source, counts = references.dataset.source, LengthCounts()
+    _log.info("Summarizing with %s.", trained)
+    with terminal.Progress("input", len(source), fleeting=True) as progress:
+        inputs = (row.inputs for row in source.texts())
+        found = Predictor(trained, device).predict(trained.weights, inputs, counts, progress.add)
+        summaries = [prediction.text for prediction in found]
+    _log.info(counts.describe(trained.params))
+    return summaries
+
+
+if __name__ == "__main__":
+    _program.run(main, max_arguments=sys.maxsize - 1)

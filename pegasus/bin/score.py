@@ -1,0 +1,82 @@
+"""Scores the summaries that any system has written, as evaluate scores a model's.
+
+Usage: pegasus score --predictions=FILE --references=PATTERN [--results=FILE] [--report=FILE]
+"""
+
+import os
+import sys
+
+if not __package__:  # Run as a file: the checkout need not be installed.
+    sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
+
+import contextlib
+import logging
+
+from absl import flags
+
+from pegasus import files
+from pegasus.backend.engines import open_device
+from pegasus.backend.options import DeviceOptions
+from pegasus.bin import _flags, _program, _streams
+from pegasus.data import writing
+from pegasus.errors import UserError
+from pegasus.terminal import Progress
+
+FLAGS = flags.FLAGS
+_log = logging.getLogger("pegasus.score")
+
+flags.DEFINE_string(
+    "predictions", None, "Lines of text, or a table with a summary field.", required=True
+)
+flags.DEFINE_string("references", None, "The examples, or lines of references.", required=True)
+_flags.define_param_flags("A preset. If not given: the config's base, or fine_tune.")
+_flags.define_result_flags("An HTML report.")
+_flags.define_per_example_flag()
+_flags.define_faithfulness_flag()
+_flags.define_options(DeviceOptions, "engine", "device")
+
+
+def main(_: list[str]) -> None:
+    for name in ("engine", "device"):
+        if FLAGS[name].present and not FLAGS.faithfulness:
+            raise UserError(f"--{name} would do nothing. Pass --faithfulness, or remove it.")
+    params = _flags.chosen_params(FLAGS.params, "fine_tune").for_evaluation()
+    params.validate()
+    from pegasus.evaluation import report, scoring
+    from pegasus.evaluation.outputs import format_table
+    from pegasus.evaluation.predictions import References
+    from pegasus.inference.faithfulness import FaithfulnessChecker
+
+    results = _flags.output("results", params)
+    page = _flags.output("report", params, results)
+    per_example = _flags.output("per_example", params, results, page)
+    references = References.open(FLAGS.references, params, "predictions")
+    dataset, checker = references.dataset, None
+    pairs = references.paired(references.summaries_in(FLAGS.predictions, params))
+    if FLAGS.faithfulness:
+        if not dataset.has_inputs:
+            raise UserError("--faithfulness needs the inputs. Set input_field to their column.")
+        device = open_device(DeviceOptions(engine=FLAGS.engine, device=FLAGS.device))
+        checker = FaithfulnessChecker(params.faithfulness_model, device)
+    with (
+        writing.rows_into(per_example) if per_example else contextlib.nullcontext() as write,
+        Progress("example", len(dataset.source), fleeting=True) as progress,
+    ):
+
+        def keep(example: scoring.ScoredExample) -> None:
+            progress.add(1)
+            if write:
+                write(example.row(dataset.name))
+
+        settings = scoring.settings_of(params, dataset)
+        evaluation = scoring.score(dataset, settings, pairs, checker, keep)
+    _streams.say(format_table(evaluation))
+    if results:
+        results.write(files.json_text({dataset.name: evaluation.results()}))
+    if page:
+        page.write(report.render(FLAGS.predictions, [evaluation], []))
+        _log.info("The report is %s.", page.path)
+
+
+if __name__ == "__main__":
+    _program.run(main)

@@ -1,0 +1,158 @@
+"""Compares systems with the first of them, by a paired bootstrap."""
+
+import dataclasses
+import functools
+import string
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from pegasus.data.formats import references_of
+from pegasus.errors import UserError
+from pegasus.evaluation import metrics, scoring
+from pegasus.evaluation.metrics import COMBINED_ROUGE
+from pegasus.evaluation.predictions import References
+from pegasus.evaluation.scoring import Evaluation
+from pegasus.params.schema import INPUT_FORM
+
+MOST_SYSTEMS = len(string.ascii_uppercase)
+# With fewer, the bootstrap's intervals are too narrow.
+_FEWEST_EXAMPLES = 30
+_MOST_SHOWN = 2000
+# These are a part of a model, or change only its loss, or only say where the data lies.
+_MAY_DIFFER = {*INPUT_FORM, "label_smoothing", "max_target_len", "weights", "pattern", "bootstrap"}
+
+
+@dataclasses.dataclass(frozen=True)
+class System:
+    letter: str
+    name: str
+    summaries: list[str]
+    evaluation: Evaluation
+
+    @functools.cached_property
+    def combined(self) -> np.ndarray:
+        table = self.evaluation.table
+        columns: dict[str, Any] = {name: table.column(name) for name in table.names}
+        return np.asarray(metrics.combined_rouge(columns))
+
+    def column(self, name: str) -> np.ndarray:
+        return self.combined if name == COMBINED_ROUGE else self.evaluation.table.column(name)
+
+
+class Difference(NamedTuple):
+    """A system's scores minus the baseline's."""
+
+    system: System
+    means: dict[str, float]
+    intervals: dict[str, list[float]]
+    verdict: str  # better, worse, noise or too_few
+    sentence: str
+
+
+class Case(NamedTuple):
+    number: int
+    margin: float  # The largest difference from the baseline in the combined score, with its sign.
+    inputs: str
+    references: Sequence[str]
+
+
+class Comparison:
+    titles: ClassVar = {
+        **{f"{kind}-F": kind.replace("rouge", "ROUGE-") for kind in metrics.ROUGE_TYPES},
+        COMBINED_ROUGE: "Combined",
+    }
+
+    def __init__(
+        self, references: References, settings: dict[str, Any], summaries: Mapping[str, list[str]]
+    ) -> None:
+        """`summaries` has each system's, by its name."""
+        dataset = references.dataset
+        self.systems = [
+            System(letter, name, own, scoring.score(dataset, settings, references.paired(own)))
+            for letter, (name, own) in zip(string.ascii_uppercase, summaries.items(), strict=False)
+        ]
+        self.baseline, *others = self.systems
+        self.differences = [self._difference(s, settings["bootstrap"]["seed"]) for s in others]
+
+    def _difference(self, system: System, seed: int) -> Difference:
+        gains = np.stack([system.column(n) - self.baseline.column(n) for n in self.titles], axis=1)
+        means = dict(zip(self.titles, gains.mean(axis=0).tolist(), strict=True))
+        intervals = dict(zip(self.titles, metrics.bootstrap(gains, seed), strict=True))
+        # One score decides, since of several one would too often differ by chance.
+        low, high = intervals[COMBINED_ROUGE]
+        verdict = "better" if low > 0 else "worse" if high < 0 else "noise"
+        names, count = f"{system.name} and {self.baseline.name}", len(gains)
+        if count < _FEWEST_EXAMPLES:
+            verdict = "too_few"
+            sentence = f"To tell {names} apart takes {_FEWEST_EXAMPLES} examples, not {count}."
+        elif verdict == "noise":
+            sentence = (
+                f"The difference between {names} is no more than noise, on {count:,} examples."
+            )
+        else:
+            sentence = (
+                f"{system.name} is {verdict} than {self.baseline.name} by ROUGE, and the "
+                f"difference is more than noise, on {count:,} examples."
+            )
+        return Difference(system, means, intervals, verdict, sentence)
+
+    def largest_differences(self) -> list[Case]:
+        gains = np.array([d.system.combined - self.baseline.combined for d in self.differences])
+        margins = gains[np.abs(gains).argmax(axis=0), np.arange(gains.shape[1])]
+        order = np.argsort(-np.abs(margins), kind="stable")[:_MOST_SHOWN].tolist()
+        cases: dict[int, Any] = dict.fromkeys(order)
+        for number, row in enumerate(self.baseline.evaluation.dataset.source.texts()):
+            if number in cases:
+                inputs = scoring.clipped(row.inputs, scoring.LONGEST_TEXT)
+                cases[number] = Case(number, margins[number], inputs, references_of(row))
+        return list(cases.values())
+
+    def results(self) -> dict[str, Any]:
+        differences = {
+            d.system.name: {
+                "verdict": d.verdict,
+                **{n: {"mean": d.means[n], "interval": d.intervals[n]} for n in self.titles},
+            }
+            for d in self.differences
+        }
+        systems = {system.name: system.evaluation.results() for system in self.systems}
+        return {"baseline": self.baseline.name, "systems": systems, "differences": differences}
+
+    def table(self) -> str:
+        lines = [f"{system.letter}: {system.name}" for system in self.systems]
+        for system, means, intervals, _, sentence in self.differences:
+            letter = system.letter
+            lines.append(f"\n  {'':10} {'A':>7} {letter:>7} {letter + ' - A':>8}  95% interval")
+            for name, title in self.titles.items():
+                old, new = (100 * s.evaluation.scores[name] for s in (self.baseline, system))
+                low, high = (100 * bound for bound in intervals[name])
+                gain = f"{100 * means[name]:+8.2f}  {low:+.2f} to {high:+.2f}"
+                lines.append(f"  {title:10} {old:7.2f} {new:7.2f} {gain}")
+            lines.append(sentence)
+        return "\n".join(lines)
+
+
+def require_same_settings(settings: Mapping[str, dict[str, Any]]) -> None:
+    """Takes the settings of each model, by its name."""
+    (first, ours), *others = settings.items()
+    for name, theirs in others:
+        if found := list(_differences(ours, theirs)):
+            raise UserError(
+                f"{first} and {name} would be scored with other settings: {'; '.join(found)}. Give "
+                "both the same, with --references and --param_overrides. To compare each with "
+                "its own decoding, summarize with each, and compare the two files."
+            )
+
+
+def _differences(ours: Any, theirs: Any, name: str = "") -> Iterator[str]:
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        # The seed changes no summary unless the search samples.
+        idle = {"seed"} if ours.get("temperature") == theirs.get("temperature") == 0 else set()
+        for key in ours | theirs:
+            if key not in _MAY_DIFFER | idle:
+                path = f"{name}.{key}" if name not in ("", "params") else key
+                yield from _differences(ours.get(key), theirs.get(key), path)
+    elif ours != theirs:
+        yield f"{name} is {ours!r} and {theirs!r}"

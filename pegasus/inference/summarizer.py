@@ -1,0 +1,100 @@
+"""The model that `pegasus.load` returns."""
+
+import copy
+import functools
+import logging
+from collections.abc import Iterable
+from typing import Any, overload
+
+from pegasus.backend.device import Device
+from pegasus.checkpoints.loading import TrainedModel
+from pegasus.errors import UserError, suggest
+from pegasus.inference.predictor import Candidate, LengthCounts, Prediction, Predictor
+from pegasus.inference.search import SearchSettings
+from pegasus.params import overrides, transformers_names
+from pegasus.params.schema import PretrainParams
+
+_log = logging.getLogger(__name__)
+
+_OPTIONS = (*SearchSettings.__dataclass_fields__, "long_inputs", "bucket_decode_len", "task_id")
+_MOST_COMPILED = 4
+
+
+class Summarizer:
+    """Keywords of its methods are decoding params, which hold for that call."""
+
+    def __init__(self, trained: TrainedModel, device: Device) -> None:
+        warn_if_only_pretrained(trained)
+        self._trained = trained
+        self._predictor = functools.lru_cache(_MOST_COMPILED)(
+            functools.partial(_predictor, trained, device)
+        )
+        self._predictor("", 0)
+
+    @overload
+    def summarize(self, texts: str, **options: Any) -> str: ...
+    @overload
+    def summarize(self, texts: Iterable[str], **options: Any) -> list[str]: ...
+    def summarize(self, texts: str | Iterable[str], **options: Any) -> str | list[str]:
+        """Returns a summary for each text, in order, or for a lone string its summary."""
+        if isinstance(texts, str):
+            return self.summarize([texts], **options)[0]
+        return [prediction.text for prediction in self._predict(texts, 0, options)]
+
+    @overload
+    def candidates(self, texts: str, count: int, **options: Any) -> list[Candidate]: ...
+    @overload
+    def candidates(
+        self, texts: Iterable[str], count: int, **options: Any
+    ) -> list[list[Candidate]]: ...
+    def candidates(
+        self, texts: str | Iterable[str], count: int, **options: Any
+    ) -> list[Candidate] | list[list[Candidate]]:
+        """Like `summarize`, with a list of the best summaries and their scores in place of one."""
+        if isinstance(texts, str):
+            return self.candidates([texts], count, **options)[0]
+        if type(count) is not int or count < 1:
+            raise UserError(f"count is {count!r:.40}. Pass a whole number from 1 up.")
+        return [list(each.candidates) for each in self._predict(texts, count, options)]
+
+    def _predict(
+        self, texts: Iterable[str], candidates: int, options: dict[str, Any]
+    ) -> list[Prediction]:
+        for name in options.keys() - set(_OPTIONS):
+            advice = transformers_names.advice(name) or suggest(name, _OPTIONS)
+            raise UserError(f"{name} is no decoding param. {advice}")
+        changes = overrides.as_text(dict(sorted(options.items()))) or ""
+        predictor, trained = self._predictor(changes, candidates)
+        checked = (_checked(number, text) for number, text in enumerate(texts))
+        counts = LengthCounts()
+        predictions = list(predictor.predict(trained.weights, checked, counts))
+        # Python shows only warnings, unless the caller has set logging up.
+        level = logging.WARNING if counts.truncated else logging.INFO
+        _log.log(level, counts.describe(trained.params))
+        return predictions
+
+
+def _predictor(
+    trained: TrainedModel, device: Device, changes: str, candidates: int
+) -> tuple[Predictor, TrainedModel]:
+    trained = trained.with_params(overrides.apply(copy.copy(trained.params), changes))
+    return Predictor(trained, device, candidates), trained
+
+
+def warn_if_only_pretrained(trained: TrainedModel) -> None:
+    if isinstance(trained.params, PretrainParams):
+        _log.warning(
+            "%s has only been pre-trained, which teaches a model to fill gaps. For summaries, "
+            "fine-tune it first, by naming it as --train_init_checkpoint.",
+            trained,
+        )
+
+
+def _checked(number: int, text: object) -> str:
+    if not isinstance(text, str):
+        raise UserError(f"texts[{number}] is of type {type(text).__name__}. Pass strings only.")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise UserError(f"texts[{number}] holds half of a surrogate pair. Remove it.") from None
+    return text
