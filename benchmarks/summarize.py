@@ -16,11 +16,14 @@ def main() -> None:
     parser.add_argument("--inputs", type=int, required=True)
     parser.add_argument("--engine", required=True)
     parser.add_argument("--input_field", default="")
+    parser.add_argument("--param_overrides")
     args = parser.parse_args()
 
     source = sources.open_inputs(f"jsonl:{args.data}", Params(input_field=args.input_field))
     texts = [pair.inputs for pair in itertools.islice(source.texts(), args.inputs)]
-    summarizer = pegasus.load(args.model_dir, engine=args.engine)
+    summarizer = pegasus.load(
+        args.model_dir, param_overrides=args.param_overrides, engine=args.engine
+    )
     print(len(texts) / timing.seconds_when_warm(lambda: summarizer.summarize(texts)))
 
 
