@@ -23,10 +23,12 @@ class NotThereYet(UserError):
 def suggest(wrong: str, names: Iterable[str]) -> str:
     """Returns a sentence that offers the name nearest to `wrong`."""
     wrong, names = wrong.lower(), sorted(names)
+    spelled_out = [name for name in names if "".join(w[:1] for w in name.split("_")) == wrong]
     # Better clues than overall likeness, best first: "xsum", "lr", a slip, "cnn_dm".
     candidates = (
         [name for name in names if name.startswith(wrong)]
-        or [name for name in names if "".join(word[:1] for word in name.split("_")) == wrong]
+        # People shorten long names, so "lr" is "learning_rate" and not "lora_rank".
+        or sorted(spelled_out, key=len)[-1:]
         or difflib.get_close_matches(wrong, names, cutoff=0.7)
         or [name for name in names if name.split("_")[0] == wrong.split("_")[0]]
         or names

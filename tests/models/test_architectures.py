@@ -47,7 +47,8 @@ def gradient(name, batches, pieces=1, engine="tensorflow", queries_at_once=0, **
     step = Step(model, reference_params(**VALUES[name], **{"dropout": 0.0} | values), 8)
     _, gradients = support.gradients(step, weights, batches, pieces, engine)
     assert all(np.any(gradients[name]) for name in weights)
-    return support.flat(gradients)
+    # JAX sorts a dictionary's keys, and TensorFlow keeps their order.
+    return support.flat({each: gradients[each] for each in weights})
 
 
 @functools.cache
