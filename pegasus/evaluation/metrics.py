@@ -10,6 +10,7 @@ import functools
 import importlib.metadata
 import operator
 import statistics
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -46,6 +47,8 @@ def combined_rouge(scores: Mapping[str, float]) -> float:
 
 
 _BLEU = {"tokenize": "intl", "smooth_method": "exp", "lowercase": False, "effective_order": True}
+# A letter and its accent may be saved as one character or as two, which must score alike.
+_composed = functools.partial(unicodedata.normalize, "NFC")
 
 
 class _Tokenizer:
@@ -94,11 +97,13 @@ class TextScorer:
     ) -> dict[str, float]:
         """Returns the scores in `ORIGINAL` and `ADDED`, or those that need no `document`."""
         unicode = self._unicode
+        target, prediction = _composed(target), _composed(prediction)
         scores: dict[str, float] = {"empty-P": float(not prediction.strip())}
         for kind, rouge in self._rouge_of(target, prediction).items():
             scores |= {f"{kind}-{part}": value for part, value in zip("PRF", rouge, strict=True)}
         if document is not None:
-            for kind, rouge in self._rouge_of(target, baseline or lead(document, target)).items():
+            baseline = _composed(baseline or lead(document, target))
+            for kind, rouge in self._rouge_of(target, baseline).items():
                 scores[f"lead-{kind}-F"] = rouge.fmeasure
 
         texts = {"T": target, "P": prediction}

@@ -1,6 +1,7 @@
 """The scores of texts. Those that are compared with the original's are never to be loosened."""
 
 import re
+import unicodedata
 
 import numpy as np
 import pytest
@@ -239,3 +240,12 @@ def test_the_gallery_is_bounded_and_has_the_worst(total, kept):
     cases = sample.worst_first()
     assert (len(cases), len(cases[0].inputs)) == (kept, 3000)
     assert [case.number for case in cases[:1000]] == np.argsort(values)[:1000].tolist()
+
+
+@pytest.mark.parametrize("scorer", SCORERS.values())
+@pytest.mark.parametrize("changed", range(3))
+def test_accents_score_alike_however_they_are_saved(scorer, changed):
+    texts = ["Zoë's café opens today. It is new.", "Zoë's café is open.", "The café of Zoë opens."]
+    expected = scorer.score(*texts)
+    texts[changed] = unicodedata.normalize("NFD", texts[changed])
+    assert scorer.score(*texts) == expected
