@@ -106,7 +106,11 @@ def test_a_run_lives_in_a_bucket(cloud, tmp_path):
     )
     assert result.returncode == 0, result.stderr
     assert len(storage.objects["out/x"].splitlines()) == 32
-    assert sum(name.startswith("out/.x") for name in storage.uploads) == 1
+    # The output goes up once, and the job's saved work is removed.
+    assert (
+        sum(name.startswith("out/.x") and ".progress" not in name for name in storage.uploads) == 1
+    )
+    assert not [name for name in storage.objects if name.startswith("out/.")]
     result = pegasus("export", *model, "--format=huggingface", "--output=gs://bucket/shipped")
     assert result.returncode == 0, result.stderr
     assert storage.uploads[-1] == "shipped/config.json"

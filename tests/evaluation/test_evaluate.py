@@ -131,7 +131,7 @@ def test_named_sets_caps_and_tags(tmp_path):
     assert written == {
         "text_metrics-1500-.best.test.full.txt",
         "results-1500-.best.test.full.json",
-        ".best.test.full",
+        "eval.best.test.full",
     }
 
 
