@@ -38,7 +38,7 @@ class _CompilingAhead(JaxDevice):
             if ids.shape not in programs:
                 programs[ids.shape] = None  # Other threads leave it to this one.
                 programs[ids.shape] = jitted.lower(weights, ids, *others).compile()
-            return ids
+            return ids, ids  # In place of the outputs and their scores, which nothing reads.
 
         return call
 

@@ -19,7 +19,7 @@ def test_an_invented_sentence_is_found_in_a_long_input(tmp_path):
     summaries = [true, f"{true} {invented}", MARKUP]
     text = "The weather was fine all week. " * 3000 + DOCUMENT
     pattern = support.write_jsonl(tmp_path / "in", [(text, summary) for summary in summaries])
-    flags = [f"--predictions={pattern}#targets", f"--references={pattern}", *FLAGS]
+    flags = [f"--predictions={pattern}#targets", f"--references={pattern}", "--faithfulness"]
     result = run(*PEGASUS, "score", *flags, "--per_example=out", "--report=out.html", cwd=tmp_path)
     assert "Faithfulness 0." in result.stdout, result.stderr
     good, bad, _ = (row["faithfulness"] for row in json_lines(tmp_path / "out"))

@@ -52,7 +52,7 @@ def test_peft_loads_our_adapter(peer, name, tmp_path):
 @pytest.mark.parametrize(
     ("name", "config", "safetensors"),
     [
-        ("t5_tied_and_unscaled", {"target_modules": "all-linear", "use_rslora": True}, True),
+        ("mt5", {"target_modules": "all-linear", "use_rslora": True}, True),
         ("bart", {"rank_pattern": {"q_proj": 2}, "alpha_pattern": {r"0\.\w+\.v_proj": 32}}, False),
     ],
 )
