@@ -169,6 +169,21 @@ def test_attention_dropout_has_a_rate_of_its_own():
 
 
 @support.on_both_engines
+def test_the_approximate_gelu_and_its_gradient_follow_the_formula(engine):
+    def formula(x):
+        return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+
+    def ours(x):
+        _, gradient = ops.value_and_gradient(lambda x: ops.sum(ops.gelu(x, approximate=True)), x)
+        return ops.gelu(x, approximate=True), gradient
+
+    x = np.concatenate([np.arange(-8, 8, 1 / 16), [-1e4, -50, 50, 1e4]])
+    values, gradient = support.computed(engine, ours, x.astype(np.float32))
+    np.testing.assert_allclose(values, formula(x), rtol=1e-6, atol=1e-6)
+    np.testing.assert_allclose(gradient, (formula(x + 1e-5) - formula(x - 1e-5)) / 2e-5, atol=1e-5)
+
+
+@support.on_both_engines
 def test_the_gradient_of_attention_is_the_automatic_one(engine):
     rng, dropout = np.random.default_rng(0), Dropout(0.3, np.int32([1, 2]))
     shapes = (2, 3, 5, 4), (2, 3, 7, 4), (2, 3, 7, 4), (3, 5, 7)

@@ -1,5 +1,6 @@
 """`pegasus.backend.ops` on TensorFlow. Shapes in names: N rows, V ids, D features."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -16,11 +17,20 @@ arange, asarray, full, zeros = tf.range, tf.convert_to_tensor, tf.fill, tf.zeros
 ones_like, zeros_like = tf.ones_like, tf.zeros_like
 relu, sigmoid, softmax, log_softmax = tf.nn.relu, tf.sigmoid, tf.nn.softmax, tf.nn.log_softmax
 as_dtype, bitwise_xor, cast, einsum = tf.as_dtype, tf.bitwise.bitwise_xor, tf.cast, tf.einsum
-gelu, top_k = tf.nn.gelu, tf.math.top_k
+top_k = tf.math.top_k
 # Decorates a function that returns its result, and a function from that's gradient to its inputs'.
 custom_gradient = tf.custom_gradient
 bias_add = tf.nn.bias_add
 matmul = tf.matmul  # With the keywords transpose_a and transpose_b.
+
+
+def gelu(x: tf.Tensor, approximate: bool = False) -> tf.Tensor:
+    if not approximate:
+        return tf.nn.gelu(x)
+    # TensorFlow's own approximation cubes x with tf.pow, which makes it 3 times as slow on a CPU.
+    # This is the same function, since (1 + tanh(u)) / 2 is sigmoid(2u).
+    slope = 2 * math.sqrt(2 / math.pi)
+    return x * tf.sigmoid(x * (slope + 0.044715 * slope * tf.square(x)))
 
 
 def shape(x: tf.Tensor) -> tuple[Any, ...]:
