@@ -8,12 +8,12 @@ INSTALLED := $(VENV)/has-$(REQUIREMENTS)
 extra = $$($(PYTHON) -c 'import tomllib; \
   print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$(1)"])')
 PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
-# Without the tests of TF_CONFIG's hosts, which a TPU does not use, nor some long ones of hub and export.
-TPU_TESTS := --numprocesses=2 --dist=loadfile tests/test_reference.py tests/test_gcs.py \
-  -k "not (test_distribution and (host or preemption)) and not (long and test_hub) \
-  and not each_new_best and not missing_library" \
-  tests/preflight tests/models tests/export tests/backend/test_tpu.py tests/backend/test_distribution.py \
-  tests/inference/test_search.py tests/training/test_estimator.py tests/checkpoints/test_hub.py
+# Of the long tests, only those that the build could change: its results, replicas and gs:// client.
+TPU_TESTS := --numprocesses=2 --dist=loadfile \
+  -k "not long or test_reference or test_preflight or test_a_run_lives or (test_replicas and 2-2)" \
+  tests/test_reference.py tests/test_gcs.py tests/preflight tests/models tests/export \
+  tests/backend/test_tpu.py tests/backend/test_distribution.py tests/inference/test_search.py \
+  tests/training/test_estimator.py tests/checkpoints/test_hub.py
 
 .PHONY: install demo test test-all test-slow test-peers test-tpu test-tpu-build lint bench
 
