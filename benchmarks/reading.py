@@ -7,6 +7,7 @@ import argparse
 import csv
 import itertools
 import json
+import os
 import pathlib
 import sys
 import tempfile
@@ -84,6 +85,7 @@ def main() -> None:
     parser.add_argument("--kinds", nargs="+", choices=_KINDS, default=_KINDS)
     parser.add_argument("--copies", nargs="+", type=int, default=[1, 10, 100])
     args = parser.parse_args()
+    os.environ["PEGASUS_DATA_CACHE"] = "off"  # No corpus here is read twice.
     if args.one:
         print(one_epoch(args.one, args.vocab))
     else:

@@ -16,6 +16,7 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 # The tests share compiled programs with each other, and not with the user.
 _PROGRAMS = tempfile.TemporaryDirectory()
 os.environ["JAX_COMPILATION_CACHE_DIR"] = _PROGRAMS.name
+os.environ["PEGASUS_DATA_CACHE"] = "off"
 
 hypothesis.settings.register_profile(
     "seeded",

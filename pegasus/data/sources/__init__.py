@@ -93,9 +93,7 @@ def check_fields(
     share = params.held_out_share * (labelled and pattern == params.train_pattern)
     for leaf in patterns.leaves(patterns.parse(pattern)):
         if isinstance(leaf, patterns.FilePattern) and not files.is_remote(leaf.glob):
-            opener, (first, *_) = request.opener(leaf, share)
-            if not files.is_stream(first):
-                opener.check_fields(first)
+            request.opener(leaf, share).check_fields()
 
 
 def files_of(pattern: str, directory: str = "") -> list[files.Path]:
@@ -183,19 +181,9 @@ class _Request:
             row_filter = self._row_filter(share)
             return [_registered_file(parsed.name, parsed.rest, self.params, row_filter)]
         assert isinstance(parsed, patterns.FilePattern)
-        opener, paths = self.opener(parsed, share)
-        if not (parsed.targets and self.labelled):
-            return list(map(opener.open, paths))
-        if len(partners := _match(parsed.targets)) != len(paths):
-            raise UserError(
-                f'"{parsed.glob}" matches {len(paths)} files and "{parsed.targets}" '
-                f"{len(partners)}. Give each source its target."
-            )
-        return list(map(opener.open, paths, partners))
+        return self.opener(parsed, share).open()
 
-    def opener(
-        self, parsed: patterns.FilePattern, share: float
-    ) -> tuple[user_files.FileOpener, list[files.Path]]:
+    def opener(self, parsed: patterns.FilePattern, share: float) -> user_files.FileOpener:
         paths, kind = _files_of_kind(parsed.glob, parsed.kind)
         if kind == "text" and self.labelled and not (parsed.targets or self._pretrains):
             raise UserError(
@@ -213,7 +201,16 @@ class _Request:
             self.params.text_encoding,
             parsed.table,
         )
-        return user_files.FileOpener(reading, self.known), paths
+        sides = [paths]
+        if parsed.targets and self.labelled:
+            sides.append(partners := _match(parsed.targets))
+            if len(partners) != len(paths):
+                raise UserError(
+                    f'"{parsed.glob}" matches {len(paths)} files and "{parsed.targets}" '
+                    f"{len(partners)}. Give each source its target."
+                )
+        each = list(zip(*sides, strict=True))
+        return user_files.FileOpener(parsed.glob, each, reading, self.known)
 
     def _row_filter(self, share: float) -> RowFilter:
         # Inputs to be summarized keep their empty rows, so that the answers line up with them.

@@ -89,6 +89,16 @@ class Index:
     lists_of_targets: int = 0  # The number of rows whose target is a list of several texts.
     selection: list[Any] = dataclasses.field(default_factory=list)
 
+    @classmethod
+    def from_json(cls, entry: dict[str, Any]) -> "Index":
+        kinds = {"kept": BlockTable, "held_out": BlockTable, "skipped": Skipped}
+        return cls(**entry | {name: kind(**entry[name]) for name, kind in kinds.items()})
+
+    @property
+    def extent(self) -> range:
+        """The offsets of the bytes that hold its examples, kept or held out."""
+        return range(self.kept.offsets[0], max(self.kept.offsets[-1:] + self.spans[-1:]))
+
 
 def well_formed(
     name: str, rows: Iterable[Row], most_bad: int | None, skipped: Skipped
@@ -175,6 +185,7 @@ class DataFile:
     make_index: Callable[[], Index]
     identity: str = ""  # If its index may be cached: changes whenever the file does.
     stamp: str = ""  # Identifies the content of a TFDS shard, which is indexed only when read.
+    copy: str = ""  # The file in the cache that its examples are read from, if there is one.
 
     def __post_init__(self) -> None:
         self._index: Index | None = None
@@ -207,7 +218,7 @@ class DataFile:
             return self.read_spans(spans[slice(*bounds)])
 
         own = Index(self.index.held_out, BlockTable([0]), [], Skipped())
-        return DataFile(self.name, self.format, RowFilter(), gather, lambda: own)
+        return DataFile(self.name, self.format, RowFilter(), gather, lambda: own, copy=self.copy)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -221,6 +232,7 @@ class RawBlock:
     checksum: int
     wanted: range
     first_number: int  # The number of its first example in the file.
+    copy: str
 
     def texts(self) -> list[TextPair]:
         contents = (row.content for row in rows_of(io.BytesIO(self.data), self.format))
@@ -230,6 +242,11 @@ class RawBlock:
             if isinstance(pair, TextPair) and self.row_filter.use_of(pair) is RowUse.KEPT
         ]
         if not pairs or functools.reduce(_checksum, pairs, 0) != self.checksum:
+            if self.copy:
+                raise UserError(
+                    f"The cached copy of {self.file_name} is damaged. Delete {self.copy}, and "
+                    "start again."
+                )
             raise UserError(
                 f"{self.file_name} changed while it was being read. Put it back, or start again "
                 "to go on with it as it is."
@@ -260,6 +277,7 @@ class Block:
             blocks.checksums[number],
             wanted,
             examples.start,
+            file.copy,
         )
 
 
@@ -363,11 +381,7 @@ def read_index_cache(path: files.Path) -> dict[str, Index]:
     """
     with contextlib.suppress(OSError, ValueError, TypeError, AttributeError, KeyError):
         entries = json.loads(path.read_bytes()) if path.exists() else {}
-        kinds = {"kept": BlockTable, "held_out": BlockTable, "skipped": Skipped}
-        return {
-            identity: Index(**entry | {name: kind(**entry[name]) for name, kind in kinds.items()})
-            for identity, entry in entries.items()
-        }
+        return {identity: Index.from_json(entry) for identity, entry in entries.items()}
     return {}
 
 

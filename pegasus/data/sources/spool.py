@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import os
 import pickle
 import struct
@@ -11,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, ClassVar
 
 from pegasus import files
-from pegasus.data.formats import Document, Record, TextPair
+from pegasus.data.formats import BadRecord, Document, Record, TextPair
 from pegasus.data.sources.blocks import DataFile, RowFilter, Skipped, build_index
 
 _BUFFER_BYTES = 2**20
@@ -20,7 +21,9 @@ _BUFFER_BYTES = 2**20
 class Spool:
     """A temporary file that holds a source's examples. It has no name, so a kill leaves nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_private: bool = True) -> None:
+        """Unless it `is_private`, its examples may be copied to the cache."""
+        self._packed = Packed(is_private)
         with spooling():
             self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._size, self._unwritten = 0, bytearray()
@@ -34,12 +37,11 @@ class Spool:
         skipped: Skipped,
     ) -> DataFile:
         made = build_index(self._written(pairs), lambda: self._size, row_filter, skipped)
-        return DataFile(name, Packed(), row_filter, self._read, lambda: made)
+        return DataFile(name, self._packed, row_filter, self._read, lambda: made)
 
     def _written(self, pairs: Iterable[TextPair | None]) -> Iterator[TextPair]:
-        packed = Packed()
         for pair in filter(None, pairs):
-            record = packed.write(pair)
+            record = self._packed.write(pair)
             self._unwritten += record
             self._size += len(record)
             if len(self._unwritten) > _BUFFER_BYTES:
@@ -53,9 +55,13 @@ class Spool:
                 del self._unwritten[: self._file.write(self._unwritten)]
 
     def _read(self, bounds: Sequence[int]) -> bytes:
-        """Reads spans of the file. Several threads may call it at once."""
-        spans = zip(bounds[::2], bounds[1::2], strict=True)
-        return b"".join(os.pread(self._file.fileno(), end - start, start) for start, end in spans)
+        return read_spans(self._file, bounds)
+
+
+def read_spans(file: IO[bytes], bounds: Sequence[int]) -> bytes:
+    """Several threads may call it at once."""
+    spans = zip(bounds[::2], bounds[1::2], strict=True)
+    return b"".join(os.pread(file.fileno(), end - start, start) for start, end in spans)
 
 
 # The lengths of the input, the target and the rest of the record, and whether there is a target.
@@ -67,24 +73,31 @@ class Packed:
     """The format of the examples in a spool."""
 
     unit: ClassVar[str] = "example"
+    # Kept fields may have any type, so they need a pickle. That is safe only in a file that no
+    # other process can write.
+    is_private: bool
 
     def write(self, pair: TextPair) -> bytes:
-        # A pickle is safe here, since only the process that writes a spool can open it.
-        rest = getattr(pair, "__dict__", None)
-        texts = [*(text.encode() for text in pair), pickle.dumps(rest) if rest else b""]
+        rest = b""
+        if others := getattr(pair, "__dict__", None):
+            rest = pickle.dumps(others) if self.is_private else json.dumps(others).encode()
+        texts = [*(text.encode() for text in pair), rest]
         return b"".join([_LENGTHS.pack(*map(len, texts), not isinstance(pair, Document)), *texts])
 
     def split(self, stream: IO[bytes]) -> Iterator[bytes]:
-        while lengths := stream.read(_LENGTHS.size):
+        while len(lengths := stream.read(_LENGTHS.size)) == _LENGTHS.size:
             yield lengths + stream.read(sum(_LENGTHS.unpack(lengths)[:3]))
 
     def parse(self, record: bytes) -> TextPair:
         inputs, targets, _, is_labelled = _LENGTHS.unpack_from(record)
         middle, kind = _LENGTHS.size + inputs, Record if is_labelled else Document
         end = middle + targets
-        pair = kind(record[_LENGTHS.size : middle].decode(), record[middle:end].decode())
-        if rest := record[end:]:
-            vars(pair).update(pickle.loads(rest))
+        try:
+            pair = kind(record[_LENGTHS.size : middle].decode(), record[middle:end].decode())
+            if rest := record[end:]:
+                vars(pair).update(pickle.loads(rest) if self.is_private else json.loads(rest))
+        except (ValueError, TypeError):  # The block's checksum then fails, which names the file.
+            raise BadRecord("damaged") from None
         return pair
 
 

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import hashlib
 import logging
+import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO
@@ -29,7 +30,7 @@ from pegasus.data.formats import (
 from pegasus.data.formats.fields import Fields, NoSuchFields, Selection
 from pegasus.data.formats.jsonl import JsonLines
 from pegasus.data.formats.tfrecord import TfRecords
-from pegasus.data.sources import unpacking
+from pegasus.data.sources import cache, unpacking
 from pegasus.data.sources.blocks import (
     DataFile,
     Index,
@@ -85,41 +86,77 @@ def read_spans(path: files.Path, bounds: Sequence[int]) -> bytes:
 
 
 class FileOpener:
-    def __init__(self, reading: ReadOptions, known: Mapping[str, Index]) -> None:
-        """`known` has the indexes of an earlier start, by `DataFile.identity`."""
-        self._reading, self._known = reading, known
+    """Opens the files of one pattern."""
+
+    def __init__(
+        self,
+        name: str,
+        paths: Sequence[Sequence[files.Path]],
+        reading: ReadOptions,
+        known: Mapping[str, Index],
+    ) -> None:
+        """Each of `paths` is one file, or for line-aligned text the inputs and the targets.
+
+        `known` has the indexes of the run's earlier start, by `DataFile.identity`.
+        """
+        self._paths, self._reading, self._known = paths, reading, known
+        # Whether the fields had to be those named makes no difference once they are found.
+        fields = dataclasses.replace(reading.fields, insists=True)
+        self._options = dataclasses.replace(reading, fields=fields)
+        where = name if files.is_remote(name) else os.path.abspath(files.user_path(name))
+        self._cache = cache.Cache(name, f"{where} {self._options}")
         self._chosen: Selection | None = None
         self._said: set[object] = set()
+        self._warnings: dict[str, list[str]] = {}
 
-    def open(self, path: files.Path, targets: files.Path | None = None) -> DataFile:
-        """Indexes a file. For line-aligned text, `targets` is the second file."""
-        paths, reading = [path, *filter(None, [targets])], self._reading
+    def open(self) -> list[DataFile]:
+        identities = list(map(self._identity, self._paths))
+        opened = list(map(self._open, identities, self._paths))
+        # Inputs to be summarized are read once, so a copy of them would only take room.
+        if self._reading.fields.labelled:
+            self._cache.save(dict(zip(identities, opened, strict=True)), self._warnings)
+        return opened
+
+    def _identity(self, paths: Sequence[files.Path]) -> str:
+        """A pipe has none."""
         if pipes := list(filter(files.is_stream, paths)):
-            if reading.fields.labelled:
+            if self._reading.fields.labelled:
                 raise UserError(
                     f"{pipes[0]} is a pipe, and examples are read many times. Save it to a file."
                 )
-            with reported(path):
-                return self._read(path, targets, "")
-        with reported(path):
-            # Whether the fields had to be those named makes no difference once they are found.
-            alike = dataclasses.replace(
-                reading, fields=dataclasses.replace(reading.fields, insists=True)
-            )
-            identity = hashlib.sha256(
-                f"{list(map(files.version, paths))} {alike}".encode()
-            ).hexdigest()
-            if known := self._known.get(identity):
-                file = self._in_place(
-                    path, _format(reading.kind, Selection(*known.selection)), known, identity
-                )
+            return ""
+        with reported(paths[0]):
+            versions = list(map(files.version, paths))
+        return hashlib.sha256(f"{versions} {self._options}".encode()).hexdigest()
+
+    def _open(self, identity: str, paths: Sequence[files.Path]) -> DataFile:
+        path, cached = paths[0], self._cache.contents.get(identity)
+        if cached:
+            self._warnings[identity] = cached.warnings
+        if known := self._known.get(identity):
+            file = self._indexed(path, known, identity)
+        elif is_open := _open_files.get(identity):
+            file = is_open
+        elif cached:
+            for warning in cached.warnings:
+                _log.warning(warning)
+            if cached.shift is None:
+                file = self._indexed(path, cached.index, identity)
             else:
-                file = _open_files.get(identity) or self._read(path, targets, identity)
-        _open_files[identity] = file
+                file = self._cache.spooled(str(path), cached, self._reading.row_filter)
+        else:
+            with reported(path), cache.recorded_warnings() as self._warnings[identity]:
+                file = self._read(identity, *paths)
+        if identity:
+            _open_files[identity] = file
         return file
 
-    def check_fields(self, path: files.Path) -> None:
+    def check_fields(self) -> None:
         """Reads no further than the first row, and leaves any other fault to `open`."""
+        path = self._paths[0][0]
+        # Reaching the first row may mean unpacking the whole file.
+        if files.is_stream(path) or self._identity(self._paths[0]) in self._cache.contents:
+            return
         with reported(path), contextlib.ExitStack() as stack:
             try:
                 first = next(self._rows(path, stack)[1], None)
@@ -130,7 +167,7 @@ class FileOpener:
         if first and isinstance(first.content, NoSuchFields):
             raise UserError(f"{path}, {first.unit} {first.number}: {first.content}")
 
-    def _read(self, path: files.Path, targets: files.Path | None, identity: str) -> DataFile:
+    def _read(self, identity: str, path: files.Path, targets: files.Path | None = None) -> DataFile:
         reading, name, skipped = self._reading, str(path), Skipped()
         self._chosen = None
         try:
@@ -216,6 +253,10 @@ class FileOpener:
         self._chosen = self._reading.fields.choose(columns)
         return self._chosen
 
+    def _indexed(self, path: files.Path, index: Index, identity: str) -> DataFile:
+        file_format = _format(self._reading.kind, Selection(*index.selection))
+        return self._in_place(path, file_format, index, identity)
+
     def _in_place(
         self, path: files.Path, file_format: Format, made: Index, identity: str
     ) -> DataFile:
@@ -232,7 +273,7 @@ class FileOpener:
 
     @functools.cached_property
     def _spool(self) -> Spool:
-        return Spool()
+        return Spool(is_private=not self._reading.fields.labelled)
 
 
 def _counted(name: str, rows: Iterator[Row], stack: contextlib.ExitStack) -> Iterator[Row]:
