@@ -179,7 +179,7 @@ def test_twenty_steps(path):
         examples = batches[step]
         padded = [packing.to_arrays([[example] for example in examples], 8, 48, 16)]
         feed = make_batches(
-            [[padded if path == "padded" else layout.pack(examples)]], [rates[step]], range(1)
+            [[padded if path == "padded" else layout.pack(examples)]], [rates[step]]
         )
         return loop.run(feed, step, lambda _: None).summed_losses[0] / feed.real_tokens[0, 1]
 

@@ -39,7 +39,7 @@ def measure(job: Job, wait_for_turn: Callable[[], None]) -> Figures:
 
     # Each timed call is one pass over the data.
     stops = 0, itertools.count(UNTIMED_STEPS, job.batches), lambda step, end: end
-    with Prefetcher(steps, *stops, lambda _: params.learning_rate, range(1)) as prefetcher:
+    with Prefetcher(steps, *stops, lambda _: params.learning_rate) as prefetcher:
         calls = prefetcher.calls()
         wait_for_turn()
         take(next(calls))

@@ -1,4 +1,4 @@
-"""The devices and hosts of a run, and how each kind of device is best used.
+"""The devices of a run, and how each kind of device is best used.
 
 docs/benchmarks.md has the measurements behind these choices.
 """
@@ -7,114 +7,24 @@ import abc
 import contextlib
 import dataclasses
 import functools
-import json
-import os
 import re
 import threading
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, ClassVar, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import numpy as np
 
 from pegasus import files
 from pegasus.backend import tpu_chips
+from pegasus.backend.hosts import Hosts
 from pegasus.backend.loop import Variables
 from pegasus.backend.ops import Tensor
 from pegasus.backend.options import DeviceOptions
 from pegasus.data import packing
 from pegasus.data.packing import Example
-from pegasus.errors import Failure, LostContact, UserError
+from pegasus.errors import UserError
 from pegasus.params.schema import Params
-
-_EXAMPLE = '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}'
-
-
-@dataclasses.dataclass(frozen=True)
-class Hosts:
-    """The processes that train together, as TF_CONFIG lists them.
-
-    The methods that compare hosts block, so every host must call them in the same order.
-    """
-
-    addresses: tuple[str, ...] = ("",)
-    index: int = 0
-    # Sums an array over the hosts. The engine provides it once they have met.
-    total: Callable[[np.ndarray], np.ndarray] = np.asarray
-
-    @classmethod
-    def from_environment(cls) -> Self:
-        text = os.environ.get("TF_CONFIG", "").strip()
-        try:
-            config = json.loads(text or "{}")
-            if not config.get("cluster"):
-                return cls()
-            jobs = {job: config["cluster"].get(job, []) for job in ("chief", "worker")}
-            addresses = (*jobs["chief"], *jobs["worker"])
-            own = jobs[config["task"]["type"]][int(config["task"]["index"])]
-            are_distinct = len(set(addresses)) == len(addresses)
-            valid = config["cluster"].keys() <= jobs.keys() and are_distinct
-            if valid and all(re.fullmatch(r".+:\d{1,5}", address) for address in addresses):
-                return cls(addresses, addresses.index(own))
-        except (ValueError, LookupError, TypeError, AttributeError):
-            pass
-        raise UserError(
-            "Cannot use TF_CONFIG. It must list distinct chief and worker addresses only, and this "
-            f"task among them, as in {_EXAMPLE}."
-        )
-
-    def __len__(self) -> int:
-        return len(self.addresses)
-
-    @property
-    def is_chief(self) -> bool:
-        """The chief is the only host that writes files."""
-        return self.index == 0
-
-    def any(self, wish: bool) -> bool:
-        return bool(self._gather([wish]).any())
-
-    def largest(self, value: int) -> int:
-        return int(self._gather([value]).max())
-
-    @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
-        """Surrounds work that each host does alone. If it fails on one, it fails alike on all."""
-        try:
-            yield
-        except LostContact:
-            raise
-        except Exception as error:
-            with contextlib.suppress(LostContact):
-                self._gather([2 if isinstance(error, UserError) else 1])
-                self.part()
-            raise
-        if (outcomes := self._gather([0])).any():
-            self.part()
-            raise (UserError if outcomes.max() == 2 else Failure)(
-                f"The host {self.addresses[outcomes.argmax()]} has stopped. Its log says why."
-            )
-
-    def require_same(self, facts: Mapping[str, object], fix: str) -> None:
-        marks = self._gather([zlib.crc32(repr(fact).encode()) for fact in facts.values()])
-        for name, of_hosts in zip(facts, marks.T, strict=True):
-            if (odd := np.flatnonzero(of_hosts != of_hosts[0])).size:
-                chief, other = self.addresses[0], self.addresses[odd[0]]
-                self.part()
-                raise UserError(f"The hosts {chief} and {other} differ in {name}. {fix}")
-
-    def part(self) -> None:
-        """Waits for the other hosts, so that none is left waiting for an answer from this one."""
-        with contextlib.suppress(LostContact):
-            self.any(False)
-
-    def _gather(self, values: list[int]) -> np.ndarray:
-        """Returns [hosts, values]."""
-        table = np.zeros((len(self), len(values)), np.int64)
-        table[self.index] = values
-        return self.total(table)
-
 
 # A CPU is fastest on two micro-batches at a time: each fills the other's serial stretches.
 CPU_TASKS_AT_ONCE = 2
@@ -159,7 +69,7 @@ class Device(abc.ABC):
     @property
     @abc.abstractmethod
     def descriptions(self) -> list[str]:
-        """Names the devices that this process drives. Each one is a replica."""
+        """Names the devices that this process drives."""
 
     @property
     @abc.abstractmethod
@@ -173,23 +83,33 @@ class Device(abc.ABC):
     @property
     def replicas(self) -> int:
         """The number of replicas on all hosts together."""
-        return len(self.descriptions) * len(self.hosts)
+        return len(self.own_replicas) * len(self.hosts)
 
     @property
     def own_replicas(self) -> range:
-        count = len(self.descriptions)
+        count = len(self.descriptions) // self.options.model_shards
         return range(self.hosts.index * count, (self.hosts.index + 1) * count)
 
     @property
+    def saves(self) -> bool:
+        """Whether this host has a part in writing a checkpoint."""
+        return self.hosts.is_chief or self.options.is_sharded
+
+    @property
     def tasks_at_once(self) -> int:
-        return CPU_TASKS_AT_ONCE if self.kind == "CPU" else 1
+        return CPU_TASKS_AT_ONCE if self.kind == "CPU" and not self.options.is_sharded else 1
+
+    @property
+    def replicas_in_a_call(self) -> int:
+        """How many replicas share the rows of one call of a compiled function."""
+        return self.replicas if self.options.is_sharded else 1
 
     def peak_flops_per_sec(self, params: Params) -> float | None:
         """Returns the peak of all the replicas together, or None for an unknown device."""
         is_own_tpu = self.kind == "TPU" and not self.options.is_remote
         name = f"TPU {tpu_chips.generation()}" if is_own_tpu else self.descriptions[0]
         peak = peak_flops(name, params.compute_type)
-        return peak and peak * self.replicas
+        return peak and peak * self.replicas * self.options.model_shards
 
     def slots(self, params: Params) -> int:
         """Returns how many input tokens a device works on at a time."""
@@ -198,12 +118,15 @@ class Device(abc.ABC):
         return params.examples_at_once * params.input_width
 
     def layout(
-        self, params: Params, sample: Iterator[Example], replicas: int = 1
+        self, params: Params, sample: Iterator[Example], replicas: int = 1, hosts: int = 1
     ) -> packing.Layout:
-        """Reads from `sample` only if one shape must be chosen for the whole run."""
+        """Reads from `sample` only if one shape must be chosen for the whole run.
+
+        Each of the `hosts` packs its part of a step for its own `replicas`.
+        """
         if not self.xla:
             return packing.FittedLayout(self.slots(params))
-        steps = packing.sample_steps(sample, self.options.global_batch_size(params))
+        steps = packing.sample_steps(sample, -(-self.options.global_batch_size(params) // hosts))
         lengths = params.input_width, params.max_target_len
         most_rows = max(self.slots(params) // params.input_width, 1)
         return packing.FixedLayout.for_steps(steps, lengths, most_rows, replicas)
@@ -221,6 +144,13 @@ class Device(abc.ABC):
     def put(self, value: Tensor) -> Tensor:
         """Moves an array or a tensor to the device in use, unless it is there."""
 
+    def put_weight(self, value: np.ndarray, model_axis: int | None) -> Tensor:
+        return self.put(value)
+
+    def to_save(self, value: np.ndarray, model_axis: int | None) -> Tensor:
+        """Returns what this host must keep of a weight, to write it later."""
+        return value
+
     @abc.abstractmethod
     def using(self, number: int) -> contextlib.AbstractContextManager[None]:
         """Sends this thread's tensors and calls to the device of that number."""
@@ -230,12 +160,19 @@ class Device(abc.ABC):
         """Compiles a function of `ops`, given a nest of `Spec` for each of its arguments."""
 
     @abc.abstractmethod
-    def variables(self, first_values: Iterable[tuple[str, np.ndarray]]) -> Variables:
+    def variables(
+        self,
+        first_values: Iterable[tuple[str, np.ndarray]],
+        model_axes: Mapping[str, int | None] | None = None,
+    ) -> Variables:
         """Puts the state on the devices, one value at a time to spare the host's memory."""
 
     @abc.abstractmethod
     def write_checkpoint(self, prefix: files.Path, tensors: Mapping[str, Tensor]) -> None:
-        """Writes NumPy arrays, or the tensors that `Variables.on_host` returns."""
+        """Writes NumPy arrays, or what `Variables.on_host` returns.
+
+        With sharded state every host must call it, and otherwise the chief alone.
+        """
 
     @abc.abstractmethod
     def start_profile(self, directory: files.Path) -> Callable[[], None]:
@@ -254,13 +191,37 @@ Result = TypeVar("Result")
 
 
 class DevicePool:
-    """Deals independent tasks out to a process's devices, each with its copy of the weights."""
+    """Deals independent tasks out to a process's devices, each with its copy of the weights.
 
-    def __init__(self, device: Device, weights: Mapping[str, Tensor]) -> None:
-        self._device, count = device, len(device.descriptions)
+    With sharded weights, all the devices of all hosts work on one task after another.
+    """
+
+    def __init__(
+        self, device: Device, weights: Mapping[str, Tensor], hosts: Hosts | None = None
+    ) -> None:
+        """`hosts` are those that give the same tasks to a pool of their own."""
+        is_sharded = device.options.is_sharded
+        self._device, count = device, 1 if is_sharded else len(device.descriptions)
+        self._hosts = hosts or Hosts()
         # Two threads on one device other than CPU:0 can be handed each other's small arguments.
         self._numbers = [0] * device.tasks_at_once if count == 1 else list(range(count))
         self._weights_on = functools.cache(lambda _: {k: device.put(w) for k, w in weights.items()})
+
+    def map_over_hosts(
+        self, work: Callable[[dict[str, Tensor], Task], Iterable[np.ndarray]], tasks: Sequence[Task]
+    ) -> Iterator[Iterable[np.ndarray]]:
+        """As `map`, but each host does its share of the tasks, and gets the results of all."""
+        hosts = self._hosts
+        if len(hosts) == 1:
+            return self.map(work, tasks)
+        hosts.check()
+        if self._device.options.is_sharded:
+            return iter(list(self.map(work, tasks)))
+        own = self.map(work, tasks[hosts.index :: len(hosts)])
+        lists = [[part.tolist() for part in result] for result in own]
+        hosts.check()
+        each = hosts.exchange(lists)
+        return (map(np.array, each[n % len(hosts)][n // len(hosts)]) for n in range(len(tasks)))
 
     def map(
         self, work: Callable[[dict[str, Tensor], Task], Result], tasks: Iterable[Task]

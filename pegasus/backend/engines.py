@@ -9,8 +9,9 @@ import sys
 
 from pegasus import environment
 from pegasus.backend import tpu, tpu_chips
-from pegasus.backend.device import Device, Hosts
-from pegasus.backend.options import DeviceOptions
+from pegasus.backend.device import Device
+from pegasus.backend.hosts import Hosts
+from pegasus.backend.options import DeviceOptions, HostOptions, slurm_tasks
 from pegasus.errors import UserError
 from pegasus.params import extensions
 from pegasus.params.schema import Params
@@ -20,15 +21,20 @@ _log = logging.getLogger(__name__)
 _NVIDIA_DEVICES = "/dev/nvidia[0-9]*"
 
 
-def choose_engine(options: DeviceOptions, *, join_hosts: bool = False) -> DeviceOptions:
+def choose_engine(options: DeviceOptions, join: HostOptions | None = None) -> DeviceOptions:
     """Returns the options with `auto` replaced by an engine, and readies the process for that.
 
-    With a TPU, this must come before anything imports TensorFlow.
+    With a TPU, this must come before anything imports TensorFlow. Only training `join`s hosts.
     """
-    several_hosts = join_hosts and not options.use_tpu and len(Hosts.from_environment()) > 1
+    names_hosts = bool(join and join.coordinator_address)
     if options.engine == "auto":
-        takes_jax = not several_hosts and _suits_jax(options)
+        # Slurm's tasks may be separate runs, which JAX would join.
+        several = join and (slurm_tasks() > 1 or len(_tf_config(options, join)) > 1)
+        stays = several and environment.has_tensorflow()
+        takes_jax = options.is_sharded or names_hosts or (not stays and _suits_jax(options))
         options = dataclasses.replace(options, engine="jax" if takes_jax else "tensorflow")
+    if names_hosts and options.engine != "jax":
+        raise UserError("--coordinator_address needs JAX. Pass --engine=jax, or set TF_CONFIG.")
     if options.use_tpu and not options.is_remote and not tpu_chips.generation():
         raise UserError(
             "--use_tpu, but this machine has no TPU. Run on a TPU VM, name a TPU with --master, "
@@ -36,11 +42,6 @@ def choose_engine(options: DeviceOptions, *, join_hosts: bool = False) -> Device
         )
     if options.engine == "jax":
         environment.require_jax("--engine=jax")
-        if several_hosts:
-            raise UserError(
-                "JAX trains on one host, and TF_CONFIG lists several. Unset it, or pass "
-                "--engine=tensorflow."
-            )
         if "tensorflow" not in sys.modules:  # Otherwise epath would import it, to reach gs://.
             os.environ.setdefault("EPATH_USE_TF", "0")
         # If a checkpoint or an export calls for TensorFlow, it must leave the GPU's memory alone.
@@ -52,12 +53,13 @@ def choose_engine(options: DeviceOptions, *, join_hosts: bool = False) -> Device
     return options
 
 
-def open_device(options: DeviceOptions, *, join_hosts: bool = False) -> Device:
+def open_device(options: DeviceOptions, join: HostOptions | None = None) -> Device:
     """Opens the devices. Call it before making any tensor, which would fix them."""
-    options = choose_engine(options, join_hosts=join_hosts)
-    hosts = Hosts.from_environment() if join_hosts and not options.use_tpu else Hosts()
+    options = choose_engine(options, join)
     engine = importlib.import_module(f"pegasus.backend.{options.engine}.device")
-    device: Device = engine.open_device(options, hosts)
+    device: Device = engine.open_device(
+        options, join if options.engine == "jax" else _tf_config(options, join)
+    )
     names = ", ".join(device.descriptions)
     _log.info("Using %s, with %s and %s.", names, device.library, device.kernels)
     if device.kind == "TPU" and device.replicas > options.num_shards:
@@ -66,7 +68,7 @@ def open_device(options: DeviceOptions, *, join_hosts: bool = False) -> Device:
             f"Set --num_shards={device.replicas} to give each batch_size examples."
         )
     if device.kind == "CPU" and options.takes_gpus and _has_nvidia_gpu():
-        extra = "jax-cuda" if _jax_can_serve(options) and len(hosts) == 1 else "gpu"
+        extra = "jax-cuda" if _jax_can_serve(options) and len(device.hosts) == 1 else "gpu"
         _log.warning(
             f"This machine has an NVIDIA GPU that {device.library} cannot see, so the work is "
             f"done on the CPU. In a clone of pegasus-trainer, run `pip install '.[{extra}]'` and "
@@ -78,6 +80,10 @@ def open_device(options: DeviceOptions, *, join_hosts: bool = False) -> Device:
 def check_tpu_params(params: Params) -> None:
     if params.use_float16:
         raise UserError("A TPU has no float16. Set use_bfloat16=true instead of use_float16.")
+
+
+def _tf_config(options: DeviceOptions, join: HostOptions | None) -> Hosts:
+    return Hosts.from_environment() if join and not options.use_tpu else Hosts()
 
 
 def _suits_jax(options: DeviceOptions) -> bool:

@@ -72,6 +72,18 @@ class ReplicaStep(Protocol):
 
     def accumulate(self, state: State, share: ReplicaBatches, scalars: StepScalars) -> Totals: ...
 
+    def accumulate_together(
+        self,
+        state: State,
+        shares: ReplicaBatches,
+        scalars: StepScalars,
+        as_the_state: Callable[[State], State],
+    ) -> Totals:
+        """For sharded state: takes the stacked shares of all replicas, and returns their totals.
+
+        `as_the_state` splits gradients over the devices as their weights are split.
+        """
+
     def update(self, state: State, totals: Totals, scalars: StepScalars) -> tuple[State, Tensor]:
         """Returns what changes of the state, and the loss, the gradient's norm and the votes."""
 
@@ -88,7 +100,7 @@ class Loop(Protocol):
 
 
 class Variables(Protocol):
-    """The state of training, of which every replica holds a copy."""
+    """The state of training, of which every replica holds a copy or a shard."""
 
     def value(self, name: str) -> Tensor:
         """Returns a variable's value, which stays valid until the next step."""

@@ -3,6 +3,8 @@
 import dataclasses
 import logging
 import math
+import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,11 +23,22 @@ class DeviceOptions(Options):
     use_tpu: bool = option(False, "Use a TPU.")
     num_shards: int = option(
         1,
-        "A step has batch_size times this many examples. It is also the most GPUs to use.",
+        "A step has batch_size times this many examples. It is also the most replicas on GPUs.",
         at_least=1,
     )
     iterations_per_loop: int = option(
         1000, "Most steps, of training or of decoding, in one call to the device.", at_least=1
+    )
+    sharding: str = option(
+        "replicated",
+        "`fsdp` splits the weights and the optimizer state over the replicas. It needs JAX.",
+        choices=("replicated", "fsdp"),
+    )
+    model_shards: int = option(
+        1,
+        "Devices to a replica, which split its heads, feed-forward width and vocabulary. Above 1 "
+        "it needs JAX.",
+        at_least=1,
     )
     xla: bool | None = option(
         None, "Compile with XLA. If not given: always, except with TensorFlow on a CPU."
@@ -61,6 +74,11 @@ class DeviceOptions(Options):
         for flags, clash in clashes.items():
             if clash:
                 raise UserError(f"{flags} exclude each other. Remove one.")
+        if self.is_sharded and (self.engine == "tensorflow" or self.is_remote or self.xla is False):
+            raise UserError(
+                "--sharding=fsdp and --model_shards need JAX. Pass --engine=jax, with neither "
+                "--master nor --noxla."
+            )
         if self.is_remote and not self.use_tpu:
             raise UserError(
                 f"--master={self.master} names a TPU. Add --use_tpu, or remove --master. "
@@ -78,16 +96,22 @@ class DeviceOptions(Options):
         return params.batch_size * self.num_shards
 
     @property
+    def is_sharded(self) -> bool:
+        """Whether a device holds only a part of the weights."""
+        return self.sharding != "replicated" or self.model_shards > 1
+
+    @property
     def takes_gpus(self) -> bool:
         return not self.use_tpu and self.device != "cpu" and self.cpu_replicas == 1
 
     def gpus_to_use(self, gpus: Sequence[Any], hosts: int) -> list[Any]:
         """Returns one for each of this host's shards, and warns of those that are left."""
-        used = list(gpus[: math.ceil(self.num_shards / hosts)]) if self.takes_gpus else []
+        wanted = math.ceil(self.num_shards / hosts) * self.model_shards
+        used = list(gpus[:wanted]) if self.takes_gpus else []
         if used and len(used) < len(gpus):
             _log.warning(
                 f"{len(gpus) - len(used)} of {len(gpus)} GPUs are left idle. "
-                f"Set --num_shards={len(gpus) * hosts} to use them all."
+                f"Set --num_shards={len(gpus) * hosts // self.model_shards} to use them all."
             )
         return used
 
@@ -98,3 +122,32 @@ class DeviceOptions(Options):
     @property
     def names_a_tpu(self) -> bool:
         return self.is_remote and not self.master.startswith("grpc://")
+
+
+@dataclasses.dataclass(frozen=True)
+class HostOptions(Options):
+    """Names the hosts of a run on JAX, where their environment does not."""
+
+    coordinator_address: str = option(
+        "", "HOST:PORT at which the first of several hosts listens. It needs JAX."
+    )
+    num_processes: int | None = option(None, "How many hosts there are.", at_least=1)
+    process_id: int | None = option(None, "This host's number, from 0.", at_least=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        address, count, number = self.coordinator_address, self.num_processes, self.process_id
+        if (address, count, number) == ("", None, None):
+            return
+        port = re.fullmatch(r".+:(\d{1,5})", address)
+        if not (port and 0 < int(port[1]) < 2**16 and count and number in range(count)):
+            raise UserError(
+                "Give all of --coordinator_address=HOST:PORT, --num_processes and a --process_id "
+                "below that, or none of them."
+            )
+
+
+def slurm_tasks() -> int:
+    """Counts the processes that `srun` has started with this one."""
+    count = os.environ.get("SLURM_STEP_NUM_TASKS", "")
+    return int(count) if count.isdecimal() and count == os.environ.get("SLURM_NTASKS") else 1

@@ -9,7 +9,7 @@ from absl import flags
 
 from pegasus import files
 from pegasus.backend import engines
-from pegasus.backend.options import DeviceOptions
+from pegasus.backend.options import DeviceOptions, HostOptions
 from pegasus.checkpoints import in_use
 from pegasus.checkpoints.hub import is_hub_model
 from pegasus.data import sources
@@ -56,18 +56,18 @@ def option_values(*groups: type[Options]) -> dict[str, Any]:
     return {field.name: FLAGS[field.name].value for group in groups for field in group.declared()}
 
 
-def device_options() -> DeviceOptions:
+def device_options(join: HostOptions | None = None) -> DeviceOptions:
     """Reads the device flags and imports the user's modules. Call it before anything else."""
     options = DeviceOptions(**option_values(DeviceOptions))
     # The user's modules may import TensorFlow, which must know of a TPU first. Otherwise they
     # come first, since `auto` depends on their models.
     if options.use_tpu:
-        options = engines.choose_engine(options)
+        options = engines.choose_engine(options, join)
     extensions.import_modules(FLAGS.import_modules)
     # The engine decides which client reaches a bucket. Otherwise the choice can wait, as it may
     # have to import JAX.
     is_local = "gs://" not in repr(FLAGS.flag_values_dict()) and "gs://" not in repr(load_config())
-    return options if is_local else engines.choose_engine(options)
+    return options if is_local else engines.choose_engine(options, join)
 
 
 def check_fields(

@@ -44,7 +44,7 @@ def run(main: Callable[[list[str]], None], max_arguments: int = 0) -> NoReturn:
                 traceback.print_exc()
             _streams.complain(f"Error: {error}")
             if isinstance(error, LostContact):
-                # TensorFlow's own shutdown would wait for the host that has gone.
+                # The engine's own shutdown would wait for the host that has gone.
                 os._exit(FAILURE)
             return FAILURE if isinstance(error, Failure) else BAD_INPUT
         except KeyboardInterrupt:

@@ -14,7 +14,8 @@ import json
 
 from absl import flags
 
-from pegasus.backend.device import Hosts
+from pegasus.backend.hosts import Hosts
+from pegasus.backend.options import HostOptions, slurm_tasks
 from pegasus.bin import _flags, _program, _streams
 from pegasus.data import infeed
 from pegasus.data.sources import patterns
@@ -52,7 +53,8 @@ _NOT_FOR_A_BENCHMARK = (
 
 def main(_: list[str]) -> None:
     _check_benchmark_flags()
-    _flags.device_options()
+    hosts = HostOptions(**_flags.option_values(HostOptions))
+    _flags.device_options(hosts)
     params = _flags.chosen_params(FLAGS.params)
     if FLAGS.tfds_train_examples > 0:
         params.train_pattern = _first_examples(params.train_pattern, FLAGS.tfds_train_examples)
@@ -67,7 +69,8 @@ def main(_: list[str]) -> None:
         _flags.output("results", params)  # The trainer checks it too, but knows of no config.
     if FLAGS.benchmark:
         options["model_dir"] = os.devnull
-    if FLAGS.use_tpu or len(Hosts.from_environment()) == 1:  # Several hosts fail together.
+    listed = 1 if FLAGS.use_tpu else len(Hosts.from_environment())
+    if max(listed, hosts.num_processes or 1, slurm_tasks()) == 1:  # Several hosts fail together.
         _flags.check_fields([params.train_pattern], params)
     from pegasus.training.estimator import create_estimator  # Late, so that --help is quick.
 

@@ -8,7 +8,7 @@ import functools
 import itertools
 import logging
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -207,11 +207,10 @@ class ResumeState:
                 "as --train_init_checkpoint, with a new --model_dir."
             )
 
-    def has_base(self, checksum: np.ndarray) -> bool:
+    def check_base(self, checksum: np.ndarray) -> None:
         """Refuses other frozen weights than the run has stored, which they would replace."""
         if self.differs(store.BASE_CHECKSUM, checksum):
             raise UserError(f"{self.bundle} has other frozen weights. Set freeze as it was.")
-        return bool(self.bundle.frozen)
 
     def differs(self, name: str, checksum: np.ndarray) -> bool:
         return _integer(self.bundle, name, int(checksum)) != checksum
@@ -292,6 +291,24 @@ def _verified(run: RunDirectory, prefix: files.Path) -> Bundle:
     return Bundle(prefix).verified()
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class _StoredWeights(Mapping[str, np.ndarray]):
+    """Reads a weight whenever it is asked for, and keeps none."""
+
+    checkpoint: store.Checkpoint
+    names: list[str]
+    suffix: str
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return _weight(self.checkpoint, name, self.suffix)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+
 @dataclasses.dataclass(frozen=True)
 class TrainedModel:
     """A model with its weights and vocabulary, ready to evaluate, summarize or export."""
@@ -311,8 +328,9 @@ class TrainedModel:
         params: Params,
         averaged: bool | None = None,
         device: Device | None = None,
+        lazily: bool = False,
     ) -> Self:
-        """Reads every weight now, so the checkpoint may be deleted afterwards.
+        """Reads every weight now, so the checkpoint may be deleted afterwards, unless `lazily`.
 
         Takes the averaged weights if there are any, unless `averaged` says which. They go to the
         `device`, and without one they are NumPy's arrays.
@@ -336,8 +354,11 @@ class TrainedModel:
                 "weight_averaging_decay above 0."
             )
         suffix = store.AVERAGE if has_average and averaged is not False else ""
-        put = device.put if device else np.asarray
-        weights = {name: put(_weight(bundle, name, suffix)) for name in specs}
+        weights: Weights = _StoredWeights(bundle, list(specs), suffix)
+        if device:
+            weights = {n: device.put_weight(w, specs[n].model_axis) for n, w in weights.items()}
+        elif not lazily:
+            weights = dict(weights)
         step = step_in_name(initial.prefix) if initial.prefix else None
         if step is None:
             step = _integer(bundle, store.STEP)

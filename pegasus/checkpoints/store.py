@@ -106,8 +106,8 @@ class Bundle:
         )
 
 
-def checksum(values: Iterable[np.ndarray]) -> np.ndarray:
-    total = 0
+def checksum(values: Iterable[np.ndarray], so_far: np.ndarray | int = 0) -> np.ndarray:
+    total = int(so_far)
     for value in values:
         total = zlib.crc32(np.ascontiguousarray(value).data, total)
     return np.array(total, np.int64)
@@ -199,11 +199,6 @@ class CheckpointList:
                 self._delete(other)
             self._write(name, [other for other in listed if other in staying])
         return self.at(step)
-
-    def add_base(self, write: Callable[[files.Path], None]) -> None:
-        """Writes the frozen weights, before any checkpoint needs them."""
-        self.delete_base()  # A start that was killed may have left the other engine's.
-        write(self.directory / BASE)
 
     def delete_base(self) -> None:
         self._delete(BASE)

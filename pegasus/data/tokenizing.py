@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -97,12 +97,20 @@ class ExampleEncoder:
         Evaluation passes no epoch, so that a document always gets the same gaps.
         """
         for number, row in enumerate(block.texts(), block.first_number):
-            if not (self.masker and isinstance(row, Document)):
-                yield Item(row, None, is_filtered=False)
-                continue
-            masked = self.masker(row.inputs, *((0, 0) if epoch is None else (epoch, number)))
-            is_short = min(len(masked.targets), self.max_target_len) <= self.target_filter_min
-            yield Item(row, masked, is_filtered=is_short or not masked.sentences)
+            yield self.item(row, number, epoch)
+
+    def item(self, row: TextPair, number: int, epoch: int | None) -> Item:
+        if not (self.masker and isinstance(row, Document)):
+            return Item(row, None, is_filtered=False)
+        masked = self.masker(row.inputs, *((0, 0) if epoch is None else (epoch, number)))
+        is_short = min(len(masked.targets), self.max_target_len) <= self.target_filter_min
+        return Item(row, masked, is_filtered=is_short or not masked.sentences)
+
+    def is_filtered(self, row: TextPair, number: int, epoch: int) -> bool:
+        """Tells what `item` would, and masks only if the length of the target decides."""
+        if self.masker and isinstance(row, Document) and not self.target_filter_min:
+            return not self.masker.has_sentences(row.inputs)
+        return self.item(row, number, epoch).is_filtered
 
     def kept_items(self, source: Source, epoch: int | None = None) -> Iterator[Item]:
         """Yields the rows that give an example, in the order of the files."""
@@ -129,12 +137,35 @@ class ExampleEncoder:
 _MOST_FILTERED_IN_A_ROW = 10_000
 
 
+# Stands in the order for an example that another host encodes.
+_ELSEWHERE = Example(*np.zeros((2, 0), np.int32))
+
+
+def is_here(example: Example) -> bool:
+    return bool(len(example.inputs))
+
+
+class HostShare(NamedTuple):
+    """One of `hosts` that take the rows in turn."""
+
+    host: int = 0
+    hosts: int = 1
+
+    def most_of(self, examples: int) -> int:
+        """Bounds a host's part of a step, which varies where rows are filtered or sets mixed."""
+        return min(examples, 2 * -(-examples // self.hosts) + 64)
+
+
+_ALL = HostShare()
+
+
 class ExampleReader:
     """A context that parses and encodes blocks in worker processes."""
 
     def __init__(self, source: Source, encoder: ExampleEncoder, parallelism: int) -> None:
         self._source = source
         self._pool = WorkerPool(functools.partial(_encode_block, encoder), parallelism)
+        self.rows_read = self.rows_encoded = 0
 
     def __enter__(self) -> Self:
         return self
@@ -142,14 +173,20 @@ class ExampleReader:
     def __exit__(self, *_: object) -> None:
         self._pool.close()
 
-    def shuffled(self, seed: int, position: int) -> Iterator[Example]:
+    def shuffled(self, seed: int, position: int, share: HostShare = _ALL) -> Iterator[Example]:
         """Yields examples for ever. The first `position` rows are skipped without being read."""
-        return (example for _, example in self.with_positions(seed, position))
+        examples = (example for _, example in self.with_positions(seed, position, share))
+        return filter(is_here, examples)
 
-    def with_positions(self, seed: int, position: int) -> Iterator[tuple[int, Example]]:
-        """Yields each example with the position after it. A row that is filtered has one too."""
+    def with_positions(
+        self, seed: int, position: int, share: HostShare = _ALL
+    ) -> Iterator[tuple[int, Example]]:
+        """Yields each example with the position after it. A row that is filtered has one too.
+
+        Other hosts' examples come too, but empty, so that all hosts end a step at the same row.
+        """
         last = position
-        for after, example in enumerate(self._rows(seed, position), position + 1):
+        for after, example in enumerate(self._rows(seed, position, share), position + 1):
             if example:
                 last = after
                 yield after, example
@@ -159,43 +196,60 @@ class ExampleReader:
                     "pretrain_target_filter_min, and check the data with `pegasus data`."
                 )
 
-    def _rows(self, seed: int, position: int) -> Iterator[Example | None]:
+    def _rows(self, seed: int, position: int, share: HostShare) -> Iterator[Example | None]:
         if not (members := self._source.members):
-            return self._of_task(self._source, 0, seed, position)
+            return self._of_task(self._source, 0, seed, position, share)
         given, turns = shuffling.mixture_order(
             [member.weight for member in members], seed, position
         )
         streams = [
-            self._of_task(member.source, task, seed, given[task])
+            self._of_task(member.source, task, seed, given[task], share)
             for task, member in enumerate(members)
         ]
         return (next(streams[task]) for task in turns)
 
     def _of_task(
-        self, source: Source, task: int, seed: int, position: int
+        self, source: Source, task: int, seed: int, position: int, share: HostShare
     ) -> Iterator[Example | None]:
         windows, upcoming = itertools.tee(shuffling.windows_from(source, seed, position))
-        loaders = (
-            functools.partial(_load, block, task, window.epoch)
-            for window in upcoming
-            for block in window.blocks
-        )
-        encoded = self._pool.map(loaders, ahead=shuffling.WINDOW_BLOCKS // 2)
+
+        def loaders() -> Iterator[Callable[[], _Work]]:
+            first = position + task  # So that the sets of a mixture start on different hosts.
+            for window in upcoming:
+                sizes = [len(block.examples) for block in window.blocks]
+                is_own = np.zeros(sum(sizes), bool)
+                is_own[window.order[(share.host - first) % share.hosts :: share.hosts]] = True
+                first += len(window.order)
+                of_blocks = np.split(is_own, np.cumsum(sizes))
+                for block, own in zip(window.blocks, of_blocks, strict=False):
+                    yield functools.partial(_load, block, task, window.epoch, own)
+
+        encoded = self._pool.map(loaders(), ahead=shuffling.WINDOW_BLOCKS // 2)
         for window in windows:
             examples = [example for _ in window.blocks for example in next(encoded)]
+            self.rows_read += len(examples)
+            self.rows_encoded += sum(map(is_here, filter(None, examples)))
             yield from (examples[number] for number in window.order)
 
 
-def _load(block: Block, task: int, epoch: int) -> tuple[RawBlock, int, int]:
-    return block.read(), task, epoch
+_Work = tuple[RawBlock, int, int, np.ndarray]
 
 
-def _encode_block(encoder: ExampleEncoder, work: tuple[RawBlock, int, int]) -> list[Example | None]:
-    block, task, epoch = work
+def _load(block: Block, task: int, epoch: int, is_own: np.ndarray) -> _Work:
+    return block.read(), task, epoch, is_own
+
+
+def _encode_block(encoder: ExampleEncoder, work: _Work) -> list[Example | None]:
+    block, task, epoch, is_own = work
     encoder = dataclasses.replace(encoder, task_id=task)
-    return [
-        None if item.is_filtered else encoder(*item.sides) for item in encoder.items(block, epoch)
-    ]
+
+    def encoded(number: int, row: TextPair, own: bool) -> Example | None:
+        if not own:
+            return None if encoder.is_filtered(row, number, epoch) else _ELSEWHERE
+        item = encoder.item(row, number, epoch)
+        return None if item.is_filtered else encoder(*item.sides)
+
+    return list(map(encoded, itertools.count(block.first_number), block.texts(), is_own))
 
 
 def new_vocabulary(source: Source, params: Params) -> Vocabulary:

@@ -11,9 +11,10 @@ import numpy as np
 
 from pegasus.backend import ops
 from pegasus.backend.device import Device, DevicePool
+from pegasus.backend.hosts import Hosts
 from pegasus.backend.ops import Spec, Tensor
 from pegasus.checkpoints.loading import TrainedModel
-from pegasus.data.packing import MicroBatch
+from pegasus.data.packing import FixedLayout, MicroBatch
 from pegasus.data.sources.blocks import Source
 from pegasus.data.tokenizing import ExampleEncoder
 from pegasus.errors import UserError
@@ -34,10 +35,18 @@ from pegasus.terminal import Progress
 class Evaluator:
     """Compiles once, and can then score any checkpoint with the same params and vocabulary."""
 
-    def __init__(self, first: TrainedModel, device: Device, faithfulness: bool = False) -> None:
-        self._predictor, location = Predictor(first, device), first.params.faithfulness_model
+    def __init__(
+        self,
+        first: TrainedModel,
+        device: Device,
+        faithfulness: bool = False,
+        hosts: Hosts | None = None,
+    ) -> None:
+        """The `hosts` share the work, if they all evaluate the same sets."""
+        self._predictor = Predictor(first, device, hosts=hosts)
+        location = first.params.faithfulness_model
         self._checker = FaithfulnessChecker(location, device) if faithfulness else None
-        self.likelihood = Likelihood(first, device)
+        self.likelihood = Likelihood(first, device, hosts)
 
     def evaluate(
         self,
@@ -64,8 +73,8 @@ _LARGEST_EXPONENT = 700  # JSON has no infinity.
 class Likelihood:
     """Measures loss, perplexity and token accuracy, with the reference as the decoder's input."""
 
-    def __init__(self, trained: TrainedModel, device: Device) -> None:
-        self._params, self._device = trained.params, device
+    def __init__(self, trained: TrainedModel, device: Device, hosts: Hosts | None = None) -> None:
+        self._params, self._device, self._hosts = trained.params, device, hosts
         self._model = for_device(trained.model, trained.params, device)
         self.encoder = ExampleEncoder.from_params(trained.params, trained.vocabulary)
         target_slots = self._params.examples_at_once * self._params.max_target_len
@@ -82,17 +91,19 @@ class Likelihood:
             raise UserError(scoring.NO_EXAMPLES)
         layout = self._device.layout(params, itertools.cycle(sample))
         del sample  # Otherwise `tee` would hold every example for it.
-        pool = DevicePool(self._device, weights)
+        if isinstance(layout, FixedLayout):
+            layout = dataclasses.replace(layout, rows=layout.rows * self._device.replicas_in_a_call)
+        pool = DevicePool(self._device, weights, self._hosts)
 
-        def sums(weights: Weights, batch: MicroBatch) -> np.ndarray:
-            return np.asarray(self._traced(weights, *batch), np.float64)
+        def sums(weights: Weights, batch: MicroBatch) -> list[np.ndarray]:
+            return [np.asarray(self._traced(weights, *batch), np.float64)]
 
         with (
             Progress("reference", len(source), fleeting=True) as progress,
             self._device.failures_explained("Lower micro_batch_size or max_input_len."),
         ):
             while some := list(itertools.islice(examples, _EXAMPLES_AT_ONCE)):
-                totals += sum(pool.map(sums, layout.pack(some)))
+                totals += sum(each for (each,) in pool.map_over_hosts(sums, layout.pack(some)))
                 progress.add(len(some))
         smoothed, plain, right = (totals[1:] / totals[0]).tolist()
         perplexity = math.exp(min(plain, _LARGEST_EXPONENT))

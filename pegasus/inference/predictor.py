@@ -14,6 +14,7 @@ import numpy as np
 from pegasus import backend
 from pegasus.backend import ops
 from pegasus.backend.device import Device, DevicePool
+from pegasus.backend.hosts import Hosts
 from pegasus.backend.ops import Spec, Tensor
 from pegasus.checkpoints.loading import TrainedModel
 from pegasus.data.packing import bucket_size
@@ -62,7 +63,9 @@ Remember = Callable[[str, Callable[[], Any]], Any]
 class Predictor:
     """Compiles the search once, and can then summarize with any weights of the model."""
 
-    def __init__(self, trained: TrainedModel, device: Device, candidates: int = 0) -> None:
+    def __init__(
+        self, trained: TrainedModel, device: Device, candidates: int = 0, hosts: Hosts | None = None
+    ) -> None:
         params = trained.params
         _warn_of_idle_params(params)
         check_candidates(candidates, params)
@@ -71,13 +74,17 @@ class Predictor:
         self._asked_length = params.asked_length
         if params.length_bucket_size and not params.bucket_decode_len:
             _log.info("Asking for %d ids. bucket_decode_len changes that.", self._asked_length)
-        self._device, self._batch_size = device, params.examples_at_once
+        self._device, self._hosts = device, hosts
+        self._batch_size = params.examples_at_once * device.replicas_in_a_call
         model = for_device(trained.model, params, device)
         search = Search.from_params(model, params, candidates)
         self._decoder = make_decoder(search, device, params)
         # A lone beam gives its candidates by sampling several times.
         self._candidates, self._draws = candidates, max(candidates, 1) // search.results
-        self.window = _BATCHES_AT_ONCE * self._batch_size * len(device.descriptions)
+        replicas = (
+            device.replicas if hosts or device.options.is_sharded else len(device.own_replicas)
+        )
+        self.window = _BATCHES_AT_ONCE * params.examples_at_once * replicas
         self._chunks = params.long_inputs == "chunk"
         # An EOS that was forced is one that the summary had not come to.
         self._free_ids = params.max_decode_len - params.force_eos
@@ -91,7 +98,7 @@ class Predictor:
         remember: Remember | None = None,
     ) -> Iterator[Prediction]:
         """Yields a prediction for each text, in order. A blank text gets an empty summary."""
-        pool, rest = DevicePool(self._device, weights), iter(texts)
+        pool, rest = DevicePool(self._device, weights, self._hosts), iter(texts)
         decoder = _remembering(self._decoder, remember) if remember else self._decoder
         predict = functools.partial(self._predict, decoder, pool)
         while window := list(itertools.islice(rest, self.window)):
@@ -233,7 +240,7 @@ class _StaticDecoder:
     """The decoder for XLA. It compiles one program for each input width, and on a TPU only one."""
 
     def __init__(self, search: Search, device: Device, params: Params) -> None:
-        self._search, self._rows = search, params.examples_at_once
+        self._search, self._rows = search, params.examples_at_once * device.replicas_in_a_call
         self._width = params.input_width if device.kind == "TPU" else None
         weights = weight_signature(search.model)
         self._whole = device.compile(search.ranked, weights, _IDS, _LENGTHS, _KEYS)
@@ -345,7 +352,7 @@ def decode_all(
     order = sorted(range(len(inputs)), key=lambda number: -len(inputs[number]))
     batches = [order[at : at + batch_size] for at in range(0, len(order), batch_size)]
     outputs: dict[int, Decoded] = {}
-    decoded = pool.map(decoder, ([inputs[number] for number in batch] for batch in batches))
+    decoded = pool.map_over_hosts(decoder, [[inputs[n] for n in batch] for batch in batches])
     for numbers, results in zip(batches, decoded, strict=True):
         outputs.update(zip(numbers, map(Decoded, *results), strict=True))
         on_progress(len(numbers))

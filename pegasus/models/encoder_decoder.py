@@ -315,9 +315,12 @@ class EncoderDecoder(abc.ABC):
     def _finish(self, sublayers: Sublayers, stack: str, x_NxD: Tensor) -> Tensor:
         return sublayers.norm(x_NxD, stack)
 
+    def _embedded(self, weights: Weights, ids: Tensor) -> Tensor:
+        return ops.by_rows(ops.embed(weights[EMBEDDING], ops.reshape(ids, [-1])))
+
     def _scores(self, states_NxD: Tensor, table_VxD: Tensor) -> Tensor:
-        factors = (ops.cast(x, self.dtype) for x in (states_NxD, table_VxD))
-        return ops.cast(ops.einsum("nd,vd->nv", *factors), "float32")
+        factors = (ops.cast(x, self.dtype) for x in (ops.by_rows(states_NxD), table_VxD))
+        return ops.cast(ops.by_rows(ops.einsum("nd,vd->nv", *factors)), "float32")
 
     def _sublayer_scopes(self, stack: str) -> Iterator[str]:
         for layer in self._layers(stack):

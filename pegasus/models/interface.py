@@ -40,6 +40,10 @@ class Axis(NamedTuple):
     param: str
 
 
+class ModelAxis(Axis):
+    """An axis that --model_shards splits: the heads, the feed-forward width or the vocabulary."""
+
+
 class WeightSpec(NamedTuple):
     axes: tuple[Axis, ...]
     initializer: Initializer
@@ -47,6 +51,10 @@ class WeightSpec(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(axis.size for axis in self.axes)
+
+    @property
+    def model_axis(self) -> int | None:
+        return next((at for at, axis in enumerate(self.axes) if isinstance(axis, ModelAxis)), None)
 
 
 class Model(Protocol):

@@ -87,7 +87,7 @@ def summed_loss(
             )
             of_states.append(of_piece_states)
             loss, of_own = loss + part, [a + more[n] for n, a in zip(names, of_own, strict=True)]
-        gradients = [ops.concatenate(of_states, 0), *of_own]
+        gradients = [_joined(of_states), *of_own]
         return loss, lambda upstream: tuple(upstream * gradient for gradient in gradients)
 
     return in_pieces(states, *(weights[name] for name in names))
@@ -100,9 +100,24 @@ def split(states: Tensor | None, targets: Rows, pieces: int) -> Iterator[tuple[T
     if pieces == 1:
         yield whole
         return
-    size = -(-ops.size(ids_N) // pieces)
+    # Each piece has slots of every replica, so that no state has to move to another device.
+    size = -(-ops.size(ids_N) // (pieces * ops.replicas()))
+    stacks = [x if x is None else _by_replica(x) for x in whole]
     for number in range(pieces):
-        yield tuple(x if x is None else x[number * size : (number + 1) * size] for x in whole)
+        own = slice(number * size, (number + 1) * size)
+        yield tuple(x if x is None else _flat(x[:, own]) for x in stacks)
+
+
+def _joined(pieces: list[Tensor]) -> Tensor:
+    return _flat(ops.concatenate(list(map(_by_replica, pieces)), 1))
+
+
+def _by_replica(x: Tensor) -> Tensor:
+    return ops.reshape(x, [ops.replicas(), -1, *x.shape[1:]])
+
+
+def _flat(x: Tensor) -> Tensor:
+    return ops.reshape(x, [-1, *x.shape[2:]])
 
 
 def cross_entropy(logits_NxV: Tensor, ids_N: Tensor, smoothing: float) -> Tensor:

@@ -73,6 +73,9 @@ class Masker:
         eos = [vocabulary.eos_id]
         return Masked(inputs + eos, targets + eos, target_text, len(fitting), has_more)
 
+    def has_sentences(self, text: str) -> bool:
+        return any(self._sentences(text))
+
     def _sentences(self, text: str) -> Iterator[_Sentence]:
         params = self._params
         if params.max_total_words:

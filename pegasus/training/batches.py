@@ -9,15 +9,17 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from pegasus.backend.hosts import Hosts
 from pegasus.backend.loop import StepBatches
 from pegasus.data.packing import Example, Layout, MicroBatch
+from pegasus.data.tokenizing import is_here
 from pegasus.models.interface import Model
+from pegasus.params.schema import Params
 
-# Ends a call early rather than hold a thousand very large steps in memory.
 _MOST_BYTES = 128 * 2**20
 _POLL_SECONDS = 0.25
 
-# Each replica's micro-batches, for the replicas of all hosts.
+# The micro-batches of each of this host's replicas.
 Shares = Sequence[Sequence[MicroBatch]]
 
 
@@ -40,10 +42,24 @@ class LoopInput(NamedTuple):
     positions: list[int]
     seconds_waited: float = 0.0
 
+    def summed_over(self, hosts: Hosts) -> "LoopInput":
+        """Each host has counted only its own examples, and the loss is divided by all tokens."""
+        if len(hosts) == 1:
+            return self
+        each = hosts.exchange([self.batches.real_tokens.tolist(), self.slots, self.flops])
+        tokens, slots, flops = (np.sum(counts, axis=0) for counts in zip(*each, strict=True))
+        batches = self.batches._replace(real_tokens=tokens.astype(np.int32))
+        return self._replace(batches=batches, slots=slots.tolist(), flops=flops.tolist())
+
+
+def most_steps_in_a_call(params: Params, examples: int) -> int:
+    """Keeps a call's ids small. It goes by full lengths, so that all hosts come to one number."""
+    return max(_MOST_BYTES // (12 * examples * (params.input_width + params.max_target_len)), 1)
+
 
 def training_flops(model: Model, examples: Sequence[Example]) -> float:
     """Counts useful work only: no padding, and nothing recomputed."""
-    inputs, targets = np.array([[len(e.inputs), len(e.targets)] for e in examples], float).T
+    inputs, targets = (np.array([len(e[side]) for e in examples], float) for side in (0, 1))
     return 3 * model.forward_flops(inputs, targets)  # The gradient costs two passes.
 
 
@@ -53,13 +69,12 @@ def packed_steps(
     """Packs each `size` examples, which come with their positions in the data, into a step."""
     while True:
         positions, some = zip(*itertools.islice(examples, size), strict=True)
-        yield PackedStep(layout.deal(some, replicas), training_flops(model, some), positions[-1])
+        own = list(filter(is_here, some))
+        yield PackedStep(layout.deal(own, replicas), training_flops(model, own), positions[-1])
 
 
-def make_batches(
-    steps: Sequence[Shares], learning_rates: Iterable[float], own: range
-) -> StepBatches:
-    shares = [step[replica] for step in steps for replica in own]
+def make_batches(steps: Sequence[Shares], learning_rates: Iterable[float]) -> StepBatches:
+    shares = [share for step in steps for share in step]
     batches = [batch for share in shares for batch in share]
     tokens = [
         [sum(np.count_nonzero(b[side][1]) for share in step for b in share) for side in (0, 1)]
@@ -88,7 +103,6 @@ class Prefetcher:
         segment_ends: Iterable[int],
         call_end: Callable[[int, int], int],
         schedule: Callable[[int], float],
-        own: range,
     ) -> None:
         self._abandoned = threading.Event()
 
@@ -98,7 +112,7 @@ class Prefetcher:
                 while step < segment_end:
                     some = self._up_to(call_end(step, segment_end) - step, steps)
                     rates = map(schedule, range(step, step + len(some)))
-                    batches = make_batches([s.shares for s in some], rates, own)
+                    batches = make_batches([s.shares for s in some], rates)
                     yield LoopInput(
                         batches,
                         [s.slots for s in some],
@@ -135,10 +149,9 @@ class Prefetcher:
             yield call._replace(seconds_waited=waited)
 
     def _up_to(self, count: int, steps: Iterator[PackedStep]) -> list[PackedStep]:
-        some, size = [], 0
+        some = []
         for step in itertools.islice(steps, count):
             some.append(step)
-            size += 12 * step.slots  # Counts all hosts, so that they end the call at one step.
-            if size > _MOST_BYTES or self._abandoned.is_set():
+            if self._abandoned.is_set():
                 break
         return some

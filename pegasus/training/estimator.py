@@ -52,7 +52,7 @@ def create_estimator(
     schedule.check(params)
     if use_tpu:
         engines.check_tpu_params(params)
-    device = engines.choose_engine(checked.device, join_hosts=True)
+    device = engines.choose_engine(checked.device, checked.hosts)
     return Estimator(Trainer(copy.copy(params), dataclasses.replace(checked, device=device)))
 
 

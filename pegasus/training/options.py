@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, Self
 
-from pegasus.backend.options import DeviceOptions
+from pegasus.backend.options import DeviceOptions, HostOptions
 from pegasus.errors import UserError, suggest
 from pegasus.evaluation import metrics, sets
 from pegasus.export import FORMATS, check_format
@@ -86,6 +86,7 @@ class ExportOptions(Options):
 class RunOptions(Options):
     model_dir: str = option("", "The run's directory, local or on gs://.")
     device: DeviceOptions = dataclasses.field(default_factory=DeviceOptions)
+    hosts: HostOptions = dataclasses.field(default_factory=HostOptions)
     validation: ValidationOptions = dataclasses.field(default_factory=ValidationOptions)
     exports: ExportOptions = dataclasses.field(default_factory=ExportOptions)
     train_init_checkpoint: str = option(
@@ -146,6 +147,7 @@ class RunOptions(Options):
 
 GROUPS: dict[str, type[Options]] = {
     "device": DeviceOptions,
+    "hosts": HostOptions,
     "validation": ValidationOptions,
     "exports": ExportOptions,
 }

@@ -8,10 +8,9 @@ result.
 
 import dataclasses
 import functools
-import itertools
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import ml_dtypes
@@ -26,6 +25,7 @@ from pegasus.checkpoints import store
 from pegasus.checkpoints.loading import InitialCheckpoint, ResumeState
 from pegasus.checkpoints.store import AVERAGE
 from pegasus.data.packing import FixedLayout, Layout
+from pegasus.data.tokenizing import HostShare
 from pegasus.models import dropout, loss
 from pegasus.models.architectures import is_built_in
 from pegasus.models.dropout import Dropout
@@ -35,6 +35,7 @@ from pegasus.optim import Adafactor, AdamW
 from pegasus.params.schema import Params
 
 _TEACHER = "teacher/"  # The prefix of its weights' names in the state.
+_TYPES = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,6 +85,18 @@ class Step:
             for name, spec in teacher.weight_specs().items():
                 specs[_TEACHER + name] = described(teacher, name, spec.shape)
         return specs
+
+    def model_axes(self) -> dict[str, int | None]:
+        """Says of each part of the state which axis --model_shards splits."""
+        specs = self.trainable.trained | self.trainable.frozen
+        for name, spec in self.teacher.weight_specs().items() if self.teacher else ():
+            specs[_TEACHER + name] = spec
+        axes = {name: spec.model_axis for name, spec in specs.items()}
+        for name, shape in self.state_shapes().items():
+            weight = name.rpartition("/")[0]  # An optimizer's slot, or an average, is under it.
+            if name not in specs and weight in specs and shape == specs[weight].shape:
+                axes[name] = axes[weight]
+        return axes
 
     def gradients(
         self, state: State, inputs: Rows, targets: Rows, key: Tensor, loss_pieces: int = 1
@@ -171,8 +184,10 @@ class Step:
 class Replica:
     """One device's part in a step. Implements `backend.loop.ReplicaStep`."""
 
-    def __init__(self, step: Step, layout: Layout, replicas: int, at_once: int = 1) -> None:
-        """`at_once` micro-batches may be worked on together."""
+    def __init__(
+        self, step: Step, layout: Layout, replicas: int, at_once: int = 1, hosts: int = 1
+    ) -> None:
+        """`at_once` micro-batches may be worked on together. `replicas` counts all `hosts`'."""
         self._step, self._replicas, self._at_once = step, replicas, at_once
         self._fixed = layout if isinstance(layout, FixedLayout) else None
         num_ids, params = step.model.num_ids, step.params
@@ -186,25 +201,51 @@ class Replica:
         count = size = None
         if fixed := self._fixed:
             # Enough for a step in which no two examples share a row.
-            count = math.ceil(math.ceil(step.global_batch_size / fixed.rows) / replicas)
+            examples = HostShare(hosts=hosts).most_of(step.global_batch_size)
+            count = math.ceil(math.ceil(examples / fixed.rows) / (replicas // hosts))
             size = 3 * fixed.rows * (fixed.input_width + fixed.target_width)
         shapes = (count, size) if fixed else (None,), (count,), (count, 3), (), ()
         self.share_spec = ReplicaBatches(*(Spec(shape, "int32") for shape in shapes))
 
     def accumulate(self, state: State, share: ReplicaBatches, scalars: StepScalars) -> Totals:
+        micro_batch = functools.partial(self._micro_batch, share)
+        total, gradients = self._summed(state, micro_batch, share.count, share.number, scalars)
+        return ops.stack([total, scalars.wants_to_stop]), gradients
+
+    def accumulate_together(
+        self,
+        state: State,
+        shares: ReplicaBatches,
+        scalars: StepScalars,
+        as_the_state: Callable[[State], State],
+    ) -> Totals:
+        # A replica that has fewer micro-batches works on padding, which adds nothing.
+        micro_batch, count = functools.partial(self._joined, shares), ops.max(shares.count)
+        total, gradients = self._summed(state, micro_batch, count, 0, scalars, as_the_state)
+        return ops.stack([total, ops.sum(scalars.wants_to_stop)]), gradients
+
+    def _summed(
+        self,
+        state: State,
+        micro_batch: Callable[[Tensor], list[Rows]],
+        count: Tensor,
+        replica: Tensor,
+        scalars: StepScalars,
+        as_the_state: Callable[[State], State] = dict,
+    ) -> tuple[Tensor, Weights]:
         def add(index: Tensor, total: Tensor, gradients: Weights) -> tuple[Any, ...]:
-            key = dropout.key_for(
-                self._step.params.seed, scalars.step, index * self._replicas + share.number
-            )
-            inputs, targets = self._micro_batch(share, index)
+            number = index * self._replicas + replica
+            key = dropout.key_for(self._step.params.seed, scalars.step, number)
+            inputs, targets = micro_batch(index)
             new_loss, new = self._step.gradients(state, inputs, targets, key, self._loss_pieces)
-            return index + 1, total + new_loss, {name: gradients[name] + new[name] for name in new}
+            sums = {name: gradients[name] + more for name, more in as_the_state(new).items()}
+            return index + 1, total + new_loss, sums
 
         zeros = {name: ops.zeros_like(state[name]) for name in self._step.trainable.trained}
         _, total, gradients = ops.while_loop(
-            lambda index, *_: index < share.count, add, (0, 0.0, zeros), self._at_once
+            lambda index, *_: index < count, add, (0, 0.0, as_the_state(zeros)), self._at_once
         )
-        return ops.stack([total, scalars.wants_to_stop]), gradients
+        return total, gradients
 
     def update(self, state: State, totals: Totals, scalars: StepScalars) -> tuple[State, Tensor]:
         sums, gradients = totals
@@ -227,6 +268,20 @@ class Replica:
             sides.append(Rows(side[0], side[1], side[2]))
             start = end
         return sides
+
+    def _joined(self, shares: ReplicaBatches, index: Tensor) -> list[Rows]:
+        """Returns one micro-batch with the rows of every replica's."""
+        sides = ops.map_rows(lambda share: self._micro_batch(share, index), shares)
+        # Dropout draws a mask for each segment number, so those of each replica follow the last's.
+        before_Rx1x1 = ops.exclusive_cumsum(ops.max(sides[0].segments, (1, 2)))[:, None, None]
+        numbered = [
+            side._replace(segments=ops.where(side.segments > 0, side.segments + before_Rx1x1, 0))
+            for side in sides
+        ]
+        return [
+            Rows(*(ops.by_rows(ops.reshape(x, [-1, x.shape[2]])) for x in side))
+            for side in numbered
+        ]
 
 
 class TrainState:
@@ -260,27 +315,33 @@ class TrainState:
                 return value
             return np.asarray(specs[name].initializer(rng, specs[name].shape), np.float32)
 
-        base = {name: first_value(name) for name in frozen}
-        fixed = base | {_TEACHER + name: value for name, value in (teacher or {}).items()}
-        types = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16}
-        held = (
-            (name, fixed[name].astype(types[spec.dtype], copy=False))
-            for name, spec in step.fixed_specs().items()
-        )
-        self.variables = device.variables(
-            itertools.chain(((name, first_value(name)) for name in shapes), held)
-        )
         # What every checkpoint records of the weights that it leaves out.
         self._constants: dict[str, np.ndarray] = {}
-        self.unsaved_base: dict[str, np.ndarray] = {}
-        if base:
-            self._constants[store.BASE_CHECKSUM] = checksum = store.checksum(base.values())
-            if not (resume and resume.has_base(checksum)) and device.hosts.is_chief:
-                self.unsaved_base = base | {store.OWN_CHECKSUM: checksum}
+        self.unsaved_base: dict[str, Tensor] = {}
+        model_axes = step.model_axes()
+        saves_base = device.saves and not (resume and resume.bundle.frozen)
+
+        def first_values() -> Iterator[tuple[str, np.ndarray]]:
+            """Yields one at a time, so that no host holds more of a sharded state than its own."""
+            yield from ((name, first_value(name)) for name in shapes)
+            for name, spec in step.fixed_specs().items():
+                if name in frozen:
+                    value, key = first_value(name), store.BASE_CHECKSUM
+                    if saves_base:
+                        self.unsaved_base[name] = device.to_save(value, model_axes[name])
+                else:
+                    assert teacher
+                    value, key = teacher[name.removeprefix(_TEACHER)], store.TEACHER_CHECKSUM
+                self._constants[key] = store.checksum([value], self._constants.get(key, 0))
+                yield name, value.astype(_TYPES[spec.dtype], copy=False)
+
+        self.variables = device.variables(first_values(), model_axes)
+        if frozen and resume:
+            resume.check_base(self._constants[store.BASE_CHECKSUM])
+        if self.unsaved_base:
+            self.unsaved_base[store.OWN_CHECKSUM] = self._constants[store.BASE_CHECKSUM]
         if step.params.lora_rank:
             self._constants[store.LORA_SCALE] = np.array(step.lora_scale)
-        if teacher:
-            self._constants[store.TEACHER_CHECKSUM] = store.checksum(teacher.values())
         self._names, self._weight_names = list(shapes), list(trained)
         self.model, self._step, self._device = step.model, step, device
         self.trains_all = not frozen
@@ -294,7 +355,9 @@ class TrainState:
     def loop(self, layout: Layout, eager: bool = False) -> Loop:
         """Returns the engine's loop over this state. It is compiled again only for a new layout."""
         if not self._loop or self._loop[0] != layout:
-            replica = Replica(self._step, layout, self._device.replicas, self._device.tasks_at_once)
+            device = self._device
+            sizes = device.replicas, device.tasks_at_once, len(device.hosts)
+            replica = Replica(self._step, layout, *sizes)
             self._loop = layout, self.variables.loop(replica, eager)
         return self._loop[1]
 

@@ -30,7 +30,7 @@ def open_teacher(context: RunContext) -> TrainedModel:
         place, params = _find(student)
         if os.path.realpath(run_of(place).path) == os.path.realpath(context.run.path):
             raise UserError("A run cannot be its own teacher. Choose another --model_dir.")
-        teacher = TrainedModel.open(place, params)
+        teacher = TrainedModel.open(place, params, lazily=True)
         ours, its = ((v.tokens(), v.special.forced_first) for v in (vocabulary, teacher.vocabulary))
         if ours != its:
             raise UserError(
@@ -38,8 +38,8 @@ def open_teacher(context: RunContext) -> TrainedModel:
                 "Start the student from it, with --train_init_checkpoint and shrink=true, or give "
                 "it the teacher's vocab_filename and add_tokens. Pseudo-labels need neither."
             )
-        checksum = store.checksum(teacher.weights.values())
-        is_another = resume and resume.differs(store.TEACHER_CHECKSUM, checksum)
+        weights = teacher.weights.values()
+        is_another = resume and resume.differs(store.TEACHER_CHECKSUM, store.checksum(weights))
         if is_another and not context.options.overwrite_params:
             raise UserError(
                 f"{teacher} has other weights than the run has learned from so far. Name that "

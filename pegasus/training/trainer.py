@@ -15,14 +15,14 @@ from pegasus.data import sources
 from pegasus.data.infeed import InputFn
 from pegasus.data.inspection import check_data
 from pegasus.data.sources.blocks import Source, read_index_cache
-from pegasus.data.tokenizing import ExampleEncoder, ExampleReader, new_vocabulary
+from pegasus.data.tokenizing import ExampleEncoder, ExampleReader, HostShare, new_vocabulary
 from pegasus.errors import UserError
 from pegasus.export import load_writer
 from pegasus.models.architectures import build_model, failures_blamed, for_device
 from pegasus.models.trainable import count
 from pegasus.params import extensions
 from pegasus.params.schema import Params
-from pegasus.training.batches import Prefetcher, packed_steps
+from pegasus.training.batches import Prefetcher, most_steps_in_a_call, packed_steps
 from pegasus.training.callbacks import Callback, CallbackError, RunContext, mlflow  # noqa: F401
 from pegasus.training.callbacks.evaluation import EarlyStopping, Validation, ValidationSets
 from pegasus.training.callbacks.export import Exporting
@@ -38,7 +38,8 @@ _log = logging.getLogger(__name__)
 
 _MEMORY_FIX = (
     "Set micro_batch_size lower, use_bfloat16=true or remat=true, which keep the batch as it is; "
-    "or lower max_input_len or the model's size. For a TPU, `pegasus preflight` finds what fits."
+    "pass --sharding=fsdp on several devices; or lower max_input_len or the model's size. "
+    "`pegasus preflight` finds what fits."
 )
 
 
@@ -49,7 +50,7 @@ class Trainer:
         self.params, self._options = params, options
         self._registered = _make_callbacks(options.callbacks, params)
         self.run = RunDirectory(files.user_path(options.model_dir))
-        self.device = open_device(options.device, join_hosts=True)
+        self.device = open_device(options.device, options.hosts)
         with self.device.hosts.together():
             for name in options.exports.export_format if self.device.hosts.is_chief else ():
                 load_writer(name)  # A library that is missing is reported before any work.
@@ -137,6 +138,7 @@ class Trainer:
                             context.notify("on_step_begin")
                     if not call:
                         break
+                    call = call.summed_over(hosts)
                     context.is_stepping = True
                     outcome = loop.run(
                         call.batches, state.step, context.on_progress, signal.__bool__
@@ -261,29 +263,35 @@ class Trainer:
         assert context.state
         state, plan, device, seed = context.state, context.plan, self.device, context.params.seed
         options, callbacks = context.options, [*context.built_in, *context.registered.values()]
+        size, hosts = plan.global_batch_size, len(device.hosts)
+        own, replicas = HostShare(device.hosts.index, hosts), len(device.own_replicas)
+        fitting = most_steps_in_a_call(input_fn.params, -(-size // hosts))
 
         def call_end(step: int, segment_end: int) -> int:
             # The first step is taken alone, so that its loss is shown without a wait.
             is_alone = options.eager or step == plan.first_step
-            most = 1 if is_alone else options.device.iterations_per_loop
+            most = 1 if is_alone else min(options.device.iterations_per_loop, fitting)
             return int(min(segment_end, step + most, *(c.next_pause(step) for c in callbacks)))
 
         encoder = ExampleEncoder.from_params(input_fn.params, context.get_vocabulary())
         source = self._sources[input_fn.pattern]
         with ExampleReader(source, encoder, input_fn.parallelism) as reader:
-            # The sample is from the start of the data, so that a resume finds the same shape.
+            # Every host, and every resume, must find the same shape, so all take the same sample.
             with device.hosts.together():
-                layout = device.layout(input_fn.params, reader.shuffled(seed, 0), device.replicas)
-            examples = reader.with_positions(seed, state.examples_seen)
-            size, replicas = plan.global_batch_size, device.replicas
+                sample = reader.shuffled(seed, 0, HostShare(0, hosts))
+                layout = device.layout(input_fn.params, sample, replicas, hosts)
+            examples = reader.with_positions(seed, state.examples_seen, own)
             steps = packed_steps(examples, size, layout, replicas, state.model)
             pauses = state.step, plan.segment_ends, call_end
-            with Prefetcher(steps, *pauses, plan.schedule, device.own_replicas) as prefetcher:
+            with Prefetcher(steps, *pauses, plan.schedule) as prefetcher:
                 with failures_blamed(plan.params), terminal.busy("compiling the training step"):
                     loop = state.loop(layout, options.eager)
                 with device.hosts.together():
                     prefetcher.wait()
                 yield prefetcher, loop
+            if hosts > 1:
+                counts = reader.rows_encoded, reader.rows_read
+                _log.info("This host tokenised {:,} of {:,} rows.".format(*counts))
 
     def _check_that_hosts_agree(self, context: RunContext) -> None:
         options, device = context.options, context.options.device
@@ -300,6 +308,7 @@ class Trainer:
                     flags,
                 ),
                 "their examples": context.plan.data,
+                "their evaluation sets": self._validation_sets and self._validation_sets.marks,
             },
             "Give every host the same command, and the same files on storage that they share.",
         )

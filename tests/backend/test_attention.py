@@ -114,7 +114,7 @@ def test_a_model_has_the_same_loss_and_gradients(platform):
 def lowered_step(platform, width=512, **values):
     model, params = fitted(KERNELS[platform](), use_bfloat16=True, **values)
     replica = Replica(Step(model, params, 8), packing.FixedLayout(2, width, 32), 1)
-    traced = loop.traced_step(replica, loop.mesh_of(jax.devices()[:1]))
+    traced = loop.traced_step(replica, loop.Partitioner.of(jax.devices()[:1]), {})
     return traced.lower(lowering_platforms=(platform,)).as_text(), replica
 
 

@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pegasus.backend import engines, tf
-from pegasus.backend.device import DevicePool, Hosts
+from pegasus.backend.device import DevicePool
+from pegasus.backend.hosts import Hosts
 from pegasus.backend.options import DeviceOptions
 from pegasus.backend.tensorflow import device as of_tensorflow
 from pegasus.backend.tensorflow import without_grappler

@@ -13,7 +13,7 @@ import pytest
 import pegasus
 from pegasus import environment
 from pegasus.backend import engines, ops, tpu, tpu_chips
-from pegasus.backend.options import DeviceOptions
+from pegasus.backend.options import DeviceOptions, HostOptions
 from pegasus.errors import UserError
 from pegasus.params import extensions, registry
 from tests import support
@@ -242,7 +242,7 @@ def test_the_state_is_donated_and_a_stop_takes_only_the_steps_under_way():
     variables = TrainState(step, support.cpu(engine="jax")).variables
     before, reached = list(variables.state.values()), []
     shares = layout.deal([Example(np.arange(2, 8), np.arange(2, 6))], 1)
-    batches = make_batches([shares] * 50, [0.01] * 50, range(1))
+    batches = make_batches([shares] * 50, [0.01] * 50)
     loop = variables.loop(Replica(step, layout, 1))
     outcome = loop.run(batches, 100, reached.append, lambda: len(reached) == 3)
     assert (reached, outcome.steps) == ([101, 102, 103], 5)
@@ -328,9 +328,12 @@ def test_several_hosts_and_a_model_for_tensorflow_stay_on_it(machine, monkeypatc
     cluster = {"cluster": {"worker": ["127.0.0.1:1", "127.0.0.1:2"]}}
     with monkeypatch.context() as patch:
         patch.setenv("TF_CONFIG", json.dumps(cluster | {"task": {"type": "worker", "index": 0}}))
-        assert engines.choose_engine(DeviceOptions(), join_hosts=True).engine == "tensorflow"
-        with pytest.raises(UserError, match="JAX trains on one host"):
-            engines.choose_engine(DeviceOptions(engine="jax"), join_hosts=True)
+        assert engines.choose_engine(DeviceOptions(), HostOptions()).engine == "tensorflow"
+        assert engines.choose_engine(DeviceOptions(sharding="fsdp"), HostOptions()).engine == "jax"
+    with monkeypatch.context() as patch:
+        for name in ("SLURM_NTASKS", "SLURM_STEP_NUM_TASKS"):
+            patch.setenv(name, "2")
+        assert engines.choose_engine(DeviceOptions(), HostOptions()).engine == "tensorflow"
 
     from pegasus.backend import tf
     from pegasus.models.pegasus import Transformer

@@ -215,9 +215,7 @@ def test_leaving_does_not_wait_for_an_unwanted_batch():
             yield PackedStep([[batch]], flops=0, position=number)
 
     built, endless = [], 10**6
-    with Prefetcher(
-        steps(), 0, [1, endless], lambda _, e: e, lambda _: 0.1, range(1)
-    ) as prefetcher:
+    with Prefetcher(steps(), 0, [1, endless], lambda _, e: e, lambda _: 0.1) as prefetcher:
         (call,) = prefetcher.calls(gives_up=lambda: len(built) > 1)
     assert len(call.batches.learning_rates) == 1
     assert len(built) < endless / 2

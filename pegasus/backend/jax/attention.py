@@ -5,11 +5,14 @@ code on a CPU, for tests. Shapes are [rows, heads, width, d].
 """
 
 import dataclasses
+import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from pegasus.backend.device import AttentionKernel
 from pegasus.backend.jax import jax, jnp
+from pegasus.backend.jax.sharding import MODEL, REPLICA, PartitionSpec, mesh_in_use
 
 # Triton's matrix products need an Ampere GPU or a later one.
 _LEAST_COMPUTE_CAPABILITY = 8.0
@@ -25,6 +28,23 @@ def kernel_for(device: Any) -> AttentionKernel | None:
     return None
 
 
+def _on_each_shard(attend: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """The compiler cannot split a kernel, so each device is given its own rows and heads."""
+
+    def call(kernel: object, *arguments: Any) -> jax.Array:
+        *heads, segments, causal = arguments
+        own = functools.partial(attend, kernel, causal=causal)
+        if mesh := mesh_in_use():
+            sizes = zip((REPLICA, MODEL), heads[0].shape, strict=False)
+            names = [None if size % mesh.shape[name] else name for name, size in sizes]
+            spec = PartitionSpec(*names)
+            inputs = spec, spec, spec, PartitionSpec(names[0])
+            own = jax.shard_map(own, in_specs=inputs, out_specs=spec, check_vma=False)
+        return own(*heads, segments)
+
+    return call
+
+
 @dataclasses.dataclass(frozen=True)
 class Pallas:
     interpret: bool = False
@@ -35,6 +55,7 @@ class Pallas:
         fits = head_size in (16, 32, 64, 128)
         return "" if fits else f"Pallas takes heads 16, 32, 64 or 128 wide, not {head_size}"
 
+    @_on_each_shard
     def __call__(
         self,
         queries: jax.Array,
@@ -68,6 +89,7 @@ class Splash:
         fits = head_size % 64 == 0
         return "" if fits else f"splash takes heads a multiple of 64 wide, not {head_size}"
 
+    @_on_each_shard
     def __call__(
         self,
         queries: jax.Array,

@@ -16,7 +16,8 @@ import numpy as np
 
 from pegasus import files
 from pegasus.backend.device import remove_checkpoint_file
-from pegasus.backend.jax import use_platform
+from pegasus.backend.jax import jax, use_platform
+from pegasus.backend.jax.sharding import HostShards, weighted_sum
 
 # Orbax starts JAX, which must not take an accelerator from another engine.
 use_platform("cpu")
@@ -25,6 +26,7 @@ import orbax.checkpoint as ocp  # noqa: E402
 
 # Orbax's store keeps no checksums of the arrays, so its custom metadata holds ours.
 _CONTENTS = "tensors"
+_SHARDED = "sharded"  # The names of those whose checksum is a `weighted_sum`, and not a CRC.
 # Each read has a fixed cost, so tensors are read in groups of about this many values.
 _GROUP_SIZE = 2**24
 # The store raises ValueError for everything. These statuses say nothing against the checkpoint.
@@ -50,7 +52,8 @@ class Reader:
     def __init__(self, prefix: files.Path) -> None:
         self._directory = _directory(prefix)
         with self._reported():
-            contents = _checkpointer().metadata(self._directory).custom_metadata[_CONTENTS]
+            metadata = _checkpointer().metadata(self._directory).custom_metadata
+        contents, self._sharded = metadata[_CONTENTS], set(metadata.get(_SHARDED, ()))
         self.shapes: dict[str, tuple[int, ...]] = {n: tuple(shape) for n, shape, _ in contents}
         self._checksums = {name: checksum for name, _, checksum in contents}
         self._groups = {name: group for group in _grouped(self.shapes) for name in group}
@@ -58,7 +61,7 @@ class Reader:
 
     def read(self, name: str) -> np.ndarray:
         value: np.ndarray = self._read_group(self._groups[name])[name]
-        if _checksum(value) != self._checksums[name]:
+        if (weighted_sum if name in self._sharded else _checksum)(value) != self._checksums[name]:
             raise ValueError(f"the checksum of {name} is wrong")
         return value
 
@@ -84,14 +87,25 @@ class Reader:
                 raise failure from error
 
 
-def write(prefix: files.Path, tensors: Mapping[str, np.ndarray]) -> None:
+def write(
+    prefix: files.Path, tensors: Mapping[str, np.ndarray | HostShards], by_all_hosts: bool = False
+) -> None:
     """Orbax commits the directory last, so one that has been committed is whole."""
-    contents = [[name, value.shape, _checksum(value)] for name, value in tensors.items()]
-    directory = _directory(prefix)
-    # Orbax's own `force` needs leave to read the bucket's settings, which a writer may lack.
-    remove_checkpoint_file(directory)
+    pairs = {
+        name: value if isinstance(value, HostShards) else (value, _checksum(value))
+        for name, value in tensors.items()
+    }
+    metadata = {
+        _CONTENTS: [[name, array.shape, checksum] for name, (array, checksum) in pairs.items()],
+        _SHARDED: [name for name, value in tensors.items() if isinstance(value, HostShards)],
+    }
+    directory, is_first = _directory(prefix), not (by_all_hosts and jax.process_index())
+    if is_first:
+        # Orbax's own `force` needs leave to read the bucket's settings, which a writer may lack.
+        remove_checkpoint_file(directory)
     try:
-        _checkpointer().save(directory, dict(tensors), custom_metadata={_CONTENTS: contents})
+        arrays = {name: array for name, (array, _) in pairs.items()}
+        _checkpointer(by_all_hosts).save(directory, arrays, custom_metadata=metadata)
     except ValueError as error:
         if failure := _as_os_error(error):
             raise failure from error
@@ -113,9 +127,14 @@ def _as_os_error(error: BaseException | None) -> OSError | None:
     return None
 
 
-def _checkpointer() -> Any:
+def _checkpointer(by_all_hosts: bool = False) -> Any:
+    # Given the hosts, Orbax waits for them by JAX's coordinator. By default it would use the
+    # devices, which are busy with the next steps.
+    hosts = set(range(jax.process_count())) if by_all_hosts else {jax.process_index()}
+    options = ocp.options.MultiprocessingOptions(min(hosts), hosts)
     # Weights hardly compress, and trying slows every save.
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=False))
+    handler = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=options)
+    return ocp.Checkpointer(handler, multiprocessing_options=options)
 
 
 def _directory(prefix: files.Path) -> files.Path:

@@ -13,10 +13,12 @@ import numpy as np
 
 from pegasus import environment, files
 from pegasus.backend import ops
-from pegasus.backend.device import Device, Hosts
-from pegasus.backend.jax import attention, jax, keep_programs, use_platform
-from pegasus.backend.jax.loop import JaxVariables
-from pegasus.backend.options import DeviceOptions
+from pegasus.backend.device import Device
+from pegasus.backend.hosts import Hosts
+from pegasus.backend.jax import attention, hosts, jax, keep_programs, use_platform
+from pegasus.backend.jax.loop import JaxVariables, compiled
+from pegasus.backend.jax.sharding import HostShards, Partitioner, place
+from pegasus.backend.options import DeviceOptions, HostOptions
 from pegasus.errors import UserError
 
 
@@ -24,7 +26,8 @@ from pegasus.errors import UserError
 class JaxDevice(Device):
     engine = "jax"
 
-    devices: Sequence[Any]
+    devices: Sequence[Any]  # This host's.
+    partitioner: Partitioner  # Over those of all hosts.
 
     @property
     def descriptions(self) -> list[str]:
@@ -37,6 +40,11 @@ class JaxDevice(Device):
     def library(self) -> str:
         return f"JAX {jax.__version__}"
 
+    @contextlib.contextmanager
+    def failures_explained(self, memory_fix: str) -> Iterator[None]:
+        with Device.failures_explained(self, memory_fix), hosts.lost_hosts_reported():
+            yield
+
     def put(self, value: ops.Tensor) -> ops.Tensor:
         return jax.device_put(value, self._in_use())
 
@@ -46,26 +54,30 @@ class JaxDevice(Device):
 
     def compile(self, function: Callable[..., Any], *specs: Any) -> Callable[..., Any]:
         """Ignores the specs, since JAX compiles again for each shape that it meets."""
-        jitted, lock = jax.jit(ops.using("jax")(function)), threading.Lock()
+        jitted, lock = self._jit(ops.using("jax")(function)), threading.Lock()
         programs: dict[object, Any] = {}
 
         def call(*arguments: Any) -> Any:
-            arguments = jax.device_put(arguments, self._in_use())
+            arguments = self.put(arguments)
             key = self._in_use(), *(x.shape for x in jax.tree.leaves(arguments))
             with lock:  # Otherwise two threads could both compile for a new shape.
                 if key not in programs:
-                    programs[key] = jitted.lower(*arguments).compile()
+                    programs[key] = compiled(jitted.lower(*arguments), self.partitioner)
             return programs[key](*arguments)
 
         return call
 
-    def variables(self, first_values: Iterable[tuple[str, np.ndarray]]) -> JaxVariables:
-        return JaxVariables(self.devices, first_values)
+    def variables(
+        self,
+        first_values: Iterable[tuple[str, np.ndarray]],
+        model_axes: Mapping[str, int | None] | None = None,
+    ) -> JaxVariables:
+        return JaxVariables(self.partitioner, first_values, model_axes or {})
 
     def write_checkpoint(self, prefix: files.Path, tensors: Mapping[str, ops.Tensor]) -> None:
         from pegasus.backend.jax import checkpoints
 
-        checkpoints.write(prefix, tensors)
+        checkpoints.write(prefix, tensors, by_all_hosts=self.options.is_sharded)
 
     def start_profile(self, directory: files.Path) -> Callable[[], None]:
         # JAX's profiler writes only to local paths.
@@ -94,26 +106,81 @@ class JaxDevice(Device):
         is_its_own = isinstance(error, jax.errors.JaxRuntimeError | ValueError)
         return is_its_own and any(s in str(error) for s in ("RESOURCE_EXHAUSTED", "Out of memory"))
 
+    def _jit(self, function: Callable[..., Any]) -> Any:
+        return jax.jit(function)
+
     def _in_use(self) -> Any:
         default = jax.config.jax_default_device
         return default if default in self.devices else self.devices[0]
 
 
-def open_device(options: DeviceOptions, hosts: Hosts) -> JaxDevice:
+class ShardedDevice(JaxDevice):
+    """Each compiled function runs on the devices of all hosts, and gives each the whole result."""
+
+    def put(self, value: ops.Tensor) -> ops.Tensor:
+        on_all = self.partitioner.sharding()
+        return jax.tree.map(
+            lambda x: x if isinstance(x, jax.Array) else place(np.asarray(x), on_all), value
+        )
+
+    def put_weight(self, value: np.ndarray, model_axis: int | None) -> ops.Tensor:
+        return place(value, self.partitioner.of_weight(value.shape, model_axis))
+
+    def to_save(self, value: np.ndarray, model_axis: int | None) -> ops.Tensor:
+        sharding = self.partitioner.of_weight(value.shape, model_axis)
+        return value if sharding.is_fully_replicated else HostShards.of_value(value, sharding)
+
+    def _jit(self, function: Callable[..., Any]) -> Any:
+        def on_the_mesh(*arguments: Any) -> Any:
+            with jax.sharding.use_abstract_mesh(self.partitioner.mesh.abstract_mesh):
+                return function(*arguments)
+
+        return jax.jit(on_the_mesh, out_shardings=self.partitioner.sharding())
+
+
+def open_device(options: DeviceOptions, join: HostOptions | None) -> JaxDevice:
     keep_programs()
     if options.use_tpu:
-        kind, devices = "TPU", _tpus()
-    elif gpus := options.gpus_to_use(find_gpus() if options.takes_gpus else [], len(hosts)):
-        kind, devices = "GPU", gpus
-    elif options.device == "gpu":
+        environment.allow_libtpu()
+    if join:
+        hosts.join(options, join)
+    kind, devices = _local_devices(options)
+    joined = hosts.joined() if join else Hosts()
+    if len(devices) % options.model_shards:
+        raise UserError(
+            f"--model_shards={options.model_shards} must divide the {len(devices)} {kind} devices "
+            "of a host. Change it" + (", or --cpu_replicas." if kind == "CPU" else ".")
+        )
+    joined.require_same(
+        {"their devices": (kind, len(devices), options.sharding, options.model_shards)},
+        "Give every host the same command and the same hardware.",
+    )
+    everywhere = devices
+    if len(joined) > 1:
+        of_each = (jax.local_devices(host, devices[0].client) for host in range(len(joined)))
+        everywhere = [device for own in of_each for device in own[: len(devices)]]
+    return (ShardedDevice if options.is_sharded else JaxDevice)(
+        kind=kind,
+        xla=True,
+        options=options,
+        hosts=joined,
+        devices=devices,
+        partitioner=Partitioner.of(everywhere, options.model_shards, options.sharding == "fsdp"),
+        attention_kernel=attention.kernel_for(devices[0]),
+    )
+
+
+def _local_devices(options: DeviceOptions) -> tuple[str, list[Any]]:
+    if options.use_tpu:
+        return "TPU", _tpus()
+    if gpus := find_gpus() if options.takes_gpus else []:
+        return "GPU", options.gpus_to_use(gpus, jax.process_count())
+    if options.device == "gpu":
         raise UserError(
             "--device=gpu, but JAX finds no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES, and "
             "install its CUDA build with `pip install '.[jax-cuda]'`."
         )
-    else:
-        kind, devices = "CPU", _cpus(options.cpu_replicas)
-    kernel = attention.kernel_for(devices[0])
-    return JaxDevice(kind=kind, xla=True, options=options, devices=devices, attention_kernel=kernel)
+    return "CPU", _cpus(options.cpu_replicas)
 
 
 @functools.cache
@@ -138,7 +205,6 @@ def _cpus(count: int) -> list[Any]:
 
 
 def _tpus() -> list[Any]:
-    environment.allow_libtpu()
     use_platform("tpu")
     try:
         devices = list(jax.local_devices(backend="tpu"))
@@ -147,9 +213,8 @@ def _tpus() -> list[Any]:
             f"JAX cannot start the TPU ({' '.join(str(error).split())[:300]}). Check that no other "
             "process holds it, and install JAX's TPU build with `pip install '.[jax-tpu]'`."
         ) from None
-    if jax.process_count("tpu") > 1:
+    if jax.process_count("tpu") > 1 and not jax.distributed.is_initialized():
         raise UserError(
-            "This TPU has several hosts, and JAX trains on one. Use a single host, or "
-            "--engine=tensorflow with --master."
+            "This TPU has several hosts, which only `pegasus train` joins. Use a TPU of one host."
         )
     return devices

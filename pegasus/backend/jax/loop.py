@@ -1,13 +1,14 @@
 """The inner loop on JAX: one compiled step for all the replicas, queued ahead of the devices."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, cast
 
 import numpy as np
 
 from pegasus.backend import ops
 from pegasus.backend.jax import jax, jnp
+from pegasus.backend.jax.sharding import REPLICA, HostShards, Partitioner, place
 from pegasus.backend.loop import (
     SCALARS_SPEC,
     ReplicaBatches,
@@ -17,64 +18,92 @@ from pegasus.backend.loop import (
     StepResults,
     StepScalars,
 )
+from pegasus.errors import UserError
 
-_AXIS = "replica"
-_ON_ALL, _ONE_EACH = jax.sharding.PartitionSpec(), jax.sharding.PartitionSpec(_AXIS)
 # Steps that wait behind the one that runs. More would only make a stop take longer.
 _STEPS_AHEAD = 2
 
 
-def mesh_of(devices: Sequence[Any]) -> Any:
-    return jax.sharding.Mesh(np.array(devices), (_AXIS,))
-
-
-def traced_step(step: ReplicaStep, mesh: Any) -> Any:
+def traced_step(
+    step: ReplicaStep, partitioner: Partitioner, model_axes: Mapping[str, int | None]
+) -> Any:
     """Traces (state, stacked shares, scalars) to (new state, figures), with the state donated."""
+    on_all, one_each = partitioner.sharding(), partitioner.sharding(REPLICA)
+    of_state = {
+        name: partitioner.of_weight(cast(tuple[int, ...], spec.shape), model_axes.get(name))
+        for name, spec in step.state_spec.items()
+    }
+    of_scalars = StepScalars(on_all, on_all, on_all, one_each)
 
-    @ops.using("jax")
     def on_replica(
         state: State, shares: ReplicaBatches, scalars: StepScalars
     ) -> tuple[State, jax.Array]:
+        scalars = scalars._replace(wants_to_stop=scalars.wants_to_stop[0])
         totals = step.accumulate(state, ReplicaBatches(*(part[0] for part in shares)), scalars)
         # Every replica gets the same sums, and makes the same update to its own copy.
-        changed, figures = step.update(state, jax.lax.psum(totals, _AXIS), scalars)
+        changed, figures = step.update(state, jax.lax.psum(totals, REPLICA), scalars)
         return {**state, **changed}, figures
 
-    def described(spec: ops.Spec, stacked: bool = False) -> Any:
-        sharding = jax.sharding.NamedSharding(mesh, _ONE_EACH if stacked else _ON_ALL)
-        shape = (mesh.size,) * stacked + spec.shape
+    def as_the_state(values: State) -> State:
+        return {n: jax.lax.with_sharding_constraint(x, of_state[n]) for n, x in values.items()}
+
+    def sharded(
+        state: State, shares: ReplicaBatches, scalars: StepScalars
+    ) -> tuple[State, jax.Array]:
+        with jax.sharding.use_abstract_mesh(partitioner.mesh.abstract_mesh):
+            totals = step.accumulate_together(state, shares, scalars, as_the_state)
+            changed, figures = step.update(state, totals, scalars)
+        return {**state, **changed}, figures
+
+    def described(spec: ops.Spec, sharding: Any) -> Any:
+        shape = (partitioner.replicas,) * (sharding is one_each) + spec.shape
         return jax.ShapeDtypeStruct(shape, spec.dtype, sharding=sharding)
 
-    inputs = _ON_ALL, _ONE_EACH, _ON_ALL
-    on_all = jax.shard_map(
-        on_replica, mesh=mesh, in_specs=inputs, out_specs=_ON_ALL, check_vma=False
+    inputs = on_all.spec, one_each.spec, StepScalars(*(each.spec for each in of_scalars))
+    replicated = jax.shard_map(
+        on_replica, mesh=partitioner.mesh, in_specs=inputs, out_specs=on_all.spec, check_vma=False
     )
-    return jax.jit(on_all, donate_argnums=0).trace(
-        {name: described(spec) for name, spec in step.state_spec.items()},
-        ReplicaBatches(*(described(spec, stacked=True) for spec in step.share_spec)),
-        StepScalars(*map(described, SCALARS_SPEC)),
+    whole = ops.using("jax")(sharded if partitioner.is_sharded else replicated)
+    return jax.jit(whole, donate_argnums=0, out_shardings=(of_state, on_all)).trace(
+        {name: described(spec, of_state[name]) for name, spec in step.state_spec.items()},
+        ReplicaBatches(*(described(spec, one_each) for spec in step.share_spec)),
+        StepScalars(*map(described, SCALARS_SPEC, of_scalars)),
     )
+
+
+def compiled(lowered: Any, partitioner: Partitioner) -> Any:
+    if partitioner.is_sharded and partitioner.mesh.devices.flat[0].platform == "cpu":
+        # A CPU's usual order starts all that it can, and so would gather every weight first.
+        return lowered.compile({"xla_cpu_enable_concurrency_optimized_scheduler": False})
+    return lowered.compile()
 
 
 class JaxVariables:
     def __init__(
-        self, devices: Sequence[Any], first_values: Iterable[tuple[str, np.ndarray]]
+        self,
+        partitioner: Partitioner,
+        first_values: Iterable[tuple[str, np.ndarray]],
+        model_axes: Mapping[str, int | None],
     ) -> None:
-        self.mesh = mesh_of(devices)
-        on_all = jax.sharding.NamedSharding(self.mesh, _ON_ALL)
-        # A CPU would otherwise use the array's own memory, which cannot be donated.
+        self.partitioner, self.model_axes = partitioner, model_axes
         self.state: State = {
-            name: jax.device_put(value, on_all, may_alias=False) for name, value in first_values
+            name: place(value, partitioner.of_weight(value.shape, model_axes.get(name)))
+            for name, value in first_values
         }
 
     def value(self, name: str) -> jax.Array:
-        return self.state[name].addressable_data(0)
+        value = self.state[name]
+        return value if self.partitioner.is_sharded else value.addressable_data(0)
 
-    def on_host(self, names: Iterable[str]) -> dict[str, np.ndarray]:
-        values = jax.device_get({name: self.value(name) for name in names})
-        if self.mesh.devices[0].platform == "cpu":  # There they are views of the state.
-            return {name: value.copy() for name, value in values.items()}
-        return dict(values)
+    def on_host(self, names: Iterable[str]) -> dict[str, np.ndarray | HostShards]:
+        state = {name: self.state[name] for name in names}
+        split = {name: x for name, x in state.items() if not x.is_fully_replicated}
+        whole = {name: x.addressable_data(0) for name, x in state.items() if name not in split}
+        values = jax.device_get(whole)
+        if self.partitioner.mesh.devices.flat[0].platform == "cpu":  # These are views of the state.
+            values = {name: value.copy() for name, value in values.items()}
+        values |= HostShards.of_arrays(split)
+        return {name: values[name] for name in state}
 
     def squares_are_finite(self, names: Iterable[str]) -> bool:
         return bool(_squares_are_finite([self.value(name) for name in names]))
@@ -90,8 +119,17 @@ def _squares_are_finite(values: list[jax.Array]) -> jax.Array:
 
 class JaxLoop:
     def __init__(self, step: ReplicaStep, variables: JaxVariables, eager: bool) -> None:
-        self._step, self._variables, self._mesh = step, variables, variables.mesh
-        self._take = self._eagerly if eager else traced_step(step, self._mesh).lower().compile()
+        self._step, self._variables = step, variables
+        self._partitioner = partitioner = variables.partitioner
+        self._is_alone = not partitioner.mesh.is_multi_process
+        count = partitioner.mesh.local_mesh.shape[REPLICA]
+        self._own = range(count * jax.process_index(), count * (jax.process_index() + 1))
+        if eager and (partitioner.is_sharded or not self._is_alone):
+            raise UserError("On JAX, --eager is for one host without sharding. Remove it.")
+        self._take = self._eagerly
+        if not eager:
+            traced = traced_step(step, partitioner, variables.model_axes)
+            self._take = compiled(traced.lower(), partitioner)
 
     def run(
         self,
@@ -103,37 +141,43 @@ class JaxLoop:
         variables, figures = self._variables, []
         for at in range(len(batches.learning_rates)):
             # Both calls return at once, so a step's input is sent while earlier steps run.
-            inputs = self._sent(batches, at, first_step + at)
+            inputs = self._sent(batches, at, first_step + at, wants_to_stop())
             variables.state, of_step = self._take(variables.state, *inputs)
             of_step.copy_to_host_async()
             figures.append(of_step)
             if at >= _STEPS_AHEAD:
-                figures[at - _STEPS_AHEAD].block_until_ready()
+                _, _, votes = np.asarray(figures[at - _STEPS_AHEAD])
                 on_progress(first_step + at + 1 - _STEPS_AHEAD)
-            if wants_to_stop():
+                if votes:  # Every host sees them at the same step.
+                    break
+            if self._is_alone and wants_to_stop():
                 break
         losses, norms, _ = np.array(figures).T
         return StepResults(losses, norms)
 
-    def _sent(self, batches: StepBatches, at: int, step: int) -> tuple[ReplicaBatches, StepScalars]:
-        replicas, specs = self._mesh.size, self._step.share_spec
+    def _sent(
+        self, batches: StepBatches, at: int, step: int, wants_to_stop: bool
+    ) -> tuple[ReplicaBatches, StepScalars]:
+        replicas, specs = len(self._own), self._step.share_spec
         shares = ReplicaBatches(*(np.zeros((replicas, *spec.shape), np.int32) for spec in specs))
-        for number in range(replicas):
-            own = batches.share(at * replicas + number, number)
+        for row, number in enumerate(self._own):
+            own = batches.share(at * replicas + row, number)
             for stacked, part, spec in zip(shares, own, specs, strict=True):
                 flat = stacked.reshape(replicas, math.prod(spec.shape))
-                flat[number, : np.size(part)] = np.ravel(part)
-        scalars = StepScalars(
-            np.int32(step), batches.real_tokens[at, 1], batches.learning_rates[at], np.float32(0)
+                flat[row, : np.size(part)] = np.ravel(part)
+        scalars = np.int32(step), batches.real_tokens[at, 1], batches.learning_rates[at]
+        votes = np.full(replicas, wants_to_stop, np.float32)
+        send, sharding = jax.make_array_from_process_local_data, self._partitioner.sharding
+        shares, votes = send(sharding(REPLICA), (shares, votes))
+        return shares, StepScalars._make(
+            [*(place(np.asarray(x), sharding()) for x in scalars), votes]
         )
-        one_each, on_all = (jax.sharding.NamedSharding(self._mesh, s) for s in (_ONE_EACH, _ON_ALL))
-        return jax.device_put(shares, one_each), jax.device_put(scalars, on_all)
 
     def _eagerly(
         self, state: State, shares: ReplicaBatches, scalars: StepScalars
     ) -> tuple[State, jax.Array]:
         """Takes a step uncompiled, one replica after another, so that a debugger sees values."""
-        on_all = jax.sharding.NamedSharding(self._mesh, _ON_ALL)
+        on_all, scalars = self._partitioner.sharding(), scalars._replace(wants_to_stop=0.0)
         with ops.using("jax"), jax.disable_jit():
             shares = jax.device_put(shares, on_all)
             totals = [

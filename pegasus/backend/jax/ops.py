@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from pegasus.backend.jax import jax, jnp
+from pegasus.backend.jax import jax, jnp, sharding
 
 all, max, mean, min, sum, logsumexp = jnp.all, jnp.max, jnp.mean, jnp.min, jnp.sum, jax.nn.logsumexp
 cos, exp, expm1, log, sin = jnp.cos, jnp.exp, jnp.expm1, jnp.log, jnp.sin
@@ -19,7 +19,16 @@ ones_like, zeros_like, shape, size = jnp.ones_like, jnp.zeros_like, jnp.shape, j
 relu, sigmoid, softmax = jax.nn.relu, jax.nn.sigmoid, jax.nn.softmax
 log_softmax, argmax, top_k = jax.nn.log_softmax, jnp.argmax, jax.lax.top_k
 as_dtype, bitwise_xor, cast, einsum = jnp.dtype, jnp.bitwise_xor, jnp.astype, jnp.einsum
-bias_add, dense, custom_gradient = jnp.add, jnp.matmul, jax.custom_gradient
+bias_add, by_rows, custom_gradient = jnp.add, sharding.by_rows, jax.custom_gradient
+
+
+def replicas() -> int:
+    mesh = sharding.mesh_in_use()
+    return int(mesh.shape[sharding.REPLICA]) if mesh else 1
+
+
+def dense(x_NxI: jax.Array, kernel_IxO: jax.Array) -> jax.Array:
+    return by_rows(jnp.matmul(by_rows(x_NxI), kernel_IxO))
 
 
 def gelu(x: jax.Array, approximate: bool = False) -> jax.Array:
@@ -110,7 +119,7 @@ def _random_bits(shape: tuple[int, ...], key: jax.Array) -> jax.Array:
     return jax.lax.platform_dependent(cpu=hashed, default=drawn)
 
 
-def map_rows(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+def map_rows(function: Callable[[Any], Any], x: Any) -> Any:
     return jax.vmap(function)(x)
 
 

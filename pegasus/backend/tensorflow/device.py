@@ -15,7 +15,8 @@ import numpy as np
 
 from pegasus import files, terminal
 from pegasus.backend import tpu
-from pegasus.backend.device import CPU_TASKS_AT_ONCE, Device, Hosts
+from pegasus.backend.device import CPU_TASKS_AT_ONCE, Device
+from pegasus.backend.hosts import Hosts
 from pegasus.backend.options import DeviceOptions
 from pegasus.backend.tensorflow import (
     checkpoints,
@@ -77,7 +78,11 @@ class TensorFlowDevice(Device):
             traced = tf.function(lambda *arguments: compiled(*arguments), autograph=False)
         return traced.get_concrete_function(*tensor_specs(specs))
 
-    def variables(self, first_values: Iterable[tuple[str, np.ndarray]]) -> TensorFlowVariables:
+    def variables(
+        self,
+        first_values: Iterable[tuple[str, np.ndarray]],
+        model_axes: Mapping[str, int | None] | None = None,
+    ) -> TensorFlowVariables:
         # A TPU compiles the replica's whole step. Elsewhere the all-reduce must stay outside.
         jit = self.xla and self.kind != "TPU"
         return TensorFlowVariables(self.strategy, self.own_replicas, jit, first_values)
@@ -227,15 +232,18 @@ def _join_hosts(
     """Waits for the other hosts, and returns the strategy that spans them."""
     strategy = _join(hosts, kind, timeout_secs)
 
-    def total(table: np.ndarray) -> np.ndarray:
+    def all_gather(values: np.ndarray) -> np.ndarray:
+        """Sums a table in which only each host's first replica has filled in a row."""
+        first = hosts.index * strategy.num_replicas_in_sync // len(hosts)
+        table = np.zeros((len(hosts), len(values)), np.int64)
+        table[hosts.index] = values
         with _lost_hosts_reported():
-            replicas = strategy.num_replicas_in_sync // len(hosts)
             each = strategy.experimental_distribute_values_from_function(
-                lambda _: tf.constant(table)
+                lambda context: tf.constant(table * (context.replica_id_in_sync_group == first))
             )
-            return np.asarray(strategy.reduce("SUM", each, axis=None) // replicas)
+            return np.asarray(strategy.reduce("SUM", each, axis=None))
 
-    return dataclasses.replace(hosts, total=total), strategy
+    return dataclasses.replace(hosts, all_gather=all_gather), strategy
 
 
 @contextlib.contextmanager

@@ -197,3 +197,13 @@ def recomputed(
         return block(dict(zip(weights, tensors, strict=False)), *tensors[len(weights) :])
 
     return flat(*weights.values(), *inputs)
+
+
+def by_rows(x_NxD: tf.Tensor) -> tf.Tensor:
+    """In a sharded program, keeps each replica's tokens with it. TensorFlow has no such program."""
+    return x_NxD
+
+
+def replicas() -> int:
+    """Counts the replicas that share the rows of the program that is being traced."""
+    return 1

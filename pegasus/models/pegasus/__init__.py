@@ -8,7 +8,7 @@ from pegasus.backend import ops
 from pegasus.backend.ops import Tensor
 from pegasus.models import layers
 from pegasus.models.encoder_decoder import EMBEDDING, STACKS, EncoderDecoder
-from pegasus.models.interface import Axis, Weights, WeightSpec
+from pegasus.models.interface import Axis, ModelAxis, Weights, WeightSpec
 from pegasus.params.schema import Params
 
 _LOGITS_BIAS = "logits/bias"
@@ -27,8 +27,9 @@ class Transformer(EncoderDecoder):
     extra_biases: bool = Params.extra_biases
 
     def weight_specs(self) -> dict[str, WeightSpec]:
-        hidden, ids = Axis(self.hidden_size, "hidden_size"), Axis(self.num_ids, "vocab_filename")
-        inner = Axis(self.filter_size, "filter_size")
+        hidden = Axis(self.hidden_size, "hidden_size")
+        heads, inner = ModelAxis(*hidden), ModelAxis(self.filter_size, "filter_size")
+        ids = ModelAxis(self.num_ids, "vocab_filename")
         specs = {EMBEDDING: WeightSpec((ids, hidden), layers.normal_init(hidden.size**-0.5))}
 
         def add_norm(scope: str) -> None:
@@ -47,8 +48,9 @@ class Transformer(EncoderDecoder):
                     add_dense(f"{scope}/dense", (hidden, inner))
                     add_dense(f"{scope}/dense_1", (inner, hidden))
                     continue
-                for name in ("q", "k", "v", "output"):
-                    add_dense(f"{scope}/{name}_proj", (hidden, hidden), self.extra_biases)
+                for name in "qkv":
+                    add_dense(f"{scope}/{name}_proj", (hidden, heads), self.extra_biases)
+                add_dense(f"{scope}/output_proj", (heads, hidden), self.extra_biases)
             add_norm(stack)
             if self.learned_positions:
                 specs[f"{stack}/positions"] = WeightSpec(
@@ -71,7 +73,7 @@ class Transformer(EncoderDecoder):
         scale = self.hidden_size**0.5 if self.scale_embeddings else 1.0
         if stack == "decoder" and self.decoder_start == "zeros":
             scale *= ops.cast(positions_N[:, None] > 0, "float32")
-        x_NxD = ops.embed(weights[EMBEDDING], ops.reshape(ids, [-1])) * scale
+        x_NxD = self._embedded(weights, ids) * scale
         if self.learned_positions:
             # The slots after an input's end, which nothing attends to, may lie beyond the table.
             positions_N = ops.minimum(positions_N, self.learned_positions - 1)

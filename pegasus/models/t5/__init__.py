@@ -12,7 +12,7 @@ from pegasus.backend import ops
 from pegasus.backend.ops import Tensor
 from pegasus.models import layers
 from pegasus.models.encoder_decoder import EMBEDDING, STACKS, EncoderDecoder, Sublayers
-from pegasus.models.interface import Axis, Rows, Weights, WeightSpec
+from pegasus.models.interface import Axis, ModelAxis, Rows, Weights, WeightSpec
 from pegasus.params.schema import Params
 
 _OUTPUT = "logits/weights"
@@ -32,9 +32,10 @@ class T5(EncoderDecoder):
     relative_max_distance: int = Params.relative_max_distance
 
     def weight_specs(self) -> dict[str, WeightSpec]:
-        hidden, ids = Axis(self.hidden_size, "hidden_size"), Axis(self.num_ids, "vocab_filename")
-        inner = Axis(self.filter_size, "filter_size")
-        joined = Axis(self._attention_size, "head_size")
+        hidden = Axis(self.hidden_size, "hidden_size")
+        ids = ModelAxis(self.num_ids, "vocab_filename")
+        inner = ModelAxis(self.filter_size, "filter_size")
+        joined = ModelAxis(self._attention_size, "head_size")
         heads = Axis(self.num_heads, "num_heads")
         norm = WeightSpec((hidden,), layers.ones_init)
         small = layers.normal_init(hidden.size**-0.5)
@@ -73,7 +74,7 @@ class T5(EncoderDecoder):
         return [EMBEDDING if self.tie_embeddings else _OUTPUT]
 
     def _embed(self, weights: Weights, stack: str, ids: Tensor, positions: Tensor) -> Tensor:
-        return ops.embed(weights[EMBEDDING], ops.reshape(ids, [-1]))
+        return self._embedded(weights, ids)
 
     @property
     def _attention_size(self) -> int:

@@ -1,6 +1,8 @@
 """The callbacks that evaluate during training, keep the best checkpoint, and stop early."""
 
+import itertools
 import logging
+from collections.abc import Callable
 from typing import Any
 
 from pegasus import files
@@ -27,19 +29,20 @@ _log = logging.getLogger(__name__)
 
 # Without a floor, a very short run would spend most of its time evaluating.
 _LEAST_DEFAULT_INTERVAL = 50
+_EXAMPLES_TO_A_PAUSE = 256
 
 
 class ValidationSets:
     """The sets that a run scores. They are opened once, and serve every later call of `train`.
 
-    Only the chief evaluates, so that each example counts once. The other hosts get no sets.
+    The hosts share the work, and each gets the scores.
     """
 
     def __init__(self, context: RunContext) -> None:
         params, options = context.params.for_evaluation(), context.options.validation
         self.is_periodic = _is_periodic(params, context.options)
         results = options.results if context.is_chief else ""
-        wanted = options.entries if context.is_chief and (self.is_periodic or results) else []
+        wanted = options.entries if self.is_periodic or options.results else []
         self.datasets = [
             s.capped(params.eval_max_predictions) for s in sets.open_all(wanted, params)
         ]
@@ -57,9 +60,20 @@ class ValidationSets:
         self._device = context.device
         self._evaluator: Evaluator | None = None
 
-    def evaluate(self, trained: TrainedModel) -> list[Evaluation]:
-        self._evaluator = self._evaluator or Evaluator(trained, self._device)
-        return [self._evaluator.evaluate(trained, dataset) for dataset in self.datasets]
+    @property
+    def marks(self) -> dict[str, str]:
+        return {name: settings["data"]["fingerprint"] for name, settings in self.settings.items()}
+
+    def evaluate(self, trained: TrainedModel, pause: Callable[[], None]) -> list[Evaluation]:
+        """Calls `pause` now and then, at the same places on all hosts."""
+        device, scored = self._device, itertools.count()
+        self._evaluator = self._evaluator or Evaluator(trained, device, hosts=device.hosts)
+
+        def on_example(_: object) -> None:
+            if next(scored) % _EXAMPLES_TO_A_PAUSE == 0:
+                pause()
+
+        return [self._evaluator.evaluate(trained, each, on_example) for each in self.datasets]
 
 
 class Validation(Callback):
@@ -83,9 +97,8 @@ class Validation(Callback):
         # Scoring a finished run on its test set must not let that set choose the best.
         best = self._marked_best(step)
         asked = options.best_set or options.best_metric or options.best_direction
-        self._marks_best = datasets.is_periodic and bool(
-            step < context.plan.end or asked or not best or self._is_comparable(best)
-        )
+        may_change = step < context.plan.end or asked or not best or self._is_comparable(best)
+        self._marks_best = bool(context.is_chief and datasets.is_periodic and may_change)
 
     def on_train_begin(self, context: RunContext) -> None:
         # A kill can fall between a save and its evaluation, or between that and best.json.
@@ -97,8 +110,11 @@ class Validation(Callback):
         if self._is_due(context):
             self._saving.save(context)
             self._saving.wait()  # Only weights that have been saved can become the best.
+            hosts, signal = context.device.hosts, self._signal
             with context.paused():
-                self._signal.unless_received(lambda: self._evaluate(context))
+                signal.unless_received(
+                    lambda: self._evaluate(context, lambda: signal.pause(hosts)), hosts
+                )
 
     def on_train_end(self, context: RunContext) -> None:
         if self._is_due(context):  # A registered callback has stopped the run.
@@ -116,12 +132,16 @@ class Validation(Callback):
         is_periodic = self.every_steps and step % self.every_steps == 0
         is_end = step >= context.plan.end or context.should_stop
         is_done = self._history.get(step, {}).keys() >= self._sets.settings.keys()
-        return bool(step and (is_periodic or is_end) and not is_done)
+        context.device.hosts.check()
+        # A registered callback asks for a stop on the chief alone.
+        return context.device.hosts.any(bool(step and (is_periodic or is_end) and not is_done))
 
-    def _evaluate(self, context: RunContext) -> None:
+    def _evaluate(self, context: RunContext, pause: Callable[[], None] = lambda: None) -> None:
         step = context.step
-        evaluations = self._sets.evaluate(model_at(context, step))
-        results = {e.dataset.name: e.results() for e in evaluations}
+        evaluations = self._sets.evaluate(model_at(context, step, on_devices=True), pause)
+        self._history[step] = results = {e.dataset.name: e.results() for e in evaluations}
+        if not context.is_chief:
+            return
         with self._run.writing():
             for e in evaluations:
                 _log.info("Scored %s\n%s", format_headline(e), format_samples(e))
@@ -129,7 +149,6 @@ class Validation(Callback):
                 self._tensorboard.write(f"validation_{e.dataset.name}", step, values)
             self._run.evaluations.drop_after(step)
             self._run.evaluations.append(step, {"results": results})
-        self._history[step] = results
         self._mark_best(step)
         context.notify("on_evaluate", results)
 
@@ -198,17 +217,25 @@ class EarlyStopping(Callback):
         _log.info("Stopped early at step %d: %s", context.step, reason)
 
 
-def model_at(context: RunContext, step: int) -> TrainedModel:
-    """Returns the model of a saved step, from memory if that holds it as it was saved."""
+def model_at(context: RunContext, step: int, on_devices: bool = False) -> TrainedModel:
+    """Returns the model of a saved step, from memory if that holds it as it was saved.
+
+    Its weights are sharded only if they are wanted `on_devices`.
+    """
     params, state = context.params.for_evaluation(), context.state
     prefix = context.run.checkpoints.at(step)
-    if state and step == state.step and state.trains_all:
+    is_sharded = context.device.options.is_sharded
+    if state and step == state.step and state.trains_all and (on_devices or not is_sharded):
         weights, vocabulary = state.weights_to_evaluate(), context.get_vocabulary()
         model = build_model(params, vocabulary.num_ids)  # Without training's attention kernel.
         return TrainedModel(params, vocabulary, model, weights, state.averaged, prefix, step)
     if context.resume and step == context.resume.step:
         prefix = context.resume.bundle.prefix
-    return TrainedModel.open(prefix, params, None if params.weight_averaging_decay else False)
+    averaged = None if params.weight_averaging_decay else False
+    if on_devices and not context.is_chief:
+        context.run.checkpoints.shows(step)  # The chief has written it, perhaps only just.
+    device = context.device if on_devices and is_sharded else None
+    return TrainedModel.open(prefix, params, averaged, device)
 
 
 def _is_periodic(params: Params, options: RunOptions) -> bool:

@@ -11,9 +11,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NoReturn, Self
 
 from pegasus import environment, terminal
-from pegasus.backend.device import Hosts
+from pegasus.backend.hosts import Hosts
 from pegasus.backend.ops import Tensor
-from pegasus.errors import UserError
+from pegasus.checkpoints.store import BASE
+from pegasus.errors import LostContact, UserError
 from pegasus.training.callbacks import Callback, RunContext
 
 _log = logging.getLogger(__name__)
@@ -24,6 +25,7 @@ _MOST_SKIPPED_IN_A_ROW = 30
 _HOPELESS = 10
 # Names of counters in a checkpoint. Both are 0 in a healthy run.
 _SKIPPED, _AFTER_SOUND = "skipped_in_a_row", "step_after_sound_checkpoint"
+_MEMORY_FIX = "A save needs host memory for a copy of the state. Use more hosts, or larger ones."
 
 
 class _Diverged(UserError):
@@ -104,7 +106,11 @@ class Saving(Callback):
                     yield
                 except Exception as error:
                     # While the devices work, the weights belong to no step that is known.
-                    if not (context.is_stepping or isinstance(error, _Diverged)):
+                    if not (
+                        context.is_stepping
+                        or isinstance(error, _Diverged)
+                        or _is_alone(error, context)
+                    ):
                         self._save_after_an_error(context)
                     raise
                 self._save_on_all_hosts(context)
@@ -120,11 +126,13 @@ class Saving(Callback):
     def save(self, context: RunContext) -> None:
         """Does nothing if this step has been saved."""
         assert context.state
-        if context.step != context.saved_step and context.is_chief:
+        if context.step != context.saved_step and context.device.saves:
+            self.wait()
+            if context.device.options.is_sharded:
+                context.device.hosts.check()
             # A finite gradient can still make an update that is not finite.
             if context.step and not context.state.is_finite():
                 raise self._guard.diverged(context)
-            self.wait()
             tensors, keep = context.state.snapshot(context.counters), self._guard.checkpoint_to_keep
             self._writing = self._thread.submit(_write, context, context.step, tensors, keep)
         context.saved_step = context.step
@@ -159,16 +167,28 @@ class Saving(Callback):
             )
 
 
+def _is_alone(error: Exception, context: RunContext) -> bool:
+    """Tells whether shards of the state have been lost with a host."""
+    return isinstance(error, LostContact) and context.device.options.is_sharded
+
+
 def _write(
     context: RunContext, step: int, tensors: Mapping[str, Tensor], also_keep: int | None
 ) -> None:
     write = functools.partial(context.device.write_checkpoint, tensors=tensors)
-    with terminal.busy(f"saving step {step}"):
+    run, is_chief = context.run, context.is_chief
+    # The other hosts only add their shards. The chief lists, commits and rotates the checkpoints.
+    with terminal.busy(f"saving step {step}"), context.device.failures_explained(_MEMORY_FIX):
         if context.state and (base := context.state.unsaved_base):
-            with context.run.writing():
-                context.run.checkpoints.add_base(functools.partial(write, tensors=base))
+            with run.writing():
+                if is_chief:
+                    run.checkpoints.delete_base()  # A killed start may have left another engine's.
+                write(run.path / BASE, tensors=base)
             base.clear()
-        prefix = context.run.save(step, write, context.options.keep_checkpoint_max, also_keep)
+        if not is_chief:
+            with run.writing():
+                return write(run.checkpoints.at(step))
+        prefix = run.save(step, write, context.options.keep_checkpoint_max, also_keep)
     _log.info("Saved %s.", prefix)
 
 
@@ -205,15 +225,21 @@ class StopSignal:
         while self._handlers:
             signal.signal(*self._handlers.popitem())
 
-    def unless_received(self, work: Callable[[], None]) -> None:
-        """Does long work that a signal may cut short without loss."""
+    def unless_received(self, work: Callable[[], None], hosts: Hosts) -> None:
+        """Does long work that a signal may cut short: at once, or on several hosts at a `pause`."""
         with contextlib.suppress(_Abandoned):
             try:
-                self._abandons = True
-                if not self:
-                    work()
+                self._abandons = len(hosts) == 1
+                self.pause(hosts)
+                work()
             finally:
                 self._abandons = False
+
+    def pause(self, hosts: Hosts) -> None:
+        """Leaves `unless_received` if any host has had a signal."""
+        hosts.check()
+        if self.agree(hosts):
+            raise _Abandoned
 
     def agree(self, hosts: Hosts) -> bool:
         """Tells whether any host has had a signal, which then counts as this one's too."""
