@@ -320,7 +320,7 @@ class EncoderDecoder(abc.ABC):
 
     def _scores(self, states_NxD: Tensor, table_VxD: Tensor) -> Tensor:
         factors = (ops.cast(x, self.dtype) for x in (ops.by_rows(states_NxD), table_VxD))
-        return ops.cast(ops.by_rows(ops.einsum("nd,vd->nv", *factors)), "float32")
+        return ops.cast(ops.by_rows(ops.einsum("nd,vd->nv", *factors), model_axis=True), "float32")
 
     def _sublayer_scopes(self, stack: str) -> Iterator[str]:
         for layer in self._layers(stack):

@@ -22,6 +22,9 @@ from pegasus.errors import UserError
 
 # Steps that wait behind the one that runs. More would only make a stop take longer.
 _STEPS_AHEAD = 2
+# With these passes a CPU ignores barriers, and so gathers every weight first. It also holds every
+# gradient whole, to sum them in one go.
+_SHARDED_ON_A_CPU = {"xla_disable_hlo_passes": "cse_barrier_expander,cpu-all-reduce-combiner"}
 
 
 def traced_step(
@@ -73,8 +76,7 @@ def traced_step(
 
 def compiled(lowered: Any, partitioner: Partitioner) -> Any:
     if partitioner.is_sharded and partitioner.mesh.devices.flat[0].platform == "cpu":
-        # A CPU's usual order starts all that it can, and so would gather every weight first.
-        return lowered.compile({"xla_cpu_enable_concurrency_optimized_scheduler": False})
+        return lowered.compile(_SHARDED_ON_A_CPU)
     return lowered.compile()
 
 

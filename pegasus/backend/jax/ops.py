@@ -28,7 +28,7 @@ def replicas() -> int:
 
 
 def dense(x_NxI: jax.Array, kernel_IxO: jax.Array) -> jax.Array:
-    return by_rows(jnp.matmul(by_rows(x_NxI), kernel_IxO))
+    return (sharding.dense if sharding.mesh_in_use() else jnp.matmul)(x_NxI, kernel_IxO)
 
 
 def gelu(x: jax.Array, approximate: bool = False) -> jax.Array:

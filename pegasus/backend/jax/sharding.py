@@ -112,10 +112,27 @@ def mesh_in_use() -> Any:
     return mesh if REPLICA in mesh.auto_axes else None
 
 
-def by_rows(x_NxD: jax.Array) -> jax.Array:
+def by_rows(x_NxD: jax.Array, model_axis: bool = False) -> jax.Array:
+    return _split(x_NxD, MODEL if model_axis else None) if mesh_in_use() else x_NxD
+
+
+def _split(x_NxD: jax.Array, features: Any = PartitionSpec.UNCONSTRAINED) -> jax.Array:
     """Keeps each replica's tokens with it, so that a product gathers the weight instead."""
-    if not mesh_in_use():
-        return x_NxD
-    spec = PartitionSpec(REPLICA, *[PartitionSpec.UNCONSTRAINED] * (x_NxD.ndim - 1))
-    constrained: jax.Array = jax.lax.with_sharding_constraint(x_NxD, spec)
-    return constrained
+    split: jax.Array = jax.lax.with_sharding_constraint(x_NxD, PartitionSpec(REPLICA, features))
+    return split
+
+
+def _product(x_NxI: jax.Array, kernel_IxO: jax.Array) -> jax.Array:
+    # Tied to its input, the kernel is gathered only now, and not before the loop or the layers.
+    x_NxI, kernel_IxO = jax.lax.optimization_barrier((_split(x_NxI), kernel_IxO))
+    return _split(x_NxI @ kernel_IxO)
+
+
+def _gradients(saved: tuple[jax.Array, jax.Array], dy_NxO: jax.Array) -> tuple[jax.Array, ...]:
+    x_NxI, kernel_IxO = saved
+    return _product(dy_NxO, kernel_IxO.T), x_NxI.T @ _split(dy_NxO)
+
+
+# The gradient gathers the kernel again. To keep it would be to hold all the weights at once.
+dense = jax.custom_vjp(_product)
+dense.defvjp(lambda *inputs: (_product(*inputs), inputs), _gradients)

@@ -199,8 +199,11 @@ def recomputed(
     return flat(*weights.values(), *inputs)
 
 
-def by_rows(x_NxD: tf.Tensor) -> tf.Tensor:
-    """In a sharded program, keeps each replica's tokens with it. TensorFlow has no such program."""
+def by_rows(x_NxD: tf.Tensor, model_axis: bool = False) -> tf.Tensor:
+    """In a sharded program, splits the rows over the replicas. Only JAX has such programs.
+
+    With `model_axis`, the columns are split over the model shards too.
+    """
     return x_NxD
 
 
