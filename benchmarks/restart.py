@@ -13,7 +13,11 @@ from pegasus.params.fields import Value
 
 
 def seconds_to_train(path: pathlib.Path, vocab: str) -> float:
-    values: dict[str, Value] = {"train_pattern": str(path), "vocab_filename": vocab, "train_steps": 1}
+    values: dict[str, Value] = {
+        "train_pattern": str(path),
+        "vocab_filename": vocab,
+        "train_steps": 1,
+    }
     with tempfile.TemporaryDirectory() as run:
         flags = workloads.train_flags(workloads.TRAINING | values, run)
         began = time.monotonic()

@@ -11,7 +11,7 @@
 #        ops/slurm-hosts.sh --dry_run TRAIN_FLAGS...
 #
 # `pegasus` must be on the PATH, and the data and --model_dir on storage that the hosts share.
-# Host number N listens on port PORT + N (2222), with no authentication.
+# It serves both engines. Host number N listens on port PORT + N (2222), with no authentication.
 set -euo pipefail
 
 dry_run=false

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Trains on a Spot TPU VM, and makes a new one to go on whenever it is preempted or restarted.
+# Trains on a Spot TPU VM or pod slice, and makes a new one to go on whenever it is
+# preempted or restarted.
 #
 # Usage: ops/tpu-vm.sh [--dry_run] NAME ZONE TPU_TYPE TRAIN_FLAGS...
 #   ops/tpu-vm.sh summarizer us-west4-a v5litepod-8 --params=base --model_dir=gs://bucket/run \
@@ -21,14 +22,25 @@ shift 3
 flags=("$@")
 pause=${PAUSE_SECS:-60}
 
+size=${type#*-}
+[[ $size =~ ^[1-9][0-9]*$ ]] || size=0
 case $type in
-  v2-8 | v3-8) runtime=tpu-ubuntu2204-base devices=8 ;;
-  v4-8) runtime=tpu-ubuntu2204-base devices=4 ;;
-  v5p-8) runtime=v2-alpha-tpuv5 devices=4 ;;
-  v5litepod-[148]) runtime=v2-alpha-tpuv5-lite devices=${type#*-} ;;
-  v6e-[148]) runtime=v2-alpha-tpuv6e devices=${type#*-} ;;
-  *) fail "$type is not a TPU of one host. Name one such as v4-8 or v5litepod-8." ;;
+  v2-* | v3-*) runtime=tpu-ubuntu2204-base devices=$size a_host=8 ;;
+  v4-*) runtime=tpu-ubuntu2204-base devices=$((size / 2)) a_host=4 ;;
+  v5p-*) runtime=v2-alpha-tpuv5 devices=$((size / 2)) a_host=4 ;;
+  v5litepod-*) runtime=v2-alpha-tpuv5-lite devices=$size a_host=8 ;;
+  v6e-*) runtime=v2-alpha-tpuv6e devices=$size a_host=8 ;;
+  *) devices=0 ;;
 esac
+((devices)) || fail "$type is not a known TPU. Name one such as v4-8 or v5litepod-16."
+model_shards=1
+if [[ " ${flags[*]} " =~ \ --model_shards[=\ ]([1-9][0-9]*)\  ]]; then model_shards=${BASH_REMATCH[1]}; fi
+requirements="requirements-tpu.txt"
+if [[ " ${flags[*]} " =~ \ --(engine[=\ ]jax|sharding[=\ ]fsdp)\  ]] || ((model_shards > 1)); then
+  requirements="requirements-jax-tpu.txt"
+elif ((devices > a_host)); then
+  fail "$type has several hosts, which only JAX joins. Pass --engine=jax."
+fi
 [[ " ${flags[*]}" == *" --model_dir=gs://"* ]] ||
   fail "A preempted VM loses its disk. Pass --model_dir=gs://BUCKET/RUN."
 
@@ -36,18 +48,16 @@ tpu() {
   local command=(gcloud compute tpus tpu-vm "$@" "--zone=$zone" --quiet)
   if $dry_run; then echo "${command[*]@Q}" >&2; else "${command[@]}"; fi
 }
-on_vm() { tpu ssh "$name" "--command=$1"; }
+on_vm() { tpu ssh "$name" "--command=$1" "--worker=${2:-0}"; }
 state() { tpu describe "$name" "--format=value(state)" 2>/dev/null || true; }
 
 # Detached, so that a dropped connection does not end it.
-train="pegasus-trainer/.venv/bin/pegasus train --use_tpu --num_shards=$devices ${flags[*]@Q}"
+train="pegasus-trainer/.venv/bin/pegasus train --use_tpu --num_shards=$((devices / model_shards)) ${flags[*]@Q}"
 train="$train; echo \$? >status.new; mv status.new status"
 # It holds a lock for as long as it lives. A free lock and no status mean that the VM has restarted.
 start="exec 9>running && flock 9 && { setsid bash -c ${train@Q} >train.log 2>&1 </dev/null & }"
 look="tail -n 1 train.log >&2; flock -n running sh -c 'cat status 2>/dev/null || echo lost'; true"
 most_unanswered=30
-requirements="requirements-tpu.txt"
-if [[ " ${flags[*]} " =~ \ --engine[=\ ]jax\  ]]; then requirements="requirements-jax-tpu.txt"; fi
 # The images' own Python is too old.
 install="mkdir -p pegasus-trainer && tar -xf source.tar -C pegasus-trainer && cd pegasus-trainer &&
 python3 -m pip install --quiet --user uv && python3 -m uv venv --python 3.11 .venv &&
@@ -58,11 +68,13 @@ python3 -m uv pip install --quiet --python .venv --no-deps ."
 one_start() {
   status=
   tpu create "$name" "--accelerator-type=$type" "--version=${TPU_RUNTIME:-$runtime}" --spot || return 0
-  if ! { tpu scp "$scratch/source.tar" "$name:source.tar" && on_vm "$install" && on_vm "$start"; }; then
+  if ! { tpu scp "$scratch/source.tar" "$name:source.tar" --worker=all &&
+    on_vm "$install" all && on_vm "$start" all; }; then
     [ "$(state)" != READY ] || fail "Setting $name up failed; see above."
     return 0
   fi
   if $dry_run; then status=0; fi
+  # All the hosts of a slice end alike, so watching one is enough.
   local unanswered=0
   while [ -z "$status" ]; do
     sleep "$pause"

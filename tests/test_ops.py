@@ -82,7 +82,9 @@ def test_a_dry_run_and_a_refusal_touch_nothing(tmp_path):
     assert "requirements-jax-tpu.txt" in script("tpu-vm.sh", *on_jax, home=tmp_path).stderr
     for tpu_type, model_dir, message in [
         ("v4-8", "run", "loses its disk"),
-        ("v4-32", "gs://b", "one host"),
+        ("v4-32", "gs://b", "only JAX joins"),
+        ("v9-8", "gs://b", "not a known TPU"),
+        ("v4-x", "gs://b", "not a known TPU"),
     ]:
         result = script(
             "tpu-vm.sh", "mine", "here", tpu_type, f"--model_dir={model_dir}", home=tmp_path
@@ -93,6 +95,16 @@ def test_a_dry_run_and_a_refusal_touch_nothing(tmp_path):
     result = script("tpu-vm.sh", "mine", "here", "v4-8", "--model_dir=gs://b", home=tmp_path)
     support.assert_error(result, "mine exists")
     assert (tmp_path / "vm").exists()
+
+
+@needs_git
+def test_every_host_of_a_slice_gets_the_same_command(tmp_path):
+    flags = ["--model_dir=gs://b", "--sharding=fsdp", "--model_shards=4"]
+    result = script("tpu-vm.sh", "--dry_run", "mine", "here", "v4-128", *flags, home=tmp_path)
+    assert result.returncode == 0, result.stderr
+    copy, install, start = (line for line in result.stderr.splitlines() if "--worker=all" in line)
+    assert "'scp'" in copy and "requirements-jax-tpu.txt" in install
+    assert "train --use_tpu --num_shards=16 " in start
 
 
 def test_the_batch_jobs_dry_run(tmp_path):

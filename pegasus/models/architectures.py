@@ -54,7 +54,9 @@ def is_built_in(model: object) -> bool:
     return type(model) in dict(_BUILT_IN)
 
 
-def for_device(model: Model, params: Params, device: Device, *, training: bool = False) -> Model:
+def for_device(
+    model: Model, params: Params, device: Device, *, training: bool = False, quietly: bool = False
+) -> Model:
     """Refuses a model that the device's engine cannot run, and chooses its attention."""
     engines = extensions.MODELS.find(params.model_name).engines
     if device.engine not in engines:
@@ -69,7 +71,7 @@ def for_device(model: Model, params: Params, device: Device, *, training: bool =
         raise UserError(f"Attention cannot be fused: {obstacle}. attention=auto works anywhere.")
     if params.attention == "auto" and not (training and params.compute_type != "float32"):
         obstacle = obstacle or "auto fuses it only for training in 16 bits"
-    if training and device.attention_kernel:
+    if training and device.attention_kernel and not quietly:
         how = f"plain: {obstacle}" if obstacle else f"fused, by {device.attention_kernel.name}"
         _log.info("Attention is %s.", how)
     if obstacle or not isinstance(model, EncoderDecoder):

@@ -1,0 +1,183 @@
+"""Estimates a device's memory on JAX, with no compiler for the device.
+
+The state is counted exactly, from how it is split. Activations come from a formula, which counts
+what the gradient needs of each layer of a Transformer.
+"""
+
+import copy
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from pegasus.backend.jax import attention, jax, loop, use_platform
+from pegasus.backend.jax.device import JaxDevice
+from pegasus.backend.jax.sharding import Partitioner
+from pegasus.backend.ops import Spec
+from pegasus.backend.options import DeviceOptions
+from pegasus.data.packing import FixedLayout
+from pegasus.errors import UserError
+from pegasus.models import loss
+from pegasus.models.architectures import build_model, for_device
+from pegasus.models.interface import Model, weight_signature
+from pegasus.models.trainable import count
+from pegasus.params import overrides
+from pegasus.params.fields import Value
+from pegasus.params.schema import Params
+from pegasus.preflight import Verdict
+from pegasus.training.step import Replica, Step
+
+_MOST_DEVICES = 2048
+
+
+class Memory(NamedTuple):
+    """Bytes on one device."""
+
+    state: int
+    gradients: int
+    gathered_weights: int
+    activations: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    kind: str  # GPU or TPU.
+    devices: int
+    room_bytes: int
+    options: DeviceOptions
+    step: str  # training or decoding.
+    num_ids: int
+    teacher: Params | None = None
+
+    def __post_init__(self) -> None:
+        if self.devices > _MOST_DEVICES:
+            raise UserError(f"At most {_MOST_DEVICES:,} devices can be simulated. Name fewer.")
+        if self.devices % self.options.model_shards:
+            raise UserError(
+                f"--model_shards={self.options.model_shards} must divide the {self.devices} "
+                "devices. Change it."
+            )
+
+    def lower(self, params: Params) -> Any:
+        """Lowers the training step for the devices, from shapes alone."""
+        step, device = self._step(params), self._device()
+        platform = "tpu" if self.kind == "TPU" else "cuda"
+        traced = loop.traced_step(self._replica(step), device.partitioner, step.model_axes())
+        return traced.lower(lowering_platforms=(platform,))
+
+    def verdict(self, params: Params) -> Verdict:
+        model, peak = build_model(params, self.num_ids), sum(self.memory(params))
+        lengths = (np.array([float(n)]) for n in (params.input_width, params.max_target_len))
+        flops = model.forward_flops(*lengths)
+        if self.step == "training":
+            flops *= (3 + params.remat) * self.options.global_batch_size(params)
+        else:
+            flops *= params.examples_at_once
+        return Verdict(peak <= self.room_bytes, peak, flops, count(model.weight_specs().values()))
+
+    def memory(self, params: Params) -> Memory:
+        partitioner, step = self._device().partitioner, self._step(params)
+        axes, shards = step.model_axes(), self.options.model_shards
+
+        def on_a_device(specs: Mapping[str, Spec]) -> int:
+            shapes = {name: cast(tuple[int, ...], spec.shape) for name, spec in specs.items()}
+            return sum(
+                math.prod(partitioner.of_weight(shape, axes.get(name)).shard_shape(shape))
+                * np.dtype(specs[name].dtype).itemsize
+                for name, shape in shapes.items()
+            )
+
+        largest = max(math.prod(spec.shape) for spec in step.model.weight_specs().values())
+        gathered = 4 * largest // shards if partitioner.fsdp else 0
+        if self.step == "decoding":
+            state = on_a_device(weight_signature(step.model))
+            return Memory(state, 0, gathered, self._decoding_bytes(params))
+        replica = self._replica(step)
+        # Their sum, and those of one micro-batch. The largest weight has a whole gradient too.
+        gradients = 2 * on_a_device(replica.totals_spec[1])
+        activations = self._training_bytes(params, step.model)
+        return Memory(on_a_device(replica.state_spec), gradients, 2 * gathered, activations)
+
+    def remedy(self, params: Params) -> "tuple[Estimate, dict[str, Value], Verdict] | None":
+        for job, changes in self._candidates(params):
+            tried = job.verdict(overrides.apply(copy.copy(params), overrides.join(changes)))
+            if tried.fits:
+                return job, changes, tried
+        return None
+
+    def _candidates(self, params: Params) -> Iterator[tuple["Estimate", dict[str, Value]]]:
+        """What changes no result comes first, and of that, what costs the least time."""
+        fsdp = dataclasses.replace(self, options=dataclasses.replace(self.options, sharding="fsdp"))
+        jobs = [self] if self.devices == self.options.model_shards else [self, fsdp]
+        halves = range((params.examples_at_once - 1).bit_length() - 1, -1, -1)
+        sizes: list[dict[str, Value]] = [{}, *({"micro_batch_size": 2**n} for n in halves)]
+        savings: list[dict[str, Value]] = [{}]
+        for name in ("remat", "use_bfloat16") if self.step == "training" else ():
+            if not (getattr(params, name) or (name == "use_bfloat16" and params.use_float16)):
+                savings.append(savings[-1] | {name: True})
+        for saving in savings:
+            yield from ((job, size | saving) for job in jobs for size in sizes)
+
+    def _device(self) -> JaxDevice:
+        use_platform("cpu", self.devices)
+        devices, options = jax.devices("cpu")[: self.devices], self.options
+        return JaxDevice(
+            kind=self.kind,
+            xla=True,
+            options=options,
+            devices=devices,
+            partitioner=Partitioner.of(devices, options.model_shards, options.sharding == "fsdp"),
+            attention_kernel=attention.Splash() if self.kind == "TPU" else attention.Pallas(),
+        )
+
+    def _step(self, params: Params) -> Step:
+        model, teacher = build_model(params, self.num_ids), None
+        if self.teacher:
+            teacher = build_model(self.teacher, self.num_ids)
+        model = for_device(model, params, self._device(), training=True, quietly=True)
+        return Step(model, params, self.options.global_batch_size(params), teacher)
+
+    def _replica(self, step: Step) -> Replica:
+        params = step.params
+        layout = FixedLayout(params.examples_at_once, params.input_width, params.max_target_len)
+        return Replica(step, layout, self.devices // self.options.model_shards)
+
+    def _training_bytes(self, params: Params, model: Model) -> int:
+        inputs, targets, hidden = params.input_width, params.max_target_len, params.hidden_size
+        narrow = 4 if params.compute_type == "float32" else 2
+        split = narrow / self.options.model_shards
+        joined = params.head_size * params.num_heads or hidden
+        norm = (4 + narrow) * hidden  # Its output in float32, and as the next product takes it.
+        kernel = getattr(model, "attention_kernel", None)
+
+        def attending(queries: int, keys: int, is_across: bool = False) -> float:
+            is_fused = kernel and (kernel.attends_across or not is_across)
+            is_whole = not (is_fused or getattr(model, "queries_at_once", 0))
+            copies = is_whole * (2 if params.attention_dropout_rate else 1)
+            scores = copies * params.num_heads * queries * keys
+            return queries * norm + split * (2 * (queries + keys) * joined + scores)
+
+        inner = 4 if params.gated_ffn else 1 if params.activation == "relu" else 2
+        feed_forward = norm + split * inner * params.filter_size
+        encoder = attending(inputs, inputs) + inputs * feed_forward
+        decoder = attending(targets, targets) + attending(targets, inputs, is_across=True)
+        decoder += targets * feed_forward
+        depths = params.num_encoder_layers, params.num_decoder_layers
+        kept = depths[0] * encoder + depths[1] * decoder
+        if params.remat:  # Each layer's input.
+            kept = 4 * hidden * (depths[0] * inputs + depths[1] * targets)
+        # The layer at work holds its gradients too, and the loss its logits three times over.
+        slots = params.examples_at_once * targets
+        logits = 4 * slots * self.num_ids / loss.pieces_for(slots, self.num_ids)
+        layers = params.examples_at_once * (kept + 2 * max(encoder, decoder))
+        return round(layers + 3 * logits / self.options.model_shards)
+
+    def _decoding_bytes(self, params: Params) -> int:
+        inputs, beams = params.input_width, params.beam_size
+        joined = params.head_size * params.num_heads or params.hidden_size
+        cache = 2 * params.num_decoder_layers * joined * (inputs + beams * params.max_decode_len)
+        encoder = inputs * 2 * (params.num_heads * min(inputs, 1024) + params.filter_size)
+        values = params.examples_at_once * (cache + encoder + 3 * beams * self.num_ids)
+        return 4 * values // self.options.model_shards
