@@ -4,6 +4,7 @@ py_library(
     name = "support",
     srcs = [
         "conftest.py",
+        "distributed.py",
         "faults.py",
         "mock_gcs.py",
         "mock_hub.py",

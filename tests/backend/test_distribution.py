@@ -1,7 +1,5 @@
 """Replicas, hosts, accumulation and remat change the speed of a run and not its result."""
 
-import contextlib
-import json
 import re
 import signal
 import subprocess
@@ -11,8 +9,17 @@ import numpy as np
 import pytest
 
 from tests import support
+from tests.distributed import (
+    VALUES,
+    assert_same_run,
+    finished,
+    flags,
+    losses,
+    share_tokenised,
+    tf_config,
+    two_hosts,
+)
 from tests.support import (
-    DEV,
     PEGASUS,
     TINY,
     assert_error,
@@ -22,33 +29,6 @@ from tests.support import (
     needs_xla,
     run,
 )
-
-VALUES = {"dropout": 0.0, "train_steps": 20, "dev_pattern": DEV, "beam_size": 2}
-
-
-def flags(model_dir, shards=1, **values):
-    own = support.train_flags(model_dir, **VALUES | {"batch_size": 12 // shards} | values)
-    return [*own, f"--num_shards={shards}", "--save_summary_steps=1"]
-
-
-def losses(model_dir):
-    return [line["loss"] for line in metrics(model_dir)]
-
-
-@pytest.fixture(scope="module")
-def one_device(tmp_path_factory):
-    model_dir = tmp_path_factory.mktemp("one")
-    params = support.reference_params(**TINY, **VALUES, batch_size=12)
-    support.train(model_dir, params, None, save_summary_steps=1, results=model_dir / "r")
-    return model_dir
-
-
-def assert_same_run(model_dir, one_device):
-    np.testing.assert_allclose(losses(model_dir), losses(one_device), rtol=1e-4)
-    ours, expected = (support.evaluations(d)[-1]["results"]["dev"] for d in (model_dir, one_device))
-    assert (ours["step"], ours["examples"]) == (20, 32)
-    for name in ("loss", "token_accuracy", "char-P", "char-T"):
-        assert ours[name] == pytest.approx(expected[name], rel=1e-4)
 
 
 @pytest.mark.long
@@ -116,26 +96,6 @@ def test_replicas_do_not_share_dropout_masks(tmp_path, engine):
     assert (np.abs(first - second) > 1e-4).all()
 
 
-def tf_config(ports, index):
-    cluster = {"chief": [f"127.0.0.1:{ports[0]}"], "worker": [f"127.0.0.1:{ports[1]}"]}
-    return json.dumps({"cluster": cluster, "task": {"type": list(cluster)[index], "index": 0}})
-
-
-@contextlib.contextmanager
-def two_hosts(*flags_of_each):
-    ports = free_ports(2)
-    with contextlib.ExitStack() as stack:
-        yield [
-            stack.enter_context(support.started("train", *own, TF_CONFIG=tf_config(ports, index)))
-            for index, own in enumerate(flags_of_each)
-        ]
-
-
-def finished(hosts):
-    logs = [host.communicate(timeout=180)[1] for host in hosts]
-    return [host.returncode for host in hosts], logs
-
-
 @pytest.mark.long
 def test_two_hosts_survive_a_kill_and_give_what_one_does(tmp_path, one_device):
     endless = [
@@ -163,6 +123,7 @@ def test_two_hosts_survive_a_kill_and_give_what_one_does(tmp_path, one_device):
         (True, False, False),
     ]
     assert_same_run(tmp_path, one_device)
+    assert all(0.4 < share_tokenised(log) < 0.6 for log in logs)
 
 
 @pytest.mark.long
@@ -205,8 +166,8 @@ def test_hosts_that_differ_are_refused(tmp_path, directory, values, message):
 
 @pytest.mark.long
 def test_a_mistake_that_one_host_meets_ends_all_alike(tmp_path):
-    own = [*flags(tmp_path / "a", 2, dev_pattern="missing.csv"), "--eval_every_steps=5"]
-    with two_hosts(own, own) as hosts:
+    own = [*flags(tmp_path / "a", 2), "--eval_every_steps=5"]
+    with two_hosts([*own, "--eval_sets=mine=missing.csv"], own) as hosts:
         statuses, logs = finished(hosts)
     assert statuses == [2, 2], logs
     assert 'No file matches "missing.csv"' in logs[0]

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from pegasus.data import shuffling
 from pegasus.data.sources import open_source
 from pegasus.data.sources.blocks import Block, DataFile, Part, Source
-from pegasus.data.tokenizing import ExampleReader
+from pegasus.data.tokenizing import ExampleEncoder, ExampleReader, HostShare, is_here
+from pegasus.params import registry
 from tests import support
 from tests.support import write_jsonl
 
@@ -109,3 +110,24 @@ def test_reading_is_streamed_and_does_not_depend_on_the_workers(tmp_path, monkey
                 list(itertools.islice(reader.shuffled(7, position), 100)), expected
             )
         assert len(reads) <= 2 * shuffling.WINDOW_BLOCKS  # Of the file's 469.
+
+
+@pytest.mark.parametrize("least", [0, 12])
+def test_hosts_share_the_examples_and_agree_on_every_position(tmp_path, least):
+    # A control character is not blank, but gives no ids, so that its row is filtered.
+    texts = [f"Plan {n} is late. {'Go on. ' * (n % 9)}" if n % 7 else "\x01" for n in range(200)]
+    (tmp_path / "a.txt").write_text("\n".join(texts))
+    values = {"parser_strategy": "random", "pretrain_target_filter_min": least}
+    params = registry.get_params("pegasus_small")(support.override_string(**values))
+    source = open_source(f"mix:{tmp_path}/a.txt@2+{support.DEV}@1", params)
+    encoder = ExampleEncoder.from_params(params, support.reference_vocabulary())
+    with ExampleReader(source, encoder, 1) as reader:
+        whole, *shares = (
+            list(itertools.islice(reader.with_positions(3, 50, share), 400))
+            for share in (HostShare(), *(HostShare(host, 3) for host in range(3)))
+        )
+    assert whole[-1][0] > 50 + 400
+    for (position, example), *of_hosts in zip(whole, *shares, strict=True):
+        assert {after for after, _ in of_hosts} == {position}
+        np.testing.assert_equal([own for _, own in of_hosts if is_here(own)], [example])
+    assert all(100 < sum(is_here(own) for _, own in share) < 167 for share in shares)

@@ -1,0 +1,203 @@
+"""Sharding changes where the state lies, and not the result."""
+
+import dataclasses
+import json
+import math
+import re
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import pegasus
+from pegasus.backend.options import DeviceOptions
+from pegasus.data import packing
+from pegasus.errors import UserError
+from pegasus.models.architectures import build_model, for_device
+from pegasus.training.step import Replica, Step, TrainState
+from tests import support
+from tests.distributed import assert_same_run, flags, losses
+from tests.support import CHECKPOINT, DEV, PEGASUS, reference_params, run
+
+jax = pytest.importorskip("jax")
+sharding = pytest.importorskip("pegasus.backend.jax.sharding")
+
+
+def partitioner(replicas, model_shards, fsdp=True):
+    mesh = jax.sharding.AbstractMesh((replicas, model_shards), (sharding.REPLICA, sharding.MODEL))
+    return sharding.Partitioner(mesh, fsdp)
+
+
+@given(st.integers(1, 8), st.integers(1, 8), st.integers(1, 99), st.integers(1, 9), st.booleans())
+def test_a_matrix_is_split_evenly_if_one_side_divides(replicas, shards, rows, factor, axis):
+    shape = rows, replicas * shards * factor
+    own = partitioner(replicas, shards).of_weight(shape, int(axis)).shard_shape(shape)
+    assert math.prod(own) * replicas * shards == math.prod(shape)
+
+
+@pytest.mark.parametrize("model_name", ["transformer", "bart", "t5", "pegasus_x"])
+def test_model_shards_split_heads_width_and_vocabulary(model_name):
+    params = reference_params(model_name=model_name, optimizer_name="adamw")
+    step = Step(build_model(params, 454), params, 4)
+    axes, layer = step.model_axes(), "decoder/layer_1"
+    assert axes["embeddings/weights"] == axes["embeddings/weights/Adam_1"] == 0
+    for name in ("memory_attention/k_proj", "self_attention/q_proj", "ffn/dense"):
+        assert axes[f"{layer}/{name}/kernel"] == 1
+    for name in ("self_attention/output_proj", "ffn/dense_1"):
+        assert axes[f"{layer}/{name}/kernel"] == 0
+    assert axes[f"{layer}/ffn/LayerNorm/gamma"] is None
+
+
+def test_pegasus_vocabulary_leaves_the_split_to_the_other_axis():
+    shape = 96_103, 1024
+    assert partitioner(16, 4).of_weight(shape, 0).shard_shape(shape) == (96_103, 16)
+    assert partitioner(16, 4, fsdp=False).of_weight(shape, 0).shard_shape(shape) == (96_103, 256)
+
+
+def test_the_checksum_is_the_same_on_a_device_and_sees_any_changed_bit():
+    value = np.random.default_rng(0).standard_normal((5, 7), np.float32)
+    whole = int(sharding.weighted_sum(value))
+    assert int(jax.jit(sharding.weighted_sum)(value)) == whole
+    for at, bit in np.ndindex(value.size, 32):
+        changed = value.copy()
+        changed.view(np.uint32).flat[at] ^= np.uint32(1 << bit)
+        assert sharding.weighted_sum(changed) != whole
+
+
+@pytest.mark.parametrize("how", [{"sharding": "fsdp"}, {"model_shards": 2}], ids=str)
+def test_tensorflow_refuses(how):
+    with pytest.raises(UserError, match="Pass --engine=jax"):
+        DeviceOptions(engine="tensorflow", **how)
+
+
+def test_model_shards_must_divide_the_devices():
+    with pytest.raises(UserError, match="must divide the 1 CPU devices"):
+        support.cpu(model_shards=2)
+
+
+@pytest.mark.long
+def test_fsdp_with_model_shards_gives_what_one_device_does(tmp_path, one_device):
+    """tests/backend/test_hosts.py has FSDP alone."""
+    how = ["--cpu_replicas=4", "--sharding=fsdp", "--model_shards=2"]
+    own = flags(tmp_path, 4, micro_batch_size=2)
+    result = run(*PEGASUS, "train", *own, *how, f"--results={tmp_path}/r")
+    assert result.returncode == 0, result.stderr
+    assert_same_run(tmp_path, one_device)
+
+    # A shard that has changed is noticed.
+    chunk = max(tmp_path.glob("model.ckpt-20.orbax/**/d/*"), key=lambda file: file.stat().st_size)
+    content = bytearray(chunk.read_bytes())
+    content[::64] = bytes(len(content[::64]))
+    chunk.write_bytes(content)
+    with pytest.raises(UserError, match="damaged"):
+        support.opened(tmp_path)
+
+
+@pytest.mark.long
+def test_summaries_are_the_originals_with_a_vocabulary_that_does_not_divide(tmp_path):
+    texts = [text for text, _ in support.dev_pairs()[:5]]
+    home = support.reference_run(tmp_path / "run", beam_size=4, batch_size=5)
+    support.write_jsonl(tmp_path / "in.jsonl", [(text, "") for text in texts])
+    own = [f"--model_dir={home}", "--input=in.jsonl", "--output=out.jsonl"]
+    result = run(*PEGASUS, "summarize", *own, "--cpu_replicas=4", "--model_shards=4", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    summaries = [row["summary"] for row in support.json_lines(tmp_path / "out.jsonl")]
+
+    assert summaries == pegasus.load(home).summarize(texts)
+
+
+@pytest.mark.long
+def test_frozen_weights_and_a_teacher_are_sharded_too(tmp_path):
+    values = {"train_pattern": DEV, "batch_size": 2, "dropout": 0.0, "train_steps": 3}
+    values |= {"lora_rank": 2, "teacher": str(CHECKPOINT), "optimizer_name": "adamw"}
+    values |= {"weight_averaging_decay": 0.5, "remat": True} | support.TINY
+    options = {"train_init_checkpoint": CHECKPOINT, "train_warmup_steps": 0, "num_shards": 2}
+    options["save_summary_steps"] = 1
+    support.train(tmp_path / "whole", reference_params(**values), None, **options)
+    own = [
+        *support.train_flags(tmp_path / "split", **values),
+        "--cpu_replicas=2",
+        "--sharding=fsdp",
+    ]
+    result = run(*PEGASUS, "train", *own, *(f"--{name}={value}" for name, value in options.items()))
+    assert result.returncode == 0, result.stderr
+    np.testing.assert_allclose(losses(tmp_path / "split"), losses(tmp_path / "whole"), rtol=1e-4)
+    first = (support.opened(tmp_path / name / "model.ckpt-0") for name in ("split", "whole"))
+    np.testing.assert_equal(*map(support.arrays, first))
+
+
+def most_gathered_at_once(program):
+    """Counts the values of gathered matrices that are alive at a time, in the compiled order."""
+    most = 0
+    for computation in program.split("\n\n"):
+        lines = list(enumerate(computation.splitlines()))
+        last_use = {name: at for at, line in lines for name in re.findall(r"%[\w.-]+", line)}
+        gathers = [
+            (at, last_use[found[1]], int(found[2]) * int(found[3]))
+            for at, line in lines
+            if (found := re.match(r" *(%\S+) = f32\[(\d+),(\d+)\]\S* all-gather\(", line))
+        ]
+        for now, _, _ in gathers:
+            most = max(most, sum(size for first, last, size in gathers if first <= now <= last))
+    return most
+
+
+def inspect_on_four_devices():
+
+    from pegasus.backend.jax import attention, loop
+    from pegasus.models import loss
+    from pegasus.training.batches import make_batches
+
+    device = support.cpu(cpu_replicas=4, sharding="fsdp")
+    values = {"hidden_size": 256, "filter_size": 1024, "attention_dropout": 0.0} | support.TINY
+    params, layout = reference_params(**values, dropout=0.0), packing.FixedLayout(1, 48, 16)
+    step = Step(build_model(params, 454), params, 4)
+    examples = [support.encoder()(*pair) for pair in support.dev_pairs()[:7]]
+    found = {"weights": sum(math.prod(s.shape) for s in step.model.weight_specs().values())}
+
+    def figures(step, device):
+        state = TrainState(step, device)
+        batches = make_batches([layout.deal(examples, device.replicas)], [0.01])
+        taken = state.loop(layout)
+        return np.ravel(taken.run(batches, 0, lambda _: None)).tolist(), state, taken
+
+    # A teacher's or a large vocabulary's logits come in pieces, which each replica cuts alike.
+    loss._MOST_LOGITS = 454 * 6
+    step = dataclasses.replace(step, global_batch_size=7)
+    found["figures"], state, taken = figures(step, device)
+    arrays = state.variables.state.values()
+    found["share"] = sum(x.addressable_data(0).nbytes for x in arrays) / sum(
+        x.nbytes for x in arrays
+    )
+    found["gathered"] = most_gathered_at_once(taken._take.as_text())
+    found["expected"] = figures(step, support.cpu(engine="jax"))[0]
+
+    device = support.cpu(cpu_replicas=4, sharding="fsdp", model_shards=2)
+    params.attention = "fused"
+
+    def with_kernel(kernel):
+        own = dataclasses.replace(device, attention_kernel=kernel)
+        return dataclasses.replace(step, model=for_device(step.model, params, own, training=True))
+
+    found["fused"] = figures(with_kernel(attention.Pallas(interpret=True)), device)[0]
+    for platform, kernel in {"cuda": attention.Pallas(), "tpu": attention.Splash()}.items():
+        replica = Replica(with_kernel(kernel), layout, 2)
+        traced = loop.traced_step(replica, device.partitioner, step.model_axes())
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        found[platform] = bool(re.search("gpu.triton|tpu_custom_call", text))
+    print(json.dumps(found))
+
+
+@pytest.mark.long
+def test_a_device_holds_its_share_and_never_gathers_all_the_weights():
+    script = "from tests.backend import test_sharding; test_sharding.inspect_on_four_devices()"
+    result = run(sys.executable, "-c", script)
+    assert result.returncode == 0, result.stderr
+    found = json.loads(result.stdout)
+    assert 0.25 < found["share"] < 0.3
+    assert 0 < found["gathered"] < 0.3 * found["weights"]
+    assert found["figures"] == pytest.approx(found["expected"], rel=1e-5)
+    assert found["fused"] == pytest.approx(found["expected"], rel=1e-5)
+    assert found["cuda"] and found["tpu"]
