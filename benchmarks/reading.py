@@ -18,26 +18,29 @@ from benchmarks import processes, workloads
 from pegasus import files
 from pegasus.data import packing, sources
 from pegasus.data.infeed import DEFAULT_PARALLELISM
-from pegasus.data.tokenizing import ExampleEncoder, ExampleReader
+from pegasus.data.tokenizing import ExampleEncoder, ExampleReader, HostShare
 from pegasus.params import public_params
 from pegasus.text.vocabulary import load_vocabulary
 
 _KINDS = ("jsonl", "csv", "parquet")
 
 
-def one_epoch(path: str, vocab: str) -> float:
-    """Returns the examples a second, the first pass over the file included."""
+def one_epoch(path: str, vocab: str, hosts: int) -> float:
+    """Returns the examples a second, the first pass over the file included.
+
+    As one of several `hosts`, it counts the examples of them all.
+    """
     began = time.perf_counter()
     params = public_params.transformer_params(workloads.TRAINING | {"train_pattern": path})
     source, layout = sources.open_source(path, params), packing.FittedLayout(packing.CPU_SLOTS)
     vocabulary = load_vocabulary(files.Path(vocab), params)
     encoder = ExampleEncoder.from_params(params, vocabulary)
-    steps = len(source) // params.batch_size
+    steps = len(source) // (params.batch_size * hosts)
     with ExampleReader(source, encoder, DEFAULT_PARALLELISM) as reader:
-        examples = reader.shuffled(params.seed, position=0)
+        examples = reader.shuffled(params.seed, 0, HostShare(0, hosts))
         for _ in range(steps):
             layout.pack(list(itertools.islice(examples, params.batch_size)))
-    return steps * params.batch_size / (time.perf_counter() - began)
+    return steps * params.batch_size * hosts / (time.perf_counter() - began)
 
 
 def write(path: pathlib.Path, data: str, copies: int) -> None:
@@ -71,7 +74,7 @@ def compare(args: argparse.Namespace) -> None:
         with tempfile.TemporaryDirectory() as directory:
             write(path := pathlib.Path(directory, f"corpus.{kind}"), args.data, copies)
             speed, peak = processes.run_module(
-                sys.executable, "reading", one=path, vocab=args.vocab
+                sys.executable, "reading", one=path, vocab=args.vocab, hosts=args.hosts
             )
             size = path.stat().st_size / 1e6
         print(f"{kind:8} {copies:6} {size:6.0f} {speed:10.0f} {peak * 1000:8.0f}", flush=True)
@@ -84,10 +87,11 @@ def main() -> None:
     what.add_argument("--one", help="time this file alone, in this process")
     parser.add_argument("--kinds", nargs="+", choices=_KINDS, default=_KINDS)
     parser.add_argument("--copies", nargs="+", type=int, default=[1, 10, 100])
+    parser.add_argument("--hosts", type=int, default=1, help="read as one of this many hosts")
     args = parser.parse_args()
     os.environ["PEGASUS_DATA_CACHE"] = "off"  # No corpus here is read twice.
     if args.one:
-        print(one_epoch(args.one, args.vocab))
+        print(one_epoch(args.one, args.vocab, args.hosts))
     else:
         compare(args)
 

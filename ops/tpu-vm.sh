@@ -85,7 +85,7 @@ one_start() {
       return 0
     fi
   done
-  on_vm "tail -n 20 train.log" || true
+  on_vm "tail -n 20 train.log" all || true
 }
 
 # No answer may be our own network's fault, so only a list without the VM counts as its end.

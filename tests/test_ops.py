@@ -102,7 +102,9 @@ def test_every_host_of_a_slice_gets_the_same_command(tmp_path):
     flags = ["--model_dir=gs://b", "--sharding=fsdp", "--model_shards=4"]
     result = script("tpu-vm.sh", "--dry_run", "mine", "here", "v4-128", *flags, home=tmp_path)
     assert result.returncode == 0, result.stderr
-    copy, install, start = (line for line in result.stderr.splitlines() if "--worker=all" in line)
+    copy, install, start, _ = (
+        line for line in result.stderr.splitlines() if "--worker=all" in line
+    )
     assert "'scp'" in copy and "requirements-jax-tpu.txt" in install
     assert "train --use_tpu --num_shards=16 " in start
 

@@ -11,7 +11,7 @@ from pegasus import environment
 from pegasus.backend import tpu, tpu_chips
 from pegasus.backend.device import Device
 from pegasus.backend.hosts import Hosts
-from pegasus.backend.options import DeviceOptions, HostOptions, slurm_tasks
+from pegasus.backend.options import DeviceOptions, HostOptions
 from pegasus.errors import UserError
 from pegasus.params import extensions
 from pegasus.params.schema import Params
@@ -28,9 +28,7 @@ def choose_engine(options: DeviceOptions, join: HostOptions | None = None) -> De
     """
     names_hosts = bool(join and join.coordinator_address)
     if options.engine == "auto":
-        # Slurm's tasks may be separate runs, which JAX would join.
-        several = join and (slurm_tasks() > 1 or len(_tf_config(options, join)) > 1)
-        stays = several and environment.has_tensorflow()
+        stays = len(_tf_config(options, join)) > 1 and environment.has_tensorflow()
         takes_jax = options.is_sharded or names_hosts or (not stays and _suits_jax(options))
         options = dataclasses.replace(options, engine="jax" if takes_jax else "tensorflow")
     if names_hosts and options.engine != "jax":

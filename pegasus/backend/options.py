@@ -133,6 +133,7 @@ class HostOptions(Options):
     )
     num_processes: int | None = option(None, "How many hosts there are.", at_least=1)
     process_id: int | None = option(None, "This host's number, from 0.", at_least=0)
+    joins_slurm: bool = False  # Slurm's tasks may be separate runs, so they are joined only if so.
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -11,6 +11,7 @@ import sys
 if not __package__:  # Run as a file: the checkout need not be installed.
     sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
 
+import dataclasses
 import logging
 from typing import Any
 
@@ -108,11 +109,12 @@ def _target() -> tuple[TpuType, DeviceOptions]:
     else:
         room = round(min(FLAGS.gpu_memory_gib, 2**20) * 2**30)
         target = TpuType(f"{FLAGS.gpus} GPUs", FLAGS.gpus, room, "", 0)
-    chosen = {name: FLAGS[name].value for name in ("engine", "sharding", "model_shards")}
-    options = DeviceOptions(**chosen)
-    chosen["engine"] = "jax" if FLAGS.gpus or options.is_sharded else FLAGS.engine
+    options = DeviceOptions(
+        engine=FLAGS.engine, sharding=FLAGS.sharding, model_shards=FLAGS.model_shards
+    )
+    engine = "jax" if FLAGS.gpus or options.is_sharded else FLAGS.engine
     shards = FLAGS.num_shards or max(target.devices // options.model_shards, 1)
-    return target, DeviceOptions(num_shards=shards, **chosen)
+    return target, dataclasses.replace(options, engine=engine, num_shards=shards)
 
 
 def _compiled(
@@ -162,8 +164,8 @@ def _estimated(
     if not verdict.fits and FLAGS.suggest and (remedy := job.remedy(params)):
         other, changes, tried = remedy
         results["suggested_overrides"] = overrides.join(changes)
-        results["suggested_flags"] = "--sharding=fsdp" if other.options != options else ""
-        fix = " and ".join(filter(None, (results["suggested_flags"], overrides.join(changes))))
+        results["suggested_flags"] = flag = "--sharding=fsdp" if other.options != options else ""
+        fix = " and ".join(filter(None, (flag, overrides.join(changes))))
         _streams.say(f"With {fix} it should fit: {_described(tried, target, work)}")
     return results
 
@@ -171,7 +173,7 @@ def _estimated(
 def _described(verdict: Verdict, target: TpuType, work: str) -> str:
     return (
         f"{verdict.peak_bytes / 2**30:.2f} of {target.room_bytes / 2**30:.2f} GiB on each of "
-        f"{target.devices} devices, and {verdict.flops / 1e12:.4g} TFLOP {work}."
+        f"{target.devices} devices, and {verdict.flops / 1e12:.5g} TFLOP {work}."
     )
 
 

@@ -137,6 +137,14 @@ _NEWEST, _KEPT = "model_checkpoint_path", "all_model_checkpoint_paths"
 _WRITING = "#writing"  # A comment to TensorFlow. It is the newest as soon as it is whole.
 
 
+def is_soon(is_visible: Callable[[], bool]) -> bool:
+    for pause in _PAUSES_TO_SHOW:
+        time.sleep(pause)
+        if is_visible():
+            return True
+    return False
+
+
 @dataclasses.dataclass(frozen=True)
 class CheckpointList:
     """The checkpoints in a directory, and TensorFlow's `checkpoint` file that lists them.
@@ -154,11 +162,7 @@ class CheckpointList:
 
     def shows(self, step: int) -> bool:
         """Tells whether another host's checkpoint is visible, waiting for a slow file system."""
-        for pause in _PAUSES_TO_SHOW:
-            time.sleep(pause)
-            if step in self.steps():
-                return True
-        return False
+        return is_soon(lambda: step in self.steps())
 
     def newest(self) -> files.Path | None:
         return next((prefix for prefix in self.newest_first() if self._exists(prefix.name)), None)

@@ -107,8 +107,9 @@ class Trainer:
     def benchmark(self, input_fn: InputFn, untimed_steps: int, steps: int) -> dict[str, float]:
         """Times the steps of a new run, and writes nothing."""
         location, ends = self._options.train_init_checkpoint, [untimed_steps, untimed_steps + steps]
-        initial = InitialCheckpoint.open(location) if location else None
-        context, input_fn = self._plan(input_fn, ends, initial, None)
+        with self.device.hosts.together():
+            initial = InitialCheckpoint.open(location) if location else None
+            context, input_fn = self._plan(input_fn, ends, initial, None)
         context.built_in = [timing := Timing(self._options.save_summary_steps)]
         with self.device.failures_explained(_MEMORY_FIX):
             context.state = self._build_state(context, initial)
@@ -228,7 +229,8 @@ class Trainer:
         _log.info("Building a model of %s parameters in %s.", f"{size:,}", params.compute_type)
         if initial and params.shrink and not resume:
             initial = initial.shrunk(params)
-        teacher = open_teacher(context) if params.teacher else None
+        with self.device.hosts.together():
+            teacher = open_teacher(context) if params.teacher else None
         step = Step(
             for_device(model, params, self.device, training=True),
             params,

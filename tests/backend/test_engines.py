@@ -330,10 +330,6 @@ def test_several_hosts_and_a_model_for_tensorflow_stay_on_it(machine, monkeypatc
         patch.setenv("TF_CONFIG", json.dumps(cluster | {"task": {"type": "worker", "index": 0}}))
         assert engines.choose_engine(DeviceOptions(), HostOptions()).engine == "tensorflow"
         assert engines.choose_engine(DeviceOptions(sharding="fsdp"), HostOptions()).engine == "jax"
-    with monkeypatch.context() as patch:
-        for name in ("SLURM_NTASKS", "SLURM_STEP_NUM_TASKS"):
-            patch.setenv(name, "2")
-        assert engines.choose_engine(DeviceOptions(), HostOptions()).engine == "tensorflow"
 
     from pegasus.backend import tf
     from pegasus.models.pegasus import Transformer

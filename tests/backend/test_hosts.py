@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from pegasus.backend import engines
 from pegasus.backend.device import DevicePool
 from pegasus.backend.hosts import Hosts
 from pegasus.backend.options import HostOptions
@@ -160,6 +161,15 @@ def test_slurms_tasks_share_the_work_and_stop_at_one_step(tmp_path, one_device):
     assert first_loss == pytest.approx(losses(one_device)[0], abs=1e-4)
     (step,) = {int(re.search(r"Stopped at step (\d+)", log)[1]) for log in logs}
     assert support.saved_steps(tmp_path) == [0, step] and step < 1000
+
+
+@needs_jax
+def test_slurms_tasks_stay_separate_runs_unless_jax_is_asked_for(tmp_path, monkeypatch):
+    monkeypatch.setattr(engines, "_suits_jax", lambda options: True)  # As with a GPU.
+    for name in ("SLURM_NTASKS", "SLURM_STEP_NUM_TASKS"):
+        monkeypatch.setenv(name, "2")
+    device = support.make_estimator(tmp_path, support.reference_params())._trainer.device
+    assert (device.engine, len(device.hosts)) == ("jax", 1)
 
 
 @needs_jax

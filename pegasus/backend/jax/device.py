@@ -139,13 +139,16 @@ class ShardedDevice(JaxDevice):
 
 
 def open_device(options: DeviceOptions, join: HostOptions | None) -> JaxDevice:
-    keep_programs()
     if options.use_tpu:
         environment.allow_libtpu()
     if join:
         hosts.join(options, join)
     kind, devices = _local_devices(options)
     joined = hosts.joined() if join else Hosts()
+    # Only the first host writes to the cache. With a hit there, other GPU hosts would wait for ever
+    # for its part of their joint tuning of kernels.
+    if kind != "GPU" or len(joined) == 1:
+        keep_programs()
     if len(devices) % options.model_shards:
         raise UserError(
             f"--model_shards={options.model_shards} must divide the {len(devices)} {kind} devices "
@@ -215,6 +218,7 @@ def _tpus() -> list[Any]:
         ) from None
     if jax.process_count("tpu") > 1 and not jax.distributed.is_initialized():
         raise UserError(
-            "This TPU has several hosts, which only `pegasus train` joins. Use a TPU of one host."
+            "This TPU has several hosts, and they have not been joined. Only `pegasus train` joins "
+            "them, and its log says if it could not. Use a TPU of one host for other commands."
         )
     return devices

@@ -22,7 +22,6 @@ _log = logging.getLogger(__name__)
 _AGAIN = "Start the same command on every host again, to go on from the last checkpoint."
 # How the libraries that JAX communicates through name themselves in an error.
 _CONTACT_WORDS = ("Gloo", "NCCL", "coordination service", "CoordinationService")
-_SECONDS_TO_LEAVE = 60  # For which a host that ends waits for the others to end too.
 
 
 def join(options: DeviceOptions, named: HostOptions) -> None:
@@ -33,12 +32,13 @@ def join(options: DeviceOptions, named: HostOptions) -> None:
     if named.coordinator_address:
         _initialize(options, named.coordinator_address, named.num_processes, named.process_id)
     elif options.use_tpu:
-        # JAX raises this where the machine's environment describes no slice, as in a notebook.
-        with contextlib.suppress(ValueError):
+        try:
             _initialize(options)
+        except (ValueError, OSError) as error:  # As in a notebook. A TPU of one host still works.
+            _log.info("No other host was joined: %s", error)
     elif len(listed) > 1:
         _initialize(options, listed.addresses[0], len(listed), listed.index)
-    elif slurm_tasks() > 1:
+    elif named.joins_slurm and slurm_tasks() > 1:
         # JAX would give a task one GPU, even if it has a node to itself.
         has_its_node = os.environ.get("SLURM_STEP_NUM_NODES") == str(slurm_tasks())
         own_gpus: list[int] | None = [] if has_its_node else None
@@ -63,7 +63,6 @@ def _initialize(options: DeviceOptions, *place: Any, **detection: Any) -> None:
             jax.distributed.initialize(
                 *place,
                 initialization_timeout=round(options.connect_timeout_secs),
-                shutdown_timeout_seconds=_SECONDS_TO_LEAVE,
                 **detection,
             )
     except RuntimeError as error:

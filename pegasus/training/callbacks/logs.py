@@ -43,8 +43,9 @@ class Logging(Callback):
         with Progress("step", context.plan.end, context.step) as self._progress:
             context.on_progress = self._progress.reach
             yield
-            if context.should_stop and self._interval.sums["steps"]:
-                self._write(context)
+            with context.device.hosts.together():
+                if context.should_stop and self._interval.sums["steps"]:
+                    self._write(context)
 
     def on_step_end(self, context: RunContext) -> None:
         self._interval.add_last_steps()

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NoReturn, Self
 
-from pegasus import environment, terminal
+from pegasus import environment, files, terminal
 from pegasus.backend.hosts import Hosts
 from pegasus.backend.ops import Tensor
-from pegasus.checkpoints.store import BASE
+from pegasus.checkpoints.store import BASE, is_soon
 from pegasus.errors import LostContact, UserError
 from pegasus.training.callbacks import Callback, RunContext
 
@@ -100,8 +100,8 @@ class Saving(Callback):
         with ThreadPoolExecutor(1, "pegasus-saver") as self._thread:
             try:
                 with context.paused():
-                    self._save_on_all_hosts(context)
                     self._check_that_hosts_share_the_run(context)
+                    self._save_on_all_hosts(context)
                 try:
                     yield
                 except Exception as error:
@@ -127,9 +127,11 @@ class Saving(Callback):
         """Does nothing if this step has been saved."""
         assert context.state
         if context.step != context.saved_step and context.device.saves:
-            self.wait()
-            if context.device.options.is_sharded:
+            if context.device.options.is_sharded:  # All hosts take part, or none.
                 context.device.hosts.check()
+                with context.device.hosts.together():
+                    self.wait()
+            self.wait()
             # A finite gradient can still make an update that is not finite.
             if context.step and not context.state.is_finite():
                 raise self._guard.diverged(context)
@@ -158,9 +160,14 @@ class Saving(Callback):
     def _check_that_hosts_share_the_run(self, context: RunContext) -> None:
         """Otherwise the first sign of separate directories would be a restart that fails."""
         if len(hosts := context.device.hosts) > 1:
+
+            def starts() -> int:  # The chief has just recorded this one.
+                return len(files.named(context.run.path / "starts", "*"))
+
+            most = hosts.largest(starts())
             hosts.require_same(
                 {
-                    "what they see in --model_dir": context.run.checkpoints.shows(context.step),
+                    "what they see in --model_dir": is_soon(lambda: starts() == most),
                     "their vocabulary": context.get_vocabulary().pieces(),
                 },
                 "Use a --model_dir and a vocab_filename that every host reaches, as on gs://.",
