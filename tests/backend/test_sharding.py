@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pegasus
+from pegasus.backend.loop import ReplicaBatches
 from pegasus.backend.options import DeviceOptions
 from pegasus.data import packing
 from pegasus.errors import UserError
@@ -64,6 +65,19 @@ def test_the_checksum_is_the_same_on_a_device_and_sees_any_changed_bit():
         changed = value.copy()
         changed.view(np.uint32).flat[at] ^= np.uint32(1 << bit)
         assert sharding.weighted_sum(changed) != whole
+
+
+def test_examples_of_different_replicas_get_different_dropout_masks():
+    """A mask goes by the segment number, which each replica counts from 1."""
+    params, layout = reference_params(), packing.FixedLayout(1, 48, 16)
+    replica = Replica(Step(build_model(params, 454), params, 4), layout, 3)
+    example = packing.Example(np.int32([5, 1]), np.int32([1]))
+    each = [packing.to_arrays([[example] * count], 1, 48, 16) for count in (2, 0, 3)]
+    data = np.array([[np.concatenate([side.ravel() for side in batch])] for batch in each])
+    shares = ReplicaBatches(data, *np.zeros((4, 3), np.int32))
+    inputs, targets = support.computed("jax", lambda shares: replica._joined(shares, 0), shares)
+    assert targets.segments[:, :4].tolist() == [[1, 2, 0, 0], [0, 0, 0, 0], [3, 4, 5, 0]]
+    assert inputs.segments[2, :7].tolist() == [3, 3, 4, 4, 5, 5, 0]
 
 
 @pytest.mark.parametrize("how", [{"sharding": "fsdp"}, {"model_shards": 2}], ids=str)
