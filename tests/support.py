@@ -420,7 +420,7 @@ def arrays(trained):
 def export_example(format_):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.DOTALL)
     return examples[
-        ["huggingface", "saved_model", "ctranslate2"].index(format_.removesuffix("_int8"))
+        ["huggingface", "saved_model", "ctranslate2", "peft"].index(format_.removesuffix("_int8"))
     ]
 
 

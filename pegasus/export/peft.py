@@ -54,6 +54,9 @@ def write(trained: TrainedModel, directory: pathlib.Path, name: str) -> None:
         _log.info("The adapter's base model is not on the hub, so the export holds that too.")
         weights = {name: bundle.read(name) for name in trained.weights}
         huggingface.write(dataclasses.replace(trained, weights=weights), directory, name)
+    # transformers would take the prefix from the base's config.json.
+    prefix = consumers.prefix(trained.params, trained.vocabulary)
+    consumers.write_json(directory / "summarize.json", {"prefix": prefix})
     config = {
         "peft_type": "LORA",
         "task_type": "SEQ_2_SEQ_LM",

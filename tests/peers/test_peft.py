@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 
+import pegasus
 from pegasus.errors import UserError
 from pegasus.params import registry
 from tests import support
@@ -35,7 +36,10 @@ def test_peft_loads_our_adapter(peer, name, tmp_path):
     is_real = name not in RANDOM
     base = name if is_real else random_model(peer, name, tmp_path)
     changes = f"train_pattern={DEV},batch_size=2,max_input_len=48,max_target_len=16,beam_size=1"
-    changes += ",lora_rank=4,eval_every_ratio=0" + ",lora_targets=q_proj ffn" * is_real
+    changes += ",lora_rank=4,eval_every_ratio=0" + (
+        ",lora_targets=q_proj ffn,input_prefix=Explain:,min_decode_len=24,max_decode_len=26"
+        * is_real
+    )
     options = {"train_init_checkpoint": f"hf:{base}", "train_warmup_steps": 0}
     params = registry.get_params("fine_tune")(changes)
     support.train(tmp_path / "run", params, 2, export_format="peft", **options)
@@ -47,6 +51,10 @@ def test_peft_loads_our_adapter(peer, name, tmp_path):
     assert difference(peer, trained, base, tmp_path) > 0.01
     assert difference(peer, trained, path, tmp_path) < 1e-4
     assert difference(peer, opened(f"hf:{path}"), path, tmp_path) < 1e-4
+    if is_real:  # The base has another prefix, and would stop at 20 ids.
+        texts = [text for text, _ in support.dev_pairs()[:3]]
+        ours = pegasus.load(tmp_path / "run").summarize(texts)
+        assert support.consumed(peer, "peft", path, texts) == ours
 
 
 @pytest.mark.parametrize(
