@@ -87,9 +87,9 @@ def test_training_goes_on_while_a_checkpoint_is_written(tmp_path, monkeypatch, e
     support.train(tmp_path / "plain", params, 2, engine=engine)
     write, log = store.write, Logging.on_step_end
 
-    def late_write(prefix, tensors):
+    def late_write(prefix, tensors, **how):
         assert not prefix.name.endswith("-2") or moved_on.wait(60)
-        write(prefix, tensors)
+        write(prefix, tensors, **how)
 
     monkeypatch.setattr(store, "write", late_write)
 
