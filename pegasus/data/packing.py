@@ -23,7 +23,7 @@ class Example(NamedTuple):
 
 Row = list[Example]
 
-CPU_SLOTS = 768  # A CPU is fastest on small micro-batches.
+CPU_SLOTS = 1024  # Larger micro-batches make a CPU no faster.
 # Fitting takes quadratic time, and more examples to choose from gain little.
 _EXAMPLES_AT_ONCE = 64
 _SAMPLE_STEPS = 32
@@ -137,8 +137,8 @@ class FittedLayout:
     """Groups by length and then packs, for one graph that takes any shape.
 
     A micro-batch is about as wide as its longest input, so short examples pay for narrow attention.
-    Row counts are powers of two and widths come from a short ladder, because oneDNN keeps 0.6 MB
-    for each shape of matrix product that it has met.
+    Row counts and widths come from a short ladder, because oneDNN keeps 0.6 MB for each
+    shape of matrix product that it has met.
     """
 
     slots: int  # On each side of a micro-batch, unless one example needs more.
@@ -169,8 +169,9 @@ class FittedLayout:
             most_rows = max(self.slots // target_width, 1)
             rows, left_over = _fill(examples, width, target_width, most_rows)
             yield from (
-                (rows[: 2**power], [*itertools.chain(*rows[2**power :]), *left_over])
-                for power in range(len(rows).bit_length())
+                (rows[:count], [*itertools.chain(*rows[count:]), *left_over])
+                for count in range(1, len(rows) + 1)
+                if count == bucket_size(count, 1)
             )
 
     def _cost(self, rows: list[Row]) -> float:

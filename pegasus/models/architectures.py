@@ -64,6 +64,8 @@ def for_device(
             f'The model "{params.model_name}" is registered for {engines[0]} alone. Pass '
             f"--engine={engines[0]}, or write it for both as docs/extending.md describes."
         )
+    if isinstance(model, EncoderDecoder) and not device.xla:
+        model = dataclasses.replace(model, without_xla=True)
     if params.attention == "plain":
         return model
     obstacle = _obstacle_to_fusing(model, params, device, training)

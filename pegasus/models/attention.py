@@ -112,6 +112,29 @@ def attend(
     return ops.reshape(mixed, [-1, queries.shape[1] * queries.shape[3]])
 
 
+def attend_absorbed(
+    queries: Tensor,
+    memory_NxD: Tensor,
+    kernels: list[Tensor],
+    bias: Tensor,
+    dropout: Dropout,
+    site: str,
+) -> Tensor:
+    """Does what `attend` does with the memory's products with the two `kernels`, split in heads."""
+    (rows, _, width, _), (_, heads, _, depth) = ops.shape(queries), queries.shape
+    size = memory_NxD.shape[1]
+    to_keys, to_values = (ops.reshape(kernel, [size, heads, depth]) for kernel in kernels)
+    # The heads now share their keys and values, so they become one head with all the queries.
+    memory = ops.reshape(memory_NxD, [rows, 1, -1, size])
+    wide = ops.reshape(ops.einsum("rhqd,ihd->rhqi", queries, to_keys), [rows, 1, -1, size])
+    scores = ops.cast(ops.matmul(wide, memory, transpose_b=True), "float32")
+    mask = dropout.attention_mask(ops.shape(bias)[2:], site)
+    mask = None if mask is None else ops.tile(mask, [heads, 1])
+    mixed = _mix(scores + ops.tile(bias, [1, 1, heads, 1]), memory, mask)
+    mixed = ops.einsum("rhqi,ihd->rqhd", ops.reshape(mixed, [rows, heads, width, size]), to_values)
+    return ops.reshape(mixed, [-1, heads * depth])
+
+
 def _plain(
     queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, dropout: Dropout, site: str
 ) -> Tensor:

@@ -38,10 +38,16 @@ class Dropout:
 
     def for_block(self, number: Tensor) -> "Dropout":
         """Returns dropout with other masks, for one of the blocks that attention works in."""
+        return self._salted((number + 1) * 2**16)
+
+    def for_layer(self, layer: str) -> "Dropout":
+        """Returns dropout with other masks, for one of several layers that name their sites alike."""
+        return self._salted(_hash(f"{layer}/"))
+
+    def _salted(self, salt: Tensor | int) -> "Dropout":
         if self.key is None:
             return self
-        salt = ops.stack([(number + 1) * 2**16, 0])
-        return dataclasses.replace(self, key=ops.bitwise_xor(self.key, salt))
+        return dataclasses.replace(self, key=ops.bitwise_xor(self.key, ops.stack([salt, 0])))
 
     def _mask(self, shape: Sequence[Tensor | int], site: str, rate: float) -> Tensor:
         site_key = ops.bitwise_xor(self.key, ops.asarray([_hash(site), 0]))

@@ -55,12 +55,32 @@ class Sublayers:
         return layers.layer_norm(x_NxD, gamma, beta, self.epsilon)
 
     def input(self, x_NxD: Tensor, scope: str) -> Tensor:
-        return x_NxD if self.post_norm else self.norm(x_NxD, scope)
+        return ops.cast(x_NxD if self.post_norm else self.norm(x_NxD, scope), self.dtype)
 
     def attention(self, x_NxD: Tensor, memory: Tensor | None, mask: Mask, scope: str) -> Tensor:
         input_NxD = self.input(x_NxD, scope)
-        source = input_NxD if memory is None else memory
+        source = input_NxD if memory is None else ops.cast(memory, self.dtype)
         return self.attend(x_NxD, input_NxD, self.keys_and_values(source, scope), mask, scope)
+
+    def absorbed_attention(self, x_NxD: Tensor, memory: Tensor, mask: Mask, scope: str) -> Tensor:
+        """Gives what `attention` does, without projecting the memory to keys and values.
+
+        By associativity those two kernels can go to the queries and the output instead. That is
+        less work while a row has fewer queries than a head has features.
+        """
+        kernels = [f"{scope}/{name}_proj{KERNEL}" for name in "kv"]
+        parts = [n for n in self.weights if n.startswith((f"{scope}/k_proj/", f"{scope}/v_proj/"))]
+        if len(parts) > len(kernels) or isinstance(mask, list):  # A bias, LoRA, or blocks.
+            return self.attention(x_NxD, memory, mask, scope)
+        mixed_NxD = attention.attend_absorbed(
+            self._queries(self.input(x_NxD, scope), scope),
+            ops.cast(memory, self.dtype),
+            [ops.cast(self.weights[kernel], self.dtype) for kernel in kernels],
+            mask,
+            self.dropout,
+            f"{scope}/weights",
+        )
+        return self._added(x_NxD, self._dense(mixed_NxD, f"{scope}/output_proj"), scope)
 
     def keys_and_values(self, source_NxD: Tensor, scope: str) -> list[Tensor]:
         return [self._heads(self._dense(source_NxD, f"{scope}/{name}_proj")) for name in "kv"]
@@ -73,13 +93,8 @@ class Sublayers:
         mask: Mask,
         scope: str,
     ) -> Tensor:
-        queries_NxD = self._dense(input_NxD, f"{scope}/q_proj")
-        if self.query_scale != 1:
-            queries_NxD *= self.query_scale
-        keys, values = keys_and_values
-        mixed_NxD = attention.attend(
-            self._heads(queries_NxD), keys, values, mask, self.dropout, f"{scope}/weights"
-        )
+        queries, (keys, values) = self._queries(input_NxD, scope), keys_and_values
+        mixed_NxD = attention.attend(queries, keys, values, mask, self.dropout, f"{scope}/weights")
         return self._added(x_NxD, self._dense(mixed_NxD, f"{scope}/output_proj"), scope)
 
     def feed_forward(self, stream_NxD: Tensor, scope: str) -> Tensor:
@@ -93,6 +108,10 @@ class Sublayers:
         else:
             inner_NxF = self.drop(activate(inner_NxF), site)
         return self._added(stream_NxD, self._dense(inner_NxF, f"{scope}/dense_1"), scope)
+
+    def _queries(self, input_NxD: Tensor, scope: str) -> Tensor:
+        queries_NxD = self._dense(input_NxD, f"{scope}/q_proj")
+        return self._heads(queries_NxD * self.query_scale if self.query_scale != 1 else queries_NxD)
 
     def _added(self, x_NxD: Tensor, output_NxD: Tensor, scope: str) -> Tensor:
         x_NxD += ops.cast(self.drop(output_NxD, scope), "float32")
@@ -115,6 +134,7 @@ class Sublayers:
 
 EMBEDDING = "embeddings/weights"
 STACKS = ("encoder", "decoder")
+LAYER = "layer"  # What a layer calls itself. See `EncoderDecoder._as_layer`.
 _ATTENTIONS = {"encoder": ["self_attention"], "decoder": ["self_attention", "memory_attention"]}
 _OF_THE_MEMORY = ("memory_attention/k_proj/kernel", "memory_attention/v_proj/kernel")
 # Up to this length all of a row's scores are kept for the gradient, which is faster.
@@ -150,7 +170,10 @@ class EncoderDecoder(abc.ABC):
     queries_at_once: int = 0  # Above 0, plain attention works in blocks of this many.
     dtype: DType = "float32"
     remat: bool = False
-    attention_kernel: AttentionKernel | None = None  # See `architectures.for_device`.
+    has_short_targets: bool = False  # Short enough for `Sublayers.absorbed_attention` to pay.
+    # `architectures.for_device` sets these two.
+    attention_kernel: AttentionKernel | None = None
+    without_xla: bool = False
 
     @classmethod
     def from_params(cls, params: Params, num_ids: int) -> Self:
@@ -158,7 +181,9 @@ class EncoderDecoder(abc.ABC):
         values = {name: getattr(params, name) for name in names if reads(cls.built_in_name, name)}
         if max(params.max_input_len, params.max_target_len) > _LONGEST_WHOLE:
             values["queries_at_once"] = _QUERIES_AT_ONCE
-        return cls(num_ids, **values)
+        # A row holds several targets, so the longest gets half of what would break even.
+        head_width = params.head_size or params.hidden_size // params.num_heads
+        return cls(num_ids, **values, has_short_targets=2 * params.max_target_len <= head_width)
 
     def for_training(self, dtype: DType, remat: bool) -> Self:
         return dataclasses.replace(self, dtype=dtype, remat=remat)
@@ -176,12 +201,13 @@ class EncoderDecoder(abc.ABC):
             self._embed(weights, "encoder", inputs.ids, inputs.positions), "encoder"
         )
 
-        def one_layer(sublayers: Sublayers, layer: str, x_NxD: Tensor, *bias: Tensor) -> Tensor:
-            x_NxD = sublayers.attention(x_NxD, None, mask(*bias), f"{layer}/self_attention")
-            return sublayers.feed_forward(x_NxD, f"{layer}/ffn")
+        def one_layer(sublayers: Sublayers, x_NxD: Tensor, *bias: Tensor) -> Tensor:
+            x_NxD = sublayers.attention(x_NxD, None, mask(*bias), f"{LAYER}/self_attention")
+            return sublayers.feed_forward(x_NxD, f"{LAYER}/ffn")
 
-        for layer in self._layers("encoder"):
-            x_NxD = self._apply(one_layer, sublayers, layer, x_NxD, *bias)
+        layer = self._as_layer(one_layer, sublayers)
+        for name in self._layers("encoder"):
+            x_NxD = layer(name, x_NxD, *bias)
         return self._finish(sublayers, "encoder", x_NxD)
 
     def decode(
@@ -191,22 +217,24 @@ class EncoderDecoder(abc.ABC):
         by_offset = self._relative_bias(weights, "decoder", targets)
         mask, bias = self._mask(targets, causal=True, by_offset=by_offset)
         across, across_bias = self._mask(targets, inputs)
-        memory_mask = across(*across_bias)
         # Each example begins with the start id, not with its neighbour's last one.
         shifted = ops.pad(targets.ids[:, :-1], [[0, 0], [1, 0]])
         previous_ids = ops.where(targets.positions > 0, shifted, self.start_id)
         x_NxD = self._embed(weights, "decoder", previous_ids, targets.positions)
         x_NxD = sublayers.drop(x_NxD, "decoder")
 
-        def one_layer(
-            sublayers: Sublayers, layer: str, x_NxD: Tensor, memory: Tensor, *bias: Tensor
-        ) -> Tensor:
-            x_NxD = sublayers.attention(x_NxD, None, mask(*bias), f"{layer}/self_attention")
-            x_NxD = sublayers.attention(x_NxD, memory, memory_mask, f"{layer}/memory_attention")
-            return sublayers.feed_forward(x_NxD, f"{layer}/ffn")
+        absorbs = self.without_xla and self.has_short_targets
 
-        for layer in self._layers("decoder"):
-            x_NxD = self._apply(one_layer, sublayers, layer, x_NxD, memory, *bias)
+        def one_layer(sublayers: Sublayers, x_NxD: Tensor, memory: Tensor, *both: Tensor) -> Tensor:
+            own, of_memory = mask(*both[: len(bias)]), across(*both[len(bias) :])
+            x_NxD = sublayers.attention(x_NxD, None, own, f"{LAYER}/self_attention")
+            attend = sublayers.absorbed_attention if absorbs else sublayers.attention
+            x_NxD = attend(x_NxD, memory, of_memory, f"{LAYER}/memory_attention")
+            return sublayers.feed_forward(x_NxD, f"{LAYER}/ffn")
+
+        layer = self._as_layer(one_layer, sublayers)
+        for name in self._layers("decoder"):
+            x_NxD = layer(name, x_NxD, memory, *bias, *across_bias)
         return self._finish(sublayers, "decoder", x_NxD)
 
     def project_memory(self, weights: Weights, memory: Tensor, inputs: Rows) -> list[Tensor]:
@@ -293,7 +321,7 @@ class EncoderDecoder(abc.ABC):
     ) -> tuple[Callable[..., Mask], tuple[Tensor, ...]]:
         """Returns a function that gives the mask, and its arguments. No `keys` is self-attention.
 
-        The arguments are apart because `_apply` must be passed whatever needs a gradient.
+        The arguments are apart because a layer must be passed whatever needs a gradient.
         """
         kernel, across, keys = self.attention_kernel, keys is not None, keys or queries
         if kernel and (kernel.attends_across or not across):
@@ -334,14 +362,34 @@ class EncoderDecoder(abc.ABC):
         form = self.num_heads, self._query_scale, self.activation, self.layer_norm_epsilon
         return Sublayers(weights, segments, dropout, *form, self.dtype, self.post_norm)
 
-    def _apply(
-        self, one_layer: Callable[..., Tensor], sublayers: Sublayers, layer: str, *inputs: Tensor
-    ) -> Tensor:
-        if not self.remat:
-            return one_layer(sublayers, layer, *inputs)
+    def _as_layer(
+        self, one_layer: Callable[..., Tensor], sublayers: Sublayers
+    ) -> Callable[..., Tensor]:
+        """Returns a function of a layer's name and inputs, which gives `one_layer` its weights.
 
-        def with_weights(weights: Weights, *inputs: Tensor) -> Tensor:
-            return one_layer(dataclasses.replace(sublayers, weights=weights), layer, *inputs)
+        It names them all as `LAYER`'s, so that one trace can serve every layer of a stack.
+        """
 
-        own = {name: w for name, w in sublayers.weights.items() if name.startswith(f"{layer}/")}
-        return ops.recomputed(with_weights, own, *inputs)
+        def run(weights: Weights, key: list[Tensor], *inputs: Tensor) -> Tensor:
+            dropout = dataclasses.replace(sublayers.dropout, key=key[0] if key else None)
+            own = dataclasses.replace(sublayers, dropout=dropout)
+
+            def with_weights(weights: Weights, *inputs: Tensor) -> Tensor:
+                return one_layer(dataclasses.replace(own, weights=weights), *inputs)
+
+            if self.remat:
+                return ops.recomputed(with_weights, weights, *inputs)
+            return with_weights(weights, *inputs)
+
+        traced = ops.subroutine(run) if self.without_xla and not self.remat else run
+
+        def layer(name: str, *inputs: Tensor) -> Tensor:
+            weights = {
+                LAYER + full.removeprefix(name): weight
+                for full, weight in sublayers.weights.items()
+                if full.startswith(f"{name}/")
+            }
+            key = sublayers.dropout.for_layer(name).key
+            return traced(weights, [] if key is None else [key], *inputs)
+
+        return layer

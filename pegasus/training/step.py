@@ -162,23 +162,33 @@ class Step:
         If the loss or the norm is not finite, the norm is NaN and the weights stay as they were.
         """
         share = 1 / (ops.cast(target_tokens, "float32") * state.get(optim.LOSS_SCALE, 1.0))
-        gradients = {name: summed * share for name, summed in summed_gradients.items()}
-        norm = ops.global_norm(gradients.values())
+        norm = ops.global_norm(summed_gradients.values()) * share
         finite = ops.isfinite(norm + summed_loss)
         if most := self.params.max_gradient_norm:
-            gradients = {
-                name: g * (most / ops.maximum(norm, most)) for name, g in gradients.items()
-            }
-        moved = self._optimizer.update(state, gradients, step, learning_rate)
-        if decay := self.params.weight_decay:
-            for name in (name for name in gradients if state[name].ndim > 1):
-                moved[name] -= learning_rate * decay * state[name]
-        if decay := self.params.weight_averaging_decay:
-            moved |= optim.update_averages({**state, **moved}, gradients, step, decay)
-        new_state = {name: ops.where(finite, value, state[name]) for name, value in moved.items()}
+            share *= most / ops.maximum(norm, most)
+
+        @ops.subroutine
+        def moved(values: list[Tensor], summed: Tensor) -> list[Tensor]:
+            own = dict(zip(self._state_of("weight", summed.shape), values, strict=True))
+            new = self._optimizer.update(own, {"weight": summed * share}, step, learning_rate)
+            if (decay := self.params.weight_decay) and summed.ndim > 1:
+                new["weight"] -= learning_rate * decay * own["weight"]
+            if decay := self.params.weight_averaging_decay:
+                new |= optim.update_averages(own | new, ["weight"], step, decay)
+            return [ops.where(finite, new[name], old) for name, old in own.items()]
+
+        new_state: dict[str, Tensor] = {}
+        for weight, summed in summed_gradients.items():
+            names = self._state_of(weight, summed.shape)
+            new_state |= zip(names, moved([state[name] for name in names], summed), strict=True)
         if self.params.use_float16:
             new_state |= optim.update_loss_scale(state, finite)
         return new_state, ops.where(finite, norm, float("nan"))
+
+    def _state_of(self, weight: str, shape: tuple[int, ...]) -> list[str]:
+        """Names all that a weight's update changes."""
+        average = [weight + AVERAGE] if self.params.weight_averaging_decay else []
+        return [weight, *self._optimizer.slot_shapes({weight: shape}), *average]
 
 
 class Replica:

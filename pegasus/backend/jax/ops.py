@@ -133,6 +133,10 @@ def after(earlier: Any, x: jax.Array) -> jax.Array:
     return jax.lax.optimization_barrier((earlier, x))[1]
 
 
+def subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
+    return jax.jit(function)
+
+
 def value_and_gradient(function: Callable[[Any], jax.Array], inputs: Any) -> tuple[jax.Array, Any]:
     value, gradient = jax.value_and_grad(function)(inputs)
     return value, gradient

@@ -84,7 +84,7 @@ def start_xla() -> bool:
 
 @contextlib.contextmanager
 def without_grappler() -> Iterator[None]:
-    """Turns TensorFlow's graph optimizer off for the calls that this thread makes.
+    """Turns TensorFlow's graph optimizer off for the calls that this thread makes or traces.
 
     Its memory pass sums gradients in temporary variables whose names collide between the iterations
     of nested loops (AlreadyExistsError). Its other passes only slow the start.

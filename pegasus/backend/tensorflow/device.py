@@ -76,7 +76,8 @@ class TensorFlowDevice(Device):
         if self.options.is_remote:  # A worker refuses to be handed a compiled function directly.
             compiled = traced
             traced = tf.function(lambda *arguments: compiled(*arguments), autograph=False)
-        return traced.get_concrete_function(*tensor_specs(specs))
+        with without_grappler():
+            return traced.get_concrete_function(*tensor_specs(specs))
 
     def variables(
         self,

@@ -86,7 +86,8 @@ class TensorFlowLoop:
                 return function
             # A concrete function cannot be traced again, whatever it is fed.
             general = tf.function(function, jit_compile=jit or None, autograph=False)
-            return general.get_concrete_function(*tensor_specs(specs))
+            with without_grappler():
+                return general.get_concrete_function(*tensor_specs(specs))
 
         # The two heavy parts are traced once for all replicas.
         state, jit = step.state_spec, variables.jit

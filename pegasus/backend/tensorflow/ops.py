@@ -174,6 +174,35 @@ def after(earlier: Any, x: tf.Tensor) -> tf.Tensor:
         return tf.identity(x)
 
 
+def subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a function that is traced once for all its calls with arguments of the same shapes.
+
+    The smaller graph starts sooner. Whatever needs a gradient must be among the arguments.
+    """
+    if tf.executing_eagerly():
+        return function
+    from tensorflow.python.eager import record  # noqa: TID251
+
+    traced: dict[str, Callable[..., Any]] = {}
+
+    def call(*arguments: Any) -> Any:
+        specs = tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), arguments)
+        # Otherwise a call would also compute the gradients of masks and of frozen weights.
+        varies = tf.nest.map_structure(lambda x: record.should_record_backprop([x]), arguments)
+
+        def body(*inputs: Any) -> Any:
+            fixed = tf.nest.map_structure(lambda x, v: x if v else tf.stop_gradient(x), inputs, varies)
+            return function(*fixed)
+
+        if (key := repr((specs, varies))) not in traced:
+            # Inlining would make the graph as large as it was.
+            general = tf.function(body, autograph=False, experimental_attributes={"_noinline": True})
+            traced[key] = general.get_concrete_function(*specs)
+        return traced[key](*arguments)
+
+    return call
+
+
 def value_and_gradient(function: Callable[[Any], tf.Tensor], inputs: Any) -> tuple[tf.Tensor, Any]:
     """Differentiates by `inputs`, which is any nest of tensors. The gradient is nested alike."""
     with tf.GradientTape() as tape:

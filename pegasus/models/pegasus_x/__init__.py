@@ -16,7 +16,7 @@ from pegasus.backend.ops import Tensor
 from pegasus.models import attention, layers
 from pegasus.models.attention import Block, Blocks
 from pegasus.models.dropout import Dropout
-from pegasus.models.encoder_decoder import EMBEDDING, Derived, Sublayers
+from pegasus.models.encoder_decoder import EMBEDDING, LAYER, Derived, Sublayers
 from pegasus.models.interface import Axis, Cache, Rows, Weights, WeightSpec
 from pegasus.models.pegasus import Transformer
 from pegasus.params.schema import Params
@@ -70,19 +70,17 @@ class PegasusX(Transformer):
         shifts = [0, self.block_size // 2] if self.stagger_blocks else [0]
         masks = [[self._local_blocks(inputs, shift), of_globals] for shift in shifts]
 
-        def one_layer(
-            mask: list[Blocks], sublayers: Sublayers, layer: str, x_NxD: Tensor
-        ) -> Tensor:
-            scope = f"{layer}/self_attention"
+        def one_layer(mask: list[Blocks], sublayers: Sublayers, x_NxD: Tensor) -> Tensor:
+            scope = f"{LAYER}/self_attention"
             norms = (sublayers.norm(x_NxD, name) for name in (f"{scope}/global", scope))
             input_NxD = ops.where(is_global_Nx1, *norms)
             keys_and_values = sublayers.keys_and_values(input_NxD, scope)
             x_NxD = sublayers.attend(x_NxD, input_NxD, keys_and_values, mask, scope)
-            return sublayers.feed_forward(x_NxD, f"{layer}/ffn")
+            return sublayers.feed_forward(x_NxD, f"{LAYER}/ffn")
 
-        for number, layer in enumerate(self._layers("encoder")):
-            with_mask = functools.partial(one_layer, masks[number % len(masks)])
-            x_NxD = self._apply(with_mask, sublayers, layer, x_NxD)
+        kinds = [self._as_layer(functools.partial(one_layer, mask), sublayers) for mask in masks]
+        for number, name in enumerate(self._layers("encoder")):
+            x_NxD = kinds[number % len(kinds)](name, x_NxD)
         return self._finish(sublayers, "encoder", x_NxD)
 
     def decode(
