@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import os
 import pathlib
+import re
 import signal
 from typing import Any
 
@@ -12,6 +13,9 @@ from pegasus.errors import UserError
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # Batch systems send these before a job's time is up. Unless they are handled, they end it too.
 WARNING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+
+_CPU_INFO = pathlib.Path("/proc/cpuinfo")
+_WITHOUT_BFLOAT16 = re.compile(r"SSE41|AVX|AVX2\w*|AVX512_CORE(_VNNI)?", re.IGNORECASE)
 
 _uses_libtpu = False
 
@@ -45,6 +49,13 @@ def usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+def onednn_has_bfloat16() -> bool:
+    """Tells whether the CPU has bfloat16 instructions, and oneDNN has not been kept from them."""
+    if _WITHOUT_BFLOAT16.fullmatch(os.environ.get("ONEDNN_MAX_CPU_ISA", "")):
+        return False
+    return _CPU_INFO.exists() and "avx512_bf16" in _CPU_INFO.read_text().split()
 
 
 def cache_directory() -> pathlib.Path:

@@ -13,6 +13,8 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 if usable_cores() <= 2:  # As those choose for themselves.
     os.environ["TF_NUM_INTRAOP_THREADS"] = "1"
 os.environ["JAX_PLATFORMS"] = "cpu"
+# So that precision=auto is float32 on every machine.
+os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX512_CORE_VNNI"
 # The tests share compiled programs with each other, and not with the user.
 _PROGRAMS = tempfile.TemporaryDirectory()
 os.environ["JAX_COMPILATION_CACHE_DIR"] = _PROGRAMS.name

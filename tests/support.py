@@ -227,7 +227,7 @@ def computed(engine, function, *arguments):
 
 def decode(model, weights, inputs, batch_size, xla=None, most_steps=1000, engine="auto", **values):
     from pegasus.backend.device import DevicePool
-    from pegasus.inference.predictor import decode_all, make_decoder
+    from pegasus.inference.decoders import decode_all, make_decoder
     from pegasus.inference.search import Search
 
     params, device = (

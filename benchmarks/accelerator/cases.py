@@ -46,7 +46,7 @@ _TINY: Values = {
     "max_target_len": 8,
     "batch_size": 4,
 }
-_COMMON: Values = {"use_bfloat16": True, "dropout": 0.1, "beam_size": 4}
+_COMMON: Values = {"precision": "bfloat16", "dropout": 0.1, "beam_size": 4}
 _AESLC: Values = {"max_input_len": 512, "max_target_len": 32}
 _LONG: Values = {"max_input_len": 1024, "max_target_len": 128, "batch_size": 16}
 
@@ -86,7 +86,7 @@ ROWS = {
     "train_t5_aeslc": _training(_T5_BASE, "aeslc", _TRAINING),
     "decode_pegasus_aeslc": _decoding(_PEGASUS_LARGE, "aeslc", _DECODING),
     "decode_pegasus_aeslc_float32": _decoding(
-        _PEGASUS_LARGE | {"use_bfloat16": False}, "aeslc", _DECODING
+        _PEGASUS_LARGE | {"precision": "float32"}, "aeslc", _DECODING
     ),
     "decode_t5_aeslc": _decoding(_T5_BASE, "aeslc", _DECODING),
     "train_t5_1024": _training(_T5_BASE, "full"),
@@ -145,6 +145,7 @@ def _job(row: Row, args: argparse.Namespace) -> Job:
         overrides.apply(params, changes)
     # Random weights would end anywhere, so every output is forced to the full length.
     params.min_decode_len = params.max_decode_len
+    params.precision = params.on_device(has_bfloat16=True).compute_type  # The peer reads this.
     params.validate()
     batches = min(row.batches, 2) if args.tiny else row.batches
     return Job(row.task, row.lengths, batches, args.device, args.tiny, params.values())

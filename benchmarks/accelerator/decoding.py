@@ -13,11 +13,11 @@ from benchmarks.accelerator import examples, ours
 from benchmarks.accelerator.job import Figures, Job, serve
 from pegasus.backend import ops
 from pegasus.backend.device import DevicePool
-from pegasus.backend.jax import jax, jnp
+from pegasus.backend.jax import jax
 from pegasus.backend.jax.device import JaxDevice
-from pegasus.inference.predictor import decode_all, make_decoder
+from pegasus.inference.decoders import decode_all, make_decoder
 from pegasus.inference.search import Search
-from pegasus.models.architectures import build_model, for_device
+from pegasus.models.architectures import build_model, decoding_signature, for_device
 from pegasus.models.interface import Weights
 from pegasus.params.schema import Params
 
@@ -48,14 +48,11 @@ def measure(job: Job, wait_for_turn: Callable[[], None]) -> Figures:
     device = _CompilingAhead(
         **{f.name: getattr(opened, f.name) for f in dataclasses.fields(opened)}
     )
-    dtype = jnp.dtype(params.compute_type)
     model = for_device(build_model(params, params.vocab_rows), params, device)
-    model = model.for_training(dtype, False)
+    kept_as = decoding_signature(model, params.decoding_type)
     rng, weights = np.random.default_rng(params.seed), {}
     for name, spec in model.weight_specs().items():
-        # The matrices are kept in the type of the products, as the peer's are.
-        kept_as = dtype if len(spec.shape) > 1 else np.float32
-        weights[name] = np.asarray(spec.initializer(rng, spec.shape), kept_as)
+        weights[name] = np.asarray(spec.initializer(rng, spec.shape), kept_as[name].dtype)
 
     search = Search.from_params(model, params)
     decode, size = make_decoder(search, device, params), params.examples_at_once

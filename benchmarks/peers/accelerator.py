@@ -64,8 +64,8 @@ def _train(job: Job, model: Any, data: list[Example], wait_for_turn: Callable[[]
         job.batches,
         functools.partial(pad_to_longest, multiple=8),  # As the tensor cores need.
         optim=_OPTIMIZERS[values["optimizer_name"]],
-        bf16=values["use_bfloat16"],
-        fp16=values["use_float16"],
+        bf16=values["precision"] == "bfloat16",
+        fp16=values["precision"] == "float16",
         train_sampling_strategy="group_by_length",
         logging_nan_inf_filter=False,  # It would wait for the GPU in every step.
         use_cpu=job.device == "cpu",
@@ -74,8 +74,7 @@ def _train(job: Job, model: Any, data: list[Example], wait_for_turn: Callable[[]
 
 def _decode(job: Job, model: Any, data: list[Example], wait_for_turn: Callable[[], None]) -> float:
     values = job.values
-    if values["use_bfloat16"] or values["use_float16"]:
-        model.to(torch.bfloat16 if values["use_bfloat16"] else torch.float16)
+    model.to(getattr(torch, values["precision"]))
     wait_for_turn()
     if job.device == "gpu":
         model.to("cuda")

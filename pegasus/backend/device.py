@@ -28,6 +28,7 @@ from pegasus.params.schema import Params
 
 # A CPU is fastest on two micro-batches at a time: each fills the other's serial stretches.
 CPU_TASKS_AT_ONCE = 2
+AMPERE = 8  # The compute capability of the first GPUs with bfloat16.
 
 
 class AttentionKernel(Protocol):
@@ -77,6 +78,11 @@ class Device(abc.ABC):
         """The engine's name and version."""
 
     @property
+    @abc.abstractmethod
+    def has_bfloat16(self) -> bool:
+        """Whether the engine multiplies bfloat16 with instructions that are made for it."""
+
+    @property
     def kernels(self) -> str:
         return "XLA"
 
@@ -108,7 +114,7 @@ class Device(abc.ABC):
         """Returns the peak of all the replicas together, or None for an unknown device."""
         is_own_tpu = self.kind == "TPU" and not self.options.is_remote
         name = f"TPU {tpu_chips.generation()}" if is_own_tpu else self.descriptions[0]
-        peak = peak_flops(name, params.compute_type)
+        peak = peak_flops(name, params.on_device(self.has_bfloat16).compute_type)
         return peak and peak * self.replicas * self.options.model_shards
 
     def slots(self, params: Params) -> int:
@@ -129,7 +135,9 @@ class Device(abc.ABC):
         steps = packing.sample_steps(sample, -(-self.options.global_batch_size(params) // hosts))
         lengths = params.input_width, params.max_target_len
         most_rows = max(self.slots(params) // params.input_width, 1)
-        return packing.FixedLayout.for_steps(steps, lengths, most_rows, replicas)
+        return packing.FixedLayout.for_steps(
+            steps, lengths, most_rows, replicas, params.hidden_size
+        )
 
     @contextlib.contextmanager
     def failures_explained(self, memory_fix: str) -> Iterator[None]:

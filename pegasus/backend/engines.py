@@ -76,8 +76,8 @@ def open_device(options: DeviceOptions, join: HostOptions | None = None) -> Devi
 
 
 def check_tpu_params(params: Params) -> None:
-    if params.use_float16:
-        raise UserError("A TPU has no float16. Set use_bfloat16=true instead of use_float16.")
+    if "float16" in (params.compute_type, params.for_evaluation().decoding_type):
+        raise UserError("A TPU has no float16. Set precision=bfloat16 in its place.")
 
 
 def _tf_config(options: DeviceOptions, join: HostOptions | None) -> Hosts:

@@ -156,7 +156,9 @@ def define_model_flags(model_dir: str) -> None:
 
 
 def define_checkpoint_flags() -> None:
-    define_model_flags("A run's directory, a checkpoint's prefix, or hf:NAME_OR_DIRECTORY.")
+    define_model_flags(
+        "A run's directory, a checkpoint's prefix, hf:NAME_OR_DIRECTORY, or a CTranslate2 export."
+    )
     flags.DEFINE_bool("best", False, "Take the run's best checkpoint instead of its newest.")
 
 

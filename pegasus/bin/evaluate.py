@@ -19,7 +19,6 @@ from pegasus import files
 from pegasus.backend.engines import open_device
 from pegasus.backend.options import DeviceOptions
 from pegasus.bin import _flags, _program, _streams
-from pegasus.checkpoints.hub import is_hub_model
 from pegasus.data import writing
 from pegasus.errors import UserError
 from pegasus.evaluation import sets
@@ -52,10 +51,14 @@ def main(_: list[str]) -> None:
     from pegasus.evaluation.jobs import EvaluationJob
     from pegasus.evaluation.outputs import ScoreFiles, format_table
 
+    if FLAGS.eval_tag and not (selector.is_of_a_run or FLAGS.eval_dir):
+        raise UserError("--eval_tag names the files of --eval_dir. Add that, or remove the tag.")
+    if FLAGS.wait and not selector.is_of_a_run:
+        raise UserError(f"--wait is for a run, and {FLAGS.model_dir} is none. Remove it.")
     if FLAGS.wait:
         selector.wait()
     place, score_files = selector.find(), None
-    if FLAGS.eval_dir or not is_hub_model(FLAGS.model_dir):
+    if FLAGS.eval_dir or selector.is_of_a_run:
         score_files = ScoreFiles(selector.output_directory(run_of(place).path))
         score_files.check_writable()
     params = selector.params_at(place)
@@ -65,7 +68,7 @@ def main(_: list[str]) -> None:
     named = sets.parse(entries).items()
     _flags.check_fields((own or getattr(params, f"{name}_pattern") for name, own in named), params)
     device = open_device(options)
-    if not is_hub_model(FLAGS.model_dir):  # A trainer may have saved while the engine started.
+    if selector.is_of_a_run:  # A trainer may have saved while the engine started.
         place = selector.find()
     # The weights are read first, since a trainer may delete them while the sets are opened.
     trained = selector.open(place, device)
@@ -92,10 +95,6 @@ def _entries() -> list[str]:
         raise UserError("--text_metrics_pattern is for --best to choose by. Add --best.")
     if re.search(r"[/\0]", FLAGS.eval_tag):
         raise UserError("--eval_tag goes into file names. Remove its slash.")
-    if FLAGS.eval_tag and is_hub_model(FLAGS.model_dir) and not FLAGS.eval_dir:
-        raise UserError("--eval_tag names the files of --eval_dir. Add that, or remove the tag.")
-    if FLAGS.wait and is_hub_model(FLAGS.model_dir):
-        raise UserError(f"--wait is for a run, and {FLAGS.model_dir} is none. Remove it.")
     entries: list[str] = FLAGS.eval_sets or ["test" if FLAGS.evaluate_test else "dev"]
     sets.parse(entries)
     return entries

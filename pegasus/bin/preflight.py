@@ -70,6 +70,7 @@ def main(_: list[str]) -> None:
     params, vocabulary = _flags.params_at_start()
     if FLAGS.step == "decoding":
         params = params.for_evaluation()
+    params = params.on_device(has_bfloat16=True)  # Every TPU has it, and GPUs since 2020.
     params.validate()
     if FLAGS.tpu_type:
         check_tpu_params(params)

@@ -21,7 +21,6 @@ from pegasus import charsets, files, terminal
 from pegasus.backend.engines import open_device
 from pegasus.backend.options import DeviceOptions
 from pegasus.bin import _flags, _program, _streams
-from pegasus.checkpoints.hub import is_hub_model
 from pegasus.data import sources, writing
 from pegasus.data.formats import Document, TextPair
 from pegasus.data.sources.blocks import Source
@@ -66,7 +65,7 @@ def main(_: list[str]) -> None:
     check_candidates(FLAGS.candidates, params)
     _flags.check_fields([FLAGS.input], params, labelled=False, kept=kept)
     device = open_device(options)
-    if not is_hub_model(FLAGS.model_dir):  # A trainer may have saved while the engine started.
+    if selector.is_of_a_run:  # A trainer may have saved while the engine started.
         place = selector.find()
     # The weights are read first, since a trainer may delete them while we wait for input.
     trained = selector.open(place, device)

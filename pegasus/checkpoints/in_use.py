@@ -44,7 +44,7 @@ def of_model(location: str, directory: str = "") -> list[files.Path]:
     if not location:
         return []
     (path,) = at([location.removeprefix(PREFIX)], directory)
-    if is_hub_model(location):
+    if is_hub_model(location) or (path / "export.json").exists():
         return files.named(path, "*")
     if path.is_dir():
         return of_run(RunDirectory(path))

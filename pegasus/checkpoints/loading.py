@@ -9,13 +9,14 @@ import itertools
 import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
 from pegasus import files
 from pegasus.backend.device import Device
 from pegasus.checkpoints import store
+from pegasus.checkpoints.ctranslate2 import CTranslate2Export
 from pegasus.checkpoints.hub import is_hub_model
 from pegasus.checkpoints.hub.model import HubModel
 from pegasus.checkpoints.run_directory import RunDirectory
@@ -31,6 +32,8 @@ from pegasus.params.schema import ARCHITECTURE, DEPTHS, INPUT_FORM, Params
 from pegasus.text.vocabulary import Vocabulary, load_vocabulary, parse_vocabulary
 
 _log = logging.getLogger(__name__)
+
+Place: TypeAlias = files.Path | HubModel | CTranslate2Export  # The path is a bundle's prefix.
 
 _LAYER = re.compile(r"(encoder|decoder)/layer_(\d+)/")
 _NOT_A_WEIGHT = re.compile(
@@ -316,15 +319,15 @@ class TrainedModel:
     params: Params
     vocabulary: Vocabulary
     model: Model
-    weights: Weights
+    weights: Weights  # Empty for a CTranslate2 export, which that library reads.
     averaged: bool
-    place: files.Path | HubModel  # A bundle's prefix.
+    place: Place
     step: int
 
     @classmethod
     def open(
         cls,
-        place: files.Path | HubModel,
+        place: Place,
         params: Params,
         averaged: bool | None = None,
         device: Device | None = None,
@@ -335,9 +338,13 @@ class TrainedModel:
         Takes the averaged weights if there are any, unless `averaged` says which. They go to the
         `device`, and without one they are NumPy's arrays.
         """
+        if isinstance(place, CTranslate2Export):
+            params, own = place.open(params, averaged)
+            model = build_model(params, own.num_ids)
+            return cls(params, own, model, {}, place.averaged, place, place.step)
         bundle = place if isinstance(place, HubModel) else Bundle(place)
         initial, run = InitialCheckpoint(bundle), run_of(place)
-        params = initial.adopt_architecture(params)
+        params = saved.with_own_precision(initial.adopt_architecture(params), initial.saved_params)
         params.validate()
         vocabulary = find_vocabulary(params, initial, run)
         assert vocabulary  # There is always one, or an error, where there is a checkpoint.
@@ -370,6 +377,11 @@ class TrainedModel:
         model = build_model(params, self.vocabulary.num_ids)
         return dataclasses.replace(self, params=params, model=model)
 
+    def checksum(self) -> int:
+        if isinstance(self.place, CTranslate2Export):
+            return self.place.checksum()
+        return int(store.checksum(self.weights.values()))
+
     @property
     def run(self) -> RunDirectory:
         return run_of(self.place)
@@ -378,8 +390,8 @@ class TrainedModel:
         return f"{self.place}{' (averaged weights)' if self.averaged else ''}"
 
 
-def run_of(place: files.Path | HubModel) -> RunDirectory:
-    return RunDirectory.nowhere() if isinstance(place, HubModel) else RunDirectory(place.parent)
+def run_of(place: Place) -> RunDirectory:
+    return RunDirectory(place.parent) if isinstance(place, files.Path) else RunDirectory.nowhere()
 
 
 def with_own_params(location: str, param: str) -> tuple[files.Path | HubModel, Params | None]:

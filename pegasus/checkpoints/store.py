@@ -280,6 +280,11 @@ def find_checkpoint(location: str, flag: str) -> files.Path:
     prefix = files.Path(re.sub(_BUNDLE_SUFFIX + "$", "", str(path)))
     if exists(prefix):
         return prefix
+    if (path / "model.bin").exists():
+        raise UserError(
+            f"{location} looks like a model of CTranslate2's. Only a whole export of ours can be "
+            f"run, and none can be trained. Set {flag} to its run."
+        )
     if (path / "config.json").exists():
         raise UserError(
             f"{location} looks like a model of transformers'. Set {flag}=hf:{location}."

@@ -28,12 +28,15 @@ CPU_SLOTS = 1024  # Larger micro-batches make a CPU no faster.
 _EXAMPLES_AT_ONCE = 64
 _SAMPLE_STEPS = 32
 _SAMPLE_EXAMPLES = 4096
+_PACKED_STEPS, _DRAWN_STEPS = 8, 512
 _LEAST_INPUT_WIDTH = 64
 _LEAST_TARGET_WIDTH = 16
 # Beyond this, padding costs more than the memory for more shapes does.
 _LONGEST_COARSE_WIDTH = 2048
-# The width at which a row's attention costs about as much as its dense layers.
-_ATTENTION_DOUBLES_AT = 1024
+# The width, in hidden sizes, at which a row's attention costs about as much as its dense layers.
+_ATTENTION_DOUBLES_AT = 5
+_SMALL_HIDDEN_SIZE = 256
+_TARGET_COST = 2  # A target slot also has its logits.
 # Rows of short inputs hold more target tokens than the mean, and must not fill up on those first.
 _TARGET_SLACK = 1.75
 # What adding up one more micro-batch's gradients costs, as a share of the largest micro-batch.
@@ -72,37 +75,46 @@ class FixedLayout:
         max_lengths: tuple[int, int],
         max_rows: int,
         replicas: int = 1,
+        hidden_size: int = _SMALL_HIDDEN_SIZE,
     ) -> "FixedLayout":
-        """Chooses the shape that wastes least on a sample of steps.
+        """Chooses the shape that is likely to be fastest, given a sample of steps.
 
-        On neither side has it more slots than `max_rows` padded examples, so it fits where they do.
+        It has no more slots or attention scores than `max_rows` padded examples, so it fits where
+        they do. Wider rows hold more targets each, and so leave fewer target slots empty.
         """
-        input_width, max_target_len = max_lengths
-        inputs, targets = np.sum([_lengths(e) for step in steps for e in step], axis=0)
-        usual_targets = min(
-            _TARGET_SLACK * input_width * targets / inputs,
-            len(steps[0]) * max_target_len,
-            input_width,
-        )
+        lengths = np.array([_lengths(example) for step in steps for example in step])
+        # An overflow is rare and costly, so its odds take more steps than the sample has.
+        sums = np.random.default_rng(0).choice(lengths, (_DRAWN_STEPS, len(steps[0]))).sum(1)
+        share = _TARGET_SLACK * lengths[:, 1].sum() / lengths[:, 0].sum()
+        (narrowest, least), room = max_lengths, cls(max_rows, *max_lengths)._sizes()
 
-        def with_rows(rows: int) -> FixedLayout:
-            width = min(
-                8 * math.ceil(usual_targets / 8), max_rows * max_target_len // rows // 8 * 8
-            )
-            return cls(rows, input_width, max(width, max_target_len))
+        def rough(width: int) -> int:
+            """Packing is slow, and wastes about as much in rows of nearly the same width."""
+            return max(width - width % max(narrowest // 4, 1), narrowest)
 
         @functools.cache
-        def rows_needed(target_width: int) -> list[int]:
-            return [len(_fill(step, input_width, target_width, len(step))[0]) for step in steps]
+        def wasted_rows(*widths: int) -> np.ndarray:
+            one_row, some = cls(1, *widths), steps[:_PACKED_STEPS]
+            wasted = [len(one_row._rows(step, 1)) - _least_rows(step, widths) for step in some]
+            return np.resize(wasted, len(sums))
 
         def cost(layout: FixedLayout) -> float:
+            rows, *widths = dataclasses.astuple(layout)
+            needed = (sums / widths).max(1) + wasted_rows(rough(widths[0]), widths[1])
             # A step lasts as long as its busiest replica.
-            needed = rows_needed(layout.target_width)
-            rounds = sum(math.ceil(count / (layout.rows * replicas)) for count in needed)
+            rounds = np.ceil(needed / (rows * replicas) - 1e-9).mean()
             overhead = _MICRO_BATCH_COST * max_rows * sum(max_lengths)
-            return rounds * (layout.rows * (input_width + layout.target_width) + overhead)
+            return float(rounds * (_work(rows, widths[0], widths[1], hidden_size) + overhead))
 
-        return min(map(with_rows, range(1, max_rows + 1)), key=cost)
+        def layouts() -> Iterator[FixedLayout]:
+            for width in range(narrowest, narrowest * 3 // 2 + 1, 16 * math.ceil(narrowest / 512)):
+                most = min(share * rough(width), len(steps[0]) * least, width)
+                usual = {8 * math.ceil(most * part / 8) for part in (0.6, 0.7, 0.8, 1)}
+                for rows, target_width in itertools.product(range(1, max_rows + 1), sorted(usual)):
+                    yield cls(rows, width, max(target_width, least))
+            yield cls(max_rows, narrowest, least)
+
+        return min((each for each in layouts() if all(each._sizes() <= room)), key=cost)
 
     def deal(self, examples: Sequence[Example], replicas: int) -> list[list[MicroBatch]]:
         rows = self._rows(examples, self.rows * replicas)
@@ -118,6 +130,11 @@ class FixedLayout:
     def pack(self, examples: Sequence[Example]) -> list[MicroBatch]:
         return self.deal(examples, 1)[0]
 
+    def _sizes(self) -> np.ndarray:
+        """What takes memory: the slots of each side, and the encoder's attention scores."""
+        inputs = self.rows * self.input_width
+        return np.array([inputs, self.rows * self.target_width, inputs * self.input_width])
+
     def _rows(self, examples: Sequence[Example], at_once: int) -> list[Row]:
         """Packs by first fit, or evenly if that saves every replica one micro-batch.
 
@@ -125,7 +142,7 @@ class FixedLayout:
         """
         widths = self.input_width, self.target_width
         rows, _ = _fill(examples, *widths, len(examples))
-        least = max(np.sum([_lengths(example) for example in examples], axis=0) / widths)
+        least = _least_rows(examples, widths)
         counts = range(at_once * math.ceil(least / at_once), len(rows), at_once)
         evenly = functools.cache(lambda count: _fill(examples, *widths, count, evenly=True))
         enough = bisect.bisect(counts, False, key=lambda count: not evenly(count)[1])
@@ -176,10 +193,8 @@ class FittedLayout:
 
     def _cost(self, rows: list[Row]) -> float:
         """Estimates the work for each real token."""
-        count, input_width, target_width = _shape(rows)
-        work = count * (input_width + target_width) * (1 + input_width / _ATTENTION_DOUBLES_AT)
         real = sum(sum(_lengths(example)) for row in rows for example in row)
-        return (work + _MICRO_BATCH_COST * self.slots) / real
+        return (_work(*_shape(rows), _SMALL_HIDDEN_SIZE) + _MICRO_BATCH_COST * self.slots) / real
 
 
 def sample_steps(examples: Iterator[Example], size: int) -> list[list[Example]]:
@@ -210,17 +225,27 @@ def _fill(
     max_rows: int,
     evenly: bool = False,
 ) -> tuple[list[Row], list[Example]]:
-    """Packs the longest inputs first, each into the first row with room or, `evenly`, the emptiest.
+    """Packs the longest first, each into the first row with room or, `evenly`, the emptiest.
 
+    That is the dot-product heuristic: a row's room on each side counts as the example needs it.
     Returns the rows used and the examples left over.
     """
     rows: list[Row] = [[] for _ in range(max_rows)]
     input_room, target_room = np.full(max_rows, input_width), np.full(max_rows, target_width)
     left_over = []
-    for example in sorted(examples, key=_lengths, reverse=True):
+
+    def size(example: Example) -> float:
+        return len(example.inputs) / input_width + len(example.targets) / target_width
+
+    for example in sorted(examples, key=size if evenly else _lengths, reverse=True):
         inputs, targets = _lengths(example)
         fits = (input_room >= inputs) & (target_room >= targets)
-        chosen = (fits * input_room if evenly else fits).argmax()
+        chosen = fits.argmax()
+        if evenly:
+            room = input_room * (inputs / input_width**2) + target_room * (
+                targets / target_width**2
+            )
+            chosen = (fits * room).argmax()
         if fits[chosen]:
             rows[chosen].append(example)
             input_room[chosen] -= inputs
@@ -228,6 +253,16 @@ def _fill(
         else:
             left_over.append(example)
     return [row for row in rows if row], left_over
+
+
+def _least_rows(examples: Sequence[Example], widths: Sequence[int]) -> float:
+    return float(max(np.sum([_lengths(example) for example in examples], axis=0) / widths))
+
+
+def _work(rows: int, input_width: int, target_width: int, hidden_size: int) -> float:
+    """Estimates a micro-batch's time, in what the dense layers take for one input slot."""
+    attention = input_width / (_ATTENTION_DOUBLES_AT * hidden_size)
+    return rows * (input_width * (1 + attention) + _TARGET_COST * target_width)
 
 
 def _shape(rows: Sequence[Row]) -> tuple[int, int, int]:

@@ -46,7 +46,9 @@ class Evaluator:
         self._predictor = Predictor(first, device, hosts=hosts)
         location = first.params.faithfulness_model
         self._checker = FaithfulnessChecker(location, device) if faithfulness else None
-        self.likelihood = Likelihood(first, device, hosts)
+        self._encoder = ExampleEncoder.from_params(first.params, first.vocabulary)
+        # A CTranslate2 export only writes summaries.
+        self.likelihood = Likelihood(first, device, hosts) if first.weights else None
 
     def evaluate(
         self,
@@ -54,16 +56,21 @@ class Evaluator:
         dataset: EvalSet,
         on_example: Callable[[ScoredExample], None] = lambda example: None,
     ) -> Evaluation:
-        source, counts, encoder = dataset.source, LengthCounts(), self.likelihood.encoder
+        source, counts, encoder = dataset.source, LengthCounts(), self._encoder
         settings = score_settings(trained.params, dataset, trained.averaged)
+        settings["precision"] = self._predictor.precision
         items, ahead = itertools.tee(encoder.kept_items(source))
         with Progress("example", len(source), fleeting=True) as progress:
             inputs = (item.sides[0] for item in ahead)
             predictions = self._predictor.predict(trained.weights, inputs, counts, progress.add)
             pairs = zip(map(encoder.readable, items), predictions, strict=True)
             evaluation = scoring.score(dataset, settings, pairs, self._checker, on_example)
-        scores = self.likelihood.measure(trained.weights, source) | evaluation.scores
+        scores = self.measure(trained, source) | evaluation.scores
         return dataclasses.replace(evaluation, scores=scores, step=trained.step, counts=counts)
+
+    def measure(self, trained: TrainedModel, source: Source) -> dict[str, float]:
+        """Returns only the figures that need no decoding."""
+        return self.likelihood.measure(trained.weights, source) if self.likelihood else {}
 
 
 _EXAMPLES_AT_ONCE = 512

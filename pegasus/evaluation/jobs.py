@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pegasus import files, terminal
 from pegasus.backend.device import Device
 from pegasus.checkpoints import store
-from pegasus.checkpoints.hub import is_hub_model
 from pegasus.checkpoints.loading import TrainedModel
 from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.checkpoints.store import DamagedCheckpoint, step_in_name
@@ -69,8 +68,7 @@ class EvaluationJob:
         return evaluation
 
     def measure(self, trained: TrainedModel, dataset: EvalSet) -> Mapping[str, float]:
-        """Returns only the figures that need no decoding."""
-        return self._evaluator.likelihood.measure(trained.weights, dataset.source)
+        return self._evaluator.measure(trained, dataset.source)
 
     def write_report(
         self,
@@ -103,9 +101,11 @@ class ContinuousEvaluator:
             dumps,
         )
         self._run = RunDirectory(files.user_path(selector.model_dir))
-        is_one = is_hub_model(selector.model_dir) or store.exists(self._run.path)
+        is_one = not selector.is_of_a_run or store.exists(self._run.path)
         if is_one or self._run.path.is_file():
-            raise UserError(f"{selector.model_dir} is no directory. Set --model_dir to the run's.")
+            raise UserError(
+                f"{selector.model_dir} is no run's directory. Set --model_dir to the run's."
+            )
         self._files = ScoreFiles(selector.output_directory(self._run.path))
         self._files.check_writable()
         self._params: Params | None = None

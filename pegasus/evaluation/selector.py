@@ -8,9 +8,10 @@ import time
 
 from pegasus import files, terminal
 from pegasus.backend.device import Device
+from pegasus.checkpoints import ctranslate2
 from pegasus.checkpoints.hub import is_hub_model
 from pegasus.checkpoints.hub.model import HubModel
-from pegasus.checkpoints.loading import TrainedModel, saved_params
+from pegasus.checkpoints.loading import Place, TrainedModel, saved_params
 from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.checkpoints.store import find_checkpoint, step_in_name
 from pegasus.errors import NotThereYet, UserError
@@ -43,11 +44,17 @@ class CheckpointSelector:
     eval_dir: str | None = None
     config: Config = dataclasses.field(default_factory=Config)
 
-    def find(self) -> files.Path | HubModel:
-        if is_hub_model(self.model_dir):
+    @property
+    def is_of_a_run(self) -> bool:
+        """If not, the model never changes, and scores have no place beside it."""
+        return not (is_hub_model(self.model_dir) or ctranslate2.is_export(self.model_dir))
+
+    def find(self) -> Place:
+        if not self.is_of_a_run:
             if self.best:
                 raise UserError(f"{self.model_dir} has only one set of weights. Remove --best.")
-            return HubModel(self.model_dir)
+            kind = HubModel if is_hub_model(self.model_dir) else ctranslate2.CTranslate2Export
+            return kind(self.model_dir)
         newest = find_checkpoint(self.model_dir, "--model_dir")
         if not self.best:
             return newest
@@ -76,11 +83,11 @@ class CheckpointSelector:
                 with terminal.idle():
                     time.sleep(POLL_SECONDS)
 
-    def params_at(self, place: files.Path | HubModel) -> Params:
+    def params_at(self, place: Place) -> Params:
         """Returns the named preset, or else the run's own params, with the changes on top."""
 
         def of_the_run(changes: str) -> Params:
-            if isinstance(place, HubModel):
+            if not isinstance(place, files.Path):
                 return overrides.apply(copy.copy(place.params), changes)
             return overrides.apply(saved_params(RunDirectory(place.parent)), changes)
 
@@ -88,7 +95,7 @@ class CheckpointSelector:
         base = registry.get_params(name) if name else of_the_run
         return self.config.resolve(base, self.param_overrides).for_evaluation()
 
-    def open(self, place: files.Path | HubModel, device: Device | None = None) -> TrainedModel:
+    def open(self, place: Place, device: Device | None = None) -> TrainedModel:
         return TrainedModel.open(place, self.params_at(place), self.averaged, device)
 
     def output_directory(self, model_dir: files.Path) -> files.Path:

@@ -9,6 +9,7 @@ from ctranslate2 import specs
 
 from pegasus.checkpoints.loading import TrainedModel
 from pegasus.export import consumers
+from pegasus.inference.ctranslate2 import translation_options
 from pegasus.models.architectures import CONVERTERS
 from pegasus.models.encoder_decoder import EMBEDDING, STACKS
 from pegasus.params.schema import Params
@@ -39,28 +40,11 @@ def write(trained: TrainedModel, directory: pathlib.Path, name: str) -> None:
     consumers.write_tokenizer(params, vocabulary, directory)
     settings: dict[str, Any] = {
         "prefix": consumers.prefix(params, vocabulary),
-        "options": _options(params),
+        "options": translation_options(params),
     }
     if (first := vocabulary.special.forced_first) >= 0:
         settings["target_prefix"] = [tokens[first]]
     consumers.write_json(directory / "summarize.json", settings)
-
-
-def _options(params: Params) -> dict[str, Any]:
-    """Returns the keywords for CTranslate2's `Translator.translate_batch`."""
-    options: dict[str, Any] = {
-        "beam_size": params.beam_size,
-        "length_penalty": params.beam_alpha,
-        "max_input_length": params.max_input_len,
-        "max_decoding_length": max(params.max_decode_len - params.force_eos, 1),
-        "min_decoding_length": params.min_decode_len,
-        "no_repeat_ngram_size": params.no_repeat_ngram_size,
-        "repetition_penalty": params.repetition_penalty,
-    }
-    if params.temperature:
-        options |= {"sampling_temperature": params.temperature, "sampling_topk": params.top_k}
-        options["sampling_topp"] = params.top_p or 1.0
-    return options
 
 
 class _SpecBuilder:

@@ -133,6 +133,8 @@ def _files_in(directory: os.PathLike[str]) -> list[str]:
 
 
 def export(trained: TrainedModel, name: str, destination: Destination) -> None:
+    if not trained.weights:
+        raise UserError(f"{trained.place} cannot be exported again. Set --model_dir to its run.")
     writer = load_writer(name)
     writer.check(trained.params, trained.vocabulary)
     if trained.params.long_inputs == "chunk":

@@ -15,15 +15,15 @@ from typing import Any
 
 from pegasus import files
 from pegasus.backend.device import Device
-from pegasus.checkpoints import store
 from pegasus.checkpoints.loading import TrainedModel
 from pegasus.data.formats import TextPair
 from pegasus.data.sources.blocks import Source
 from pegasus.data.writing import Row
 from pegasus.errors import UserError
 from pegasus.inference import faithfulness
+from pegasus.inference.decoders import Remember
 from pegasus.inference.faithfulness import FaithfulnessChecker
-from pegasus.inference.predictor import LengthCounts, Prediction, Predictor, Remember
+from pegasus.inference.predictor import LengthCounts, Prediction, Predictor
 from pegasus.params.schema import Params
 
 _log = logging.getLogger(__name__)
@@ -156,16 +156,17 @@ class BatchJob:
 
     def saved_work(self, source: Source, output: files.Output) -> SavedWork:
         trained, device, columns = self._trained, self._device, self._columns
+        predictor = self._predictor
         # Those that name or read files show in the inputs, and those of training in the weights.
         params = {
             name: value
             for name, value in trained.params.values().items()
             if not name.endswith(("_pattern", "_field", "_filename"))
         }
-        layout = device.engine, device.xla, device.kind, self._predictor.window
+        layout = device.engine, device.xla, device.kind, predictor.window, predictor.precision
         job = {
             "the input": (source.fingerprint(), len(source)),
-            "the model": (store.checksum(trained.weights.values()), trained.vocabulary.model),
+            "the model": (trained.checksum(), trained.vocabulary.model),
             "the settings": (params, layout, columns.candidates, columns.faithfulness),
         }
         return SavedWork(

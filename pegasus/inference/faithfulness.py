@@ -19,7 +19,7 @@ from pegasus.data.packing import bucket_size
 from pegasus.data.tokenizing import ExampleEncoder
 from pegasus.errors import UserError
 from pegasus.inference import chunking
-from pegasus.inference.predictor import Remember
+from pegasus.inference.decoders import Remember
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Rows, Weights, weight_signature
 from pegasus.params import overrides

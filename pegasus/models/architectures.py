@@ -6,17 +6,20 @@ import logging
 
 from pegasus.backend import ops
 from pegasus.backend.device import Device
+from pegasus.backend.engines import check_tpu_params
+from pegasus.backend.ops import Spec
 from pegasus.errors import UserError
 from pegasus.models.bart import Bart
 from pegasus.models.bart import convert as bart_convert
 from pegasus.models.encoder_decoder import EncoderDecoder
-from pegasus.models.interface import Converter, Model
+from pegasus.models.interface import Converter, Model, weight_signature
 from pegasus.models.pegasus import Transformer
 from pegasus.models.pegasus import convert as pegasus_convert
 from pegasus.models.pegasus_x import PegasusX
 from pegasus.models.pegasus_x import convert as pegasus_x_convert
 from pegasus.models.t5 import T5
 from pegasus.models.t5 import convert as t5_convert
+from pegasus.models.trainable import KERNEL
 from pegasus.params import extensions
 from pegasus.params.schema import Params
 
@@ -57,13 +60,16 @@ def is_built_in(model: object) -> bool:
 def for_device(
     model: Model, params: Params, device: Device, *, training: bool = False, quietly: bool = False
 ) -> Model:
-    """Refuses a model that the device's engine cannot run, and chooses its attention."""
+    """Refuses a model that the device's engine cannot run, and chooses how it computes there."""
     engines = extensions.MODELS.find(params.model_name).engines
     if device.engine not in engines:
         raise UserError(
             f'The model "{params.model_name}" is registered for {engines[0]} alone. Pass '
             f"--engine={engines[0]}, or write it for both as docs/extending.md describes."
         )
+    params = params.on_device(device.has_bfloat16)
+    if not training:
+        model = for_decoding(model, params, device.kind, device.engine)
     if isinstance(model, EncoderDecoder) and not device.xla:
         model = dataclasses.replace(model, without_xla=True)
     if params.attention == "plain":
@@ -79,6 +85,26 @@ def for_device(
     if obstacle or not isinstance(model, EncoderDecoder):
         return model
     return dataclasses.replace(model, attention_kernel=device.attention_kernel)
+
+
+def for_decoding(model: Model, params: Params, kind: str, engine: str) -> Model:
+    if params.decoding_type == "float32":
+        return model
+    if kind == "TPU":
+        check_tpu_params(params)
+    if params.decoding_type == "float16" and isinstance(model, T5):
+        _log.warning("T5 can overflow float16, and then writes nonsense. Prefer precision=auto.")
+    with ops.using(engine):
+        return model.for_training(ops.as_dtype(params.decoding_type), False)
+
+
+def decoding_signature(model: Model, dtype: str) -> dict[str, Spec]:
+    """Describes the weights, with the matrices that each product would round already rounded."""
+    specs = weight_signature(model)
+    for name, spec in specs.items() if is_built_in(model) else ():
+        if name.endswith(KERNEL) or (name in model.logits_weights() and len(spec.shape) == 2):
+            specs[name] = Spec(spec.shape, dtype)
+    return specs
 
 
 def _obstacle_to_fusing(model: Model, params: Params, device: Device, training: bool) -> str:

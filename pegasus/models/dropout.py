@@ -41,7 +41,7 @@ class Dropout:
         return self._salted((number + 1) * 2**16)
 
     def for_layer(self, layer: str) -> "Dropout":
-        """Returns dropout with other masks, for one of several layers that name their sites alike."""
+        """Returns dropout with other masks, for one of the layers, whose sites are alike."""
         return self._salted(_hash(f"{layer}/"))
 
     def _salted(self, salt: Tensor | int) -> "Dropout":

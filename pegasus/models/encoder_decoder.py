@@ -344,7 +344,9 @@ class EncoderDecoder(abc.ABC):
         return sublayers.norm(x_NxD, stack)
 
     def _embedded(self, weights: Weights, ids: Tensor) -> Tensor:
-        return ops.by_rows(ops.embed(weights[EMBEDDING], ops.reshape(ids, [-1])))
+        return ops.by_rows(
+            ops.cast(ops.embed(weights[EMBEDDING], ops.reshape(ids, [-1])), "float32")
+        )
 
     def _scores(self, states_NxD: Tensor, table_VxD: Tensor) -> Tensor:
         factors = (ops.cast(x, self.dtype) for x in (ops.by_rows(states_NxD), table_VxD))

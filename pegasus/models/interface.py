@@ -66,7 +66,7 @@ class Model(Protocol):
     def for_training(self, dtype: DType, remat: bool) -> Self:
         """Returns the model with matrix products in `dtype`, and its layers perhaps recomputed.
 
-        Weights, states and logits stay float32.
+        Decoding in 16 bits uses it too. Weights, states and logits stay float32.
         """
 
     def weight_specs(self) -> dict[str, WeightSpec]:

@@ -36,6 +36,7 @@ def _of_size(hidden_size: int, layers: int, learning_rate: float, num_epochs: in
         warmup_ratio=0.05,
         eval_every_ratio=0.1,
         batch_size=16,
+        precision="auto",
         rouge_sentence_end="punctuation",
     )
 

@@ -97,7 +97,7 @@ def checked(field: dataclasses.Field[Any], value: Any, is_saved: bool = False) -
     if not all(_BOUNDS[name](typed, limit) for name, limit in bounds.items()):
         wanted = " and ".join(f"{name} {limit}" for name, limit in bounds.items())
         raise UserError(f"{field.name} must be {wanted}, not {typed}.")
-    if choices and typed not in choices:
+    if choices and typed not in (*choices, field.default):
         raise UserError(f"{field.name} must be {' or '.join(choices)}, not {typed!r}.")
     return typed
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from pegasus.errors import UserError
 from pegasus.params.extensions import EVALUATION_PREFIX
 from pegasus.params.fields import Value, wrong_type
-from pegasus.params.schema import ALTERNATIVES, Params
+from pegasus.params.schema import ALTERNATIVES, OLD_PRECISIONS, Params
 
 AnyParams = TypeVar("AnyParams", bound=Params)
 
@@ -88,7 +88,7 @@ def values(
     if output_len is not None:
         texts = dict.fromkeys(_OUTPUT_LENGTHS, output_len) | texts
     found = {name: convert(params.field(name, [_OUTPUT_LEN]), text) for name, text in texts.items()}
-    for name, other in ALTERNATIVES.items():
+    for name, other in (*ALTERNATIVES.items(), *(("precision", old) for old in OLD_PRECISIONS)):
         if found.get(name) and found.get(other):
             raise UserError(f"The overrides set both {name} and {other}. Keep one.")
     return found
@@ -102,6 +102,8 @@ def not_replaced(texts: Mapping[str, str], later: Mapping[str, str]) -> dict[str
     """Returns `texts` without the params that the `later` overrides set or turn off."""
     names = {name for key in later for name in meant_by(key)}
     names |= {ALTERNATIVES[name] for name in names & ALTERNATIVES.keys()}
+    if names & {"precision", *OLD_PRECISIONS}:
+        names |= {*OLD_PRECISIONS} if "precision" in names else {"precision"}
     names |= {_OUTPUT_LEN} if "max_target_len" in names else set()
     names |= {EVALUATION_PREFIX + name for name in names}
     return {name: text for name, text in texts.items() if name not in names}

@@ -66,6 +66,16 @@ def differences(params: Params, saved: Mapping[str, Any]) -> dict[str, tuple[Any
     return found
 
 
+def with_own_precision(params: Params, saved: Mapping[str, Any]) -> Params:
+    """A preset's precision=auto is for new runs, so an earlier model keeps float32."""
+    if params.precision == "auto" and not (
+        "precision" in params.assigned or saved.get("precision")
+    ):
+        params = copy.copy(params)
+        vars(params)["precision"] = ""
+    return params
+
+
 def extended(saved: Mapping[str, Any], params: Params) -> dict[str, Any]:
     """Returns a checkpoint's params with what a warm start may change: tokens, parts or depth."""
     values = dict(saved)

@@ -14,6 +14,8 @@ from pegasus.params.fields import param
 
 # Two ways to say one thing, so setting either turns the other off.
 ALTERNATIVES = {"train_steps": "num_epochs", "num_epochs": "train_steps"}
+# `precision` takes the place of these, and they take the place of it.
+OLD_PRECISIONS = ("use_bfloat16", "use_float16")
 MOST_TASKS = 55  # Their ids are 50 to 104.
 BUILT_IN_MODELS = frozenset({"transformer", "t5", "bart", "pegasus_x"})
 # A model, and another whose checkpoints can warm-start it.
@@ -337,11 +339,19 @@ class Params:
         free=True,
         limit=2**16,
     )
+    precision: str = param(
+        "either",
+        "",
+        "The type of the matrix products. auto is bfloat16 where the device has instructions for "
+        "it. If empty: float32, but for the next two.",
+        choices=("auto", "float32", "bfloat16", "float16"),
+        free=True,
+    )
     use_bfloat16: bool = param(
-        "training", False, "Train with matrix products in bfloat16.", free=True
+        "training", False, "Train in bfloat16, and decode in float32.", free=True
     )
     use_float16: bool = param(
-        "training", False, "Train with matrix products in float16, and scale the loss.", free=True
+        "training", False, "Train in float16, and decode in float32.", free=True
     )
     remat: bool = param(
         "training", False, "Recompute each layer's activations for the gradient.", free=True
@@ -473,6 +483,11 @@ class Params:
             setattr(self, ALTERNATIVES[name], 0)
         if name == "train_pattern":
             self._leave_public_data(value)
+        if name == "precision" and value:
+            vars(self).update(dict.fromkeys(OLD_PRECISIONS, False))
+        # Even use_bfloat16=false overrules a preset's precision, but not one that was assigned.
+        if name in OLD_PRECISIONS and (value or "precision" not in self.assigned):
+            vars(self)["precision"] = ""
         super().__setattr__(name, value)
         vars(self)[_ASSIGNED] = self.assigned | {name}
 
@@ -569,7 +584,20 @@ class Params:
 
     @property
     def compute_type(self) -> str:
-        return "bfloat16" if self.use_bfloat16 else "float16" if self.use_float16 else "float32"
+        """That of training. It is "auto" until `on_device` has chosen."""
+        old = "bfloat16" if self.use_bfloat16 else "float16" if self.use_float16 else "float32"
+        return self.precision or old
+
+    @property
+    def decoding_type(self) -> str:
+        return self.precision or "float32"
+
+    def on_device(self, has_bfloat16: bool) -> Self:
+        """Returns a copy in which a type has taken the place of precision=auto."""
+        params = copy.copy(self)
+        if self.precision == "auto":
+            vars(params)["precision"] = "bfloat16" if has_bfloat16 else "float32"
+        return params
 
     def values(self) -> dict[str, Any]:
         """Returns every param, with those of the chosen model, schedule and data sets."""

@@ -131,7 +131,7 @@ class Check:
     def _bytes_a_weight(self, params: Params, trained: int) -> int:
         """A lower bound. A frozen weight has no gradient, and may be held in bfloat16."""
         if self.step != "training":
-            return 4
+            return 4 if params.decoding_type == "float32" else 2
         return 2 if params.freeze or params.lora_rank else trained
 
     def _candidates(self, params: Params, verdict: Verdict) -> Iterator[dict[str, Value]]:
@@ -147,8 +147,8 @@ class Check:
         if self.step == "training":
             if not params.remat:
                 yield {"micro_batch_size": 1, "remat": True}
-            if not params.use_bfloat16:
-                yield {"micro_batch_size": 1, "remat": True, "use_bfloat16": True}
+            if params.compute_type == "float32":
+                yield {"micro_batch_size": 1, "remat": True, "precision": "bfloat16"}
 
 
 def most_ids(params: Params) -> int:

@@ -41,6 +41,10 @@ class Memory(NamedTuple):
     activations: int
 
 
+class _Simulated(JaxDevice):
+    has_bfloat16 = True  # Its devices are CPUs, which cannot be asked.
+
+
 @dataclasses.dataclass(frozen=True)
 class Estimate:
     kind: str  # GPU or TPU.
@@ -93,6 +97,7 @@ class Estimate:
         gathered = 4 * largest // shards if partitioner.fsdp else 0
         if self.step == "decoding":
             state = on_a_device(weight_signature(step.model))
+            state += state // 2 * (params.decoding_type != "float32")  # The rounded copy.
             return Memory(state, 0, gathered, self._decoding_bytes(params))
         replica = self._replica(step)
         # Their sum, and those of one micro-batch. The largest weight has a whole gradient too.
@@ -114,16 +119,17 @@ class Estimate:
         halves = range((params.examples_at_once - 1).bit_length() - 1, -1, -1)
         sizes: list[dict[str, Value]] = [{}, *({"micro_batch_size": 2**n} for n in halves)]
         savings: list[dict[str, Value]] = [{}]
-        for name in ("remat", "use_bfloat16") if self.step == "training" else ():
-            if not (getattr(params, name) or (name == "use_bfloat16" and params.use_float16)):
-                savings.append(savings[-1] | {name: True})
+        if self.step == "training" and not params.remat:
+            savings.append({"remat": True})
+        if self.step == "training" and params.compute_type == "float32":
+            savings.append(savings[-1] | {"precision": "bfloat16"})
         for saving in savings:
             yield from ((job, size | saving) for job in jobs for size in sizes)
 
     def _device(self) -> JaxDevice:
         use_platform("cpu", self.devices)
         devices, options = jax.devices("cpu")[: self.devices], self.options
-        return JaxDevice(
+        return _Simulated(
             kind=self.kind,
             xla=True,
             options=options,
@@ -180,4 +186,4 @@ class Estimate:
         cache = 2 * params.num_decoder_layers * joined * (inputs + beams * params.max_decode_len)
         encoder = inputs * 2 * (params.num_heads * min(inputs, 1024) + params.filter_size)
         values = params.examples_at_once * (cache + encoder + 3 * beams * self.num_ids)
-        return 4 * values // self.options.model_shards
+        return (4 if params.decoding_type == "float32" else 2) * values // self.options.model_shards

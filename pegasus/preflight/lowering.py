@@ -11,8 +11,8 @@ from pegasus.backend.loop import SCALARS_SPEC
 from pegasus.backend.tensorflow.loop import tensor_specs
 from pegasus.data.packing import FixedLayout
 from pegasus.inference.search import Search
-from pegasus.models.architectures import build_model
-from pegasus.models.interface import Model, weight_signature
+from pegasus.models.architectures import build_model, decoding_signature, for_decoding
+from pegasus.models.interface import Model
 from pegasus.models.trainable import count
 from pegasus.params import extensions, saved
 from pegasus.params.schema import Params
@@ -53,10 +53,10 @@ def training(
 
 
 def decoding(model: Model, params: Params) -> Program:
-    search = Search.from_params(model, params)
+    search = Search.from_params(for_decoding(model, params, "TPU", "tensorflow"), params)
     rows = params.examples_at_once
     inputs = (tf.TensorSpec(s, tf.int32) for s in ([rows, params.input_width], [rows], [rows]))
-    return search.whole, [weight_signature(model), *inputs], 0
+    return search.whole, [decoding_signature(model, params.decoding_type), *inputs], 0
 
 
 def main() -> None:

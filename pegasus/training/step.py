@@ -54,6 +54,10 @@ class Step:
         return self.params.lora_alpha / self.params.lora_rank
 
     @property
+    def _scales_loss(self) -> bool:
+        return self.params.compute_type == "float16"
+
+    @property
     def _optimizer(self) -> Adafactor | AdamW:
         params = self.params
         if params.optimizer_name == "adamw":
@@ -67,17 +71,13 @@ class Step:
         shapes = weights | self._optimizer.slot_shapes(weights)
         if self.params.weight_averaging_decay:
             shapes |= {name + AVERAGE: shape for name, shape in weights.items()}
-        return shapes | dict.fromkeys(
-            optim.INITIAL_LOSS_SCALE if self.params.use_float16 else (), ()
-        )
+        return shapes | dict.fromkeys(optim.INITIAL_LOSS_SCALE if self._scales_loss else (), ())
 
     def fixed_specs(self) -> dict[str, Spec]:
         """Describes the rest of the state: the frozen weights, and the teacher's."""
 
         def described(model: Model, name: str, shape: tuple[int, ...]) -> Spec:
-            # Each product would round such a kernel anyway, so this changes no result.
-            is_rounded = self.params.use_bfloat16 and name.endswith(KERNEL) and is_built_in(model)
-            return Spec(shape, "bfloat16" if is_rounded else "float32")
+            return Spec(shape, "bfloat16" if self._is_rounded(model, name) else "float32")
 
         frozen = self.trainable.frozen.items()
         specs = {name: described(self.model, name, spec.shape) for name, spec in frozen}
@@ -85,6 +85,16 @@ class Step:
             for name, spec in teacher.weight_specs().items():
                 specs[_TEACHER + name] = described(teacher, name, spec.shape)
         return specs
+
+    def rounded(self, state: State) -> State:
+        """Casts the trained kernels once, for all the micro-batches of a step."""
+        kernels = [name for name in self.trainable.trained if self._is_rounded(self.model, name)]
+        return {**state, **{name: ops.cast(state[name], "bfloat16") for name in kernels}}
+
+    def _is_rounded(self, model: Model, name: str) -> bool:
+        """Each product would round such a kernel anyway, so doing it first changes no result."""
+        is_narrow = self.params.compute_type == "bfloat16"
+        return is_narrow and name.endswith(KERNEL) and is_built_in(model)
 
     def model_axes(self) -> dict[str, int | None]:
         """Says of each part of the state which axis --model_shards splits."""
@@ -181,7 +191,7 @@ class Step:
         for weight, summed in summed_gradients.items():
             names = self._state_of(weight, summed.shape)
             new_state |= zip(names, moved([state[name] for name in names], summed), strict=True)
-        if self.params.use_float16:
+        if self._scales_loss:
             new_state |= optim.update_loss_scale(state, finite)
         return new_state, ops.where(finite, norm, float("nan"))
 
@@ -243,11 +253,15 @@ class Replica:
         scalars: StepScalars,
         as_the_state: Callable[[State], State] = dict,
     ) -> tuple[Tensor, Weights]:
+        # XLA decides for itself whether the copy is worth its memory.
+        read = state if self._fixed else self._step.rounded(state)
+
         def add(index: Tensor, total: Tensor, gradients: Weights) -> tuple[Any, ...]:
             number = index * self._replicas + replica
             key = dropout.key_for(self._step.params.seed, scalars.step, number)
             inputs, targets = micro_batch(index)
-            new_loss, new = self._step.gradients(state, inputs, targets, key, self._loss_pieces)
+            new_loss, new = self._step.gradients(read, inputs, targets, key, self._loss_pieces)
+            new = {name: ops.cast(gradient, "float32") for name, gradient in new.items()}
             sums = {name: gradients[name] + more for name, more in as_the_state(new).items()}
             return index + 1, total + new_loss, sums
 

@@ -62,7 +62,7 @@ def _find(student: Params) -> tuple[files.Path | HubModel, Params]:
     # It is given the student's batches, and decodes nothing.
     for name in (*INPUT_FORM, "max_input_len", "max_target_len", "task_id", "bucket_decode_len"):
         setattr(params, name, getattr(student, name))
-    params.long_inputs, params.attention = "truncate", "plain"
+    params.long_inputs, params.attention, params.precision = "truncate", "plain", "float32"
     if params.global_slots != student.global_slots:
         raise UserError(
             f"It has {params.global_slots} global tokens, and the student {student.global_slots}. "

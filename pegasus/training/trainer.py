@@ -20,7 +20,7 @@ from pegasus.errors import UserError
 from pegasus.export import load_writer
 from pegasus.models.architectures import build_model, failures_blamed, for_device
 from pegasus.models.trainable import count
-from pegasus.params import extensions
+from pegasus.params import extensions, saved
 from pegasus.params.schema import Params
 from pegasus.training.batches import Prefetcher, most_steps_in_a_call, packed_steps
 from pegasus.training.callbacks import Callback, CallbackError, RunContext, mlflow  # noqa: F401
@@ -37,7 +37,7 @@ from pegasus.training.teacher import open_teacher
 _log = logging.getLogger(__name__)
 
 _MEMORY_FIX = (
-    "Set micro_batch_size lower, use_bfloat16=true or remat=true, which keep the batch as it is; "
+    "Set micro_batch_size lower, precision=bfloat16 or remat=true, which keep the batch as it is; "
     "pass --sharding=fsdp on several devices; or lower max_input_len or the model's size. "
     "`pegasus preflight` finds what fits."
 )
@@ -195,6 +195,8 @@ class Trainer:
                 _log.info("Using learning_rate=%g, since the preset's is too high for BART.", rate)
             adopted = initial.adopt_architecture(input_fn.params)
             input_fn = dataclasses.replace(input_fn, params=adopted)
+        if initial and resume:
+            self.params = saved.with_own_precision(self.params, initial.saved_params)
         self.params.validate()
         params, options, pattern = self.params, self._options, input_fn.pattern
         for name in ("lora_rank", "shrink") if not initial else ():
@@ -223,7 +225,7 @@ class Trainer:
         if state and context.resume and state.step == context.resume.step:
             return state
         del state  # Frees the old weights before the new ones are made.
-        params, resume = context.params, context.resume
+        params, resume = context.params.on_device(self.device.has_bfloat16), context.resume
         model = build_model(params, context.get_vocabulary().num_ids)
         size = count(model.weight_specs().values())
         _log.info("Building a model of %s parameters in %s.", f"{size:,}", params.compute_type)
@@ -303,6 +305,7 @@ class Trainer:
             {
                 "the step that they see in --model_dir": context.step,
                 "their params": context.params.values(),
+                "their precision": context.params.on_device(self.device.has_bfloat16).compute_type,
                 "their flags": (
                     context.plan.segment_ends,
                     context.plan.warmup_steps,

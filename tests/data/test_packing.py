@@ -46,7 +46,7 @@ def test_every_example_is_placed_whole_exactly_once(pairs, kind, size, replicas)
 @given(lengths, st.integers(1, 8), st.integers(1, 5))
 def test_a_fixed_shape_is_no_larger_than_the_one_that_preflight_compiles(pairs, rows, replicas):
     layout = FixedLayout.for_steps([examples_of(pairs)], (300, 100), rows, replicas)
-    assert layout.rows <= rows
+    assert layout.rows * layout.input_width**2 <= rows * 300**2
     assert layout.rows * layout.target_width <= rows * 100
 
 
@@ -79,8 +79,10 @@ def test_short_inputs_are_spread_where_that_saves_a_round():
 def test_a_tpu_step_of_mails_takes_one_round():
     examples = [example for step in mail_like_steps(64) for example in step]
     steps = [examples[at : at + 256] for at in range(0, len(examples), 256)]
-    layout = FixedLayout.for_steps(steps, (512, 32), 32, replicas=8)
+    layout = FixedLayout.for_steps(steps, (512, 32), 32, replicas=8, hidden_size=1024)
     shares = [share for step in steps for share in layout.deal(step, 8)]
     assert max(map(len, shares)) == 1
     slots = len(shares) * layout.rows * layout.input_width
     assert sum(len(example.inputs) for example in examples) / slots > 0.8
+    slots = len(shares) * layout.rows * layout.target_width
+    assert sum(len(example.targets) for example in examples) / slots > 0.55

@@ -16,7 +16,7 @@ from pegasus.backend import tf
 from pegasus.data import infeed, sources
 from pegasus.errors import UserError
 from pegasus.inference import predictor
-from pegasus.inference.predictor import decode_all
+from pegasus.inference.decoders import decode_all
 from tests import support
 from tests.support import CHECKPOINT, DEV, PEGASUS, REFERENCE, assert_error, json_lines, run
 

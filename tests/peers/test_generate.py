@@ -8,7 +8,7 @@ import pytest
 import safetensors.numpy
 
 from pegasus.backend.device import DevicePool
-from pegasus.inference.predictor import decode_all, make_decoder
+from pegasus.inference.decoders import decode_all, make_decoder
 from pegasus.inference.search import Search, SearchSettings
 from tests import support
 

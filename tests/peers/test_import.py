@@ -135,6 +135,7 @@ def test_each_form_in_and_out(peer, name, tmp_path):
         output = support.exported(trained, format_, tmp_path / format_)
         theirs = support.consumed(peer, format_, output, texts)
         assert [text.lstrip() for text in theirs] == [text.lstrip() for text in ours], format_
+        assert format_ == "huggingface" or pegasus.load(output).summarize(texts) == ours
 
 
 def test_the_example_of_the_docs(tmp_path):

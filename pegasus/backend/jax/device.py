@@ -13,7 +13,7 @@ import numpy as np
 
 from pegasus import environment, files
 from pegasus.backend import ops
-from pegasus.backend.device import Device
+from pegasus.backend.device import AMPERE, Device
 from pegasus.backend.hosts import Hosts
 from pegasus.backend.jax import attention, hosts, jax, keep_programs, use_platform
 from pegasus.backend.jax.loop import JaxVariables, compiled
@@ -39,6 +39,12 @@ class JaxDevice(Device):
     @property
     def library(self) -> str:
         return f"JAX {jax.__version__}"
+
+    @property
+    def has_bfloat16(self) -> bool:
+        if self.kind == "GPU":
+            return float(self.devices[0].compute_capability) >= AMPERE
+        return self.kind == "TPU"
 
     @contextlib.contextmanager
     def failures_explained(self, memory_fix: str) -> Iterator[None]:

@@ -134,7 +134,8 @@ def after(earlier: Any, x: jax.Array) -> jax.Array:
 
 
 def subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
-    return jax.jit(function)
+    jitted: Callable[..., Any] = jax.jit(function)
+    return jitted
 
 
 def value_and_gradient(function: Callable[[Any], jax.Array], inputs: Any) -> tuple[jax.Array, Any]:

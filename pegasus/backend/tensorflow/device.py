@@ -15,7 +15,7 @@ import numpy as np
 
 from pegasus import files, terminal
 from pegasus.backend import tpu
-from pegasus.backend.device import CPU_TASKS_AT_ONCE, Device
+from pegasus.backend.device import AMPERE, CPU_TASKS_AT_ONCE, Device
 from pegasus.backend.hosts import Hosts
 from pegasus.backend.options import DeviceOptions
 from pegasus.backend.tensorflow import (
@@ -27,7 +27,7 @@ from pegasus.backend.tensorflow import (
     without_grappler,
 )
 from pegasus.backend.tensorflow.loop import TensorFlowVariables, tensor_specs
-from pegasus.environment import usable_cores
+from pegasus.environment import onednn_has_bfloat16, usable_cores
 from pegasus.errors import LostContact, UserError
 
 _log = logging.getLogger(__name__)
@@ -46,6 +46,15 @@ class TensorFlowDevice(Device):
     @property
     def library(self) -> str:
         return f"TensorFlow {tf.__version__}"
+
+    @property
+    def has_bfloat16(self) -> bool:
+        if self.kind == "GPU":
+            details = tf.config.experimental.get_device_details(
+                tf.config.get_visible_devices("GPU")[0]
+            )
+            return bool(details.get("compute_capability", (0,))[0] >= AMPERE)
+        return self.kind == "TPU" or (self.kernels == "oneDNN" and onednn_has_bfloat16())
 
     @property
     def kernels(self) -> str:

@@ -111,10 +111,10 @@ def minimum_at(x_NxV: tf.Tensor, ids_NxK: tf.Tensor, values_NxK: tf.Tensor) -> t
 
 
 def write_slots(cache_RxHxKxd: tf.Tensor, new_RxHxQxd: tf.Tensor, group: tf.Tensor) -> tf.Tensor:
-    """Fills the Q slots from group * Q on."""
+    """Fills the Q slots from group * Q on, which must be zeros."""
     rows, heads, width, depth = tf.unstack(tf.shape(new_RxHxQxd))
     groups = tf.range(rows * heads) * (tf.shape(cache_RxHxKxd)[2] // width) + group
-    written = tf.tensor_scatter_nd_update(
+    written = _scatter_add(
         tf.reshape(cache_RxHxKxd, [-1, width * depth]),
         groups[:, None],
         tf.reshape(new_RxHxQxd, [-1, width * depth]),
@@ -191,12 +191,16 @@ def subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
         varies = tf.nest.map_structure(lambda x: record.should_record_backprop([x]), arguments)
 
         def body(*inputs: Any) -> Any:
-            fixed = tf.nest.map_structure(lambda x, v: x if v else tf.stop_gradient(x), inputs, varies)
+            fixed = tf.nest.map_structure(
+                lambda x, v: x if v else tf.stop_gradient(x), inputs, varies
+            )
             return function(*fixed)
 
         if (key := repr((specs, varies))) not in traced:
             # Inlining would make the graph as large as it was.
-            general = tf.function(body, autograph=False, experimental_attributes={"_noinline": True})
+            general = tf.function(
+                body, autograph=False, experimental_attributes={"_noinline": True}
+            )
             traced[key] = general.get_concrete_function(*specs)
         return traced[key](*arguments)
 

@@ -10,6 +10,7 @@ import numpy as np
 from pegasus.checkpoints.hub import (
     ADAPTER_CONFIG,
     CONFIG,
+    Repository,
     adapter,
     generation,
     open_repository,
@@ -40,6 +41,14 @@ RECORDED = (
     *("layer_norm_epsilon", "vocab_convention", *INPUT_FORM),
     *("max_input_len", "max_target_len", "bucket_decode_len", "task_id", "seed"),
 )
+
+
+def export_record(repository: Repository) -> dict[str, Any]:
+    """Returns an empty record unless the files are an export of ours."""
+    record = repository.json(EXPORT_RECORD)
+    if record.get("export_version", 0) > EXPORT_VERSION:
+        raise UserError(f"A newer release exported {repository.location}. Upgrade pegasus-trainer.")
+    return record if "export_version" in record else {}
 
 
 class HubModel:
@@ -87,9 +96,13 @@ class HubModel:
 
     def _read_config(self) -> tuple[str, dict[str, Any]]:
         """Returns our model_name, and the config with its defaults."""
-        if (made_as := self._record().get("format", "huggingface")) not in ("huggingface", "peft"):
+        if (made_as := export_record(self._repository).get("format", "huggingface")) not in (
+            "huggingface",
+            "peft",
+        ):
             raise UserError(
                 f"{self} is a {made_as} export. Only a huggingface or peft one can be imported."
+                + " To run it, leave hf: out." * made_as.startswith("ctranslate2")
             )
         self._repository.fetch(CONFIG)
         config = self._repository.json(CONFIG)
@@ -121,7 +134,7 @@ class HubModel:
         ]
         task = (config.get("task_specific_params") or {}).get("summarization", {})
         newlines = tokenizer.keeps_newlines(repository)
-        recorded = self._record().get("params", {})
+        recorded = export_record(self._repository).get("params", {})
         settings = repository.json(generation.FILE) or config
         # With a file of its own for them, `generate` forces nothing that only the config names.
         given = {name: value for name, value in settings.items() if value is not None}
@@ -175,12 +188,6 @@ class HubModel:
         # The record says more, but holds only until someone edits transformers' own file.
         written = generation.to_settings(saved.restored(ours), eos_id)
         return ours if ours and generation.to_params(written, eos_id) == theirs else theirs
-
-    def _record(self) -> dict[str, Any]:
-        record = self._repository.json(EXPORT_RECORD)
-        if record.get("export_version", 0) > EXPORT_VERSION:
-            raise UserError(f"A newer release exported {self}. Upgrade pegasus-trainer.")
-        return record if "export_version" in record else {}
 
     def _shape(self, name: str) -> tuple[int, ...]:
         stand_in = np.broadcast_to(np.float32(0), self._tensors[self._names[name]].shape)

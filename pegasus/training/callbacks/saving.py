@@ -74,7 +74,7 @@ class DivergenceGuard(Callback):
         return _Diverged(f"The loss or the weights stopped being finite. {advice}")
 
     def _advice(self, context: RunContext, newest: int | None) -> str:
-        other = " or turn use_float16 off," if context.params.use_float16 else ""
+        other = " or set precision=float32," if context.params.compute_type == "float16" else ""
         advice, sound = f"Lower learning_rate{other} and run again with", self._sound_checkpoint
         if sound is not None and sound == newest:
             return f"{advice} --overwrite_params, to go on from step {sound}."

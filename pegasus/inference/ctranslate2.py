@@ -1,0 +1,98 @@
+"""Decodes with CTranslate2, in place of our own search."""
+
+from typing import Any
+
+import numpy as np
+
+from pegasus import environment
+from pegasus.backend.device import Device
+from pegasus.checkpoints.ctranslate2 import WEIGHTS, CTranslate2Export
+from pegasus.errors import UserError
+from pegasus.inference.decoders import Decoded
+from pegasus.inference.search import IMPOSSIBLE
+from pegasus.models.interface import Weights
+from pegasus.models.pegasus import stored_positions
+from pegasus.params import overrides
+from pegasus.params.schema import Params
+
+_FIXED = (
+    *("beam_start", "beam_min", "beam_max", "beam_early_stopping", "unfinished_beams_compete"),
+    *("search_rules", "precision", "attention"),
+)
+
+
+def translation_options(params: Params) -> dict[str, Any]:
+    """Returns the keywords for CTranslate2's `Translator.translate_batch`."""
+    options: dict[str, Any] = {
+        "beam_size": params.beam_size,
+        "length_penalty": params.beam_alpha,
+        "max_input_length": params.max_input_len,
+        "max_decoding_length": max(params.max_decode_len - params.force_eos, 1),
+        "min_decoding_length": params.min_decode_len,
+        "no_repeat_ngram_size": params.no_repeat_ngram_size,
+        "repetition_penalty": params.repetition_penalty,
+    }
+    if params.temperature:
+        options |= {"sampling_temperature": params.temperature, "sampling_topk": params.top_k}
+        options["sampling_topp"] = params.top_p or 1.0
+    return options
+
+
+class CTranslate2Decoder:
+    """Implements `decoders.Decoder`."""
+
+    def __init__(
+        self, export: CTranslate2Export, params: Params, device: Device, results: int
+    ) -> None:
+        _check(export, params, device)
+        library = environment.require_extra("ctranslate2", "ctranslate2", f"Running {export}")
+        library.set_random_seed(params.seed)
+        self._params, self._results, self._tokens = params, results, export.tokens
+        self._ids = {token: id_ for id_, token in enumerate(self._tokens)}
+        # One worker for each task that a `DevicePool` has under way.
+        places: dict[str, Any] = {
+            "inter_threads": device.tasks_at_once,
+            "intra_threads": max(environment.usable_cores() // device.tasks_at_once, 1),
+        }
+        if device.kind == "GPU":
+            places = {"device": "cuda", "device_index": list(range(len(device.descriptions)))}
+        with export.repository.reading(WEIGHTS):
+            self._translator = library.Translator(export.directory(), **places)
+
+    def __call__(self, weights: Weights, inputs: list[np.ndarray], draw: int = 0) -> Decoded:
+        params, first = self._params, self._params.forced_first_id
+        translations = self._translator.translate_batch(
+            [[self._tokens[id_] for id_ in ids] for ids in inputs],
+            [[self._tokens[first]]] * len(inputs) if first >= 0 else None,
+            num_hypotheses=self._results,
+            return_scores=True,
+            **translation_options(params) | {"max_input_length": 0},  # They are cut already.
+        )
+        ids = np.zeros((len(inputs), self._results, params.max_decode_len), np.int32)
+        scores = np.full(ids.shape[:2], IMPOSSIBLE, np.float32)
+        for row, translation in enumerate(translations):
+            scores[row, : len(translation.scores)] = translation.scores
+            for rank, tokens in enumerate(translation.hypotheses):
+                found = [*map(self._ids.__getitem__, tokens), params.eos_id][: ids.shape[2]]
+                ids[row, rank, : len(found)] = found
+        return Decoded(ids, scores)
+
+
+def _check(export: CTranslate2Export, params: Params, device: Device) -> None:
+    if device.kind == "TPU" or device.options.is_sharded or device.options.cpu_replicas > 1:
+        raise UserError(
+            f"CTranslate2 runs {export} whole, on a CPU or on GPUs. Remove --use_tpu, --sharding, "
+            "--model_shards and --cpu_replicas, or name the run."
+        )
+    for name in _FIXED:
+        if name in params.assigned and getattr(params, name) != getattr(export.params, name):
+            raise UserError(
+                f"{name}={overrides.spell(getattr(params, name))} would do nothing, since "
+                f"CTranslate2 runs {export}. Remove it, or name the run."
+            )
+    most = stored_positions(export.params)
+    if params.model_name != "t5" and max(params.max_input_len, params.max_decode_len) > most:
+        raise UserError(
+            f"{export} has {most} positions. Lower max_input_len and max_decode_len, or export "
+            "the run again with those."
+        )

@@ -1,0 +1,127 @@
+"""The `precision` param: what it comes to on each device, and training and decoding in it."""
+
+import json
+import logging
+
+import numpy as np
+import pytest
+
+import pegasus
+from pegasus import environment
+from pegasus.backend.engines import check_tpu_params
+from pegasus.backend.tensorflow.device import TensorFlowDevice
+from pegasus.errors import UserError
+from pegasus.evaluation import sets
+from pegasus.evaluation.evaluator import Evaluator
+from pegasus.params import registry, saved
+from pegasus.params.config import Config
+from tests import support
+from tests.support import TINY, reference_params
+
+
+@pytest.fixture
+def has_bfloat16(monkeypatch):
+    monkeypatch.setattr(TensorFlowDevice, "has_bfloat16", True)
+
+
+def types(params, has_bfloat16=True):
+    decoding = params.for_evaluation().on_device(has_bfloat16).decoding_type
+    return params.on_device(has_bfloat16).compute_type, decoding
+
+
+@pytest.mark.parametrize(
+    ("preset", "changes", "training", "decoding"),
+    [
+        ("small", "", "bfloat16", "bfloat16"),
+        ("fine_tune", "eval.precision=float32", "bfloat16", "float32"),
+        ("pegasus_base", "precision=float16", "float16", "float16"),
+        ("base", "use_bfloat16=true", "bfloat16", "float32"),
+        ("base", "use_bfloat16=false", "float32", "float32"),
+        ("base", "precision=auto,use_bfloat16=false", "bfloat16", "bfloat16"),
+        ("large", "use_float16=true", "float16", "float32"),
+        ("pegasus_large", "", "float32", "float32"),
+        ("xsum_transformer", "", "float32", "float32"),
+        ("xsum_transformer", "use_bfloat16=true,eval.precision=auto", "bfloat16", "bfloat16"),
+    ],
+)
+def test_what_the_params_come_to(preset, changes, training, decoding):
+    params = registry.get_params(preset)(changes)
+    assert types(params) == types(saved.restored(saved.recorded(params))) == (training, decoding)
+
+
+def test_auto_is_float32_without_the_instructions():
+    assert types(registry.get_params("small")(), has_bfloat16=False) == ("float32", "float32")
+
+
+def test_overrides_beat_a_config_in_either_spelling():
+    def resolved(values, changes):
+        return types(Config(values=values).resolve(registry.get_params("small"), changes))
+
+    assert resolved({"use_bfloat16": "true"}, "precision=float32") == ("float32", "float32")
+    assert resolved({"precision": "float32"}, "use_bfloat16=true") == ("bfloat16", "float32")
+    with pytest.raises(UserError, match="both precision and use_float16"):
+        resolved({}, "precision=bfloat16,use_float16=true")
+
+
+@pytest.mark.parametrize("changes", ["precision=float16", "eval.precision=float16"])
+def test_a_tpu_has_no_float16(changes):
+    with pytest.raises(UserError, match="Set precision=bfloat16"):
+        check_tpu_params(registry.get_params("small")(changes))
+
+
+@pytest.mark.parametrize(
+    ("flags", "most", "expected"),
+    [
+        ("avx2 avx512f avx512_vnni", "", False),
+        ("avx512f avx512_bf16 amx_bf16", "", True),
+        ("avx512f avx512_bf16", "AVX512_CORE_BF16", True),
+        ("avx512f avx512_bf16", "avx2", False),
+    ],
+)
+def test_which_cpus_have_it(flags, most, expected, tmp_path, monkeypatch):
+    (tmp_path / "cpuinfo").write_text(f"processor\t: 0\nflags\t\t: {flags}\n")
+    monkeypatch.setattr(environment, "_CPU_INFO", tmp_path / "cpuinfo")
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", most)
+    assert environment.onednn_has_bfloat16() is expected
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("engine", "precision"),
+    [("tensorflow", "bfloat16"), pytest.param("jax", "float16", marks=support.needs_jax)],
+)
+def test_scores_hold_in_16_bits(engine, precision, tmp_path):
+    model_dir, device = support.reference_run(tmp_path), support.cpu(engine=engine)
+
+    def results(precision):
+        trained = support.opened(model_dir, f"precision={precision},beam_size=2,batch_size=32")
+        (dataset,) = sets.open_all(["dev"], trained.params)
+        return Evaluator(trained, device).evaluate(trained, dataset).results()
+
+    wide, narrow = results("float32"), results(precision)
+    assert narrow["settings"]["precision"] == precision
+    assert narrow["loss"] != wide["loss"]
+    assert narrow["loss"] == pytest.approx(wide["loss"], rel=0.02)
+    assert narrow["rouge1-F"] == pytest.approx(wide["rouge1-F"], abs=0.02)
+
+
+@pytest.mark.long
+def test_a_presets_auto_is_for_new_runs(has_bfloat16, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "pegasus")
+    params = reference_params(**TINY, precision="auto")
+    params.forget_assignments()
+    old = support.reference_run(tmp_path / "old", **TINY, steps=())
+    support.train(old, reference_params(**TINY), 1)
+    record = json.loads((old / "run.json").read_text())
+    del record["params"]["precision"]
+    (old / "run.json").write_text(json.dumps(record))
+    caplog.clear()
+    support.train(old, params, 2)
+    assert "parameters in float32" in caplog.text
+    support.train(tmp_path / "new", params, 2)
+    assert "parameters in bfloat16" in caplog.text
+    losses = [support.metrics(run)[-1]["loss"] for run in (old, tmp_path / "new")]
+    assert np.isfinite(losses).all()
+    assert support.opened(old).params.precision == ""
+    assert support.opened(tmp_path / "new").params.precision == "auto"
+    assert pegasus.load(tmp_path / "new")._predictor("", 0)[0].precision == "bfloat16"

@@ -1,0 +1,97 @@
+"""Running a CTranslate2 export as --model_dir."""
+
+import json
+import shutil
+
+import pytest
+
+import pegasus
+from pegasus.errors import UserError
+from tests import support
+from tests.support import DEV, PEGASUS, TINY, exported, opened, reference_params, run
+
+pytest.importorskip("ctranslate2")
+TEXTS = [text for text, _ in support.dev_pairs()]
+
+
+@pytest.fixture(scope="module")
+def model_dir(tmp_path_factory):
+    return support.reference_run(tmp_path_factory.mktemp("run"))
+
+
+@pytest.fixture(scope="module")
+def export(model_dir, tmp_path_factory):
+    return exported(opened(model_dir), "ctranslate2", tmp_path_factory.mktemp("export") / "out")
+
+
+def test_it_writes_the_summaries_of_its_run(model_dir, export):
+    texts, model = [*TEXTS, " ", "a literal </s>\nand Café ☃", "long " * 500], pegasus.load(export)
+    assert model.summarize(texts) == pegasus.load(model_dir).summarize(texts)
+    assert all(len(summary.split()) <= 2 for summary in model.summarize(TEXTS, max_decode_len=2))
+    found = model.candidates(TEXTS[0], 3, beam_size=4)
+    assert len({each.summary for each in found}) == 3
+    assert found == sorted(found, key=lambda each: -each.score)
+    assert found[0].summary == model.summarize(TEXTS[0], beam_size=4)
+
+
+@pytest.mark.long
+def test_added_tokens_survive(model_dir, tmp_path):
+    params = reference_params(add_tokens="☃ <b>", learning_rate=1e-6)
+    support.train(tmp_path / "run", params, 1, train_init_checkpoint=str(model_dir))
+    trained = opened(tmp_path / "run")
+    theirs = opened(exported(trained, "ctranslate2", tmp_path / "out")).vocabulary
+    text = "a ☃ <b>budget\ndue"
+    assert theirs.encode(text, 40) == trained.vocabulary.encode(text, 40)
+    summaries = [pegasus.load(tmp_path / name).summarize(TEXTS[:4]) for name in ("run", "out")]
+    assert summaries[0] == summaries[1]
+
+
+@pytest.mark.long
+def test_int8_is_scored_by_the_same_scorer(model_dir, tmp_path):
+    small = exported(opened(model_dir), "ctranslate2_int8", tmp_path / "int8")
+    before = support.snapshot(small)
+    flags = [f"--model_dir={small}", f"--eval_sets=dev={DEV}", "--results=results.json"]
+    result = run(*PEGASUS, "evaluate", *flags, "--report=report.html", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    scores = json.loads((tmp_path / "results.json").read_text())["dev"]
+    assert (scores["step"], scores["settings"]["precision"]) == (1500, "int8")
+    assert scores["rouge1-F"] == pytest.approx(0.6884, abs=0.03)
+    assert "loss" not in scores
+    flags = [f"--model_dir={small}", f"--input={DEV}"]
+    assert run(*PEGASUS, "summarize", *flags, "--output=out.jsonl", cwd=tmp_path).returncode == 0
+    rows = support.json_lines(tmp_path / "out.jsonl")
+    assert [row["summary"] for row in rows] == pegasus.load(small).summarize(TEXTS)
+    refused = run(*PEGASUS, "summarize", *flags, f"--output={small}/model.bin")
+    support.assert_error(refused, "--output")
+    assert support.snapshot(small) == before
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"best": True}, "only one set of weights"),
+        ({"averaged": True}, "only one set of weights"),
+        ({"param_overrides": "precision=bfloat16"}, "precision=bfloat16 would do nothing"),
+        ({"param_overrides": "beam_size=2,beam_min=3"}, "beam_min=3 would do nothing"),
+        ({"param_overrides": "hidden_size=64"}, "has hidden_size=32"),
+        ({"param_overrides": "max_input_len=2000"}, "has 1024 positions"),
+    ],
+)
+def test_what_it_cannot_do_is_refused(export, keywords, message):
+    with pytest.raises(UserError, match=message):
+        pegasus.load(export, **keywords)
+
+
+def test_it_cannot_be_trained_or_exported(export, tmp_path):
+    with pytest.raises(UserError, match="cannot be exported again"):
+        exported(opened(export), "huggingface", tmp_path / "out")
+    with pytest.raises(UserError, match="none can be trained"):
+        support.train(tmp_path, reference_params(**TINY), 1, train_init_checkpoint=str(export))
+
+
+@pytest.mark.parametrize("name", ["model.bin", "export.json", "shared_vocabulary.json"])
+def test_a_damaged_file_is_named(export, name, tmp_path):
+    copy = shutil.copytree(export, tmp_path / "copy")
+    (copy / name).write_bytes((copy / name).read_bytes()[:200])
+    with pytest.raises(UserError, match=f"Cannot read {name}"):
+        pegasus.load(copy)
