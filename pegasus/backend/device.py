@@ -23,11 +23,13 @@ from pegasus.backend.ops import Tensor
 from pegasus.backend.options import DeviceOptions
 from pegasus.data import packing
 from pegasus.data.packing import Example
+from pegasus.environment import usable_cores
 from pegasus.errors import UserError
 from pegasus.params.schema import Params
 
 # A CPU is fastest on two micro-batches at a time: each fills the other's serial stretches.
 CPU_TASKS_AT_ONCE = 2
+_CORES_A_BATCH, _MOST_BATCHES = 4, 4  # Each batch takes memory.
 AMPERE = 8  # The compute capability of the first GPUs with bfloat16.
 
 
@@ -104,6 +106,13 @@ class Device(abc.ABC):
     @property
     def tasks_at_once(self) -> int:
         return CPU_TASKS_AT_ONCE if self.kind == "CPU" and not self.options.is_sharded else 1
+
+    @property
+    def batches_at_once(self) -> int:
+        """How many a device decodes together. One batch's small ops cannot fill many cores."""
+        if self.tasks_at_once == 1:
+            return 1
+        return min(max(usable_cores() // _CORES_A_BATCH, self.tasks_at_once), _MOST_BATCHES)
 
     @property
     def replicas_in_a_call(self) -> int:
@@ -212,7 +221,7 @@ class DevicePool:
         self._device, count = device, 1 if is_sharded else len(device.descriptions)
         self._hosts = hosts or Hosts()
         # Two threads on one device other than CPU:0 can be handed each other's small arguments.
-        self._numbers = [0] * device.tasks_at_once if count == 1 else list(range(count))
+        self._numbers = [0] * device.batches_at_once if count == 1 else list(range(count))
         self._weights_on = functools.cache(lambda _: {k: device.put(w) for k, w in weights.items()})
 
     def map_over_hosts(

@@ -54,6 +54,8 @@ def run(main: Callable[[list[str]], None], max_arguments: int = 0) -> NoReturn:
             return 128 + signal.SIGPIPE
         return 0
 
+    # Importing an engine and tracing make many objects that stay, which each collection would walk.
+    gc.set_threshold(50_000)
     atexit.register(gc.freeze)  # Or Python would spend a second collecting the engine's objects.
     app.run(guarded, flags_parser=_parse_flags)
 

@@ -51,8 +51,8 @@ class CTranslate2Decoder:
         self._ids = {token: id_ for id_, token in enumerate(self._tokens)}
         # One worker for each task that a `DevicePool` has under way.
         places: dict[str, Any] = {
-            "inter_threads": device.tasks_at_once,
-            "intra_threads": max(environment.usable_cores() // device.tasks_at_once, 1),
+            "inter_threads": device.batches_at_once,
+            "intra_threads": max(environment.usable_cores() // device.batches_at_once, 1),
         }
         if device.kind == "GPU":
             places = {"device": "cuda", "device_index": list(range(len(device.descriptions)))}

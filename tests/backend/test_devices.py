@@ -89,7 +89,7 @@ def test_the_chief_is_the_first_host(monkeypatch):
 
 def idle_devices(count):
     idle = {"using": contextlib.nullcontext, "options": DeviceOptions()}
-    return types.SimpleNamespace(descriptions=["CPU"] * count, tasks_at_once=2, **idle)
+    return types.SimpleNamespace(descriptions=["CPU"] * count, batches_at_once=2, **idle)
 
 
 def test_of_several_devices_each_gets_one_thread():

@@ -39,7 +39,12 @@ def test_t5_xxl_lowers_on_64_devices_and_needs_sharding(tmp_path):
 # docs/memory.md has these figures of the TPU compiler's, in GiB.
 @pytest.mark.parametrize(
     ("setting", "compiled"),
-    [("", 10.72), ("use_bfloat16=true", 9.26), ("remat=true", 5.12), ("micro_batch_size=4", 4.49)],
+    [
+        ("precision=float32", 10.72),
+        ("precision=bfloat16", 9.26),
+        ("precision=float32,remat=true", 5.12),
+        ("precision=float32,micro_batch_size=4", 4.49),
+    ],
 )
 def test_the_estimate_is_near_the_compilers_figure(setting, compiled):
     from pegasus.backend.options import DeviceOptions

@@ -123,7 +123,7 @@ print(*{{owners[name][0] for name in new if name in owners}})"""
 def test_remedies_go_from_the_harmless_to_the_last_resort():
     job, params = (
         Check(parse_tpu_type("v5e-8"), 8, "training", 96_103),
-        registry.get_params("large")(),
+        registry.get_params("large")("precision=float32"),
     )
     verdict = Verdict(False, 30 * 2**30, 0, 568_503_296)
     assert list(map(overrides.join, job._candidates(params, verdict))) == [
@@ -131,7 +131,7 @@ def test_remedies_go_from_the_harmless_to_the_last_resort():
         "micro_batch_size=2",
         "micro_batch_size=1",
         "micro_batch_size=1,remat=true",
-        "micro_batch_size=1,remat=true,use_bfloat16=true",
+        "micro_batch_size=1,remat=true,precision=bfloat16",
     ]
     assert job.remedy(params, verdict._replace(parameters=3 * 10**9)) is None
 
