@@ -27,6 +27,7 @@ _WORKLOAD: dict[str, Value] = {
     "dropout": 0.1,
     "label_smoothing": 0.0,
     "dev_share": 0,
+    "precision": "float32",
 }
 _LORA: dict[str, Value] = {"lora_rank": 8, "learning_rate": 0.002}
 _STUDENT: dict[str, Value] = {

@@ -27,16 +27,17 @@ def main() -> None:
         steps = [list(itertools.islice(examples, _EXAMPLES)) for _ in range(_STEPS)]
     real = np.sum([list(map(len, example)) for step in steps for example in step], axis=0)
     lengths = params.max_input_len, params.max_target_len
-    for most_rows in (_EXAMPLES // _REPLICAS, 2):
+    for hidden_size, most_rows in itertools.product((256, 1024), (_EXAMPLES // _REPLICAS, 2)):
         sample = packing.sample_steps(itertools.chain(*steps), _EXAMPLES)
-        layout = packing.FixedLayout.for_steps(sample, lengths, most_rows, _REPLICAS)
+        layout = packing.FixedLayout.for_steps(sample, lengths, most_rows, _REPLICAS, hidden_size)
         counts = np.array([list(map(len, layout.deal(step, _REPLICAS))) for step in steps])
         filled = real / (layout.rows * np.array([layout.input_width, layout.target_width]))
         inputs, targets = filled / counts.sum()
         print(
-            f"At most {most_rows} rows, {layout}: {inputs:.1%} of input slots and {targets:.1%} "
-            f"of target slots are real; {filled[0] / (_REPLICAS * counts.max(1).sum()):.1%} of "
-            "input slots if a replica that waits counts as padding."
+            f"{hidden_size} wide, at most {most_rows} rows, {layout}: {inputs:.1%} of input slots "
+            f"and {targets:.1%} of target slots are real; "
+            f"{filled[0] / (_REPLICAS * counts.max(1).sum()):.1%} of input slots if a replica that "
+            "waits counts as padding."
         )
 
 

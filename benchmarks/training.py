@@ -19,10 +19,11 @@ from pegasus.params.fields import Value
 _UNTIMED_STEPS = 5
 
 
-def time_pegasus(args: argparse.Namespace, *flags: str) -> Result:
+def time_pegasus(args: argparse.Namespace, *flags: str, precision: str = "float32") -> Result:
     values: dict[str, Value] = _workload(args) | {
         "train_pattern": f"jsonl:{args.data}",
         "dev_share": 0,
+        "precision": precision,
     }
     if args.model:
         flags += ("--params=fine_tune", f"--train_init_checkpoint=hf:{args.model}")
@@ -38,7 +39,7 @@ def time_pegasus(args: argparse.Namespace, *flags: str) -> Result:
             intervals = list(map(json.loads, file.read_text().splitlines()))
             return intervals, peak_gb, file.stat().st_mtime - began
 
-    peak_flops, _ = processes.run_module(sys.executable, "peak")
+    peak_flops, _ = processes.run_module(sys.executable, "peak", dtype=precision)
     (_, *timed), peak_gb, _ = train(_UNTIMED_STEPS + args.steps)
     seconds = [1 / interval["examples_per_sec"] for interval in timed]
 
@@ -56,7 +57,9 @@ def time_pegasus(args: argparse.Namespace, *flags: str) -> Result:
     return Result(mean("examples_per_sec"), peak_gb, others)
 
 
-def time_peer(args: argparse.Namespace, sampling: str, compiled: bool = False) -> Result:
+def time_peer(
+    args: argparse.Namespace, sampling: str, compiled: bool = False, bf16: bool = False
+) -> Result:
     source = {"model": args.model} if args.model else {"vocab": args.vocab}
     speed, peak_gb = processes.run_module(
         args.peer_python,
@@ -68,6 +71,7 @@ def time_peer(args: argparse.Namespace, sampling: str, compiled: bool = False) -
         steps=args.steps,
         sampling=sampling,
         compiled=int(compiled),
+        bf16=int(bf16),
     )
     return Result(speed, peak_gb)
 
@@ -78,20 +82,24 @@ def _workload(args: argparse.Namespace) -> dict[str, Value]:
 
 SYSTEMS: comparison.Systems = {
     "pegasus": time_pegasus,
+    "pegasus_bfloat16": lambda args: time_pegasus(args, precision="bfloat16"),
     "pegasus_jax": lambda args: time_pegasus(args, "--engine=jax"),
     "pegasus_xla": lambda args: time_pegasus(args, "--xla"),
     "seq2seq": lambda args: time_peer(args, "random"),
     "seq2seq_grouped": lambda args: time_peer(args, "group_by_length"),
+    "seq2seq_bfloat16": lambda args: time_peer(args, "group_by_length", bf16=True),
     "seq2seq_compiled": lambda args: time_peer(args, "group_by_length", compiled=True),
 }
 
 
 def main() -> None:
     parser = workloads.argument_parser(__doc__, or_model=True)
-    comparison.add_arguments(parser, SYSTEMS, usual=["pegasus", "seq2seq_grouped"])
+    usual = ["pegasus", "seq2seq_grouped", "pegasus_bfloat16", "seq2seq_bfloat16"]
+    comparison.add_arguments(parser, SYSTEMS, usual)
     # Length grouping sorts 50 steps at a time, so only a multiple of 50 meets every length.
     parser.add_argument("--steps", type=int, default=50, help="timed steps: a multiple of 5")
-    comparison.compare(SYSTEMS, parser.parse_args(), baseline="seq2seq_grouped")
+    pairs = [("pegasus_bfloat16", other) for other in ("pegasus", "seq2seq_bfloat16")]
+    comparison.compare(SYSTEMS, parser.parse_args(), "seq2seq_grouped", pairs)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@
 #
 # Usage: ops/tpu-vm.sh [--dry_run] NAME ZONE TPU_TYPE TRAIN_FLAGS...
 #   ops/tpu-vm.sh summarizer us-west4-a v5litepod-8 --params=base --model_dir=gs://bucket/run \
-#     --param_overrides=train_pattern=gs://bucket/train.jsonl,use_bfloat16=true
+#     --param_overrides=train_pattern=gs://bucket/train.jsonl
 #
 # Run it where it can stay up, with gcloud signed in. It sends the commit that is checked out, and
 # deletes the VM when it ends. TPU_RUNTIME names another image, MAX_STARTS limits the starts (50),

@@ -48,6 +48,9 @@ def test_the_examples_of_data_summarizing_and_evaluation(checkout):
     assert list(json.loads((checkout / "scores.json").read_text())) == ["train", "mine"]
     assert (checkout / "comparison.html").exists()
     assert (checkout / "exports/sample/model.safetensors").exists()
+    blocks = re.findall(r"(?s)```sh\n(.*?)```", (ROOT / "docs/export.md").read_text())
+    (of_int8,) = [block for block in blocks if "exports/int8" in block]
+    assert "exports/int8" in run_script(of_int8, checkout).stdout
 
 
 def test_the_flag_file(checkout):

@@ -68,6 +68,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--sampling", choices=["random", "group_by_length"], required=True)
     parser.add_argument("--compiled", type=int, required=True)
+    parser.add_argument("--bf16", type=int, default=0)
     parser.add_argument("--model")
     args = parser.parse_args()
 
@@ -94,6 +95,7 @@ def main() -> None:
         untimed,
         args.steps,
         optim="adafactor",
+        bf16=bool(args.bf16),
         torch_compile=bool(args.compiled),
         train_sampling_strategy=args.sampling,
         use_cpu=True,

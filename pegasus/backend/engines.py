@@ -66,7 +66,8 @@ def open_device(options: DeviceOptions, join: HostOptions | None = None) -> Devi
             f"Set --num_shards={device.replicas} to give each batch_size examples."
         )
     if device.kind == "CPU" and options.takes_gpus and _has_nvidia_gpu():
-        extra = "jax-cuda" if _jax_can_serve(options) and len(device.hosts) == 1 else "gpu"
+        may_change = len(device.hosts) == 1 and _jax_can_serve(options)
+        extra = "jax-cuda" if device.engine == "jax" or may_change else "gpu"
         _log.warning(
             f"This machine has an NVIDIA GPU that {device.library} cannot see, so the work is "
             f"done on the CPU. In a clone of pegasus-trainer, run `pip install '.[{extra}]'` and "
