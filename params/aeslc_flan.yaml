@@ -12,6 +12,7 @@ values:
 train:
   lora_rank: 8
   dropout: 0
-  train_steps: 150
+  train_steps: 80
 eval:
+  min_decode_len: 4
   max_decode_len: 16

@@ -15,6 +15,7 @@ from tests.support import (
     json_lines,
     run,
     run_example,
+    run_script,
     saved_steps,
 )
 from tools import reference

@@ -143,9 +143,11 @@ class Device(abc.ABC):
             return packing.FittedLayout(self.slots(params))
         steps = packing.sample_steps(sample, -(-self.options.global_batch_size(params) // hosts))
         lengths = params.input_width, params.max_target_len
+        # A fused kernel is at its best on the round widths that people choose.
+        may_fuse = self.attention_kernel and not params.attention_dropout_rate
         most_rows = max(self.slots(params) // params.input_width, 1)
         return packing.FixedLayout.for_steps(
-            steps, lengths, most_rows, replicas, params.hidden_size
+            steps, lengths, most_rows, replicas, params.hidden_size, not may_fuse
         )
 
     @contextlib.contextmanager

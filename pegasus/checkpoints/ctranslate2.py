@@ -1,19 +1,31 @@
 """Reads what is needed to run a CTranslate2 export of ours: its params and its vocabulary."""
 
 import contextlib
+import functools
 import hashlib
 import json
+import pathlib
 
 from pegasus import files
 from pegasus.checkpoints.hub import CONFIG, Repository, tokenizer
 from pegasus.checkpoints.hub.model import EXPORT_RECORD, export_record
 from pegasus.errors import UserError
-from pegasus.params import saved
+from pegasus.params import overrides, saved
 from pegasus.params.schema import Params
-from pegasus.text.vocabulary import Vocabulary
+from pegasus.text.vocabulary import Vocabulary, load_vocabulary
 
 WEIGHTS, _TOKENS = "model.bin", "shared_vocabulary.json"
 _PRECISIONS = {"ctranslate2": "float32", "ctranslate2_int8": "int8"}
+# What CTranslate2 has no setting for, by the value that is nearest to what it does.
+_AS_IT_RUNS = {
+    "beam_start": 0,
+    "beam_min": 0,
+    "beam_max": -1,
+    "beam_early_stopping": "always",
+    "unfinished_beams_compete": True,
+    "search_rules": "transformers",
+    "attention": "plain",
+}
 
 
 def is_export(location: str) -> bool:
@@ -47,18 +59,31 @@ class CTranslate2Export:
         """Returns the params with the export's architecture, and its vocabulary."""
         if averaged not in (None, self.averaged):
             raise UserError(f"{self} has only one set of weights. Leave --averaged out.")
-        if params.vocab_filename and "vocab_filename" in params.assigned:
-            raise UserError(f"{self} has its own vocabulary. Remove vocab_filename.")
+        for name, fact in (_AS_IT_RUNS | {"precision": self.precision}).items():
+            value, harmless = getattr(params, name), (fact, getattr(self.params, name), "auto")
+            if name in params.assigned and value not in harmless:
+                raise UserError(
+                    f"{name}={overrides.spell(value)} would do nothing, since CTranslate2 runs "
+                    f"{self}. Remove it, or name the run."
+                )
         params = saved.adopted(params, self.params.values(), str(self))
+        vars(params).update(_AS_IT_RUNS)
         vocabulary = tokenizer.open_vocabulary(self.repository, params)
         assert vocabulary
+        if vocabulary.num_ids != len(self.tokens):
+            raise UserError(f"{self} cannot take more tokens. Remove add_tokens.")
+        if "vocab_filename" in params.assigned and params.vocab_filename:
+            named = load_vocabulary(files.user_path(params.vocab_filename), params).pieces()
+            if named != vocabulary.pieces()[: len(named)]:
+                raise UserError(f"{self} has another vocabulary. Remove vocab_filename.")
         return params, vocabulary
 
-    def directory(self) -> str:
-        """Returns a local directory with what CTranslate2 reads."""
+    @functools.cached_property
+    def directory(self) -> pathlib.Path:
+        """A local one, with what CTranslate2 reads."""
         paths = [self.repository.fetch(name) for name in (WEIGHTS, CONFIG, _TOKENS)]
-        return str(paths[0].parent)
+        return paths[0].parent
 
     def checksum(self) -> int:
-        with self.repository.fetch(WEIGHTS).open("rb") as file:
+        with (self.directory / WEIGHTS).open("rb") as file:
             return int.from_bytes(hashlib.file_digest(file, "sha256").digest())

@@ -76,6 +76,7 @@ class FixedLayout:
         max_rows: int,
         replicas: int = 1,
         hidden_size: int = _SMALL_HIDDEN_SIZE,
+        may_widen: bool = True,
     ) -> "FixedLayout":
         """Chooses the shape that is likely to be fastest, given a sample of steps.
 
@@ -104,10 +105,12 @@ class FixedLayout:
             # A step lasts as long as its busiest replica.
             rounds = np.ceil(needed / (rows * replicas) - 1e-9).mean()
             overhead = _MICRO_BATCH_COST * max_rows * sum(max_lengths)
-            return float(rounds * (_work(rows, widths[0], widths[1], hidden_size) + overhead))
+            work = _work(rows, widths[0], widths[1], _tiled(widths[0]) / hidden_size)
+            return float(rounds * (work + overhead))
 
         def layouts() -> Iterator[FixedLayout]:
-            for width in range(narrowest, narrowest * 3 // 2 + 1, 16 * math.ceil(narrowest / 512)):
+            widest = narrowest * 3 // 2 if may_widen else narrowest
+            for width in range(narrowest, widest + 1, 16 * math.ceil(narrowest / 512)):
                 most = min(share * rough(width), len(steps[0]) * least, width)
                 usual = {8 * math.ceil(most * part / 8) for part in (0.6, 0.7, 0.8, 1)}
                 for rows, target_width in itertools.product(range(1, max_rows + 1), sorted(usual)):
@@ -133,7 +136,7 @@ class FixedLayout:
     def _sizes(self) -> np.ndarray:
         """What takes memory: the slots of each side, and the encoder's attention scores."""
         inputs = self.rows * self.input_width
-        return np.array([inputs, self.rows * self.target_width, inputs * self.input_width])
+        return np.array([inputs, self.rows * self.target_width, inputs * _tiled(self.input_width)])
 
     def _rows(self, examples: Sequence[Example], at_once: int) -> list[Row]:
         """Packs by first fit, or evenly if that saves every replica one micro-batch.
@@ -194,7 +197,10 @@ class FittedLayout:
     def _cost(self, rows: list[Row]) -> float:
         """Estimates the work for each real token."""
         real = sum(sum(_lengths(example)) for row in rows for example in row)
-        return (_work(*_shape(rows), _SMALL_HIDDEN_SIZE) + _MICRO_BATCH_COST * self.slots) / real
+        shape = _shape(rows)
+        return (
+            _work(*shape, shape[1] / _SMALL_HIDDEN_SIZE) + _MICRO_BATCH_COST * self.slots
+        ) / real
 
 
 def sample_steps(examples: Iterator[Example], size: int) -> list[list[Example]]:
@@ -259,9 +265,14 @@ def _least_rows(examples: Sequence[Example], widths: Sequence[int]) -> float:
     return float(max(np.sum([_lengths(example) for example in examples], axis=0) / widths))
 
 
-def _work(rows: int, input_width: int, target_width: int, hidden_size: int) -> float:
+def _tiled(width: int) -> int:
+    """A TPU stores a row of attention scores in tiles of 128."""
+    return 128 * math.ceil(width / 128)
+
+
+def _work(rows: int, input_width: int, target_width: int, keys_a_feature: float) -> float:
     """Estimates a micro-batch's time, in what the dense layers take for one input slot."""
-    attention = input_width / (_ATTENTION_DOUBLES_AT * hidden_size)
+    attention = keys_a_feature / _ATTENTION_DOUBLES_AT
     return rows * (input_width * (1 + attention) + _TARGET_COST * target_width)
 
 

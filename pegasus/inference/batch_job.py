@@ -150,6 +150,7 @@ class BatchJob:
     def __init__(self, trained: TrainedModel, device: Device, columns: Columns) -> None:
         self._trained, self._device, self._columns = trained, device, columns
         self._predictor = Predictor(trained, device, columns.candidates)
+        self._weights = self._predictor.rounded(trained.weights)
         location = trained.params.faithfulness_model
         self._checker = FaithfulnessChecker(location, device) if columns.faithfulness else None
         self.counts = LengthCounts()
@@ -203,7 +204,7 @@ class BatchJob:
         # Checking takes longer than summarizing, so the progress is then that of the checks.
         decoded = on_progress if not checker else lambda count: None
         predictions = list(
-            self._predictor.predict(self._trained.weights, texts, LengthCounts(), decoded, remember)
+            self._predictor.predict(self._weights, texts, LengthCounts(), decoded, remember)
         )
         if not checker:
             return [(prediction, None) for prediction in predictions]

@@ -12,23 +12,18 @@ from pegasus.inference.decoders import Decoded
 from pegasus.inference.search import IMPOSSIBLE
 from pegasus.models.interface import Weights
 from pegasus.models.pegasus import stored_positions
-from pegasus.params import overrides
 from pegasus.params.schema import Params
-
-_FIXED = (
-    *("beam_start", "beam_min", "beam_max", "beam_early_stopping", "unfinished_beams_compete"),
-    *("search_rules", "precision", "attention"),
-)
 
 
 def translation_options(params: Params) -> dict[str, Any]:
     """Returns the keywords for CTranslate2's `Translator.translate_batch`."""
+    most = max(params.max_decode_len - params.force_eos, 1)
     options: dict[str, Any] = {
         "beam_size": params.beam_size,
         "length_penalty": params.beam_alpha,
         "max_input_length": params.max_input_len,
-        "max_decoding_length": max(params.max_decode_len - params.force_eos, 1),
-        "min_decoding_length": params.min_decode_len,
+        "max_decoding_length": most,
+        "min_decoding_length": min(params.min_decode_len, most),
         "no_repeat_ngram_size": params.no_repeat_ngram_size,
         "repetition_penalty": params.repetition_penalty,
     }
@@ -46,7 +41,6 @@ class CTranslate2Decoder:
     ) -> None:
         _check(export, params, device)
         library = environment.require_extra("ctranslate2", "ctranslate2", f"Running {export}")
-        library.set_random_seed(params.seed)
         self._params, self._results, self._tokens = params, results, export.tokens
         self._ids = {token: id_ for id_, token in enumerate(self._tokens)}
         # One worker for each task that a `DevicePool` has under way.
@@ -57,7 +51,7 @@ class CTranslate2Decoder:
         if device.kind == "GPU":
             places = {"device": "cuda", "device_index": list(range(len(device.descriptions)))}
         with export.repository.reading(WEIGHTS):
-            self._translator = library.Translator(export.directory(), **places)
+            self._translator = library.Translator(str(export.directory), **places)
 
     def __call__(self, weights: Weights, inputs: list[np.ndarray], draw: int = 0) -> Decoded:
         params, first = self._params, self._params.forced_first_id
@@ -84,12 +78,6 @@ def _check(export: CTranslate2Export, params: Params, device: Device) -> None:
             f"CTranslate2 runs {export} whole, on a CPU or on GPUs. Remove --use_tpu, --sharding, "
             "--model_shards and --cpu_replicas, or name the run."
         )
-    for name in _FIXED:
-        if name in params.assigned and getattr(params, name) != getattr(export.params, name):
-            raise UserError(
-                f"{name}={overrides.spell(getattr(params, name))} would do nothing, since "
-                f"CTranslate2 runs {export}. Remove it, or name the run."
-            )
     most = stored_positions(export.params)
     if params.model_name != "t5" and max(params.max_input_len, params.max_decode_len) > most:
         raise UserError(

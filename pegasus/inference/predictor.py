@@ -88,7 +88,7 @@ class Predictor:
         remember: Remember | None = None,
     ) -> Iterator[Prediction]:
         """Yields a prediction for each text, in order. A blank text gets an empty summary."""
-        pool, rest = DevicePool(self._device, self._rounded(weights), self._hosts), iter(texts)
+        pool, rest = DevicePool(self._device, self.rounded(weights), self._hosts), iter(texts)
         decoder = remembering(self._decoder, remember) if remember else self._decoder
         predict = functools.partial(self._predict, decoder, pool)
         while window := list(itertools.islice(rest, self.window)):
@@ -100,9 +100,12 @@ class Predictor:
                 counts.add(prediction)
                 yield prediction
 
-    def _rounded(self, weights: Weights) -> Weights:
-        """Casts the matrices once, where each step of the search would cast them again."""
-        with ops.using(self._device.engine):
+    def rounded(self, weights: Weights) -> Weights:
+        """Casts the matrices once, where each step of the search would cast them again.
+
+        `predict` does it too, which costs nothing if it has been done.
+        """
+        with ops.using(self._device.engine), self._device.failures_explained(_MEMORY_FIX):
             return {
                 name: w if (dtype := self._specs[name].dtype) == "float32" else ops.cast(w, dtype)
                 for name, w in weights.items()

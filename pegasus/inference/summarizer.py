@@ -1,6 +1,7 @@
 """The model that `pegasus.load` returns."""
 
 import copy
+import dataclasses
 import functools
 import logging
 from collections.abc import Iterable
@@ -16,7 +17,10 @@ from pegasus.params.schema import PretrainParams
 
 _log = logging.getLogger(__name__)
 
-_OPTIONS = (*SearchSettings.__dataclass_fields__, "long_inputs", "bucket_decode_len", "task_id")
+_OPTIONS = (
+    *SearchSettings.__dataclass_fields__,
+    *("long_inputs", "bucket_decode_len", "task_id", "precision"),
+)
 _MOST_COMPILED = 4
 
 
@@ -78,7 +82,8 @@ def _predictor(
     trained: TrainedModel, device: Device, changes: str, candidates: int
 ) -> tuple[Predictor, TrainedModel]:
     trained = trained.with_params(overrides.apply(copy.copy(trained.params), changes))
-    return Predictor(trained, device, candidates), trained
+    predictor = Predictor(trained, device, candidates)
+    return predictor, dataclasses.replace(trained, weights=predictor.rounded(trained.weights))
 
 
 def warn_if_only_pretrained(trained: TrainedModel) -> None:

@@ -70,7 +70,7 @@ def for_device(
     params = params.on_device(device.has_bfloat16)
     if not training:
         model = for_decoding(model, params, device.kind, device.engine)
-    if isinstance(model, EncoderDecoder) and not device.xla:
+    if isinstance(model, EncoderDecoder) and is_built_in(model) and not device.xla:
         model = dataclasses.replace(model, without_xla=True)
     if params.attention == "plain":
         return model

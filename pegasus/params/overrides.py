@@ -102,8 +102,9 @@ def not_replaced(texts: Mapping[str, str], later: Mapping[str, str]) -> dict[str
     """Returns `texts` without the params that the `later` overrides set or turn off."""
     names = {name for key in later for name in meant_by(key)}
     names |= {ALTERNATIVES[name] for name in names & ALTERNATIVES.keys()}
-    if names & {"precision", *OLD_PRECISIONS}:
-        names |= {*OLD_PRECISIONS} if "precision" in names else {"precision"}
+    names |= {*OLD_PRECISIONS} if "precision" in names else set()
+    if any(convert(Params.field(old), later[old]) for old in OLD_PRECISIONS if old in later):
+        names.add("precision")
     names |= {_OUTPUT_LEN} if "max_target_len" in names else set()
     names |= {EVALUATION_PREFIX + name for name in names}
     return {name: text for name, text in texts.items() if name not in names}

@@ -596,7 +596,9 @@ class Params:
         """Returns a copy in which a type has taken the place of precision=auto."""
         params = copy.copy(self)
         if self.precision == "auto":
-            vars(params)["precision"] = "bfloat16" if has_bfloat16 else "float32"
+            # A user's model may never have been tried in 16 bits.
+            is_narrow = has_bfloat16 and not extensions.MODELS.is_a_users(self.model_name)
+            vars(params)["precision"] = "bfloat16" if is_narrow else "float32"
         return params
 
     def values(self) -> dict[str, Any]:

@@ -305,7 +305,10 @@ class Trainer:
             {
                 "the step that they see in --model_dir": context.step,
                 "their params": context.params.values(),
-                "their precision": context.params.on_device(self.device.has_bfloat16).compute_type,
+                "their precision": [
+                    own.on_device(self.device.has_bfloat16).precision
+                    for own in (context.params, context.params.for_evaluation())
+                ],
                 "their flags": (
                     context.plan.segment_ends,
                     context.plan.warmup_steps,

@@ -13,7 +13,7 @@ from pegasus.backend.tensorflow.device import TensorFlowDevice
 from pegasus.errors import UserError
 from pegasus.evaluation import sets
 from pegasus.evaluation.evaluator import Evaluator
-from pegasus.params import registry, saved
+from pegasus.params import extensions, registry, saved
 from pegasus.params.config import Config
 from tests import support
 from tests.support import TINY, reference_params
@@ -53,12 +53,18 @@ def test_auto_is_float32_without_the_instructions():
     assert types(registry.get_params("small")(), has_bfloat16=False) == ("float32", "float32")
 
 
+def test_auto_is_float32_for_a_users_model(monkeypatch):
+    monkeypatch.setattr(extensions.MODELS, "is_a_users", lambda name: True)
+    assert types(registry.get_params("small")()) == ("float32", "float32")
+
+
 def test_overrides_beat_a_config_in_either_spelling():
     def resolved(values, changes):
         return types(Config(values=values).resolve(registry.get_params("small"), changes))
 
     assert resolved({"use_bfloat16": "true"}, "precision=float32") == ("float32", "float32")
     assert resolved({"precision": "float32"}, "use_bfloat16=true") == ("bfloat16", "float32")
+    assert resolved({"precision": "bfloat16"}, "use_float16=false") == ("bfloat16", "bfloat16")
     with pytest.raises(UserError, match="both precision and use_float16"):
         resolved({}, "precision=bfloat16,use_float16=true")
 

@@ -34,6 +34,14 @@ def test_it_writes_the_summaries_of_its_run(model_dir, export):
     assert found[0].summary == model.summarize(TEXTS[0], beam_size=4)
 
 
+def test_it_takes_the_params_of_its_run_and_those_that_say_what_it_does(export):
+    changes = support.override_string(precision="float32", beam_start=0)
+    model = pegasus.load(export, params="small", param_overrides=changes)
+    assert model.summarize(TEXTS[0], force_eos=True, min_decode_len=8, max_decode_len=8)
+    samples = model.candidates(TEXTS[0], 4, temperature=20.0, min_decode_len=8)
+    assert len({each.summary for each in samples}) == 4
+
+
 @pytest.mark.long
 def test_added_tokens_survive(model_dir, tmp_path):
     params = reference_params(add_tokens="☃ <b>", learning_rate=1e-6)
@@ -73,6 +81,7 @@ def test_int8_is_scored_by_the_same_scorer(model_dir, tmp_path):
         ({"averaged": True}, "only one set of weights"),
         ({"param_overrides": "precision=bfloat16"}, "precision=bfloat16 would do nothing"),
         ({"param_overrides": "beam_size=2,beam_min=3"}, "beam_min=3 would do nothing"),
+        ({"param_overrides": "add_tokens=☃"}, "cannot take more tokens"),
         ({"param_overrides": "hidden_size=64"}, "has hidden_size=32"),
         ({"param_overrides": "max_input_len=2000"}, "has 1024 positions"),
     ],
