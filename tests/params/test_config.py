@@ -114,7 +114,7 @@ def test_mistakes(tmp_path, monkeypatch, text, message):
 def test_each_example_trains_and_is_evaluated_by_its_eval_section(example, tmp_path):
     small = f"train_pattern={DEV},dev_pattern={DEV},train_steps=2,eval_max_predictions=2"
     small += ",num_encoder_layers=1,num_decoder_layers=1,max_decode_len=4"
-    small += ",input_field=inputs,target_field=targets"
+    small += ",input_field=inputs,target_field=targets,lora_rank=0"
     flags = [f"--config={example}", f"--param_overrides={small}", f"--model_dir={tmp_path}"]
     result = run(*PEGASUS, "train", *flags, f"--results={tmp_path}/during")
     assert result.returncode == 0, result.stderr
