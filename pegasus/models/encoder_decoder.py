@@ -383,7 +383,7 @@ class EncoderDecoder(abc.ABC):
                 return ops.recomputed(with_weights, weights, *inputs)
             return with_weights(weights, *inputs)
 
-        traced = ops.subroutine(run) if self.without_xla and not self.remat else run
+        traced = ops.subroutine(run, inlined=True) if self.without_xla and not self.remat else run
 
         def layer(name: str, *inputs: Tensor) -> Tensor:
             weights = {

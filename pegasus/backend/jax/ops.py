@@ -133,8 +133,8 @@ def after(earlier: Any, x: jax.Array) -> jax.Array:
     return jax.lax.optimization_barrier((earlier, x))[1]
 
 
-def subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
-    jitted: Callable[..., Any] = jax.jit(function)
+def subroutine(function: Callable[..., Any], inlined: bool = False) -> Callable[..., Any]:
+    jitted: Callable[..., Any] = jax.jit(function, inline=inlined)
     return jitted
 
 

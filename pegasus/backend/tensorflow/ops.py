@@ -174,10 +174,11 @@ def after(earlier: Any, x: tf.Tensor) -> tf.Tensor:
         return tf.identity(x)
 
 
-def subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
+def subroutine(function: Callable[..., Any], inlined: bool = False) -> Callable[..., Any]:
     """Returns a function that is traced once for all its calls with arguments of the same shapes.
 
-    The smaller graph starts sooner. Whatever needs a gradient must be among the arguments.
+    Whatever needs a gradient must be among the arguments. An `inlined` one is slower to load, but
+    its ops can overlap with the caller's.
     """
     if tf.executing_eagerly():
         return function
@@ -197,9 +198,8 @@ def subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*fixed)
 
         if (key := repr((specs, varies))) not in traced:
-            # Inlining would make the graph as large as it was.
             general = tf.function(
-                body, autograph=False, experimental_attributes={"_noinline": True}
+                body, autograph=False, experimental_attributes={"_noinline": not inlined}
             )
             traced[key] = general.get_concrete_function(*specs)
         return traced[key](*arguments)
