@@ -10,12 +10,10 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from pegasus.backend.device import AttentionKernel
+from pegasus.backend.device import AMPERE, AttentionKernel
 from pegasus.backend.jax import jax, jnp
 from pegasus.backend.jax.sharding import MODEL, REPLICA, PartitionSpec, mesh_in_use
 
-# Triton's matrix products need an Ampere GPU or a later one.
-_LEAST_COMPUTE_CAPABILITY = 8.0
 _TPU_LANES = 128
 
 
@@ -23,7 +21,8 @@ def kernel_for(device: Any) -> AttentionKernel | None:
     if device.platform == "tpu":
         # Splash has no code for the matrix units of v2 and v3.
         return None if device.device_kind in ("TPU v2", "TPU v3") else Splash()
-    if device.platform == "gpu" and float(device.compute_capability) >= _LEAST_COMPUTE_CAPABILITY:
+    # Triton's matrix products need an Ampere GPU or a later one.
+    if device.platform == "gpu" and float(device.compute_capability) >= AMPERE:
         return Pallas()
     return None
 

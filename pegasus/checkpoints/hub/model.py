@@ -96,10 +96,8 @@ class HubModel:
 
     def _read_config(self) -> tuple[str, dict[str, Any]]:
         """Returns our model_name, and the config with its defaults."""
-        if (made_as := export_record(self._repository).get("format", "huggingface")) not in (
-            "huggingface",
-            "peft",
-        ):
+        made_as = export_record(self._repository).get("format", "huggingface")
+        if made_as not in ("huggingface", "peft"):
             raise UserError(
                 f"{self} is a {made_as} export. Only a huggingface or peft one can be imported."
                 + " To run it, leave hf: out." * made_as.startswith("ctranslate2")
