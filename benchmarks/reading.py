@@ -32,7 +32,8 @@ def one_epoch(path: str, vocab: str, hosts: int) -> float:
     """
     began = time.perf_counter()
     params = public_params.transformer_params(workloads.TRAINING | {"train_pattern": path})
-    source, layout = sources.open_source(path, params), packing.FittedLayout(packing.CPU_SLOTS)
+    source = sources.open_source(path, params)
+    layout = packing.FittedLayout(packing.cpu_slots(params.hidden_size), in_pairs=True)
     vocabulary = load_vocabulary(files.Path(vocab), params)
     encoder = ExampleEncoder.from_params(params, vocabulary)
     steps = len(source) // (params.batch_size * hosts)

@@ -129,7 +129,7 @@ class Device(abc.ABC):
     def slots(self, params: Params) -> int:
         """Returns how many input tokens a device works on at a time."""
         if self.kind == "CPU" and not params.micro_batch_size:
-            return packing.CPU_SLOTS
+            return packing.cpu_slots(params.hidden_size)
         return params.examples_at_once * params.input_width
 
     def layout(
@@ -140,7 +140,8 @@ class Device(abc.ABC):
         Each of the `hosts` packs its part of a step for its own `replicas`.
         """
         if not self.xla:
-            return packing.FittedLayout(self.slots(params))
+            in_pairs = self.tasks_at_once == 2
+            return packing.FittedLayout(self.slots(params), params.hidden_size, in_pairs)
         steps = packing.sample_steps(sample, -(-self.options.global_batch_size(params) // hosts))
         lengths = params.input_width, params.max_target_len
         # A fused kernel is at its best on the round widths that people choose.

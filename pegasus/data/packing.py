@@ -23,7 +23,6 @@ class Example(NamedTuple):
 
 Row = list[Example]
 
-CPU_SLOTS = 1024  # Larger micro-batches make a CPU no faster.
 # Fitting takes quadratic time, and more examples to choose from gain little.
 _EXAMPLES_AT_ONCE = 64
 _SAMPLE_STEPS = 32
@@ -31,6 +30,13 @@ _SAMPLE_EXAMPLES = 4096
 _PACKED_STEPS, _DRAWN_STEPS = 8, 512
 _LEAST_INPUT_WIDTH = 64
 _LEAST_TARGET_WIDTH = 16
+_LONGEST_FINE_WIDTH = 768
+_WIDTHS_TRIED = 3
+_ROWS_TRIED = 8
+# Slots for each token, among the examples that a micro-batch leaves to the next.
+_USUAL_INPUT_SLOTS, _USUAL_TARGET_SLOTS = 1.15, 1.5
+# A micro-batch that runs alone still uses some of the other core.
+_COST_OF_WORKING_ALONE = 0.3
 # Beyond this, padding costs more than the memory for more shapes does.
 _LONGEST_COARSE_WIDTH = 2048
 # The width, in hidden sizes, at which a row's attention costs about as much as its dense layers.
@@ -144,12 +150,12 @@ class FixedLayout:
         First fit crowds short inputs into its last rows, whose targets then fill up first.
         """
         widths = self.input_width, self.target_width
-        rows, _ = _fill(examples, *widths, len(examples))
+        rows, _ = _first_fit(examples, *widths, len(examples))
         least = _least_rows(examples, widths)
         counts = range(at_once * math.ceil(least / at_once), len(rows), at_once)
-        evenly = functools.cache(lambda count: _fill(examples, *widths, count, evenly=True))
-        enough = bisect.bisect(counts, False, key=lambda count: not evenly(count)[1])
-        return evenly(counts[enough])[0] if enough < len(counts) else rows
+        spread = functools.cache(functools.partial(_spread, examples, widths))
+        enough = bisect.bisect(counts, False, key=lambda count: bool(spread(count)))
+        return (enough < len(counts) and spread(counts[enough])) or rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,19 +163,22 @@ class FittedLayout:
     """Groups by length and then packs, for one graph that takes any shape.
 
     A micro-batch is about as wide as its longest input, so short examples pay for narrow attention.
-    Row counts and widths come from a short ladder, because oneDNN keeps 0.6 MB for each
-    shape of matrix product that it has met.
+    Widths come from a short ladder, because oneDNN keeps 0.6 MB for each shape of matrix product
+    that it has met.
     """
 
     slots: int  # On each side of a micro-batch, unless one example needs more.
+    hidden_size: int = _SMALL_HIDDEN_SIZE
+    in_pairs: bool = False  # Two micro-batches run at a time, and should end together.
 
     def pack(self, examples: Sequence[Example]) -> list[MicroBatch]:
-        micro_batches = []
+        micro_batches, lead = [], 0.0
         for start in range(0, len(examples), _EXAMPLES_AT_ONCE):
             rest = examples[start : start + _EXAMPLES_AT_ONCE]
             while rest:
-                rows, rest = min(self._options(rest), key=lambda option: self._cost(option[0]))
+                rows, rest = min(self._options(rest), key=functools.partial(self._cost, lead))
                 micro_batches.append(to_arrays(rows, *_shape(rows)))
+                lead = abs(lead - self._work(*_shape(rows)))
         return micro_batches
 
     def deal(self, examples: Sequence[Example], replicas: int) -> list[list[MicroBatch]]:
@@ -183,24 +192,39 @@ class FittedLayout:
     def _options(self, examples: Sequence[Example]) -> Iterator[tuple[list[Row], list[Example]]]:
         """Yields ways to fill the next micro-batch, each with the examples that it leaves."""
         longest_input, longest_target = np.max([_lengths(e) for e in examples], axis=0)
-        narrowest = bucket_size(longest_input, _LEAST_INPUT_WIDTH)
-        for width in (narrowest, bucket_size(narrowest + 1, _LEAST_INPUT_WIDTH)):
+        width = _input_width(longest_input)
+        for _ in range(_WIDTHS_TRIED):
             target_width = max(width, bucket_size(longest_target, _LEAST_TARGET_WIDTH))
-            most_rows = max(self.slots // target_width, 1)
-            rows, left_over = _fill(examples, width, target_width, most_rows)
-            yield from (
-                (rows[:count], [*itertools.chain(*rows[count:]), *left_over])
-                for count in range(1, len(rows) + 1)
-                if count == bucket_size(count, 1)
-            )
+            most_rows = max(self.slots // bucket_size(target_width, _LEAST_TARGET_WIDTH), 1)
+            rows, left_over = _first_fit(examples, width, target_width, most_rows)
+            for count in range(1, len(rows) + 1):
+                yield rows[:count], [*itertools.chain(*rows[count:]), *left_over]
+            if (width := _input_width(width + 1)) > self.slots:
+                break
 
-    def _cost(self, rows: list[Row]) -> float:
-        """Estimates the work for each real token."""
-        real = sum(sum(_lengths(example)) for row in rows for example in row)
-        shape = _shape(rows)
-        return (
-            _work(*shape, shape[1] / _SMALL_HIDDEN_SIZE) + _MICRO_BATCH_COST * self.slots
-        ) / real
+    def _cost(self, lead: float, option: tuple[list[Row], list[Example]]) -> float:
+        """Estimates the work of an option, with that of the examples that it leaves.
+
+        One of a pair of cores already has `lead` more work than the other.
+        """
+        rows, rest = option
+        now, later, count = self._work(*_shape(rows)), 0.0, 0
+        if rest:
+            inputs, targets = zip(*map(_lengths, rest), strict=True)
+            width, slots = _input_width(max(inputs)), _USUAL_INPUT_SLOTS * sum(inputs)
+            more_rows = slots / width
+            later = self._work(more_rows, width, _USUAL_TARGET_SLOTS * sum(targets) / more_rows)
+            count = math.ceil(slots / self.slots)
+        alone = abs(abs(lead - now) - later) if self.in_pairs and count < 2 else 0.0
+        return now + later + _MICRO_BATCH_COST * self.slots * count + _COST_OF_WORKING_ALONE * alone
+
+    def _work(self, rows: float, input_width: int, target_width: float) -> float:
+        return _work(rows, input_width, target_width, input_width / self.hidden_size)
+
+
+def cpu_slots(hidden_size: int) -> int:
+    """Larger micro-batches make a CPU no faster, and a wide model's take much memory."""
+    return 1536 if hidden_size <= 512 else 1024
 
 
 def sample_steps(examples: Iterator[Example], size: int) -> list[list[Example]]:
@@ -224,41 +248,70 @@ def to_arrays(rows: Sequence[Row], count: int, input_width: int, target_width: i
     return batch
 
 
-def _fill(
-    examples: Sequence[Example],
-    input_width: int,
-    target_width: int,
-    max_rows: int,
-    evenly: bool = False,
+def _first_fit(
+    examples: Sequence[Example], input_width: int, target_width: int, max_rows: int
 ) -> tuple[list[Row], list[Example]]:
-    """Packs the longest first, each into the first row with room or, `evenly`, the emptiest.
-
-    That is the dot-product heuristic: a row's room on each side counts as the example needs it.
-    Returns the rows used and the examples left over.
-    """
+    """Packs the longest first, each into the first row with room. Also returns what is left."""
     rows: list[Row] = [[] for _ in range(max_rows)]
     input_room, target_room = np.full(max_rows, input_width), np.full(max_rows, target_width)
     left_over = []
-
-    def size(example: Example) -> float:
-        return len(example.inputs) / input_width + len(example.targets) / target_width
-
-    for example in sorted(examples, key=size if evenly else _lengths, reverse=True):
+    for example in sorted(examples, key=_lengths, reverse=True):
         inputs, targets = _lengths(example)
         fits = (input_room >= inputs) & (target_room >= targets)
-        chosen = fits.argmax()
-        if evenly:
-            room = input_room * (inputs / input_width**2) + target_room * (
-                targets / target_width**2
-            )
-            chosen = (fits * room).argmax()
-        if fits[chosen]:
+        if fits[chosen := fits.argmax()]:
             rows[chosen].append(example)
             input_room[chosen] -= inputs
             target_room[chosen] -= targets
         else:
             left_over.append(example)
     return [row for row in rows if row], left_over
+
+
+def _spread(examples: Sequence[Example], widths: Sequence[int], count: int) -> list[Row] | None:
+    """Packs into `count` rows if it can, the largest first and each into the emptiest row.
+
+    That is the dot-product heuristic: a row's room on each side counts as the example needs it.
+    It leaves a little room in every row, which swaps gather into one for an example that is stuck.
+    """
+    lengths_Nx2 = np.array([_lengths(example) for example in examples])
+    room_Rx2, scale = np.tile(widths, (count, 1)), 1 / np.array(widths)
+    row_of = np.full(len(examples), -1)
+
+    def swap_for(need: np.ndarray, row: int) -> bool:
+        """Makes the swap that brings `row` nearest to having room, unless none helps."""
+        own, others = np.flatnonzero(row_of == row), np.flatnonzero((row_of != row) & (row_of >= 0))
+        gains_AxBx2 = lengths_Nx2[own, None] - lengths_Nx2[others]
+        fits = (gains_AxBx2 <= room_Rx2[row_of[others]]) & (-gains_AxBx2 <= room_Rx2[row])
+        lack = np.maximum(need - room_Rx2[row], 0) @ scale
+        lacks_AxB = np.maximum(need - room_Rx2[row] - gains_AxBx2, 0) @ scale
+        lacks_AxB[~fits.all(2)] = lack
+        if lacks_AxB.min(initial=lack) > lack - 1e-9:
+            return False
+        a, b = np.unravel_index(lacks_AxB.argmin(), lacks_AxB.shape)
+        room_Rx2[row] += gains_AxBx2[a, b]
+        room_Rx2[other := row_of[others[b]]] -= gains_AxBx2[a, b]
+        row_of[own[a]], row_of[others[b]] = other, row
+        return True
+
+    for number in np.argsort(-lengths_Nx2 @ scale, kind="stable"):
+        need = lengths_Nx2[number]
+        fits = (room_Rx2[:, 0] >= need[0]) & (room_Rx2[:, 1] >= need[1])
+        row = (fits * (room_Rx2 @ (need * scale**2))).argmax()
+        if not fits[row]:
+            lacks = np.maximum(need - room_Rx2, 0) @ scale
+            for row in np.argsort(lacks, kind="stable")[:_ROWS_TRIED]:
+                while swap_for(need, row):
+                    pass
+                if (need <= room_Rx2[row]).all():
+                    break
+            else:
+                return None
+        room_Rx2[row] -= need
+        row_of[number] = row
+    rows: list[Row] = [[] for _ in range(count)]
+    for example, row in zip(examples, row_of, strict=True):
+        rows[row].append(example)
+    return [row for row in rows if row]
 
 
 def _least_rows(examples: Sequence[Example], widths: Sequence[int]) -> float:
@@ -270,7 +323,7 @@ def _tiled(width: int) -> int:
     return 128 * math.ceil(width / 128)
 
 
-def _work(rows: int, input_width: int, target_width: int, keys_a_feature: float) -> float:
+def _work(rows: float, input_width: int, target_width: float, keys_a_feature: float) -> float:
     """Estimates a micro-batch's time, in what the dense layers take for one input slot."""
     attention = keys_a_feature / _ATTENTION_DOUBLES_AT
     return rows * (input_width * (1 + attention) + _TARGET_COST * target_width)
@@ -278,11 +331,13 @@ def _work(rows: int, input_width: int, target_width: int, keys_a_feature: float)
 
 def _shape(rows: Sequence[Row]) -> tuple[int, int, int]:
     inputs, targets = (max(sum(len(e[side]) for e in row) for row in rows) for side in (0, 1))
-    return (
-        len(rows),
-        bucket_size(inputs, _LEAST_INPUT_WIDTH),
-        bucket_size(targets, _LEAST_TARGET_WIDTH),
-    )
+    return len(rows), _input_width(inputs), bucket_size(targets, _LEAST_TARGET_WIDTH)
+
+
+def _input_width(length: int) -> int:
+    if length > _LONGEST_FINE_WIDTH:
+        return bucket_size(length, _LEAST_INPUT_WIDTH)
+    return _LEAST_INPUT_WIDTH * math.ceil(length / _LEAST_INPUT_WIDTH)
 
 
 def bucket_size(length: int, least: int) -> int:

@@ -17,7 +17,7 @@ def position_signal(positions_N: Tensor, frequencies: np.ndarray) -> Tensor:
 
 
 def layer_norm(x_NxD: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> Tensor:
-    return _normalize(x_NxD, epsilon, _centred) * gamma + beta
+    return ops.bias_add(_normalize(x_NxD, epsilon, _centred) * gamma, beta)
 
 
 def rms_norm(x_NxD: Tensor, gamma: Tensor, epsilon: float) -> Tensor:

@@ -33,8 +33,12 @@ class Adafactor:
         gradients: Mapping[str, Tensor],
         step: Tensor,
         learning_rate: Tensor,
+        scale: Tensor | float = 1.0,
     ) -> dict[str, Tensor]:
-        """Returns new weights and accumulators. `step` counts the updates made before this one."""
+        """Returns new weights and accumulators, for `scale` times the gradients.
+
+        `step` counts the updates made before this one.
+        """
         decay = 1 - ops.cast(step + 1, "float32") ** _DECAY_POWER
         new_state = {}
         for name, gradient in gradients.items():
@@ -42,16 +46,16 @@ class Adafactor:
             factored = gradient.ndim == 2
             means = [ops.mean(square, 1), ops.mean(square, 0)] if factored else [square]
             slots = {
-                slot: decay * state[slot] + (1 - decay) * (mean + _SQUARE_FLOOR)
+                slot: decay * state[slot] + (1 - decay) * (mean * scale * scale + _SQUARE_FLOOR)
                 for slot, mean in zip(self.slot_shapes({name: gradient.shape}), means, strict=True)
             }
             if factored:
                 rows, columns = slots.values()
-                row_scale = ops.rsqrt(rows / ops.mean(rows))
+                row_scale = scale * ops.rsqrt(rows / ops.mean(rows))
                 direction = gradient * row_scale[:, None] * ops.rsqrt(columns)
             else:
                 (variances,) = slots.values()
-                direction = gradient * ops.rsqrt(variances)
+                direction = gradient * scale * ops.rsqrt(variances)
             size = learning_rate
             if self.relative_rate:
                 size *= ops.maximum(_rms(state[name]), _WEIGHT_SIZE_FLOOR)
@@ -61,8 +65,7 @@ class Adafactor:
 
 
 def _rms(x: Tensor) -> Tensor:
-    # Axis by axis: one running float32 sum over 98 million values would lose accuracy.
-    return ops.sqrt(ops.mean(ops.mean(ops.square(x), axis=-1 if x.ndim else None)))
+    return ops.global_norm([x]) / math.sqrt(math.prod(x.shape))
 
 
 _MEAN, _SQUARE = "/Adam", "/Adam_1"
@@ -88,13 +91,15 @@ class AdamW:
         gradients: Mapping[str, Tensor],
         step: Tensor,
         learning_rate: Tensor,
+        scale: Tensor | float = 1.0,
     ) -> dict[str, Tensor]:
         new_state = {_UPDATES: state[_UPDATES] + 1}
         mean_mass, square_mass = (
             -ops.expm1(new_state[_UPDATES] * math.log(beta)) if beta else 1.0
             for beta in (self.beta1, self.beta2)
         )
-        for name, gradient in gradients.items():
+        for name, unscaled in gradients.items():
+            gradient = unscaled * scale
             mean = self.beta1 * state[name + _MEAN] + (1 - self.beta1) * gradient
             square = self.beta2 * state[name + _SQUARE] + (1 - self.beta2) * ops.square(gradient)
             direction = mean / (ops.sqrt(square / square_mass) + self.epsilon)

@@ -180,12 +180,12 @@ class Step:
         @ops.subroutine
         def moved(values: list[Tensor], summed: Tensor) -> list[Tensor]:
             own = dict(zip(self._state_of("weight", summed.shape), values, strict=True))
-            new = self._optimizer.update(own, {"weight": summed * share}, step, learning_rate)
+            new = self._optimizer.update(own, {"weight": summed}, step, learning_rate, share)
             if (decay := self.params.weight_decay) and summed.ndim > 1:
                 new["weight"] -= learning_rate * decay * own["weight"]
             if decay := self.params.weight_averaging_decay:
                 new |= optim.update_averages(own | new, ["weight"], step, decay)
-            return [ops.where(finite, new[name], old) for name, old in own.items()]
+            return [ops.either(finite, new[name], old) for name, old in own.items()]
 
         new_state: dict[str, Tensor] = {}
         for weight, summed in summed_gradients.items():

@@ -32,7 +32,7 @@ def unpack(batch):
 @given(lengths, st.sampled_from(["fitted", "fixed"]), st.integers(1, 8), st.integers(1, 5))
 def test_every_example_is_placed_whole_exactly_once(pairs, kind, size, replicas):
     examples = examples_of(pairs)
-    layout = FittedLayout(200 * size)
+    layout = FittedLayout(200 * size, in_pairs=replicas % 2 == 1)
     if kind == "fixed":
         # Chosen on other data, so the step may well overflow.
         layout = FixedLayout.for_steps([examples_of([(300, 1)])], (300, 100), size, replicas)
@@ -76,6 +76,25 @@ def test_short_inputs_are_spread_where_that_saves_a_round():
     assert list(map(len, shares)) == [1, 1]
 
 
+def test_examples_are_swapped_where_that_saves_a_round():
+    # Both first fit and spreading leave the last one without room. 5+3+2 and 4+3+3 fit.
+    examples = examples_of((10 * n, 1) for n in (5, 4, 3, 3, 3, 2))
+    assert list(map(len, FixedLayout(1, 100, 10).deal(examples, 2))) == [1, 1]
+
+
+def test_micro_batches_that_run_in_pairs_end_closer_together():
+    def waiting(layout):
+        total = 0
+        for step in mail_like_steps(16):
+            lead = 0
+            for batch in layout.pack(step):
+                lead = abs(lead - batch.inputs[0].size)
+            total += lead
+        return total
+
+    assert waiting(FittedLayout(1536, in_pairs=True)) < 0.7 * waiting(FittedLayout(1536))
+
+
 def test_a_tpu_step_of_mails_takes_one_round():
     examples = [example for step in mail_like_steps(64) for example in step]
     steps = [examples[at : at + 256] for at in range(0, len(examples), 256)]
@@ -83,6 +102,6 @@ def test_a_tpu_step_of_mails_takes_one_round():
     shares = [share for step in steps for share in layout.deal(step, 8)]
     assert max(map(len, shares)) == 1
     slots = len(shares) * layout.rows * layout.input_width
-    assert sum(len(example.inputs) for example in examples) / slots > 0.8
+    assert sum(len(example.inputs) for example in examples) / slots > 0.85
     slots = len(shares) * layout.rows * layout.target_width
-    assert sum(len(example.targets) for example in examples) / slots > 0.55
+    assert sum(len(example.targets) for example in examples) / slots > 0.65

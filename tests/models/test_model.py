@@ -115,7 +115,7 @@ def test_packing_changes_neither_loss_nor_gradient(examples):
 def test_layer_norm_epsilon():
     # A variance of 1e-12 doubles under the right epsilon and vanishes under a usual one.
     x = tf.constant([[1e-6, -1e-6]])
-    normed = layers.layer_norm(x, 1.0, 0.0, reference_model()[0].layer_norm_epsilon)
+    normed = layers.layer_norm(x, 1.0, tf.zeros(2), reference_model()[0].layer_norm_epsilon)
     np.testing.assert_allclose(normed, [[0.5**0.5, -(0.5**0.5)]], rtol=1e-5)
 
 

@@ -12,6 +12,7 @@ all, max, mean, min, sum, logsumexp = jnp.all, jnp.max, jnp.mean, jnp.min, jnp.s
 cos, exp, expm1, log, sin = jnp.cos, jnp.exp, jnp.expm1, jnp.log, jnp.sin
 isfinite, rsqrt, sqrt, square = jnp.isfinite, jax.lax.rsqrt, jnp.sqrt, jnp.square
 clip, maximum, minimum, where = jnp.clip, jnp.maximum, jnp.minimum, jnp.where
+either = where
 broadcast_to, pad, reshape, sort = jnp.broadcast_to, jnp.pad, jnp.reshape, jnp.sort
 concatenate, stack, tile, transpose = jnp.concatenate, jnp.stack, jnp.tile, jnp.transpose
 arange, asarray, full, zeros = jnp.arange, jnp.asarray, jnp.full, jnp.zeros

@@ -33,6 +33,11 @@ def gelu(x: tf.Tensor, approximate: bool = False) -> tf.Tensor:
     return x * tf.sigmoid(x * (slope + 0.044715 * slope * tf.square(x)))
 
 
+def either(condition: tf.Tensor, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    """Does what `where` does with one condition for two tensors of one shape, but copies less."""
+    return tf.raw_ops.Select(condition=condition, x=x, y=y)
+
+
 def shape(x: tf.Tensor) -> tuple[Any, ...]:
     """Returns each size as an int if it is known, and as a tensor otherwise."""
     return tuple(tf.shape(x)[axis] if n is None else n for axis, n in enumerate(x.shape))
