@@ -60,7 +60,7 @@ def open_device(options: DeviceOptions, join: HostOptions | None = None) -> Devi
     )
     names = ", ".join(device.descriptions)
     _log.info("Using %s, with %s and %s.", names, device.library, device.kernels)
-    if device.kind == "TPU" and device.replicas > options.num_shards:
+    if join and device.kind == "TPU" and device.replicas > options.num_shards:
         _log.warning(
             f"{device.replicas} TPU devices share the batch of --num_shards={options.num_shards}. "
             f"Set --num_shards={device.replicas} to give each batch_size examples."

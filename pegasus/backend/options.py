@@ -23,11 +23,14 @@ class DeviceOptions(Options):
     use_tpu: bool = option(False, "Use a TPU.")
     num_shards: int = option(
         1,
-        "A step has batch_size times this many examples. It is also the most replicas on GPUs.",
+        "A training step has batch_size times this many examples. It is also the most replicas "
+        "on GPUs.",
         at_least=1,
     )
     iterations_per_loop: int = option(
-        1000, "Most steps, of training or of decoding, in one call to the device.", at_least=1
+        1000,
+        "Most steps in one call to the device: of training, or of decoding without XLA.",
+        at_least=1,
     )
     sharding: str = option(
         "replicated",

@@ -155,10 +155,9 @@ def define_model_flags(model_dir: str) -> None:
     )
 
 
-def define_checkpoint_flags() -> None:
-    define_model_flags(
-        "A run's directory, a checkpoint's prefix, hf:NAME_OR_DIRECTORY, or a CTranslate2 export."
-    )
+def define_checkpoint_flags(takes_exports: bool = True) -> None:
+    export = " It may also be a CTranslate2 export." * takes_exports
+    define_model_flags(f"A run's directory, a checkpoint's prefix or hf:NAME_OR_DIRECTORY.{export}")
     flags.DEFINE_bool("best", False, "Take the run's best checkpoint instead of its newest.")
 
 

@@ -109,8 +109,9 @@ def _is_a_model(name: str) -> bool:
 def _check_flags(has_models: bool) -> None:
     if FLAGS.references and FLAGS.evaluate_test:
         raise UserError("--references and --evaluate_test both name the examples. Keep one.")
-    if FLAGS.best and not has_models:
-        raise UserError("--best is for runs, and none is named. Remove it.")
+    for name in () if has_models else ("best", *_flags.option_values(DeviceOptions)):
+        if FLAGS[name].value != FLAGS[name].default:
+            raise UserError(f"--{name} is for runs, and none is named. Remove it.")
 
 
 def _references(params: Params) -> "References":

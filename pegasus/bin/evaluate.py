@@ -30,7 +30,7 @@ _flags.define_checkpoint_flags()
 _flags.define_options(DeviceOptions)
 _flags.define_score_file_flags()
 flags.DEFINE_bool("evaluate_test", False, "Score the test set instead of dev.")
-flags.DEFINE_bool("full", False, "Score every example, not just the first eval_max_predictions.")
+flags.DEFINE_bool("full", False, "Score every example, however low eval_max_predictions is.")
 flags.DEFINE_bool("wait", False, "Wait until there is a checkpoint.")
 flags.DEFINE_string("eval_tag", "", "Goes into the names of the files.")
 flags.DEFINE_string(

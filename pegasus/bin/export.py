@@ -18,7 +18,7 @@ from pegasus.export import FORMATS, load_writer
 
 FLAGS = flags.FLAGS
 
-_flags.define_checkpoint_flags()
+_flags.define_checkpoint_flags(takes_exports=False)
 flags.DEFINE_enum("format", None, FORMATS, "What to write.", required=True)
 flags.DEFINE_string("output", None, "A new directory, or an export to replace.", required=True)
 

@@ -121,6 +121,8 @@ def _target() -> tuple[TpuType, DeviceOptions]:
 def _compiled(
     params: Params, tpu: TpuType, options: DeviceOptions, num_ids: int, teacher: Params | None
 ) -> dict[str, Any]:
+    if params.attention == "fused":
+        raise UserError("Only JAX fuses attention. Pass --engine=jax, or remove attention=fused.")
     if not has_toolchain():
         raise UserError(
             "The TPU compiler is not installed. Run `pegasus preflight --setup` once, or pass "

@@ -50,6 +50,8 @@ def main(_: list[str]) -> None:
         file.write(vocabulary.model)
     pieces = len(vocabulary.text_ids) + 2  # With pad and EOS.
     _log.info(f"Wrote {pieces:,} pieces. Use them with vocab_filename=%s.", FLAGS.output)
+    if params.add_tokens:
+        _log.warning("The file does not hold add_tokens. Set them for the run too.")
     if pieces < params.vocab_size:
         _log.warning(f"The data is too small for {params.vocab_size:,} pieces.")
 

@@ -1,6 +1,7 @@
 """Reads what is needed to run a CTranslate2 export of ours: its params and its vocabulary."""
 
 import contextlib
+import copy
 import functools
 import hashlib
 import json
@@ -26,6 +27,7 @@ _AS_IT_RUNS = {
     "search_rules": "transformers",
     "attention": "plain",
 }
+_WITHOUT_SAMPLING = {"top_k": 0, "top_p": 0}
 
 
 def is_export(location: str) -> bool:
@@ -59,15 +61,7 @@ class CTranslate2Export:
         """Returns the params with the export's architecture, and its vocabulary."""
         if averaged not in (None, self.averaged):
             raise UserError(f"{self} has only one set of weights. Leave --averaged out.")
-        for name, fact in (_AS_IT_RUNS | {"precision": self.precision}).items():
-            value, harmless = getattr(params, name), (fact, getattr(self.params, name), "auto")
-            if name in params.assigned and value not in harmless:
-                raise UserError(
-                    f"{name}={overrides.spell(value)} would do nothing, since CTranslate2 runs "
-                    f"{self}. Remove it, or name the run."
-                )
-        params = saved.adopted(params, self.params.values(), str(self))
-        vars(params).update(_AS_IT_RUNS)
+        params = self.as_it_runs(saved.adopted(params, self.params.values(), str(self)))
         vocabulary = tokenizer.open_vocabulary(self.repository, params)
         assert vocabulary
         if vocabulary.num_ids != len(self.tokens):
@@ -77,6 +71,21 @@ class CTranslate2Export:
             if named != vocabulary.pieces()[: len(named)]:
                 raise UserError(f"{self} has another vocabulary. Remove vocab_filename.")
         return params, vocabulary
+
+    def as_it_runs(self, params: Params) -> Params:
+        """Returns params that say what CTranslate2 does, and refuses a wish for anything else."""
+        facts = _AS_IT_RUNS | ({} if params.temperature else _WITHOUT_SAMPLING)
+        for name, fact in (facts | {"precision": self.precision}).items():
+            value, harmless = getattr(params, name), (fact, getattr(self.params, name), "auto")
+            if name in params.assigned and value not in harmless:
+                other = "set a temperature" if name in _WITHOUT_SAMPLING else "name the run"
+                raise UserError(
+                    f"{name}={overrides.spell(value)} would do nothing, since CTranslate2 runs "
+                    f"{self}. Remove it, or {other}."
+                )
+        params = copy.copy(params)
+        vars(params).update(_AS_IT_RUNS)
+        return params
 
     @functools.cached_property
     def directory(self) -> pathlib.Path:

@@ -374,6 +374,8 @@ class TrainedModel:
     def with_params(self, params: Params) -> Self:
         """Takes params that differ in nothing that the weights depend on."""
         params.validate()
+        if isinstance(self.place, CTranslate2Export):
+            params = self.place.as_it_runs(params)
         model = build_model(params, self.vocabulary.num_ids)
         return dataclasses.replace(self, params=params, model=model)
 

@@ -32,6 +32,10 @@ def warn_of_the_search(params: Params) -> None:
             "The export cannot hold beam_min or beam_max, so its summaries may be shorter or "
             "longer than here. It does hold min_decode_len and max_decode_len."
         )
+    if (params.top_k or params.top_p) and not params.temperature:
+        _log.warning(
+            "The export holds top_k and top_p only for sampling, so its beams ignore them."
+        )
     if params.beam_start:
         _log.info(
             "Beam search in this format weighs a summary's length a little differently, so a few "

@@ -52,7 +52,7 @@ class Predictor:
         self, trained: TrainedModel, device: Device, candidates: int = 0, hosts: Hosts | None = None
     ) -> None:
         params = trained.params.on_device(device.has_bfloat16)
-        _warn_of_idle_params(params)
+        _warn_of_idle_params(params, scored=candidates > 0)
         check_candidates(candidates, params)
         self._vocabulary = trained.vocabulary
         self._encoder = ExampleEncoder.from_params(params, trained.vocabulary, masks=False)
@@ -200,9 +200,13 @@ def check_candidates(count: int, params: Params) -> None:
         )
 
 
-def _warn_of_idle_params(params: Params) -> None:
+def _warn_of_idle_params(params: Params, scored: bool) -> None:
     if params.beam_size > 1:
         return
+    idle = {"beam_early_stopping", "unfinished_beams_compete"}
+    idle |= set() if scored else {"beam_alpha", "beam_start"}
+    if "beam_size" not in params.assigned and (idle := idle & params.assigned):
+        _log.warning("%s does nothing at beam_size=1. Raise beam_size.", min(idle))
     if params.beam_min or params.beam_max > 0:
         _log.warning(
             "beam_min and beam_max do nothing at beam_size=1. min_decode_len and max_decode_len "

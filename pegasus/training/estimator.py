@@ -87,8 +87,8 @@ class Estimator:
     ) -> dict[str, Any]:
         """Scores every example, with the newest checkpoint unless one is named. Writes nothing."""
         _require_mode(input_fn, "eval")
-        trained = self._open(checkpoint_path)
-        (dataset,) = sets.open_all([f"eval={input_fn.pattern}"], trained.params)
+        trained, of_input = self._open(checkpoint_path, input_fn)
+        (dataset,) = sets.open_all([f"eval={input_fn.pattern}"], of_input)
         return Evaluator(trained, self._trainer.device).evaluate(trained, dataset).results()
 
     def predict(
@@ -96,18 +96,25 @@ class Estimator:
     ) -> Iterator[dict[str, str]]:
         """Yields {"summary": ...} for each input, in order. The inputs need no targets."""
         _require_mode(input_fn, "infer")
-        trained = self._open(checkpoint_path)
-        pairs = sources.open_inputs(input_fn.pattern, trained.params).texts()
+        trained, of_input = self._open(checkpoint_path, input_fn)
+        pairs = sources.open_inputs(input_fn.pattern, of_input).texts()
         predictions = Predictor(trained, self._trainer.device).predict(
             trained.weights, (pair.inputs for pair in pairs), LengthCounts()
         )
         return ({"summary": prediction.text} for prediction in predictions)
 
-    def _open(self, checkpoint_path: str | os.PathLike[str] | None) -> TrainedModel:
-        trainer = self._trainer
+    def _open(
+        self, checkpoint_path: str | os.PathLike[str] | None, input_fn: InputFn
+    ) -> tuple[TrainedModel, Params]:
+        """Returns the model and the input's params, which name its fields and cut its texts."""
+        trainer, of_input = self._trainer, input_fn.params.for_evaluation()
+        params = trainer.params.for_evaluation()
+        for name in ("max_input_len", "max_target_len"):
+            if getattr(params, name) != getattr(of_input, name):
+                setattr(params, name, getattr(of_input, name))
         prefix = find_checkpoint(os.fspath(checkpoint_path or trainer.run.path), "checkpoint_path")
         averaged = None if trainer.params.weight_averaging_decay else False
-        return TrainedModel.open(prefix, trainer.params.for_evaluation(), averaged, trainer.device)
+        return TrainedModel.open(prefix, params, averaged, trainer.device), of_input
 
 
 def _require_mode(input_fn: InputFn, mode: str) -> None:

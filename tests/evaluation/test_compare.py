@@ -94,6 +94,7 @@ def test_runs_checkpoints_files_and_lead(tmp_path):
     support.assert_error(compare("run", "beams"), "beam_size is 1 and 4")
     support.assert_error(compare("run", "out.jsonl", "--report=out.jsonl"), "would replace")
     support.assert_error(compare("lead", "out.jsonl"), "Name one with --references")
+    support.assert_error(compare("lead", "out.jsonl", "--noxla"), "--xla is for runs")
     support.assert_error(compare("run"), "Name from 2 to")
     names = ["run", "beams/model.ckpt-1500", "out.jsonl", "lead"]
     flags = ["--param_overrides=beam_size=1", "--results=r.json", "--report=r.html"]

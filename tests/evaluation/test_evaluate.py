@@ -110,6 +110,22 @@ def test_the_likelihood_is_that_of_the_originals_logits(tmp_path, xla):
 
 
 @pytest.mark.long
+def test_an_estimators_input_is_read_by_its_own_params(tmp_path):
+    file = tmp_path / "other.jsonl"
+    rows = ({"a": text, "b": title} for text, title in support.dev_pairs()[:4])
+    file.write_text("\n".join(map(json.dumps, rows)))
+    own = support.reference_params(input_field="a", target_field="b", max_input_len=6)
+
+    def results(params):
+        estimator = support.make_estimator(tmp_path / "run", params)
+        scored, read = (infeed.get_input_fn(own.parser, str(file), m) for m in ("eval", "infer"))
+        loss = estimator.evaluate(scored, checkpoint_path=CHECKPOINT)["loss"]
+        return loss, list(estimator.predict(read, checkpoint_path=CHECKPOINT))
+
+    assert results(support.reference_params()) == results(own)
+
+
+@pytest.mark.long
 def test_named_sets_caps_and_tags(tmp_path):
     model_dir = reference_run(tmp_path / "run", eval_max_predictions=3)
     tricky = support.write_jsonl(tmp_path / "x", [("a\n-----:1\nb", "budget"), ("", "due")])

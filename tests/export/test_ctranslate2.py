@@ -81,6 +81,7 @@ def test_int8_is_scored_by_the_same_scorer(model_dir, tmp_path):
         ({"averaged": True}, "only one set of weights"),
         ({"param_overrides": "precision=bfloat16"}, "precision=bfloat16 would do nothing"),
         ({"param_overrides": "beam_size=2,beam_min=3"}, "beam_min=3 would do nothing"),
+        ({"param_overrides": "beam_size=2,top_k=3"}, "top_k=3 would do nothing.*a temperature"),
         ({"param_overrides": "add_tokens=☃"}, "cannot take more tokens"),
         ({"param_overrides": "hidden_size=64"}, "has hidden_size=32"),
         ({"param_overrides": "max_input_len=2000"}, "has 1024 positions"),
@@ -89,6 +90,12 @@ def test_int8_is_scored_by_the_same_scorer(model_dir, tmp_path):
 def test_what_it_cannot_do_is_refused(export, keywords, message):
     with pytest.raises(UserError, match=message):
         pegasus.load(export, **keywords)
+
+
+@pytest.mark.parametrize("option", [{"precision": "bfloat16"}, {"beam_min": 3}, {"top_p": 0.5}])
+def test_what_it_cannot_do_is_refused_for_one_call_too(export, option):
+    with pytest.raises(UserError, match="would do nothing"):
+        pegasus.load(export).summarize(TEXTS[0], beam_size=2, **option)
 
 
 def test_it_cannot_be_trained_or_exported(export, tmp_path):

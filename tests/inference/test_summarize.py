@@ -202,10 +202,10 @@ def test_the_length_bucket_is_asked_for(model_dir, monkeypatch, log, asked, buck
     monkeypatch.setattr(
         predictor, "decode_all", lambda *args: seen.extend(args[2]) or decode(*args)
     )
-    changes = f"length_bucket_size=4,bucket_decode_len={asked},top_k=5,beam_min=2"
+    changes = f"length_bucket_size=4,bucket_decode_len={asked},top_k=5,beam_min=2,beam_alpha=2"
     pegasus.load(model_dir, param_overrides=changes).summarize(TEXTS[:3])
     assert [ids[0] for ids in seen] == [bucket] * 3
-    for warning in ("trained with length_bucket_size=0", "temperature=0", "at beam_size=1"):
+    for warning in ("length_bucket_size=0", "temperature=0", "beam_min and", "beam_alpha does"):
         assert warning in log.text
 
 

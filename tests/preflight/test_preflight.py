@@ -148,6 +148,7 @@ def test_tpu_types():
     ("flag", "message"),
     [
         ("--num_shards=8", "preflight --setup"),
+        ("--param_overrides=attention=fused", "Only JAX fuses attention"),
         ("--tpu_type=", "Pass --params and --tpu_type"),
         ("--param_overrides=use_float16=true", "no float16"),
     ],
