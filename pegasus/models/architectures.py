@@ -71,7 +71,9 @@ def for_device(
     if not training:
         model = for_decoding(model, params, device.kind, device.engine)
     if isinstance(model, EncoderDecoder) and is_built_in(model) and not device.xla:
-        model = dataclasses.replace(model, without_xla=True)
+        model = dataclasses.replace(
+            model, without_xla=True, has_bfloat16_kernels=device.has_bfloat16
+        )
     if params.attention == "plain":
         return model
     obstacle = _obstacle_to_fusing(model, params, device, training)

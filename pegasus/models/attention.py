@@ -98,7 +98,10 @@ def split_heads(x_NxD: Tensor, rows: Tensor, num_heads: int) -> Tensor:
 def attend(
     queries: Tensor, keys: Tensor, values: Tensor, mask: Mask, dropout: Dropout, site: str
 ) -> Tensor:
-    """Takes split heads, the queries already scaled. Returns the heads joined, as [N, D]."""
+    """Takes split heads, the queries already scaled. Returns the heads joined, as [N, D].
+
+    The scores and their softmax have the type of the bias.
+    """
     if isinstance(mask, Fused):
         mixed = mask.kernel(queries, keys, values, mask.segments, mask.causal)
     elif isinstance(mask, list):
@@ -127,7 +130,7 @@ def attend_absorbed(
     # The heads now share their keys and values, so they become one head with all the queries.
     memory = ops.reshape(memory_NxD, [rows, 1, -1, size])
     wide = ops.reshape(ops.einsum("rhqd,ihd->rhqi", queries, to_keys), [rows, 1, -1, size])
-    scores = ops.cast(ops.matmul(wide, memory, transpose_b=True), "float32")
+    scores = ops.cast(ops.matmul(wide, memory, transpose_b=True), bias.dtype)
     mask = dropout.attention_mask(ops.shape(bias)[2:], site)
     mask = None if mask is None else ops.tile(mask, [heads, 1])
     mixed = _mix(scores + ops.tile(bias, [1, 1, heads, 1]), memory, mask)
@@ -138,7 +141,7 @@ def attend_absorbed(
 def _plain(
     queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, dropout: Dropout, site: str
 ) -> Tensor:
-    scores_RxHxQxK = ops.cast(ops.matmul(queries, keys, transpose_b=True), "float32")
+    scores_RxHxQxK = ops.cast(ops.matmul(queries, keys, transpose_b=True), bias.dtype)
     mask_QxK = dropout.attention_mask(ops.shape(scores_RxHxQxK)[2:], site)
     return _mix(scores_RxHxQxK + bias, values, mask_QxK)
 
@@ -217,9 +220,11 @@ def _mix(scores_RxHxQxK: Tensor, values: Tensor, mask_QxK: Tensor | None) -> Ten
         mixed = ops.matmul(kept, values)
 
         def gradient(dy: Tensor) -> tuple[Tensor | None, ...]:
-            of_weights = ops.cast(dropped(ops.matmul(dy, values, transpose_b=True)), "float32")
+            of_weights = ops.cast(dropped(ops.matmul(dy, values, transpose_b=True)), scores.dtype)
             sums = ops.sum(ops.cast(dy, "float32") * ops.cast(mixed, "float32"), -1, keepdims=True)
-            of_scores = ops.cast(weights, "float32") * (of_weights - sums)
+            of_scores = ops.cast(weights, scores.dtype) * (
+                of_weights - ops.cast(sums, scores.dtype)
+            )
             return of_scores, ops.matmul(kept, dy, transpose_a=True), *[None] * len(mask)
 
         return mixed, gradient

@@ -171,9 +171,10 @@ class EncoderDecoder(abc.ABC):
     dtype: DType = "float32"
     remat: bool = False
     has_short_targets: bool = False  # Short enough for `Sublayers.absorbed_attention` to pay.
-    # `architectures.for_device` sets these two.
+    # `architectures.for_device` sets these three.
     attention_kernel: AttentionKernel | None = None
     without_xla: bool = False
+    has_bfloat16_kernels: bool = False
 
     @classmethod
     def from_params(cls, params: Params, num_ids: int) -> Self:
@@ -255,8 +256,8 @@ class EncoderDecoder(abc.ABC):
     ) -> tuple[Tensor, list[Tensor]]:
         # An input's beams are one row of queries, so they share its keys without a copy.
         sublayers = self._make_sublayers(weights, ops.ones_like(previous_ids_BxM), Dropout())
-        past_bias = self._past_bias(weights, past.visible, position)
-        memory_bias = attention.bias_from(memory.visible)
+        past_bias = self._as_scores(self._past_bias(weights, past.visible, position))
+        memory_bias = self._as_scores(attention.bias_from(memory.visible))
         x_NxD = self._embed(weights, "decoder", previous_ids_BxM, position)
         written: list[Tensor] = []
         for number, layer in enumerate(self._layers("decoder")):
@@ -331,7 +332,15 @@ class EncoderDecoder(abc.ABC):
         bias, width = attention.attention_bias(queries, keys, causal), ops.shape(queries.ids)[1]
         for table in by_offset:
             bias += attention.diagonals(table, width, width)
-        return lambda bias: bias, (bias,)
+        return lambda bias: bias, (self._as_scores(bias),)
+
+    def _as_scores(self, bias: Tensor) -> Tensor:
+        """Keeps the scores in bfloat16, since without XLA each cast is a pass over them all.
+
+        A device's own kernel for the softmax sums in float32. A mask would overflow float16.
+        """
+        is_narrow = self.has_bfloat16_kernels and self.dtype == "bfloat16"
+        return ops.cast(bias, self.dtype) if is_narrow else bias
 
     def _relative_bias(self, weights: Weights, stack: str, rows: Rows) -> tuple[Tensor, ...]:
         """Returns nothing, or [H, 2 * width] for keys 1 - width to width after their query."""

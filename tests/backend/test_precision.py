@@ -112,6 +112,26 @@ def test_scores_hold_in_16_bits(engine, precision, tmp_path):
 
 
 @pytest.mark.long
+def test_scores_hold_with_the_cpus_own_bfloat16(tmp_path, monkeypatch):
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "ALL")  # Only a new process reads it again.
+    if not environment.onednn_has_bfloat16():
+        pytest.skip("needs a CPU with bfloat16 instructions")
+    model_dir, file = support.reference_run(tmp_path / "run"), tmp_path / "results.json"
+
+    def results(precision):
+        flags = f"--model_dir={model_dir}", f"--param_overrides=precision={precision},beam_size=4"
+        result = support.run(*support.PEGASUS, "evaluate", *flags, f"--results={file}")
+        assert result.returncode == 0, result.stderr
+        (scores,) = json.loads(file.read_text()).values()
+        return scores
+
+    wide, narrow = results("float32"), results("auto")
+    assert narrow["settings"]["precision"] == "bfloat16"
+    assert narrow["loss"] == pytest.approx(wide["loss"], rel=0.002)
+    assert narrow["rouge1-F"] == pytest.approx(wide["rouge1-F"], abs=0.03)
+
+
+@pytest.mark.long
 def test_a_presets_auto_is_for_new_runs(has_bfloat16, tmp_path, caplog):
     caplog.set_level(logging.INFO, "pegasus")
     params = reference_params(**TINY, precision="auto")

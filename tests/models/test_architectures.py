@@ -43,7 +43,10 @@ def made(name):
 
 def gradient(name, batches, pieces=1, engine="tensorflow", queries_at_once=0, **values):
     model, weights = made(name)
-    model = dataclasses.replace(model, queries_at_once=queries_at_once)
+    kernels = values.pop("has_bfloat16_kernels", False)
+    model = dataclasses.replace(
+        model, queries_at_once=queries_at_once, has_bfloat16_kernels=kernels
+    )
     step = Step(model, reference_params(**VALUES[name], **{"dropout": 0.0} | values), 8)
     _, gradients = support.gradients(step, weights, batches, pieces, engine)
     assert all(np.any(gradients[name]) for name in weights)
@@ -64,6 +67,16 @@ def assert_close(actual, expected):
 @pytest.mark.parametrize("layout", [packing.FittedLayout(128), packing.FixedLayout(2, 60, 30)])
 def test_packing_changes_no_gradient(name, layout):
     assert_close(gradient(name, layout.pack(EXAMPLES)), unpacked(name))
+
+
+@each_model
+def test_scores_in_bfloat16_add_little_to_its_error(name):
+    wide, narrow = (
+        gradient(name, PACKED, precision="bfloat16", has_bfloat16_kernels=has) - unpacked(name)
+        for has in (False, True)
+    )
+    assert (wide != narrow).any()
+    assert np.linalg.norm(narrow) < 1.5 * np.linalg.norm(wide)
 
 
 @each_model
