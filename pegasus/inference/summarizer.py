@@ -12,6 +12,7 @@ from pegasus.checkpoints.loading import TrainedModel
 from pegasus.errors import UserError, suggest
 from pegasus.inference.predictor import Candidate, LengthCounts, Prediction, Predictor
 from pegasus.inference.search import SearchSettings
+from pegasus.models.interface import Weights
 from pegasus.params import overrides, transformers_names
 from pegasus.params.schema import PretrainParams
 
@@ -31,7 +32,7 @@ class Summarizer:
         warn_if_only_pretrained(trained)
         self._trained = trained
         self._predictor = functools.lru_cache(_MOST_COMPILED)(
-            functools.partial(_predictor, trained, device)
+            functools.partial(_predictor, trained, device, {})
         )
         self._predictor("", 0)
 
@@ -79,11 +80,18 @@ class Summarizer:
 
 
 def _predictor(
-    trained: TrainedModel, device: Device, changes: str, candidates: int
+    trained: TrainedModel,
+    device: Device,
+    rounded: dict[str, Weights],
+    changes: str,
+    candidates: int,
 ) -> tuple[Predictor, TrainedModel]:
+    """`rounded` keeps one copy of the weights for each precision, whatever the other options."""
     trained = trained.with_params(overrides.apply(copy.copy(trained.params), changes))
     predictor = Predictor(trained, device, candidates)
-    return predictor, dataclasses.replace(trained, weights=predictor.rounded(trained.weights))
+    if predictor.precision not in rounded:
+        rounded[predictor.precision] = predictor.rounded(trained.weights)
+    return predictor, dataclasses.replace(trained, weights=rounded[predictor.precision])
 
 
 def warn_if_only_pretrained(trained: TrainedModel) -> None:

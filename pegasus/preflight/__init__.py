@@ -114,7 +114,12 @@ class Check:
             -(-params.batch_size * self.num_shards // params.examples_at_once) if training else 1
         )
         flops = compiled["flops"] * repeats
-        return Verdict(compiled["fits"], compiled["peak_bytes"], flops, lowered["parameters"])
+        fits, peak = compiled["fits"], compiled["peak_bytes"]
+        if not training and params.decoding_type != "float32":
+            # The search reads a rounded copy, and the weights stay on the device beside it.
+            peak += 4 * lowered["parameters"]
+            fits = fits and peak <= self.tpu.room_bytes
+        return Verdict(fits, peak, flops, lowered["parameters"])
 
     def remedy(self, params: Params, verdict: Verdict) -> tuple[dict[str, Value], Verdict] | None:
         """Returns changes that have been compiled and seen to fit."""
@@ -131,7 +136,7 @@ class Check:
     def _bytes_a_weight(self, params: Params, trained: int) -> int:
         """A lower bound. A frozen weight has no gradient, and may be held in bfloat16."""
         if self.step != "training":
-            return 4 if params.decoding_type == "float32" else 2
+            return 4 if params.decoding_type == "float32" else 6
         return 2 if params.freeze or params.lora_rank else trained
 
     def _candidates(self, params: Params, verdict: Verdict) -> Iterator[dict[str, Value]]:

@@ -206,7 +206,7 @@ class Trainer:
                     "remove it."
                 )
         known = find_vocabulary(params, initial, None if options.overwrite_output else self.run)
-        if known and "vocab_size" in params.assigned and options.train_init_checkpoint:
+        if initial and not resume and "vocab_size" in params.assigned:
             _log.warning("vocab_size is for a new vocabulary, and this model has its own.")
         if known and initial:
             initial.check(params, known, whole=bool(resume))

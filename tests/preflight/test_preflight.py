@@ -134,6 +134,9 @@ def test_remedies_go_from_the_harmless_to_the_last_resort():
         "micro_batch_size=1,remat=true,precision=bfloat16",
     ]
     assert job.remedy(params, verdict._replace(parameters=3 * 10**9)) is None
+    # Decoding in 16 bits holds the weights and their rounded copy.
+    params.precision, job = "bfloat16", Check(job.tpu, 8, "decoding", 96_103)
+    assert job.remedy(params, verdict._replace(parameters=3 * 10**9)) is None
 
 
 def test_tpu_types():
