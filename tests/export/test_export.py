@@ -186,3 +186,8 @@ def test_each_new_best_is_exported(tmp_path, direction, steps):
     flags = [f"--model_dir={tmp_path}", "--best", "--format=huggingface", "--output=best"]
     assert run(*PEGASUS, "export", *flags, cwd=tmp_path).returncode == 0
     assert json.loads((tmp_path / "best/export.json").read_text())["step"] == int(steps[-1])
+
+
+def test_a_rule_of_the_search_that_the_export_loses_is_named(model_dir, tmp_path, log):
+    exported(opened(model_dir, "beam_size=2,top_k=3"), "huggingface", tmp_path / "out")
+    assert "top_k and top_p only for sampling" in log.text

@@ -52,6 +52,15 @@ def test_the_documented_path(tmp_path):
     assert_error(again, "exists, and a model may depend on it")
 
 
+@pytest.mark.long
+def test_params_that_a_vocabulary_does_not_take_are_named(corpus, tmp_path, log):
+    flags = f"--input={corpus}", f"--output={tmp_path}/v.model", "--param_overrides=add_tokens=☃"
+    assert "does not hold add_tokens" in run(*PEGASUS, "vocab", *flags).stderr
+    params = support.reference_params(vocab_size=500)
+    support.train(tmp_path / "run", params, 1, train_init_checkpoint=str(support.CHECKPOINT))
+    assert "vocab_size is for a new vocabulary" in log.text
+
+
 def kinds(pattern, **values):
     rows = all_texts(sources.open_source(pattern, pretraining(train_pattern=pattern, **values)))
     return [(isinstance(row, Document), *row) for row in rows]
