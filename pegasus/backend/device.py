@@ -11,12 +11,13 @@ import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
 from pegasus import files
 from pegasus.backend import tpu_chips
+from pegasus.backend.attention import AttentionKernel
 from pegasus.backend.hosts import Hosts
 from pegasus.backend.loop import Variables
 from pegasus.backend.ops import Tensor
@@ -31,30 +32,7 @@ from pegasus.params.schema import Params
 CPU_TASKS_AT_ONCE = 2
 _CORES_A_BATCH, _MOST_BATCHES = 4, 4  # Each batch takes memory.
 AMPERE = 8  # The compute capability of the first GPUs with bfloat16.
-
-
-class AttentionKernel(Protocol):
-    """Fused attention within segments. It takes no bias and drops nothing."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def attends_across(self) -> bool:
-        """Whether the queries and the keys may come from different rows of slots."""
-
-    def obstacle(self, head_size: int) -> str:
-        """Says why it cannot serve, or returns "" if it can."""
-
-    def __call__(
-        self,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        segments: tuple[Tensor, Tensor],
-        causal: bool,
-    ) -> Tensor:
-        """Takes and returns [rows, heads, width, d]. The segments are the queries' and keys'."""
+HOPPER = 9
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -62,12 +40,13 @@ class Device(abc.ABC):
     """The devices of one run. `engines.open_device` makes the subclass of the chosen engine."""
 
     engine: ClassVar[str]
+    is_simulated: ClassVar[bool] = False  # Programs are compiled for it, but cannot run.
 
     kind: str  # CPU, GPU or TPU.
     xla: bool
     options: DeviceOptions
     hosts: Hosts = dataclasses.field(default_factory=Hosts)
-    attention_kernel: AttentionKernel | None = None
+    attention_kernels: Sequence[AttentionKernel] = ()  # The fastest first.
 
     @property
     @abc.abstractmethod
@@ -83,6 +62,11 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def has_bfloat16(self) -> bool:
         """Whether the engine multiplies bfloat16 with instructions that are made for it."""
+
+    @property
+    def memory_bytes(self) -> int:
+        """What a program may use on each device, or 0 if that is not known."""
+        return 0
 
     @property
     def kernels(self) -> str:
@@ -119,11 +103,15 @@ class Device(abc.ABC):
         """How many replicas share the rows of one call of a compiled function."""
         return self.replicas if self.options.is_sharded else 1
 
+    def resolved(self, params: Params) -> Params:
+        """Returns a copy whose `precision` is the one that is used here."""
+        return params.on_device(self.kind, self.has_bfloat16)
+
     def peak_flops_per_sec(self, params: Params) -> float | None:
         """Returns the peak of all the replicas together, or None for an unknown device."""
         is_own_tpu = self.kind == "TPU" and not self.options.is_remote
         name = f"TPU {tpu_chips.generation()}" if is_own_tpu else self.descriptions[0]
-        peak = peak_flops(name, params.on_device(self.has_bfloat16).compute_type)
+        peak = peak_flops(name, self.resolved(params).training_precision)
         return peak and peak * self.replicas * self.options.model_shards
 
     def slots(self, params: Params) -> int:
@@ -144,11 +132,11 @@ class Device(abc.ABC):
             return packing.FittedLayout(self.slots(params), params.hidden_size, in_pairs)
         steps = packing.sample_steps(sample, -(-self.options.global_batch_size(params) // hosts))
         lengths = params.input_width, params.max_target_len
-        # A fused kernel is at its best on the round widths that people choose.
-        may_fuse = self.attention_kernel and not params.attention_dropout_rate
+        may_fuse = bool(self.attention_kernels) and params.attention != "plain"
+        may_fuse &= self.kind != "TPU" or not params.attention_dropout_rate
         most_rows = max(self.slots(params) // params.input_width, 1)
         return packing.FixedLayout.for_steps(
-            steps, lengths, most_rows, replicas, params.hidden_size, not may_fuse
+            steps, lengths, most_rows, replicas, params.hidden_size, may_fuse
         )
 
     @contextlib.contextmanager
@@ -176,7 +164,9 @@ class Device(abc.ABC):
         """Sends this thread's tensors and calls to the device of that number."""
 
     @abc.abstractmethod
-    def compile(self, function: Callable[..., Any], *specs: Any) -> Callable[..., Any]:
+    def compile(
+        self, function: Callable[..., Any], *specs: Any, precision: str = "float32"
+    ) -> Callable[..., Any]:
         """Compiles a function of `ops`, given a nest of `Spec` for each of its arguments."""
 
     @abc.abstractmethod
@@ -265,27 +255,27 @@ class DevicePool:
 
 
 # The makers' figures for dense matrix products, against which utilisation is measured:
-# TFLOP/s in 16 bits, and in float32 as TensorFlow runs it: as TensorFloat-32 where a GPU has
-# that, and in bfloat16 passes on a TPU. The first pattern that a device's name matches counts.
+# TFLOP/s in 16 bits, in TensorFloat-32 and in float32. A TPU multiplies float32 in six passes of
+# bfloat16. The first pattern that a device's name matches counts.
 _PEAKS = {
-    "TPU v3": (61.5, 61.5),  # A device is one of the chip's two cores.
-    "TPU v4": (275, 275),
-    "TPU v5e": (197, 197),
-    "TPU v5p": (459, 459),
-    "TPU v6e": (918, 918),
-    "H100 PCIe": (756, 378),
-    "H[12]00(?! NVL)": (989, 495),
-    "A100": (312, 156),
-    "L4": (121, 60),
-    "T4": (65, 8.1),
-    "V100-SXM2": (125, 15.7),
+    "TPU v3": (61.5, 0, 61.5 / 6),  # A device is one of the chip's two cores.
+    "TPU v4": (275, 0, 275 / 6),
+    "TPU v5e": (197, 0, 197 / 6),
+    "TPU v5p": (459, 0, 459 / 6),
+    "TPU v6e": (918, 0, 918 / 6),
+    "H100 PCIe": (756, 378, 51),
+    "H[12]00(?! NVL)": (989, 495, 67),
+    "A100": (312, 156, 19.5),
+    "L4": (121, 60, 30.3),
+    "T4": (65, 0, 8.1),
+    "V100-SXM2": (125, 0, 15.7),
 }
 
 
-def peak_flops(name: str, compute_type: str) -> float | None:
-    for pattern, (narrow, wide) in _PEAKS.items():
+def peak_flops(name: str, precision: str) -> float | None:
+    for pattern, peaks in _PEAKS.items():
         if re.search(rf"\b{pattern}\b", name):
-            return 1e12 * (wide if compute_type == "float32" else narrow)
+            return 1e12 * peaks[{"tensorfloat32": 1, "float32": 2}.get(precision, 0)]
     return None
 
 

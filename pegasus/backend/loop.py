@@ -21,6 +21,7 @@ class StepBatches(NamedTuple):
     first_micro_batch: np.ndarray  # int32 [S * R + 1]
     real_tokens: np.ndarray  # int32 [S, 2]: of the inputs and of the targets, on all hosts.
     learning_rates: np.ndarray  # float32 [S]
+    most_micro_batches: np.ndarray  # int32 [S]: of any replica, on any host.
 
     def share(self, at: Tensor, number: Tensor) -> "ReplicaBatches":
         """Returns one replica's micro-batches for one step. `at` counts up to S * R."""
@@ -67,8 +68,14 @@ class ReplicaStep(Protocol):
     """A step as two pure functions. Between them the engine sums the totals of all replicas."""
 
     state_spec: dict[str, Spec]
-    share_spec: ReplicaBatches
     totals_spec: Totals
+    overflow_share: float  # Of the steps, those that are expected to have several micro-batches.
+
+    @property
+    def share_spec(self) -> ReplicaBatches: ...
+
+    def for_one_micro_batch(self) -> "ReplicaStep":
+        """Returns a step that takes no more, and so needs no loop and no sums of gradients."""
 
     def accumulate(self, state: State, share: ReplicaBatches, scalars: StepScalars) -> Totals: ...
 

@@ -1,7 +1,7 @@
 """Says whether a run fits on a TPU or on GPUs, on a machine without them.
 
 Usage: pegasus preflight --params=NAME --tpu_type=v5e-8 [--param_overrides=name=value,...]
-       pegasus preflight --params=NAME --gpus=8 --gpu_memory_gib=80 [--sharding=fsdp]
+       pegasus preflight --params=NAME --gpu_type=h100 [--gpus=8] [--sharding=fsdp]
        pegasus preflight --setup
 """
 
@@ -13,7 +13,7 @@ if not __package__:  # Run as a file: the checkout need not be installed.
 
 import dataclasses
 import logging
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
@@ -24,6 +24,7 @@ from pegasus.bin import _flags, _program, _streams
 from pegasus.errors import UserError, require_at_least
 from pegasus.models.architectures import failures_blamed
 from pegasus.params import extensions, overrides
+from pegasus.params.fields import Value
 from pegasus.params.schema import Params
 from pegasus.preflight import (
     Check,
@@ -34,7 +35,11 @@ from pegasus.preflight import (
     most_ids,
     parse_tpu_type,
 )
+from pegasus.preflight.gpu_types import GPU_TYPES, JAX_SHARE
 from pegasus.training.options import RunOptions
+
+if TYPE_CHECKING:
+    from pegasus.preflight.estimate import Estimate
 
 FLAGS = flags.FLAGS
 _log = logging.getLogger("pegasus.preflight")
@@ -44,20 +49,31 @@ DOES_NOT_FIT = 3
 _flags.define_param_flags()
 _flags.define_options(RunOptions, "train_init_checkpoint")
 flags.DEFINE_string("tpu_type", None, "An accelerator type, such as v4-8 or v5e-8.")
-flags.DEFINE_integer("gpus", None, "In place of --tpu_type: how many GPUs, on all hosts together.")
-flags.DEFINE_float("gpu_memory_gib", None, "The memory of each of them that JAX may use.")
+flags.DEFINE_enum(
+    "gpu_type", None, list(GPU_TYPES), "In place of --tpu_type: the GPU to compile the step for.",
+    case_sensitive=False,
+)
+flags.DEFINE_integer("gpus", None, "How many GPUs, on all hosts together. If not given: 1.")
+flags.DEFINE_float(
+    "gpu_memory_gib",
+    None,
+    "The memory that JAX may use on each GPU. If not given: 75% of --gpu_type's. Without "
+    "--gpu_type, a formula takes the compiler's place.",
+)
 flags.DEFINE_enum(
     "engine",
     "auto",
     ["auto", "tensorflow", "jax"],
-    "TensorFlow's step is compiled, and JAX's is estimated. `auto` takes JAX for GPUs or sharding.",
+    "For a TPU, TensorFlow's step is compiled and JAX's is estimated. `auto` takes JAX for GPUs or "
+    "sharding.",
 )
 _flags.define_options(DeviceOptions, "sharding", "model_shards")
 flags.DEFINE_integer("num_shards", None, "As for train. If not given: the number of replicas.")
 flags.DEFINE_enum("step", "training", ["training", "decoding"], "What to check.")
 flags.DEFINE_bool("suggest", True, "If it does not fit, try smaller settings until one does.")
 flags.DEFINE_string("results", None, "A JSON file for fits, peak_bytes and flops.")
-flags.DEFINE_bool("setup", False, "Install the compiler, in the user's cache directory.")
+flags.DEFINE_string("hlo", None, "With --gpu_type: a file for the compiled program, as text.")
+flags.DEFINE_bool("setup", False, "Install the TPU's compiler, in the user's cache directory.")
 
 
 def main(_: list[str]) -> None:
@@ -70,7 +86,7 @@ def main(_: list[str]) -> None:
     params, vocabulary = _flags.params_at_start()
     if FLAGS.step == "decoding":
         params = params.for_evaluation()
-    params = params.on_device(has_bfloat16=True)  # Every TPU has it, and GPUs since 2020.
+    params = params.on_device("TPU" if FLAGS.tpu_type else "GPU", has_bfloat16=True)
     params.validate()
     if FLAGS.tpu_type:
         check_tpu_params(params)
@@ -81,7 +97,7 @@ def main(_: list[str]) -> None:
         from pegasus.training.teacher import teacher_params
 
         teacher = teacher_params(params)
-    check = _estimated if options.engine == "jax" else _compiled
+    check = _on_gpus if FLAGS.gpu_type else _estimated if options.engine == "jax" else _compiled
     results = check(params, target, options, num_ids, teacher)
     if not results["fits"] and FLAGS.suggest and "suggested_overrides" not in results:
         _streams.say(
@@ -97,23 +113,27 @@ def main(_: list[str]) -> None:
 
 def _target() -> tuple[TpuType, DeviceOptions]:
     """GPUs are described as a TPU is, but for the compiler's topology."""
-    given = [bool(each) for each in (FLAGS.tpu_type, FLAGS.gpus, FLAGS.gpu_memory_gib)]
-    if not (FLAGS.params or FLAGS.config) or given not in ([1, 0, 0], [0, 1, 1]):
+    names_gpus = FLAGS.gpu_type or FLAGS.gpu_memory_gib
+    is_one_kind = not (names_gpus or FLAGS.gpus) if FLAGS.tpu_type else names_gpus
+    if not ((FLAGS.params or FLAGS.config) and is_one_kind):
         raise UserError(
             "Pass --params and --tpu_type, as in --params=base --tpu_type=v5e-8. For GPUs, pass "
-            "--gpus and --gpu_memory_gib in place of --tpu_type."
+            "--gpu_type or --gpu_memory_gib in place of --tpu_type."
         )
-    if FLAGS.gpus and FLAGS.engine == "tensorflow":
-        raise UserError("The estimate for GPUs is of JAX's step. Pass --engine=jax.")
+    if names_gpus and FLAGS.engine == "tensorflow":
+        raise UserError("For GPUs, only JAX's step can be checked. Pass --engine=jax.")
+    if FLAGS.hlo and not FLAGS.gpu_type:
+        raise UserError("--hlo is for the program that --gpu_type compiles. Pass both, or neither.")
     if FLAGS.tpu_type:
         target = parse_tpu_type(FLAGS.tpu_type)
     else:
-        room = round(min(FLAGS.gpu_memory_gib, 2**20) * 2**30)
-        target = TpuType(f"{FLAGS.gpus} GPUs", FLAGS.gpus, room, "", 0)
+        gpus, gib = FLAGS.gpus or 1, FLAGS.gpu_memory_gib
+        room = min(gib, 2**20) * 2**30 if gib else JAX_SHARE * GPU_TYPES[FLAGS.gpu_type].memory_bytes
+        target = TpuType(f"{gpus} GPUs", gpus, round(room), "", 0)
     options = DeviceOptions(
         engine=FLAGS.engine, sharding=FLAGS.sharding, model_shards=FLAGS.model_shards
     )
-    engine = "jax" if FLAGS.gpus or options.is_sharded else FLAGS.engine
+    engine = "jax" if names_gpus or options.is_sharded else FLAGS.engine
     shards = FLAGS.num_shards or max(target.devices // options.model_shards, 1)
     return target, dataclasses.replace(options, engine=engine, num_shards=shards)
 
@@ -158,19 +178,73 @@ def _estimated(
             job.lower(params)
         _log.info("The step lowers for %s, with %s ids.", target.name, f"{num_ids:,}")
     verdict, memory = job.verdict(params), job.memory(params)._asdict()
-    work = "a step" if job.step == "training" else "a batch with one beam"
+    work = "a step" if job.step == "training" else "a batch"
     outcome = "Should fit" if verdict.fits else "Does not fit"
     _streams.say(f"{outcome}, by an estimate: {_described(verdict, target, work)}")
     for part, size in memory.items():
         _streams.say(f"{size / 2**30:10.2f} GiB of {part.replace('_', ' ')}")
     results = verdict._asdict() | {"estimated_bytes": memory}
     if not verdict.fits and FLAGS.suggest and (remedy := job.remedy(params)):
-        other, changes, tried = remedy
-        results["suggested_overrides"] = overrides.join(changes)
-        results["suggested_flags"] = flag = "--sharding=fsdp" if other.options != options else ""
-        fix = " and ".join(filter(None, (flag, overrides.join(changes))))
-        _streams.say(f"With {fix} it should fit: {_described(tried, target, work)}")
+        results |= _suggested(job, *remedy, "should fit", target, work)
     return results
+
+
+def _on_gpus(
+    params: Params, target: TpuType, options: DeviceOptions, num_ids: int, teacher: Params | None
+) -> dict[str, Any]:
+    environment.require_jax("--gpu_type")
+    from pegasus.preflight.gpu import GpuCheck
+
+    gpu, hlo = GPU_TYPES[FLAGS.gpu_type], _flags.output("hlo", params)
+    sizes = target.devices, target.room_bytes
+    job = GpuCheck("GPU", *sizes, options, FLAGS.step, num_ids, teacher, gpu=gpu)
+    job.device()  # A compiler that is missing is reported first.
+    _log.info(
+        f"Compiling the {job.step} step for {target.devices} x {gpu.name} with {num_ids:,} ids, "
+        f"{params.examples_at_once} examples at a time. A large model takes minutes."
+    )
+    with failures_blamed(params), terminal.busy("compiling"):
+        compiled = job.compile(params)
+    if hlo:
+        hlo.write(compiled.hlo)
+    verdict, traffic = compiled.verdict, compiled.traffic
+    work = "a step" if job.step == "training" else "a batch"
+    _streams.say(f"{'Fits' if verdict.fits else 'Does not fit'}: {_described(verdict, target, work)}")
+    if compiled.overflow_bytes:
+        more = compiled.overflow_bytes / 2**30
+        _streams.say(f"A step that overflows one micro-batch needs up to {more:.2f} GiB more.")
+    _streams.say(
+        f"On each device, {traffic.kernels:,} kernels move {traffic.bytes_moved / 1e9:,.1f} GB. "
+        f"Attention is {compiled.attention}."
+    )
+    if sent := traffic.collective_bytes:
+        share = traffic.overlapped_bytes / sent
+        _streams.say(f"The devices exchange {sent / 1e9:,.2f} GB, {share:.0%} of it during products.")
+    _streams.say(
+        f"By an estimate from those figures, {work} takes {compiled.estimated_seconds * 1e3:,.1f} "
+        "ms. Nothing has been run."
+    )
+    results = verdict._asdict() | traffic._asdict() | {"bytes_moved": traffic.bytes_moved}
+    results |= {n: getattr(compiled, n) for n in ("attention", "estimated_seconds", "overflow_bytes")}
+    results["estimated_bytes"] = job.memory(params)._asdict()
+    if not verdict.fits and FLAGS.suggest:
+        with terminal.busy("compiling"):
+            remedy = job.compiled_remedy(params, compiled)
+        results |= _suggested(job, *remedy, "fits", target, work) if remedy else {}
+    return results
+
+
+def _suggested(
+    job: "Estimate",
+    other: "Estimate",
+    changes: dict[str, Value],
+    verdict: Verdict,
+    outcome: str,
+    target: TpuType,
+    work: str,
+) -> dict[str, str]:
+    _streams.say(f"With {job.fix(other, changes)} it {outcome}: {_described(verdict, target, work)}")
+    return {"suggested_overrides": overrides.join(changes), "suggested_flags": job.flag_for(other)}
 
 
 def _described(verdict: Verdict, target: TpuType, work: str) -> str:

@@ -57,6 +57,10 @@ class MicroBatch(NamedTuple):
 
 
 class Layout(Hashable, Protocol):
+    @property
+    def examples_a_row(self) -> int:
+        """The most that a row holds, or 0 if there is no limit."""
+
     def pack(self, examples: Sequence[Example]) -> list[MicroBatch]: ...
 
     def deal(self, examples: Sequence[Example], replicas: int) -> list[list[MicroBatch]]:
@@ -73,6 +77,8 @@ class FixedLayout:
     rows: int
     input_width: int
     target_width: int
+    examples_a_row: int = 0  # Above 0, the most that a row holds, which a fused kernel must know.
+    overflow_share: float = 0.0  # Of the steps, those that give a replica several micro-batches.
 
     @classmethod
     def for_steps(
@@ -82,12 +88,13 @@ class FixedLayout:
         max_rows: int,
         replicas: int = 1,
         hidden_size: int = _SMALL_HIDDEN_SIZE,
-        may_widen: bool = True,
+        fused: bool = False,
     ) -> "FixedLayout":
         """Chooses the shape that is likely to be fastest, given a sample of steps.
 
         It has no more slots or attention scores than `max_rows` padded examples, so it fits where
-        they do. Wider rows hold more targets each, and so leave fewer target slots empty.
+        they do. Wider rows hold more targets each, and so leave fewer target slots empty. A
+        `fused` attention kernel is at its best on the round widths that people choose.
         """
         lengths = np.array([_lengths(example) for step in steps for example in step])
         # An overflow is rare and costly, so its odds take more steps than the sample has.
@@ -105,17 +112,21 @@ class FixedLayout:
             wasted = [len(one_row._rows(step, 1)) - _least_rows(step, widths) for step in some]
             return np.resize(wasted, len(sums))
 
-        def cost(layout: FixedLayout) -> float:
-            rows, *widths = dataclasses.astuple(layout)
+        def rounds(layout: FixedLayout) -> np.ndarray:
+            """Counts the micro-batches of the busiest replica, for whom each step waits."""
+            widths = layout.input_width, layout.target_width
             needed = (sums / widths).max(1) + wasted_rows(rough(widths[0]), widths[1])
-            # A step lasts as long as its busiest replica.
-            rounds = np.ceil(needed / (rows * replicas) - 1e-9).mean()
+            needed = np.minimum(needed, len(steps[0]))
+            return np.asarray(np.ceil(needed / (layout.rows * replicas) - 1e-9))
+
+        def cost(layout: FixedLayout) -> float:
+            rows, input_width, target_width, *_ = dataclasses.astuple(layout)
             overhead = _MICRO_BATCH_COST * max_rows * sum(max_lengths)
-            work = _work(rows, widths[0], widths[1], _tiled(widths[0]) / hidden_size)
-            return float(rounds * (work + overhead))
+            work = _work(rows, input_width, target_width, _tiled(input_width) / hidden_size)
+            return float(rounds(layout).mean() * (work + overhead))
 
         def layouts() -> Iterator[FixedLayout]:
-            widest = narrowest * 3 // 2 if may_widen else narrowest
+            widest = narrowest if fused else narrowest * 3 // 2
             for width in range(narrowest, widest + 1, 16 * math.ceil(narrowest / 512)):
                 most = min(share * rough(width), len(steps[0]) * least, width)
                 usual = {8 * math.ceil(most * part / 8) for part in (0.6, 0.7, 0.8, 1)}
@@ -123,7 +134,13 @@ class FixedLayout:
                     yield cls(rows, width, max(target_width, least))
             yield cls(max_rows, narrowest, least)
 
-        return min((each for each in layouts() if all(each._sizes() <= room)), key=cost)
+        best = min((each for each in layouts() if all(each._sizes() <= room)), key=cost)
+        rows = (row for step in steps for row in best._rows(step, best.rows * replicas))
+        return dataclasses.replace(
+            best,
+            examples_a_row=max(map(len, rows)) if fused else 0,
+            overflow_share=float((rounds(best) > 1).mean()),
+        )
 
     def deal(self, examples: Sequence[Example], replicas: int) -> list[list[MicroBatch]]:
         rows = self._rows(examples, self.rows * replicas)
@@ -150,10 +167,16 @@ class FixedLayout:
         First fit crowds short inputs into its last rows, whose targets then fill up first.
         """
         widths = self.input_width, self.target_width
-        rows, _ = _first_fit(examples, *widths, len(examples))
+        most = self.examples_a_row or len(examples)
+        rows, _ = _first_fit(examples, *widths, len(examples), most)
         least = _least_rows(examples, widths)
         counts = range(at_once * math.ceil(least / at_once), len(rows), at_once)
-        spread = functools.cache(functools.partial(_spread, examples, widths))
+
+        @functools.cache
+        def spread(count: int) -> list[Row] | None:
+            even = _spread(examples, widths, count)
+            return even if even and max(map(len, even)) <= most else None
+
         enough = bisect.bisect(counts, False, key=lambda count: bool(spread(count)))
         return (enough < len(counts) and spread(counts[enough])) or rows
 
@@ -170,6 +193,7 @@ class FittedLayout:
     slots: int  # On each side of a micro-batch, unless one example needs more.
     hidden_size: int = _SMALL_HIDDEN_SIZE
     in_pairs: bool = False  # Two micro-batches run at a time, and should end together.
+    examples_a_row = 0
 
     def pack(self, examples: Sequence[Example]) -> list[MicroBatch]:
         micro_batches, lead = [], 0.0
@@ -249,7 +273,11 @@ def to_arrays(rows: Sequence[Row], count: int, input_width: int, target_width: i
 
 
 def _first_fit(
-    examples: Sequence[Example], input_width: int, target_width: int, max_rows: int
+    examples: Sequence[Example],
+    input_width: int,
+    target_width: int,
+    max_rows: int,
+    examples_a_row: int = 0,
 ) -> tuple[list[Row], list[Example]]:
     """Packs the longest first, each into the first row with room. Also returns what is left."""
     rows: list[Row] = [[] for _ in range(max_rows)]
@@ -262,6 +290,8 @@ def _first_fit(
             rows[chosen].append(example)
             input_room[chosen] -= inputs
             target_room[chosen] -= targets
+            if len(rows[chosen]) == examples_a_row:
+                input_room[chosen] = 0
         else:
             left_over.append(example)
     return [row for row in rows if row], left_over

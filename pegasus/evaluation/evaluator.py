@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -25,9 +26,9 @@ from pegasus.inference.faithfulness import FaithfulnessChecker
 from pegasus.inference.predictor import LengthCounts, Predictor
 from pegasus.inference.search import SearchSettings
 from pegasus.models import loss
-from pegasus.models.architectures import for_device
+from pegasus.models.architectures import for_device, for_rows
 from pegasus.models.dropout import Dropout
-from pegasus.models.interface import Rows, Weights, weight_signature
+from pegasus.models.interface import Model, Rows, Weights, weight_signature
 from pegasus.params.schema import INPUT_FORM, Params, PretrainParams
 from pegasus.terminal import Progress
 
@@ -86,8 +87,7 @@ class Likelihood:
         self.encoder = ExampleEncoder.from_params(trained.params, trained.vocabulary)
         target_slots = self._params.examples_at_once * self._params.max_target_len
         self._pieces = loss.pieces_for(target_slots, self._model.num_ids)
-        side = Spec((3, None, None), "int32")
-        self._traced = self._device.compile(self._sums, weight_signature(self._model), side, side)
+        self._programs: dict[int, Callable[..., Tensor]] = {}
 
     def measure(self, weights: Weights, source: Source) -> dict[str, float]:
         """Each figure is a mean over all the target tokens, however they are batched."""
@@ -101,9 +101,10 @@ class Likelihood:
         if isinstance(layout, FixedLayout):
             layout = dataclasses.replace(layout, rows=layout.rows * self._device.replicas_in_a_call)
         pool = DevicePool(self._device, weights, self._hosts)
+        program = self._program(layout.examples_a_row)
 
         def sums(weights: Weights, batch: MicroBatch) -> list[np.ndarray]:
-            return [np.asarray(self._traced(weights, *batch), np.float64)]
+            return [np.asarray(program(weights, *batch), np.float64)]
 
         with (
             Progress("reference", len(source), fleeting=True) as progress,
@@ -116,9 +117,21 @@ class Likelihood:
         perplexity = math.exp(min(plain, _LARGEST_EXPONENT))
         return {"loss": smoothed, "perplexity": perplexity, "token_accuracy": right}
 
-    def _sums(self, weights: Weights, input_side: Tensor, target_side: Tensor) -> Tensor:
+    def _program(self, examples_a_row: int) -> Callable[..., Tensor]:
+        if examples_a_row not in self._programs:
+            model, side = for_rows(self._model, examples_a_row), Spec((3, None, None), "int32")
+            self._programs[examples_a_row] = self._device.compile(
+                functools.partial(self._sums, model),
+                *(weight_signature(model), side, side),
+                precision=self._device.resolved(self._params).decoding_precision,
+            )
+        return self._programs[examples_a_row]
+
+    def _sums(
+        self, model: Model, weights: Weights, input_side: Tensor, target_side: Tensor
+    ) -> Tensor:
         inputs, targets = (Rows(side[0], side[1], side[2]) for side in (input_side, target_side))
-        model, totals = self._model, ops.zeros([4])
+        totals = ops.zeros([4])
         memory = model.encode(weights, inputs, Dropout())
         states = model.decode(weights, memory, inputs, targets, Dropout())
         for piece, ids_N, real_N in loss.split(states, targets, self._pieces):

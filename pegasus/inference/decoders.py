@@ -1,5 +1,6 @@
 """Runs the search on batches of ids, in the way that suits the device."""
 
+import dataclasses
 import functools
 import hashlib
 import itertools
@@ -21,6 +22,7 @@ from pegasus.params.schema import Params
 
 _LEAST_WIDTH = 32
 _LEAST_ROOM = 8
+_IDS_AT_ONCE = 8
 _IDS, _LENGTHS, _KEYS = Spec((None, None), "int32"), Spec((None,), "int32"), Spec((None,), "int32")
 
 
@@ -55,6 +57,11 @@ def make_decoder(search: Search, device: Device, params: Params) -> Decoder:
     return (_StaticDecoder if device.xla else _StagedDecoder)(search, device, params)
 
 
+def for_xla(search: Search, device: Device) -> Search:
+    """A GPU waits for the host whenever it must decide whether a loop goes on."""
+    return dataclasses.replace(search, ids_at_once=_IDS_AT_ONCE) if device.kind == "GPU" else search
+
+
 class _StaticDecoder:
     """The decoder for XLA. It compiles one program for each input width, and on a TPU only one."""
 
@@ -62,7 +69,9 @@ class _StaticDecoder:
         self._search, self._rows = search, params.examples_at_once * device.replicas_in_a_call
         self._width = params.input_width if device.kind == "TPU" else None
         weights = decoding_signature(search.model, params.decoding_type)
-        self._whole = device.compile(search.ranked, weights, _IDS, _LENGTHS, _KEYS)
+        self._whole = device.compile(
+            for_xla(search, device).ranked, weights, _IDS, _LENGTHS, _KEYS, precision=params.decoding_precision
+        )
 
     def __call__(self, weights: Weights, inputs: list[np.ndarray], draw: int = 0) -> Decoded:
         filled = inputs + inputs[-1:] * (self._rows - len(inputs))
@@ -81,17 +90,18 @@ class _StagedDecoder:
         self._search, self._slots = search, device.slots(params)
         self._most_steps = device.options.iterations_per_loop
         weights = decoding_signature(search.model, params.decoding_type)
-        self._remember = device.compile(search.remember, weights, _IDS, _LENGTHS)
+        compile_ = functools.partial(device.compile, precision=params.decoding_precision)
+        self._remember = compile_(search.remember, weights, _IDS, _LENGTHS)
         projections = [
             Spec((None, output.shape[1], None, output.shape[3]), output.dtype.name)
             for output in _outputs(self._remember).projections
         ]
         memory = Cache(projections, Spec((None, 1, None), "bool"))
-        self._start = device.compile(search.start, memory, _KEYS)
+        self._start = compile_(search.start, memory, _KEYS)
         self._map = backend.tf.nest.map_structure
         state = self._map(lambda x: Spec(tuple(x.shape), x.dtype.name), _outputs(self._start))
         position = Spec((), "int32")
-        self._advance = device.compile(
+        self._advance = compile_(
             self._in_room, weights, state._replace(past=projections), *[position] * 3
         )
 

@@ -18,7 +18,7 @@ from pegasus.inference import chunking
 from pegasus.inference.ctranslate2 import CTranslate2Decoder
 from pegasus.inference.decoders import Decoder, Remember, decode_all, make_decoder, remembering
 from pegasus.inference.search import IMPOSSIBLE, Search
-from pegasus.models.architectures import decoding_signature, for_device
+from pegasus.models.architectures import decoding_signature, for_device, for_rows
 from pegasus.models.interface import Weights
 from pegasus.params.schema import Params
 from pegasus.terminal import Progress
@@ -51,7 +51,7 @@ class Predictor:
     def __init__(
         self, trained: TrainedModel, device: Device, candidates: int = 0, hosts: Hosts | None = None
     ) -> None:
-        params = trained.params.on_device(device.has_bfloat16)
+        params = device.resolved(trained.params)
         _warn_of_idle_params(params, scored=candidates > 0)
         check_candidates(candidates, params)
         self._vocabulary = trained.vocabulary
@@ -61,9 +61,10 @@ class Predictor:
             _log.info("Asking for %d ids. bucket_decode_len changes that.", self._asked_length)
         self._device, self._hosts = device, hosts
         self._batch_size = params.examples_at_once * device.replicas_in_a_call
-        search = Search.from_params(for_device(trained.model, params, device), params, candidates)
+        model = for_rows(for_device(trained.model, params, device), 1)
+        search = Search.from_params(model, params, candidates)
         self._specs = decoding_signature(search.model, params.decoding_type)
-        self.precision = params.decoding_type
+        self.precision = params.decoding_precision
         if isinstance(export := trained.place, CTranslate2Export):
             self._decoder: Decoder = CTranslate2Decoder(export, params, device, search.results)
             self.precision = export.precision

@@ -6,7 +6,7 @@ K results.
 
 import dataclasses
 import math
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -64,12 +64,16 @@ class State(NamedTuple):
     settled_B: Tensor  # The best finished beams are the results.
 
 
+_SMALL = slice(State._fields.index("past") + 1, None)
+
+
 @dataclasses.dataclass(frozen=True)
 class Search:
     model: Model
     settings: SearchSettings
     special: SpecialIds
     candidates: int = 0  # Above 0, this many results are wanted, with their scores.
+    ids_at_once: int = 1  # How many positions are chosen before the next look at whether to stop.
 
     @classmethod
     def from_params(cls, model: Model, params: Params, candidates: int = 0) -> Self:
@@ -137,7 +141,22 @@ class Search:
         def step(position: Tensor, state: State) -> tuple[Tensor, State]:
             return position + 1, self._step(weights, state, position)
 
-        final: State = ops.while_loop(more, step, (first, state))[1]
+        def within(number: Tensor, position: Tensor, state: State) -> tuple[Any, ...]:
+            """A step beyond the end changes only the cache, which nothing reads after it."""
+            new = self._step(weights, state, ops.minimum(position, end - 1))
+            kept = (
+                ops.where(position < end, x, old)
+                for x, old in zip(new[_SMALL], state[_SMALL], strict=True)
+            )
+            return number + 1, position + 1, State(*new[: _SMALL.start], *kept)
+
+        def steps(position: Tensor, state: State) -> Any:
+            # The compiler knows this loop's length, so the device runs it without the host.
+            first = 0, position, state
+            return ops.while_loop(lambda number, *_: number < self.ids_at_once, within, first)[1:]
+
+        body = steps if self.ids_at_once > 1 else step
+        final: State = ops.while_loop(more, body, (first, state))[1]
         return final
 
     def result(self, state: State) -> tuple[Tensor, Tensor]:

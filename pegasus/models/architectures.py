@@ -5,10 +5,12 @@ import dataclasses
 import logging
 
 from pegasus.backend import ops
+from pegasus.backend.attention import AttentionKernel, AttentionNeeds
 from pegasus.backend.device import Device
 from pegasus.backend.engines import check_tpu_params
 from pegasus.backend.ops import Spec
 from pegasus.errors import UserError
+from pegasus.models import fusing
 from pegasus.models.bart import Bart
 from pegasus.models.bart import convert as bart_convert
 from pegasus.models.encoder_decoder import EncoderDecoder
@@ -57,36 +59,45 @@ def is_built_in(model: object) -> bool:
     return type(model) in dict(_BUILT_IN)
 
 
-def for_device(
-    model: Model, params: Params, device: Device, *, training: bool = False, quietly: bool = False
-) -> Model:
-    """Refuses a model that the device's engine cannot run, and chooses how it computes there."""
+def for_device(model: Model, params: Params, device: Device, *, training: bool = False) -> Model:
+    """Refuses a model that the device's engine cannot run, and chooses how it computes there.
+
+    Pass the result to `for_rows` before it is used.
+    """
     engines = extensions.MODELS.find(params.model_name).engines
     if device.engine not in engines:
         raise UserError(
             f'The model "{params.model_name}" is registered for {engines[0]} alone. Pass '
             f"--engine={engines[0]}, or write it for both as docs/extending.md describes."
         )
-    params = params.on_device(device.has_bfloat16)
+    params = device.resolved(params)
     if not training:
         model = for_decoding(model, params, device.kind, device.engine)
-    if isinstance(model, EncoderDecoder) and is_built_in(model) and not device.xla:
+    if isinstance(model, EncoderDecoder) and is_built_in(model):
         model = dataclasses.replace(
-            model, without_xla=True, has_bfloat16_kernels=device.has_bfloat16
+            model,
+            without_xla=not device.xla,
+            has_bfloat16_kernels=not device.xla and device.has_bfloat16,
+            on_gpu=device.xla and device.kind == "GPU",
         )
     if params.attention == "plain":
         return model
-    obstacle = _obstacle_to_fusing(model, params, device, training)
-    if obstacle and params.attention == "fused":
-        raise UserError(f"Attention cannot be fused: {obstacle}. attention=auto works anywhere.")
-    if params.attention == "auto" and not (training and params.compute_type != "float32"):
-        obstacle = obstacle or "auto fuses it only for training in 16 bits"
-    if training and device.attention_kernel and not quietly:
-        how = f"plain: {obstacle}" if obstacle else f"fused, by {device.attention_kernel.name}"
+    kernel = _attention_kernel(model, params, device, training)
+    if isinstance(kernel, str) and params.attention == "fused":
+        raise UserError(f"Attention cannot be fused: {kernel}. attention=auto works anywhere.")
+    if training and device.attention_kernels and not device.is_simulated:
+        how = f"plain: {kernel}" if isinstance(kernel, str) else f"fused, by {kernel.name}"
         _log.info("Attention is %s.", how)
-    if obstacle or not isinstance(model, EncoderDecoder):
+    if isinstance(kernel, str) or not isinstance(model, EncoderDecoder):
         return model
-    return dataclasses.replace(model, attention_kernel=device.attention_kernel)
+    return dataclasses.replace(model, attention_kernel=kernel)
+
+
+def for_rows(model: Model, examples_a_row: int) -> Model:
+    """Returns the model for rows that hold up to so many examples."""
+    if isinstance(model, EncoderDecoder) and (kernel := model.attention_kernel):
+        return dataclasses.replace(model, attention_kernel=kernel.for_rows(examples_a_row))
+    return model
 
 
 def for_decoding(model: Model, params: Params, kind: str, engine: str) -> Model:
@@ -109,17 +120,23 @@ def decoding_signature(model: Model, dtype: str) -> dict[str, Spec]:
     return specs
 
 
-def _obstacle_to_fusing(model: Model, params: Params, device: Device, training: bool) -> str:
-    """Says why a kernel would not give what plain attention gives."""
-    if not device.attention_kernel:
-        return "it needs JAX, on a GPU from Ampere on or a TPU from v4 on"
+def _attention_kernel(
+    model: Model, params: Params, device: Device, training: bool
+) -> AttentionKernel | str:
+    """Returns a kernel that gives what plain attention gives, or the reason why there is none."""
+    precision = params.training_precision if training else params.decoding_precision
     if not isinstance(model, EncoderDecoder):
         return "the model has an attention of its own"
-    if model.has_attention_bias:
-        return "no kernel takes T5's bias for distances"
-    if training and params.attention_dropout_rate:
-        return "no kernel drops attention weights, so set attention_dropout=0"
-    return device.attention_kernel.obstacle(model.head_width)
+    if params.attention == "auto" and precision == "float32":
+        return "auto does not fuse it in float32"
+    needs = AttentionNeeds(
+        model.num_heads,
+        model.head_width,
+        precision,
+        params.attention_dropout_rate if training else 0.0,
+        max(params.input_width, params.max_target_len) if model.has_attention_bias else 0,
+    )
+    return fusing.choose_kernel(device, needs, by_all_hosts=training or device.options.is_sharded)
 
 
 def failures_blamed(params: Params) -> contextlib.AbstractContextManager[None]:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from pegasus.backend import ops
-from pegasus.backend.device import AttentionKernel
+from pegasus.backend.attention import AttentionCall, AttentionKernel
 from pegasus.backend.ops import Tensor
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Rows
@@ -21,8 +21,7 @@ class Fused(NamedTuple):
     """Takes the place of an attention bias, and has a kernel apply the mask instead."""
 
     kernel: AttentionKernel
-    segments: tuple[Tensor, Tensor]  # Of the queries, and of the keys.
-    causal: bool  # An example's slots are in order, so the kernel needs no positions.
+    call: AttentionCall  # `attend` adds the dropout.
 
 
 class Block(NamedTuple):
@@ -103,7 +102,9 @@ def attend(
     The scores and their softmax have the type of the bias.
     """
     if isinstance(mask, Fused):
-        mixed = mask.kernel(queries, keys, values, mask.segments, mask.causal)
+        rate, seed = dropout.rate_in_attention, dropout.seed_for(site)
+        call = mask.call._replace(dropout_rate=rate, dropout_seed=seed)
+        mixed = mask.kernel(queries, keys, values, call)
     elif isinstance(mask, list):
         mixed = sum(
             _in_blocks(queries, keys, values, blocks, dropout, f"{site}/{number}")

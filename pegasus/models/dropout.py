@@ -16,6 +16,11 @@ class Dropout:
     key: Tensor | None = None  # From `key_for`.
     max_segment: Tensor | int = 0
     attention_rate: float | None = None  # None: the same as `rate`.
+    kernel_seed: int = 0  # For a fused kernel, whose seed must be a constant of the program.
+
+    @property
+    def rate_in_attention(self) -> float:
+        return self.rate if self.attention_rate is None else self.attention_rate
 
     def per_example(self, x_NxD: Tensor, segments: Tensor, site: str) -> Tensor:
         """Drops the same features at every position of an example."""
@@ -33,8 +38,11 @@ class Dropout:
 
     def attention_mask(self, shape_QxK: Sequence[Tensor | int], site: str) -> Tensor | None:
         """Returns what `attention` multiplies by, or None if nothing is dropped."""
-        rate = self.rate if self.attention_rate is None else self.attention_rate
+        rate = self.rate_in_attention
         return self._mask(shape_QxK, site, rate) if rate else None
+
+    def seed_for(self, site: str) -> int:
+        return _hash(f"{self.kernel_seed}/{site}")
 
     def for_block(self, number: Tensor) -> "Dropout":
         """Returns dropout with other masks, for one of the blocks that attention works in."""
@@ -42,7 +50,8 @@ class Dropout:
 
     def for_layer(self, layer: str) -> "Dropout":
         """Returns dropout with other masks, for one of the layers, whose sites are alike."""
-        return self._salted(_hash(f"{layer}/"))
+        salted = self._salted(_hash(f"{layer}/"))
+        return dataclasses.replace(salted, kernel_seed=self.seed_for(layer))
 
     def _salted(self, salt: Tensor | int) -> "Dropout":
         if self.key is None:
@@ -51,7 +60,9 @@ class Dropout:
 
     def _mask(self, shape: Sequence[Tensor | int], site: str, rate: float) -> Tensor:
         site_key = ops.bitwise_xor(self.key, ops.asarray([_hash(site), 0]))
-        return ops.cast(ops.uniform(shape, site_key) >= rate, "float32") * (1 / (1 - rate))
+        # Otherwise XLA may draw a small mask again for every element that it is broadcast to.
+        kept = ops.barrier(ops.uniform(shape, site_key) >= rate)
+        return ops.cast(kept, "float32") * (1 / (1 - rate))
 
 
 def key_for(seed: int, step: Tensor, micro_batch: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple, Self
 import numpy as np
 
 from pegasus.backend import ops
-from pegasus.backend.device import AttentionKernel
+from pegasus.backend.attention import AttentionCall, AttentionKernel
 from pegasus.backend.ops import DType, Tensor
 from pegasus.models import attention, layers
 from pegasus.models.attention import Mask
@@ -44,13 +44,17 @@ class Sublayers:
     epsilon: float
     dtype: DType  # Within a sublayer. The residual stream and the norms are float32.
     post_norm: bool  # The norm follows the sum, and not the sublayer's input.
+    has_narrow_norms: bool = False
 
     def drop(self, x_NxD: Tensor, site: str) -> Tensor:
         return self.dropout.per_example(x_NxD, self.segments, site)
 
     def norm(self, x_NxD: Tensor, scope: str) -> Tensor:
         gamma = self.weights[f"{scope}/LayerNorm/gamma"]
-        if (beta := self.weights.get(f"{scope}/LayerNorm/beta")) is None:
+        beta = self.weights.get(f"{scope}/LayerNorm/beta")
+        if self.has_narrow_norms:
+            return layers.narrow_norm(x_NxD, gamma, beta, self.epsilon, self.dtype)
+        if beta is None:
             return layers.rms_norm(x_NxD, gamma, self.epsilon)
         return layers.layer_norm(x_NxD, gamma, beta, self.epsilon)
 
@@ -73,7 +77,7 @@ class Sublayers:
         if len(parts) > len(kernels) or isinstance(mask, list):  # A bias, LoRA, or blocks.
             return self.attention(x_NxD, memory, mask, scope)
         mixed_NxD = attention.attend_absorbed(
-            self._queries(self.input(x_NxD, scope), scope),
+            self._queries(self.input(x_NxD, scope), scope, self.query_scale),
             ops.cast(memory, self.dtype),
             [ops.cast(self.weights[kernel], self.dtype) for kernel in kernels],
             mask,
@@ -93,7 +97,10 @@ class Sublayers:
         mask: Mask,
         scope: str,
     ) -> Tensor:
-        queries, (keys, values) = self._queries(input_NxD, scope), keys_and_values
+        scale, (keys, values) = self.query_scale, keys_and_values
+        if isinstance(mask, attention.Fused):  # The kernel scales them without another pass.
+            mask, scale = mask._replace(call=mask.call._replace(scale=scale)), 1
+        queries = self._queries(input_NxD, scope, scale)
         mixed_NxD = attention.attend(queries, keys, values, mask, self.dropout, f"{scope}/weights")
         return self._added(x_NxD, self._dense(mixed_NxD, f"{scope}/output_proj"), scope)
 
@@ -109,9 +116,9 @@ class Sublayers:
             inner_NxF = self.drop(activate(inner_NxF), site)
         return self._added(stream_NxD, self._dense(inner_NxF, f"{scope}/dense_1"), scope)
 
-    def _queries(self, input_NxD: Tensor, scope: str) -> Tensor:
+    def _queries(self, input_NxD: Tensor, scope: str, scale: float) -> Tensor:
         queries_NxD = self._dense(input_NxD, f"{scope}/q_proj")
-        return self._heads(queries_NxD * self.query_scale if self.query_scale != 1 else queries_NxD)
+        return self._heads(queries_NxD * scale if scale != 1 else queries_NxD)
 
     def _added(self, x_NxD: Tensor, output_NxD: Tensor, scope: str) -> Tensor:
         x_NxD += ops.cast(self.drop(output_NxD, scope), "float32")
@@ -140,6 +147,7 @@ _OF_THE_MEMORY = ("memory_attention/k_proj/kernel", "memory_attention/v_proj/ker
 # Up to this length all of a row's scores are kept for the gradient, which is faster.
 _LONGEST_WHOLE = 1024
 _QUERIES_AT_ONCE = 256
+_ALIGNED_IDS = 64
 
 
 class Derived(NamedTuple):
@@ -171,10 +179,11 @@ class EncoderDecoder(abc.ABC):
     dtype: DType = "float32"
     remat: bool = False
     has_short_targets: bool = False  # Short enough for `Sublayers.absorbed_attention` to pay.
-    # `architectures.for_device` sets these three.
+    # `architectures.for_device` sets these four.
     attention_kernel: AttentionKernel | None = None
     without_xla: bool = False
     has_bfloat16_kernels: bool = False
+    on_gpu: bool = False  # With XLA.
 
     @classmethod
     def from_params(cls, params: Params, num_ids: int) -> Self:
@@ -282,6 +291,11 @@ class EncoderDecoder(abc.ABC):
         dense = inputs * of_an_input + targets * of_a_target
         return float(2 * (dense + 2 * pairs * self._attention_size).sum())
 
+    def padded_table(self, table_VxD: Tensor) -> Tensor:
+        """Adds rows of zeros, since a GPU's fastest products need each row of logits aligned."""
+        missing = -table_VxD.shape[0] % _ALIGNED_IDS
+        return ops.pad(table_VxD, [[0, missing], [0, 0]]) if self.on_gpu and missing else table_VxD
+
     def _encoder_pairs(self, lengths: np.ndarray) -> np.ndarray:
         """Counts the scores that a head of the encoder has."""
         return np.asarray(np.square(lengths))
@@ -324,12 +338,15 @@ class EncoderDecoder(abc.ABC):
 
         The arguments are apart because a layer must be passed whatever needs a gradient.
         """
-        kernel, across, keys = self.attention_kernel, keys is not None, keys or queries
-        if kernel and (kernel.attends_across or not across):
-            return lambda: attention.Fused(kernel, (queries.segments, keys.segments), causal), ()
+        width = ops.shape(queries.ids)[1]
+        if kernel := self.attention_kernel:
+            call = functools.partial(AttentionCall, queries.segments, keys and keys.segments, causal)
+            biases = tuple(attention.diagonals(table, width, width) for table in by_offset)
+            return lambda *bias: attention.Fused(kernel, call(*bias)), biases
+        keys = keys or queries
         if size := self.queries_at_once:
             return functools.partial(attention.blocks_of, size, queries, keys, causal), by_offset
-        bias, width = attention.attention_bias(queries, keys, causal), ops.shape(queries.ids)[1]
+        bias = attention.attention_bias(queries, keys, causal)
         for table in by_offset:
             bias += attention.diagonals(table, width, width)
         return lambda bias: bias, (self._as_scores(bias),)
@@ -358,8 +375,10 @@ class EncoderDecoder(abc.ABC):
         )
 
     def _scores(self, states_NxD: Tensor, table_VxD: Tensor) -> Tensor:
-        factors = (ops.cast(x, self.dtype) for x in (ops.by_rows(states_NxD), table_VxD))
-        return ops.cast(ops.by_rows(ops.einsum("nd,vd->nv", *factors), model_axis=True), "float32")
+        states_NxD, table_VxD = (ops.cast(x, self.dtype) for x in (ops.by_rows(states_NxD), table_VxD))
+        scores_NxV = ops.einsum("nd,vd->nv", states_NxD, self.padded_table(table_VxD))
+        scores_NxV = ops.by_rows(scores_NxV, model_axis=True)
+        return ops.cast(scores_NxV[:, : self.num_ids] if self.on_gpu else scores_NxV, "float32")
 
     def _sublayer_scopes(self, stack: str) -> Iterator[str]:
         for layer in self._layers(stack):
@@ -371,7 +390,8 @@ class EncoderDecoder(abc.ABC):
 
     def _make_sublayers(self, weights: Weights, segments: Tensor, dropout: Dropout) -> Sublayers:
         form = self.num_heads, self._query_scale, self.activation, self.layer_norm_epsilon
-        return Sublayers(weights, segments, dropout, *form, self.dtype, self.post_norm)
+        is_narrow = self.on_gpu and self.dtype != "float32"
+        return Sublayers(weights, segments, dropout, *form, self.dtype, self.post_norm, is_narrow)
 
     def _as_layer(
         self, one_layer: Callable[..., Tensor], sublayers: Sublayers
@@ -381,8 +401,8 @@ class EncoderDecoder(abc.ABC):
         It names them all as `LAYER`'s, so that one trace can serve every layer of a stack.
         """
 
-        def run(weights: Weights, key: list[Tensor], *inputs: Tensor) -> Tensor:
-            dropout = dataclasses.replace(sublayers.dropout, key=key[0] if key else None)
+        def run(dropout: Dropout, weights: Weights, key: list[Tensor], *inputs: Tensor) -> Tensor:
+            dropout = dataclasses.replace(dropout, key=key[0] if key else None)
             own = dataclasses.replace(sublayers, dropout=dropout)
 
             def with_weights(weights: Weights, *inputs: Tensor) -> Tensor:
@@ -392,7 +412,9 @@ class EncoderDecoder(abc.ABC):
                 return ops.recomputed(with_weights, weights, *inputs)
             return with_weights(weights, *inputs)
 
-        traced = ops.subroutine(run, inlined=True) if self.without_xla and not self.remat else run
+        shared = None
+        if self.without_xla and not self.remat:
+            shared = ops.subroutine(functools.partial(run, sublayers.dropout), inlined=True)
 
         def layer(name: str, *inputs: Tensor) -> Tensor:
             weights = {
@@ -400,7 +422,8 @@ class EncoderDecoder(abc.ABC):
                 for full, weight in sublayers.weights.items()
                 if full.startswith(f"{name}/")
             }
-            key = sublayers.dropout.for_layer(name).key
-            return traced(weights, [] if key is None else [key], *inputs)
+            dropout = sublayers.dropout.for_layer(name)
+            traced = shared or functools.partial(run, dropout)
+            return traced(weights, [] if dropout.key is None else [dropout.key], *inputs)
 
         return layer

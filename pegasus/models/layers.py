@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from pegasus.backend import ops
-from pegasus.backend.ops import Tensor
+from pegasus.backend.ops import DType, Tensor
 from pegasus.models.interface import Initializer
 
 
@@ -38,6 +38,39 @@ def _normalize(x_NxD: Tensor, epsilon: float, shift: Callable[[Tensor], Tensor])
         return y, gradient
 
     return normalize(x_NxD)
+
+
+def narrow_norm(
+    x_NxD: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float, dtype: DType
+) -> Tensor:
+    """Is `layer_norm`, or with no `beta` `rms_norm`, for XLA and a model that computes in 16 bits.
+
+    Its gradient reads a 16-bit copy of the normalized values, and not `x`. The barriers keep XLA
+    from computing those again, or from storing products that only a sum needs.
+    """
+    centres = beta is not None
+
+    def means(to_centre: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
+        sums = ops.barrier([ops.sum(x, 1, keepdims=True) for x in (other, to_centre)[: 1 + centres]])
+        return sums[1] / other.shape[1] if centres else 0.0, sums[0] / other.shape[1]
+
+    @ops.custom_gradient
+    def norm(x: Tensor, gamma: Tensor, *beta: Tensor) -> tuple[Tensor, Callable[..., object]]:
+        # Both moments come from one pass. That is less exact, but far beyond what 16 bits keep.
+        mean, mean_square = means(x, ops.square(x))
+        scale = ops.rsqrt(ops.maximum(mean_square - mean * mean, 0.0) + epsilon)
+        y = (x - mean) * scale
+        kept = ops.barrier(ops.cast(y, dtype))
+
+        def gradient(dy: Tensor) -> tuple[Tensor, ...]:
+            y, scaled = ops.cast(kept, "float32"), dy * gamma
+            shift, along = means(scaled, scaled * y)
+            of_weights = [ops.sum(dy * y, 0), ops.sum(dy, 0)][: 1 + centres]
+            return (scaled - shift - y * along) * scale, *of_weights
+
+        return sum(beta, y * gamma), gradient
+
+    return norm(x_NxD, gamma, *[beta] * centres)
 
 
 def _centred(x_NxD: Tensor) -> Tensor:

@@ -9,7 +9,8 @@ from pegasus.backend.ops import Tensor
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Model, Rows, Weights
 
-_MOST_LOGITS = 2**26  # At a time: 256 MiB.
+_MOST_LOGITS = 2**26  # At a time, which is 256 MiB, unless the device has much memory.
+_MEMORY_A_LOGIT = 128
 
 
 class Teacher(NamedTuple):
@@ -28,9 +29,14 @@ class Teacher(NamedTuple):
         return self.weight * self.temperature**2 * ops.sum(ops.exp(its_NxV) * gaps_NxV, 1)
 
 
-def pieces_for(target_slots: int, num_ids: int) -> int:
-    """Returns how many pieces keep a micro-batch's logits small."""
-    return -(-target_slots * num_ids // _MOST_LOGITS)
+def pieces_for(target_slots: int, num_ids: int, memory_bytes: int = 0) -> int:
+    """Returns how many pieces keep a micro-batch's logits small on a device with that memory.
+
+    Each piece reads the whole embedding and adds to its gradient, so fewer are faster.
+    """
+    # A power of two, so that hosts whose memory differs a little agree.
+    most = max(1 << (memory_bytes // _MEMORY_A_LOGIT).bit_length() >> 1, _MOST_LOGITS)
+    return -(-target_slots * num_ids // most)
 
 
 def summed_loss(

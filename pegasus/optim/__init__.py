@@ -11,6 +11,7 @@ from pegasus.checkpoints.store import AVERAGE
 _DECAY_POWER = -0.8
 _SQUARE_FLOOR = 1e-30
 _WEIGHT_SIZE_FLOOR = 1e-3
+_ACCUMULATORS = ("/Adafactor", "/Adafactor_1")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Adafactor:
         slots: dict[str, tuple[int, ...]] = {}
         for name, shape in weights.items():
             shapes = [shape[:1], shape[1:]] if len(shape) == 2 else [shape]
-            slots |= dict(zip((f"{name}/Adafactor", f"{name}/Adafactor_1"), shapes, strict=False))
+            slots |= {name + suffix: x for suffix, x in zip(_ACCUMULATORS, shapes, strict=False)}
         return slots
 
     def update(
@@ -35,37 +36,48 @@ class Adafactor:
         learning_rate: Tensor,
         scale: Tensor | float = 1.0,
     ) -> dict[str, Tensor]:
-        """Returns new weights and accumulators, for `scale` times the gradients.
+        """Returns new weights and accumulators, for `scale` times gradients of one shape.
 
-        `step` counts the updates made before this one.
+        `step` counts the updates made before this one. The statistics of all K weights are
+        computed together, since each alone is too little work for a GPU.
         """
-        decay = 1 - ops.cast(step + 1, "float32") ** _DECAY_POWER
-        new_state = {}
-        for name, gradient in gradients.items():
-            square = ops.square(gradient)
-            factored = gradient.ndim == 2
-            means = [ops.mean(square, 1), ops.mean(square, 0)] if factored else [square]
-            slots = {
-                slot: decay * state[slot] + (1 - decay) * (mean * scale * scale + _SQUARE_FLOOR)
-                for slot, mean in zip(self.slot_shapes({name: gradient.shape}), means, strict=True)
-            }
-            if factored:
-                rows, columns = slots.values()
-                row_scale = scale * ops.rsqrt(rows / ops.mean(rows))
-                direction = gradient * row_scale[:, None] * ops.rsqrt(columns)
-            else:
-                (variances,) = slots.values()
-                direction = gradient * scale * ops.rsqrt(variances)
-            size = learning_rate
-            if self.relative_rate:
-                size *= ops.maximum(_rms(state[name]), _WEIGHT_SIZE_FLOOR)
-            new_state[name] = state[name] - direction * (size / ops.maximum(1.0, _rms(direction)))
-            new_state.update(slots)
+        decay, stacked = 1 - ops.cast(step + 1, "float32") ** _DECAY_POWER, stack(gradients.values())
+        square, factored = ops.square(stacked), stacked.ndim == 3
+        means = [ops.mean(square, 2), ops.mean(square, 1)] if factored else [square]
+        slots, new_state = [], {}
+        for suffix, mean in zip(_ACCUMULATORS, means, strict=False):
+            old = stack(state[name + suffix] for name in gradients)
+            slots.append(decay * old + (1 - decay) * (mean * scale * scale + _SQUARE_FLOOR))
+        if factored:
+            rows_KxR = scale * ops.rsqrt(slots[0] / ops.mean(slots[0], 1, keepdims=True))
+            factors = [rows_KxR[:, :, None], ops.rsqrt(slots[1])[:, None]]
+        else:
+            factors = [scale * ops.rsqrt(slots[0])]
+        size_K = learning_rate / ops.maximum(1.0, _rms(math.prod(factors, start=stacked)))
+        if self.relative_rate:
+            # A matrix's rows are summed first, which spares a copy of the weights.
+            squares = (ops.square(state[name]) for name in gradients)
+            of_each = stack(ops.mean(x, 1) if factored else x for x in squares)
+            size_K *= ops.maximum(ops.sqrt(_mean_of_each(of_each)), _WEIGHT_SIZE_FLOOR)
+        factors[-1] *= ops.reshape(size_K, [-1] + [1] * (stacked.ndim - 1))
+        # After this, the kernel that writes a value in place is the last one that reads it.
+        factors, slots = ops.barrier((factors, slots))
+        for at, (name, gradient) in enumerate(gradients.items()):
+            new_state[name] = state[name] - math.prod((x[at] for x in factors), start=gradient)
+            new_state |= {name + s: x[at] for s, x in zip(_ACCUMULATORS, slots, strict=False)}
         return new_state
 
 
-def _rms(x: Tensor) -> Tensor:
-    return ops.global_norm([x]) / math.sqrt(math.prod(x.shape))
+def stack(tensors: Iterable[Tensor]) -> Tensor:
+    return ops.stack(list(tensors))
+
+
+def _rms(stacked: Tensor) -> Tensor:
+    return ops.sqrt(_mean_of_each(ops.square(stacked)))
+
+
+def _mean_of_each(stacked: Tensor) -> Tensor:
+    return ops.mean(stacked, tuple(range(1, stacked.ndim)))
 
 
 _MEAN, _SQUARE = "/Adam", "/Adam_1"

@@ -1,5 +1,6 @@
 """Reads `name=value,name=value` and applies it to a preset."""
 
+import copy
 import dataclasses
 import numbers
 import os
@@ -46,6 +47,10 @@ def parse(overrides: str) -> dict[str, str]:
         values[name] = clause["quoted"].replace(2 * quote, quote) if quote else clause["plain"]
         position = clause.end()
     return values
+
+
+def changed(params: Params, changes: Mapping[str, Value]) -> Params:
+    return apply(copy.copy(params), join(changes))
 
 
 def join(values: Mapping[str, Value]) -> str:

@@ -343,15 +343,16 @@ class Params:
         "either",
         "",
         "The type of the matrix products. auto is bfloat16 where the device has instructions for "
-        "it. If empty: float32, but for the next two.",
-        choices=("auto", "float32", "bfloat16", "float16"),
+        "it. Empty is what the original had: bfloat16 on a TPU, tensorfloat32 on a GPU that has "
+        "it, and otherwise float32.",
+        choices=("auto", "float32", "tensorfloat32", "bfloat16", "float16"),
         free=True,
     )
     use_bfloat16: bool = param(
-        "training", False, "Train in bfloat16, and decode in float32.", free=True
+        "training", False, "Train in bfloat16, and decode as with no precision.", free=True
     )
     use_float16: bool = param(
-        "training", False, "Train in float16, and decode in float32.", free=True
+        "training", False, "Train in float16, and decode as with no precision.", free=True
     )
     remat: bool = param(
         "training", False, "Recompute each layer's activations for the gradient.", free=True
@@ -359,7 +360,7 @@ class Params:
     attention: str = param(
         "either",
         "auto",
-        "The attention kernel. auto fuses 16-bit training where that keeps the result.",
+        "auto uses a fused kernel where the device has one that serves, except in float32.",
         choices=("auto", "fused", "plain"),
         free=True,
     )
@@ -583,22 +584,34 @@ class Params:
         return self.dropout if self.attention_dropout < 0 else self.attention_dropout
 
     @property
+    def training_precision(self) -> str:
+        """It is "auto" until `on_device` has chosen."""
+        old = "bfloat16" if self.use_bfloat16 else "float16" if self.use_float16 else ""
+        return old or self.decoding_precision
+
+    @property
+    def decoding_precision(self) -> str:
+        return self.precision or "float32"
+
+    @property
     def compute_type(self) -> str:
-        """That of training. It is "auto" until `on_device` has chosen."""
-        old = "bfloat16" if self.use_bfloat16 else "float16" if self.use_float16 else "float32"
-        return self.precision or old
+        """The dtype of training's activations."""
+        return dtype_of(self.training_precision)
 
     @property
     def decoding_type(self) -> str:
-        return self.precision or "float32"
+        return dtype_of(self.decoding_precision)
 
-    def on_device(self, has_bfloat16: bool) -> Self:
-        """Returns a copy in which a type has taken the place of precision=auto."""
+    def on_device(self, kind: str, has_bfloat16: bool) -> Self:
+        """Returns a copy whose `precision` names the way that this device will multiply."""
+        # A user's model may never have been tried in 16 bits.
+        is_narrow = has_bfloat16 and not extensions.MODELS.is_a_users(self.model_name)
+        narrow = "bfloat16" if is_narrow else "float32"
+        # TensorFloat-32 came to GPUs together with bfloat16.
+        wide = "tensorfloat32" if kind == "GPU" and has_bfloat16 else "float32"
+        meant = {"auto": narrow, "tensorfloat32": wide, "": narrow if kind == "TPU" else wide}
         params = copy.copy(self)
-        if self.precision == "auto":
-            # A user's model may never have been tried in 16 bits.
-            is_narrow = has_bfloat16 and not extensions.MODELS.is_a_users(self.model_name)
-            vars(params)["precision"] = "bfloat16" if is_narrow else "float32"
+        vars(params)["precision"] = meant.get(self.precision, self.precision)
         return params
 
     def values(self) -> dict[str, Any]:
@@ -718,6 +731,11 @@ class Params:
 ARCHITECTURE = tuple(
     field.name for field in dataclasses.fields(Params) if field.metadata["use"] == "architecture"
 )
+
+
+def dtype_of(precision: str) -> str:
+    """TensorFloat-32 is a way to multiply tensors of float32."""
+    return "float32" if precision == "tensorfloat32" else precision
 
 
 def reads(model_name: str, name: str) -> bool:

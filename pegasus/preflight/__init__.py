@@ -4,7 +4,6 @@ The compiler has an environment of its own, the toolchain, since it needs a Tens
 that ours cannot hold. `lowering` and `compiling` run there.
 """
 
-import copy
 import dataclasses
 import fcntl
 import hashlib
@@ -22,6 +21,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from pegasus import environment, files
+from pegasus.data.packing import FixedLayout
 from pegasus.errors import UserError
 from pegasus.params import extensions, overrides
 from pegasus.params.fields import Value
@@ -71,6 +71,7 @@ def parse_tpu_type(name: str) -> TpuType:
 
 # For the weights, their summed gradients and one micro-batch's gradients, in float32.
 _FIXED_BYTES_A_WEIGHT = 12
+_USUAL_EXAMPLES_A_ROW = 4  # A fused kernel keeps a few numbers a slot for each.
 
 
 class Verdict(NamedTuple):
@@ -128,7 +129,7 @@ class Check:
             return None
         for changes in self._candidates(params, verdict):
             _log.info("Trying %s.", overrides.join(changes))
-            tried = self.verdict(overrides.apply(copy.copy(params), overrides.join(changes)))
+            tried = self.verdict(overrides.changed(params, changes))
             if tried.fits:
                 return changes, tried
         return None
@@ -154,6 +155,13 @@ class Check:
                 yield {"micro_batch_size": 1, "remat": True}
             if params.compute_type == "float32":
                 yield {"micro_batch_size": 1, "remat": True, "precision": "bfloat16"}
+
+
+def padded_layout(params: Params, global_batch_size: int, replicas: int) -> FixedLayout:
+    """Returns the largest shape that a run with these params can have."""
+    rows = params.examples_at_once
+    widths, overflows = (params.input_width, params.max_target_len), global_batch_size > rows * replicas
+    return FixedLayout(rows, *widths, _USUAL_EXAMPLES_A_ROW, float(overflows))
 
 
 def most_ids(params: Params) -> int:

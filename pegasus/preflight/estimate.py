@@ -4,20 +4,18 @@ The state is counted exactly, from how it is split. Activations come from a form
 what the gradient needs of each layer of a Transformer.
 """
 
-import copy
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
 from pegasus.backend.jax import attention, jax, loop, use_platform
-from pegasus.backend.jax.device import JaxDevice
+from pegasus.backend.jax.device import JaxDevice, ShardedDevice
 from pegasus.backend.jax.sharding import Partitioner
 from pegasus.backend.ops import Spec
 from pegasus.backend.options import DeviceOptions
-from pegasus.data.packing import FixedLayout
 from pegasus.errors import UserError
 from pegasus.models import loss
 from pegasus.models.architectures import build_model, for_device
@@ -26,8 +24,9 @@ from pegasus.models.trainable import count
 from pegasus.params import overrides
 from pegasus.params.fields import Value
 from pegasus.params.schema import Params
-from pegasus.preflight import Verdict
+from pegasus.preflight import Verdict, padded_layout
 from pegasus.training.step import Replica, Step
+from pegasus.training.teacher import teacher_for_device
 
 _MOST_DEVICES = 2048
 
@@ -41,8 +40,15 @@ class Memory(NamedTuple):
     activations: int
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class _Simulated(JaxDevice):
-    has_bfloat16 = True  # Its devices are CPUs, which cannot be asked.
+    is_simulated = True
+    has_bfloat16 = True  # Every TPU has it, and GPUs since 2020.
+    memory_bytes: int = 0
+
+
+class _SimulatedShards(_Simulated, ShardedDevice):
+    pass
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,23 +72,30 @@ class Estimate:
 
     def lower(self, params: Params) -> Any:
         """Lowers the training step for the devices, from shapes alone."""
-        step, device = self._step(params), self._device()
-        platform = "tpu" if self.kind == "TPU" else "cuda"
-        traced = loop.traced_step(self._replica(step), device.partitioner, step.model_axes())
-        return traced.lower(lowering_platforms=(platform,))
+        step, partitioner = self.training_step(params), self.device().partitioner
+        if self.kind == "GPU":  # cuDNN's calls can be lowered only by JAX's CUDA build.
+            step = self.training_step(overrides.changed(params, {"attention": "plain"}))
+        traced = loop.traced_step(self.replica(step), partitioner, step.model_axes())
+        return traced.lower(lowering_platforms=("tpu" if self.kind == "TPU" else "cuda",))
 
     def verdict(self, params: Params) -> Verdict:
-        model, peak = build_model(params, self.num_ids), sum(self.memory(params))
-        lengths = (np.array([float(n)]) for n in (params.input_width, params.max_target_len))
-        flops = model.forward_flops(*lengths)
+        specs, peak = build_model(params, self.num_ids).weight_specs(), sum(self.memory(params))
+        return Verdict(peak <= self.room_bytes, peak, self.flops(params), count(specs.values()))
+
+    def flops(self, params: Params) -> float:
+        """Counts those of a step on all devices, or of a batch that is decoded to the full length."""
+        model, inputs = build_model(params, self.num_ids), np.array([float(params.input_width)])
         if self.step == "training":
-            flops *= (3 + params.remat) * self.options.global_batch_size(params)
-        else:
-            flops *= params.examples_at_once
-        return Verdict(peak <= self.room_bytes, peak, flops, count(model.weight_specs().values()))
+            flops = model.forward_flops(inputs, np.array([float(params.max_target_len)]))
+            return flops * (3 + params.remat) * self.options.global_batch_size(params)
+        alone, one_beam = (
+            model.forward_flops(inputs, np.array([n])) for n in (0.0, float(params.max_decode_len))
+        )
+        rows = params.examples_at_once * self.device().replicas_in_a_call
+        return rows * (alone + params.beam_size * (one_beam - alone))
 
     def memory(self, params: Params) -> Memory:
-        partitioner, step = self._device().partitioner, self._step(params)
+        partitioner, step = self.device().partitioner, self.training_step(params)
         axes, shards = step.model_axes(), self.options.model_shards
 
         def on_a_device(specs: Mapping[str, Spec]) -> int:
@@ -99,20 +112,26 @@ class Estimate:
             state = on_a_device(weight_signature(step.model))
             state += state // 2 * (params.decoding_type != "float32")  # The rounded copy.
             return Memory(state, 0, gathered, self._decoding_bytes(params))
-        replica = self._replica(step)
-        # Their sum, and those of one micro-batch. The largest weight has a whole gradient too.
-        gradients = 2 * on_a_device(replica.totals_spec[1])
+        replica = self.replica(step)
+        # Those of one micro-batch, and of several their sum. The largest weight's is whole too.
+        gradients = (2 if replica.overflow_share else 1) * on_a_device(replica.totals_spec[1])
         activations = self._training_bytes(params, step.model)
         return Memory(on_a_device(replica.state_spec), gradients, 2 * gathered, activations)
 
     def remedy(self, params: Params) -> "tuple[Estimate, dict[str, Value], Verdict] | None":
-        for job, changes in self._candidates(params):
-            tried = job.verdict(overrides.apply(copy.copy(params), overrides.join(changes)))
+        for job, changes in self.candidates(params):
+            tried = job.verdict(overrides.changed(params, changes))
             if tried.fits:
                 return job, changes, tried
         return None
 
-    def _candidates(self, params: Params) -> Iterator[tuple["Estimate", dict[str, Value]]]:
+    def flag_for(self, other: "Estimate") -> str:
+        return "--sharding=fsdp" if other.options != self.options else ""
+
+    def fix(self, other: "Estimate", changes: dict[str, Value]) -> str:
+        return " and ".join(filter(None, (self.flag_for(other), overrides.join(changes))))
+
+    def candidates(self, params: Params) -> Iterator[tuple[Self, dict[str, Value]]]:
         """What changes no result comes first, and of that, what costs the least time."""
         fsdp = dataclasses.replace(self, options=dataclasses.replace(self.options, sharding="fsdp"))
         jobs = [self] if self.devices == self.options.model_shards else [self, fsdp]
@@ -126,29 +145,37 @@ class Estimate:
         for saving in savings:
             yield from ((job, size | saving) for job in jobs for size in sizes)
 
-    def _device(self) -> JaxDevice:
-        use_platform("cpu", self.devices)
-        devices, options = jax.devices("cpu")[: self.devices], self.options
-        return _Simulated(
+    def device(self) -> JaxDevice:
+        devices, options = self._devices(), self.options
+        return (_SimulatedShards if options.is_sharded else _Simulated)(
             kind=self.kind,
             xla=True,
             options=options,
             devices=devices,
             partitioner=Partitioner.of(devices, options.model_shards, options.sharding == "fsdp"),
-            attention_kernel=attention.Splash() if self.kind == "TPU" else attention.Pallas(),
+            attention_kernels=self._kernels(),
+            memory_bytes=self.room_bytes,
         )
 
-    def _step(self, params: Params) -> Step:
-        model, teacher = build_model(params, self.num_ids), None
+    def training_step(self, params: Params) -> Step:
+        device, teacher = self.device(), None
         if self.teacher:
             teacher = build_model(self.teacher, self.num_ids)
-        model = for_device(model, params, self._device(), training=True, quietly=True)
-        return Step(model, params, self.options.global_batch_size(params), teacher)
+            teacher = teacher_for_device(teacher, self.teacher, params, device)
+        model = for_device(build_model(params, self.num_ids), params, device, training=True)
+        return Step(model, params, self.options.global_batch_size(params), teacher, self.kind == "GPU")
 
-    def _replica(self, step: Step) -> Replica:
-        params = step.params
-        layout = FixedLayout(params.examples_at_once, params.input_width, params.max_target_len)
-        return Replica(step, layout, self.devices // self.options.model_shards)
+    def replica(self, step: Step) -> Replica:
+        replicas = self.devices // self.options.model_shards
+        layout = padded_layout(step.params, step.global_batch_size, replicas)
+        return Replica(step, layout, replicas, memory_bytes=self.room_bytes)
+
+    def _devices(self) -> list[Any]:
+        use_platform("cpu", self.devices)
+        return list(jax.devices("cpu")[: self.devices])
+
+    def _kernels(self) -> list[Any]:
+        return [attention.Splash() if self.kind == "TPU" else attention.Cudnn(by_offsets=False)]
 
     def _training_bytes(self, params: Params, model: Model) -> int:
         inputs, targets, hidden = params.input_width, params.max_target_len, params.hidden_size
@@ -158,9 +185,8 @@ class Estimate:
         norm = (4 + narrow) * hidden  # Its output in float32, and as the next product takes it.
         kernel = getattr(model, "attention_kernel", None)
 
-        def attending(queries: int, keys: int, is_across: bool = False) -> float:
-            is_fused = kernel and (kernel.attends_across or not is_across)
-            is_whole = not (is_fused or getattr(model, "queries_at_once", 0))
+        def attending(queries: int, keys: int) -> float:
+            is_whole = not (kernel or getattr(model, "queries_at_once", 0))
             copies = is_whole * (2 if params.attention_dropout_rate else 1)
             scores = copies * params.num_heads * queries * keys
             return queries * norm + split * (2 * (queries + keys) * joined + scores)
@@ -168,7 +194,7 @@ class Estimate:
         inner = 4 if params.gated_ffn else 1 if params.activation == "relu" else 2
         feed_forward = norm + split * inner * params.filter_size
         encoder = attending(inputs, inputs) + inputs * feed_forward
-        decoder = attending(targets, targets) + attending(targets, inputs, is_across=True)
+        decoder = attending(targets, targets) + attending(targets, inputs)
         decoder += targets * feed_forward
         depths = params.num_encoder_layers, params.num_decoder_layers
         kept = depths[0] * encoder + depths[1] * decoder
@@ -176,7 +202,7 @@ class Estimate:
             kept = 4 * hidden * (depths[0] * inputs + depths[1] * targets)
         # The layer at work holds its gradients too, and the loss its logits three times over.
         slots = params.examples_at_once * targets
-        logits = 4 * slots * self.num_ids / loss.pieces_for(slots, self.num_ids)
+        logits = 4 * slots * self.num_ids / loss.pieces_for(slots, self.num_ids, self.room_bytes)
         layers = params.examples_at_once * (kept + 2 * max(encoder, decoder))
         return round(layers + 3 * logits / self.options.model_shards)
 

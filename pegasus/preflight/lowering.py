@@ -6,16 +6,16 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from pegasus.backend import tf
+from pegasus.backend import ops, tf
 from pegasus.backend.loop import SCALARS_SPEC
 from pegasus.backend.tensorflow.loop import tensor_specs
-from pegasus.data.packing import FixedLayout
 from pegasus.inference.search import Search
 from pegasus.models.architectures import build_model, decoding_signature, for_decoding
 from pegasus.models.interface import Model
 from pegasus.models.trainable import count
 from pegasus.params import extensions, saved
 from pegasus.params.schema import Params
+from pegasus.preflight import padded_layout
 from pegasus.training.step import Replica, Step
 
 # A function, its arguments, and how many of the first tensors among those it replaces.
@@ -31,9 +31,8 @@ def training(
     teacher: Model | None = None,
 ) -> Program:
     """Returns the training step, in the largest shape that a run with these params can have."""
-    layout = FixedLayout(params.examples_at_once, params.input_width, params.max_target_len)
     step = Step(model, params, params.batch_size * num_shards, teacher)
-    replica = Replica(step, layout, devices)
+    replica = Replica(step, padded_layout(params, step.global_batch_size, devices), devices)
 
     def all_reduce(tensor: tf.Tensor) -> tf.Tensor:
         # The op that TPUStrategy emits.
@@ -77,7 +76,9 @@ def main() -> None:
     def flat(*tensors: tf.Tensor) -> Any:
         return tf.nest.flatten(function(*tf.nest.pack_sequence_as(specs, tensors)))
 
-    lowered = flat.experimental_get_compiler_ir(*tf.nest.flatten(specs))
+    is_training = request["step"] == "training"
+    with ops.matmul_precision(params.training_precision if is_training else params.decoding_precision):
+        lowered = flat.experimental_get_compiler_ir(*tf.nest.flatten(specs))
     pathlib.Path(request["hlo"]).write_bytes(lowered(stage="hlo_serialized", platform_name="TPU"))
     size = count(model.weight_specs().values())
     print(json.dumps({"parameters": size, "donated": donated}))

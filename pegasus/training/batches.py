@@ -46,9 +46,12 @@ class LoopInput(NamedTuple):
         """Each host has counted only its own examples, and the loss is divided by all tokens."""
         if len(hosts) == 1:
             return self
-        each = hosts.exchange([self.batches.real_tokens.tolist(), self.slots, self.flops])
-        tokens, slots, flops = (np.sum(counts, axis=0) for counts in zip(*each, strict=True))
-        batches = self.batches._replace(real_tokens=tokens.astype(np.int32))
+        own = self.batches.most_micro_batches.tolist(), self.batches.real_tokens.tolist()
+        most, *counts = zip(*hosts.exchange([*own, self.slots, self.flops]), strict=True)
+        tokens, slots, flops = (np.sum(each, axis=0) for each in counts)
+        batches = self.batches._replace(
+            real_tokens=tokens.astype(np.int32), most_micro_batches=np.max(most, 0).astype(np.int32)
+        )
         return self._replace(batches=batches, slots=slots.tolist(), flops=flops.tolist())
 
 
@@ -90,6 +93,7 @@ def make_batches(steps: Sequence[Shares], learning_rates: Iterable[float]) -> St
         first_micro_batch=np.cumsum([0, *map(len, shares)], dtype=np.int32),
         real_tokens=np.array(tokens, np.int32),
         learning_rates=np.fromiter(learning_rates, np.float32),
+        most_micro_batches=np.array([max(map(len, step)) for step in steps], np.int32),
     )
 
 

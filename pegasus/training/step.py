@@ -6,12 +6,13 @@ target tokens until the update divides once, so a step's layout changes its spee
 result.
 """
 
+import copy
 import dataclasses
 import functools
 import math
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 import ml_dtypes
 import numpy as np
@@ -27,7 +28,7 @@ from pegasus.checkpoints.store import AVERAGE
 from pegasus.data.packing import FixedLayout, Layout
 from pegasus.data.tokenizing import HostShare
 from pegasus.models import dropout, loss
-from pegasus.models.architectures import is_built_in
+from pegasus.models.architectures import for_rows, is_built_in
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Model, Rows, Weights
 from pegasus.models.trainable import KERNEL, TrainableSet, lora_names
@@ -35,6 +36,7 @@ from pegasus.optim import Adafactor, AdamW
 from pegasus.params.schema import Params
 
 _TEACHER = "teacher/"  # The prefix of its weights' names in the state.
+_MOST_GROUPED = 2**26  # Values, since a group's gradients are copied.
 _TYPES = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16}
 
 
@@ -44,6 +46,7 @@ class Step:
     params: Params
     global_batch_size: int
     teacher: Model | None = None
+    groups_updates: bool = False  # For a GPU, on which a small weight's update is mostly overhead.
 
     @functools.cached_property
     def trainable(self) -> TrainableSet:
@@ -128,7 +131,8 @@ class Step:
         most_examples = (min if isinstance(slots, int) else ops.minimum)(
             self.global_batch_size, slots
         )
-        dropout = Dropout(params.dropout, key, most_examples, params.attention_dropout_rate)
+        rates = params.dropout, params.attention_dropout_rate
+        dropout = Dropout(rates[0], key, most_examples, rates[1], kernel_seed=params.seed)
 
         def scaled_loss(trained: Weights) -> Tensor:
             weights, smoothing = self._with_lora({**frozen, **trained}), params.label_smoothing
@@ -146,7 +150,8 @@ class Step:
             )
 
         trained = {name: state[name] for name in self.trainable.trained}
-        scaled, gradients = ops.value_and_gradient(scaled_loss, trained)
+        with ops.matmul_precision(params.training_precision):
+            scaled, gradients = ops.value_and_gradient(scaled_loss, trained)
         return scaled / scale, gradients
 
     def _with_lora(self, weights: dict[str, Tensor]) -> Weights:
@@ -172,60 +177,89 @@ class Step:
         If the loss or the norm is not finite, the norm is NaN and the weights stay as they were.
         """
         share = 1 / (ops.cast(target_tokens, "float32") * state.get(optim.LOSS_SCALE, 1.0))
-        norm = ops.global_norm(summed_gradients.values()) * share
+        groups = self._update_groups()
+        stacks = (optim.stack(summed_gradients[name] for name in group) for group in groups)
+        norm = ops.global_norm(stacks) * share
         finite = ops.isfinite(norm + summed_loss)
         if most := self.params.max_gradient_norm:
             share *= most / ops.maximum(norm, most)
 
         @ops.subroutine
-        def moved(values: list[Tensor], summed: Tensor) -> list[Tensor]:
-            own = dict(zip(self._state_of("weight", summed.shape), values, strict=True))
-            new = self._optimizer.update(own, {"weight": summed}, step, learning_rate, share)
-            if (decay := self.params.weight_decay) and summed.ndim > 1:
-                new["weight"] -= learning_rate * decay * own["weight"]
+        def update_group(values: list[Tensor], sums: list[Tensor]) -> list[Tensor]:
+            # Weights go by number here, so that one trace serves every group of a shape.
+            summed, shape = {str(at): x for at, x in enumerate(sums)}, sums[0].shape
+            own = dict(zip(self._state_of(list(summed), shape), values, strict=True))
+            new = self._optimizer.update(own, summed, step, learning_rate, share)
+            if (decay := self.params.weight_decay) and len(shape) > 1:
+                new |= {name: new[name] - learning_rate * decay * own[name] for name in summed}
             if decay := self.params.weight_averaging_decay:
-                new |= optim.update_averages(own | new, ["weight"], step, decay)
+                new |= optim.update_averages(own | new, summed, step, decay)
             return [ops.either(finite, new[name], old) for name, old in own.items()]
 
         new_state: dict[str, Tensor] = {}
-        for weight, summed in summed_gradients.items():
-            names = self._state_of(weight, summed.shape)
-            new_state |= zip(names, moved([state[name] for name in names], summed), strict=True)
+        for group in groups:
+            sums = [summed_gradients[name] for name in group]
+            names = self._state_of(group, sums[0].shape)
+            new_state |= zip(names, update_group([state[n] for n in names], sums), strict=True)
         if self._scales_loss:
             new_state |= optim.update_loss_scale(state, finite)
         return new_state, ops.where(finite, norm, float("nan"))
 
-    def _state_of(self, weight: str, shape: tuple[int, ...]) -> list[str]:
-        """Names all that a weight's update changes."""
-        average = [weight + AVERAGE] if self.params.weight_averaging_decay else []
-        return [weight, *self._optimizer.slot_shapes({weight: shape}), *average]
+    def _state_of(self, weights: list[str], shape: tuple[int, ...]) -> list[str]:
+        """Names all that the update of these weights changes."""
+        averages = [name + AVERAGE for name in weights if self.params.weight_averaging_decay]
+        return [*weights, *self._optimizer.slot_shapes(dict.fromkeys(weights, shape)), *averages]
+
+    def _update_groups(self) -> list[list[str]]:
+        """Lists the weights that are updated together. They have one shape, and are split alike."""
+        alike: dict[object, list[str]] = {}
+        for name, spec in self.trainable.trained.items():
+            alike.setdefault((spec.shape, spec.model_axis), []).append(name)
+        groups = []
+        for names in alike.values():
+            size = math.prod(self.trainable.trained[names[0]].shape)
+            count = max(_MOST_GROUPED // size, 1) if self.groups_updates else 1
+            groups += [names[at : at + count] for at in range(0, len(names), count)]
+        return groups
 
 
 class Replica:
     """One device's part in a step. Implements `backend.loop.ReplicaStep`."""
 
     def __init__(
-        self, step: Step, layout: Layout, replicas: int, at_once: int = 1, hosts: int = 1
+        self, step: Step, layout: Layout, replicas: int, at_once: int = 1, hosts: int = 1, memory_bytes: int = 0,
     ) -> None:
         """`at_once` micro-batches may be worked on together. `replicas` counts all `hosts`'."""
-        self._step, self._replicas, self._at_once = step, replicas, at_once
         self._fixed = layout if isinstance(layout, FixedLayout) else None
-        num_ids, params = step.model.num_ids, step.params
-        self._loss_pieces = loss.pieces_for(
-            layout.most_target_slots(params.max_target_len), num_ids * (2 if step.teacher else 1)
-        )
+        teacher = step.teacher and for_rows(step.teacher, layout.examples_a_row)
+        model = for_rows(step.model, layout.examples_a_row)
+        self._step = step = dataclasses.replace(step, model=model, teacher=teacher)
+        self._replicas, self._at_once = replicas, at_once
+        self.overflow_share = self._fixed.overflow_share if self._fixed else 1.0
+        slots = layout.most_target_slots(step.params.max_target_len)
+        self._loss_pieces = loss.pieces_for(slots, model.num_ids * (1 + bool(teacher)), memory_bytes)
         self.state_spec = {name: Spec(shape) for name, shape in step.state_shapes().items()}
         trained = {name: self.state_spec[name] for name in step.trainable.trained}
         self.totals_spec: Totals = Spec((2,)), trained
         self.state_spec |= step.fixed_specs()
-        count = size = None
-        if fixed := self._fixed:
+        self._most: int | None = None  # Micro-batches.
+        if self._fixed:
             # Enough for a step in which no two examples share a row.
             examples = HostShare(hosts=hosts).most_of(step.global_batch_size)
-            count = math.ceil(math.ceil(examples / fixed.rows) / (replicas // hosts))
-            size = 3 * fixed.rows * (fixed.input_width + fixed.target_width)
-        shapes = (count, size) if fixed else (None,), (count,), (count, 3), (), ()
-        self.share_spec = ReplicaBatches(*(Spec(shape, "int32") for shape in shapes))
+            self._most = math.ceil(math.ceil(examples / self._fixed.rows) / (replicas // hosts))
+
+    @property
+    def share_spec(self) -> ReplicaBatches:
+        count, data = self._most, (None,)
+        if fixed := self._fixed:
+            data = count, 3 * fixed.rows * (fixed.input_width + fixed.target_width)
+        shapes = data, (count,), (count, 3), (), ()
+        return ReplicaBatches(*(Spec(shape, "int32") for shape in shapes))
+
+    def for_one_micro_batch(self) -> Self:
+        single = copy.copy(self)
+        single._most = 1
+        return single
 
     def accumulate(self, state: State, share: ReplicaBatches, scalars: StepScalars) -> Totals:
         micro_batch = functools.partial(self._micro_batch, share)
@@ -256,15 +290,19 @@ class Replica:
         # XLA decides for itself whether the copy is worth its memory.
         read = state if self._fixed else self._step.rounded(state)
 
-        def add(index: Tensor, total: Tensor, gradients: Weights) -> tuple[Any, ...]:
+        def of_micro_batch(index: Tensor) -> tuple[Tensor, Weights]:
             number = index * self._replicas + replica
             key = dropout.key_for(self._step.params.seed, scalars.step, number)
             inputs, targets = micro_batch(index)
-            new_loss, new = self._step.gradients(read, inputs, targets, key, self._loss_pieces)
-            new = {name: ops.cast(gradient, "float32") for name, gradient in new.items()}
-            sums = {name: gradients[name] + more for name, more in as_the_state(new).items()}
-            return index + 1, total + new_loss, sums
+            loss, new = self._step.gradients(read, inputs, targets, key, self._loss_pieces)
+            return loss, as_the_state({name: ops.cast(x, "float32") for name, x in new.items()})
 
+        def add(index: Tensor, total: Tensor, gradients: Weights) -> tuple[Any, ...]:
+            loss, new = of_micro_batch(index)
+            return index + 1, total + loss, {name: gradients[name] + x for name, x in new.items()}
+
+        if self._most == 1:  # A replica that has none works on padding, which adds nothing.
+            return of_micro_batch(0)
         zeros = {name: ops.zeros_like(state[name]) for name in self._step.trainable.trained}
         _, total, gradients = ops.while_loop(
             lambda index, *_: index < count, add, (0, 0.0, as_the_state(zeros)), self._at_once
@@ -380,7 +418,7 @@ class TrainState:
         """Returns the engine's loop over this state. It is compiled again only for a new layout."""
         if not self._loop or self._loop[0] != layout:
             device = self._device
-            sizes = device.replicas, device.tasks_at_once, len(device.hosts)
+            sizes = device.replicas, device.tasks_at_once, len(device.hosts), device.memory_bytes
             replica = Replica(self._step, layout, *sizes)
             self._loop = layout, self.variables.loop(replica, eager)
         return self._loop[1]

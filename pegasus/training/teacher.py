@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 
 from pegasus import files
+from pegasus.backend.device import Device
 from pegasus.checkpoints import store
 from pegasus.checkpoints.hub.model import HubModel
 from pegasus.checkpoints.loading import (
@@ -17,6 +18,8 @@ from pegasus.checkpoints.loading import (
     with_own_params,
 )
 from pegasus.errors import UserError
+from pegasus.models.architectures import for_device
+from pegasus.models.interface import Model
 from pegasus.params import overrides
 from pegasus.params.schema import INPUT_FORM, Params
 from pegasus.training.callbacks import RunContext
@@ -49,6 +52,14 @@ def open_teacher(context: RunContext) -> TrainedModel:
     return teacher
 
 
+def teacher_for_device(model: Model, own: Params, student: Params, device: Device) -> Model:
+    """It runs in the student's step, so it has that step's precision and may be fused too."""
+    params = copy.copy(own)
+    params.precision, params.attention_dropout = student.training_precision, 0.0
+    params.attention = "plain" if student.attention == "plain" else "auto"
+    return for_device(model, params, device, training=True)
+
+
 def teacher_params(student: Params) -> Params:
     with _blamed(student):
         return _find(student)[1]
@@ -62,7 +73,7 @@ def _find(student: Params) -> tuple[files.Path | HubModel, Params]:
     # It is given the student's batches, and decodes nothing.
     for name in (*INPUT_FORM, "max_input_len", "max_target_len", "task_id", "bucket_decode_len"):
         setattr(params, name, getattr(student, name))
-    params.long_inputs, params.attention, params.precision = "truncate", "plain", "float32"
+    params.long_inputs = "truncate"
     if params.global_slots != student.global_slots:
         raise UserError(
             f"It has {params.global_slots} global tokens, and the student {student.global_slots}. "

@@ -32,7 +32,7 @@ from pegasus.training.callbacks.saving import DivergenceGuard, Saving, StopSigna
 from pegasus.training.options import RunOptions
 from pegasus.training.plan import RunPlan, check_resume, find_start
 from pegasus.training.step import Step, TrainState
-from pegasus.training.teacher import open_teacher
+from pegasus.training.teacher import open_teacher, teacher_for_device
 
 _log = logging.getLogger(__name__)
 
@@ -227,10 +227,10 @@ class Trainer:
         if state and context.resume and state.step == context.resume.step:
             return state
         del state  # Frees the old weights before the new ones are made.
-        params, resume = context.params.on_device(self.device.has_bfloat16), context.resume
+        params, resume = self.device.resolved(context.params), context.resume
         model = build_model(params, context.get_vocabulary().num_ids)
         size = count(model.weight_specs().values())
-        _log.info("Building a model of %s parameters in %s.", f"{size:,}", params.compute_type)
+        _log.info(f"Building a model of {size:,} parameters in {params.training_precision}.")
         if initial and params.shrink and not resume:
             initial = initial.shrunk(params)
         with self.device.hosts.together():
@@ -239,7 +239,8 @@ class Trainer:
             for_device(model, params, self.device, training=True),
             params,
             context.plan.global_batch_size,
-            for_device(teacher.model, teacher.params, self.device) if teacher else None,
+            teacher and teacher_for_device(teacher.model, teacher.params, params, self.device),
+            groups_updates=self.device.kind == "GPU",
         )
         if frozen := step.trainable.frozen:
             trained = count(step.trainable.trained.values())
@@ -308,7 +309,7 @@ class Trainer:
                 "the step that they see in --model_dir": context.step,
                 "their params": context.params.values(),
                 "their precision": [
-                    own.on_device(self.device.has_bfloat16).precision
+                    self.device.resolved(own).precision
                     for own in (context.params, context.params.for_evaluation())
                 ],
                 "their flags": (

@@ -46,6 +46,10 @@ class JaxDevice(Device):
             return float(self.devices[0].compute_capability) >= AMPERE
         return self.kind == "TPU"
 
+    @property
+    def memory_bytes(self) -> int:
+        return int((self.devices[0].memory_stats() or {}).get("bytes_limit", 0))
+
     @contextlib.contextmanager
     def failures_explained(self, memory_fix: str) -> Iterator[None]:
         with Device.failures_explained(self, memory_fix), hosts.lost_hosts_reported():
@@ -58,9 +62,11 @@ class JaxDevice(Device):
         context: contextlib.AbstractContextManager[None] = jax.default_device(self.devices[number])
         return context
 
-    def compile(self, function: Callable[..., Any], *specs: Any) -> Callable[..., Any]:
+    def compile(
+        self, function: Callable[..., Any], *specs: Any, precision: str = "float32"
+    ) -> Callable[..., Any]:
         """Ignores the specs, since JAX compiles again for each shape that it meets."""
-        jitted, lock = self._jit(ops.using("jax")(function)), threading.Lock()
+        jitted, lock = self.jitted(function, precision), threading.Lock()
         programs: dict[object, Any] = {}
 
         def call(*arguments: Any) -> Any:
@@ -72,6 +78,13 @@ class JaxDevice(Device):
             return programs[key](*arguments)
 
         return call
+
+    def jitted(self, function: Callable[..., Any], precision: str) -> Any:
+        def traced(*arguments: Any) -> Any:
+            with ops.using("jax"), ops.matmul_precision(precision):
+                return function(*arguments)
+
+        return self._jit(traced)
 
     def variables(
         self,
@@ -175,7 +188,7 @@ def open_device(options: DeviceOptions, join: HostOptions | None) -> JaxDevice:
         hosts=joined,
         devices=devices,
         partitioner=Partitioner.of(everywhere, options.model_shards, options.sharding == "fsdp"),
-        attention_kernel=attention.kernel_for(devices[0]),
+        attention_kernels=attention.kernels_for(devices[0]),
     )
 
 

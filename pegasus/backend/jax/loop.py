@@ -1,5 +1,6 @@
 """The inner loop on JAX: one compiled step for all the replicas, queued ahead of the devices."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, cast
@@ -25,6 +26,12 @@ _STEPS_AHEAD = 2
 # With these passes a CPU ignores barriers, and so gathers every weight first. It also holds every
 # gradient whole, to sum them in one go.
 _SHARDED_ON_A_CPU = {"xla_disable_hlo_passes": "cse_barrier_expander,cpu-all-reduce-combiner"}
+# Starts each all-reduce as soon as its gradients are there.
+_OVERLAPPED = {"xla_gpu_enable_latency_hiding_scheduler": True}
+# XLA counts the calls of cuDNN's attention on the host, and the count decides the dropout mask. A
+# CUDA graph would replay one count, so cuDNN is left out of the usual list of what goes into one.
+_DROPS_IN_CUDNN = "SoftmaxDropout"
+_CUDNN_OUTSIDE_GRAPHS = {"xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL"}
 
 
 def traced_step(
@@ -74,10 +81,17 @@ def traced_step(
     )
 
 
-def compiled(lowered: Any, partitioner: Partitioner) -> Any:
-    if partitioner.is_sharded and partitioner.mesh.devices.flat[0].platform == "cpu":
-        return lowered.compile(_SHARDED_ON_A_CPU)
-    return lowered.compile()
+def compiled(lowered: Any, partitioner: Partitioner, **options: Any) -> Any:
+    platform = partitioner.mesh.devices.flat[0].platform
+    if platform == "cpu" and partitioner.is_sharded:
+        options |= _SHARDED_ON_A_CPU
+    if platform == "gpu":
+        options |= {"xla_gpu_dot_merger_threshold_mb": 0}
+    if platform == "gpu" and partitioner.mesh.size > 1:
+        options |= _OVERLAPPED
+    if platform == "gpu" and _DROPS_IN_CUDNN in lowered.as_text():
+        options |= _CUDNN_OUTSIDE_GRAPHS
+    return lowered.compile(options or None)
 
 
 class JaxVariables:
@@ -119,19 +133,34 @@ def _squares_are_finite(values: list[jax.Array]) -> jax.Array:
     return jnp.isfinite(jnp.stack([jnp.sum(jnp.square(x)) for x in values])).all()
 
 
+def _step_program(variables: JaxVariables, step: ReplicaStep) -> Any:
+    traced = traced_step(step, variables.partitioner, variables.model_axes)
+    return compiled(traced.lower(), variables.partitioner)
+
+
 class JaxLoop:
+    """Has a program for steps of one micro-batch, and one with a loop for all other steps.
+
+    A GPU waits for the host at a loop's condition, and no all-reduce can start within the loop.
+    """
+
     def __init__(self, step: ReplicaStep, variables: JaxVariables, eager: bool) -> None:
-        self._step, self._variables = step, variables
+        self._step, self._variables, self._eager = step, variables, eager
         self._partitioner = partitioner = variables.partitioner
         self._is_alone = not partitioner.mesh.is_multi_process
-        count = partitioner.mesh.local_mesh.shape[REPLICA]
+        count = partitioner.replicas // jax.process_count()
         self._own = range(count * jax.process_index(), count * (jax.process_index() + 1))
         if eager and (partitioner.is_sharded or not self._is_alone):
             raise UserError("On JAX, --eager is for one host without sharding. Remove it.")
-        self._take = self._eagerly
-        if not eager:
-            traced = traced_step(step, partitioner, variables.model_axes)
-            self._take = compiled(traced.lower(), partitioner)
+        # A CPU gains too little from the first program to compile both.
+        is_cpu = partitioner.mesh.devices.flat[0].platform == "cpu"
+        single, share = step.for_one_micro_batch(), step.overflow_share
+        has_both = share <= (0 if is_cpu else 0.5) and single.share_spec != step.share_spec
+        self._single = single if has_both else step
+        self._program = functools.cache(functools.partial(_step_program, variables))
+        # A step that is expected is compiled now, so that it fails before any work if it must.
+        for expected in () if eager else (self._single, step) if share else (self._single,):
+            self._program(expected)
 
     def run(
         self,
@@ -142,9 +171,11 @@ class JaxLoop:
     ) -> StepResults:
         variables, figures = self._variables, []
         for at in range(len(batches.learning_rates)):
+            step = self._step if batches.most_micro_batches[at] > 1 else self._single
+            take = self._eagerly if self._eager else self._program(step)
             # Both calls return at once, so a step's input is sent while earlier steps run.
-            inputs = self._sent(batches, at, first_step + at, wants_to_stop())
-            variables.state, of_step = self._take(variables.state, *inputs)
+            inputs = self._sent(step.share_spec, batches, at, first_step + at, wants_to_stop())
+            variables.state, of_step = take(variables.state, *inputs)
             of_step.copy_to_host_async()
             figures.append(of_step)
             if at >= _STEPS_AHEAD:
@@ -158,9 +189,9 @@ class JaxLoop:
         return StepResults(losses, norms)
 
     def _sent(
-        self, batches: StepBatches, at: int, step: int, wants_to_stop: bool
+        self, specs: ReplicaBatches, batches: StepBatches, at: int, step: int, wants_to_stop: bool
     ) -> tuple[ReplicaBatches, StepScalars]:
-        replicas, specs = len(self._own), self._step.share_spec
+        replicas = len(self._own)
         shares = ReplicaBatches(*(np.zeros((replicas, *spec.shape), np.int32) for spec in specs))
         for row, number in enumerate(self._own):
             own = batches.share(at * replicas + row, number)

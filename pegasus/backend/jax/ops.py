@@ -1,6 +1,7 @@
 """`pegasus.backend.ops` on JAX. tensorflow/ops.py describes those that NumPy lacks."""
 
 import builtins
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,6 +21,7 @@ ones_like, zeros_like, shape, size = jnp.ones_like, jnp.zeros_like, jnp.shape, j
 relu, sigmoid, softmax = jax.nn.relu, jax.nn.sigmoid, jax.nn.softmax
 log_softmax, argmax, top_k = jax.nn.log_softmax, jnp.argmax, jax.lax.top_k
 as_dtype, bitwise_xor, cast, einsum = jnp.dtype, jnp.bitwise_xor, jnp.astype, jnp.einsum
+barrier = jax.lax.optimization_barrier
 bias_add, by_rows, custom_gradient = jnp.add, sharding.by_rows, jax.custom_gradient
 
 
@@ -98,8 +100,7 @@ def _random_bits(shape: tuple[int, ...], key: jax.Array) -> jax.Array:
     key = jax.random.wrap_key_data(key.astype(jnp.uint32), impl="threefry2x32")
 
     def drawn() -> jax.Array:
-        # Otherwise XLA may draw a small mask again for every element that it is broadcast to.
-        return jax.lax.optimization_barrier(jax.random.bits(key, shape, jnp.uint32))
+        return jax.random.bits(key, shape, jnp.uint32)
 
     def hashed() -> jax.Array:
         """Hashes each position with two random salts.
@@ -115,7 +116,7 @@ def _random_bits(shape: tuple[int, ...], key: jax.Array) -> jax.Array:
             return x ^ x >> 16
 
         places = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
-        return jax.lax.fori_loop(0, 2, mix, places)  # A loop, since a CPU ignores the barrier.
+        return jax.lax.fori_loop(0, 2, mix, places)  # A loop, since a CPU ignores barriers.
 
     return jax.lax.platform_dependent(cpu=hashed, default=drawn)
 
@@ -142,6 +143,13 @@ def subroutine(function: Callable[..., Any], inlined: bool = False) -> Callable[
 def value_and_gradient(function: Callable[[Any], jax.Array], inputs: Any) -> tuple[jax.Array, Any]:
     value, gradient = jax.value_and_grad(function)(inputs)
     return value, gradient
+
+
+def matmul_precision(precision: str) -> contextlib.AbstractContextManager[object]:
+    context: contextlib.AbstractContextManager[object] = jax.default_matmul_precision(
+        "highest" if precision == "float32" else "default"
+    )
+    return context
 
 
 def recomputed(

@@ -27,6 +27,7 @@ from pegasus.backend.tensorflow import (
     without_grappler,
 )
 from pegasus.backend.tensorflow.loop import TensorFlowVariables, tensor_specs
+from pegasus.backend.tensorflow.ops import matmul_precision
 from pegasus.environment import onednn_has_bfloat16, usable_cores
 from pegasus.errors import LostContact, UserError
 
@@ -79,13 +80,13 @@ class TensorFlowDevice(Device):
         with tf.device(self.strategy.extended.worker_devices[number]), without_grappler():
             yield
 
-    def compile(self, function: Callable[..., Any], *specs: Any) -> Any:
+    def compile(self, function: Callable[..., Any], *specs: Any, precision: str = "float32") -> Any:
         """Returns a concrete function, which TensorFlow never traces again."""
         traced = tf.function(function, jit_compile=self.xla, autograph=False)
         if self.options.is_remote:  # A worker refuses to be handed a compiled function directly.
             compiled = traced
             traced = tf.function(lambda *arguments: compiled(*arguments), autograph=False)
-        with without_grappler():
+        with without_grappler(), matmul_precision(precision):
             return traced.get_concrete_function(*tensor_specs(specs))
 
     def variables(

@@ -1,5 +1,6 @@
 """`pegasus.backend.ops` on TensorFlow. Shapes in names: N rows, V ids, D features."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -179,6 +180,11 @@ def after(earlier: Any, x: tf.Tensor) -> tf.Tensor:
         return tf.identity(x)
 
 
+def barrier(tensors: Any) -> Any:
+    """Returns a nest of tensors that the compiler must store as they are. Only JAX heeds it."""
+    return tensors
+
+
 def subroutine(function: Callable[..., Any], inlined: bool = False) -> Callable[..., Any]:
     """Returns a function that is traced once for all its calls with arguments of the same shapes.
 
@@ -220,6 +226,17 @@ def value_and_gradient(function: Callable[[Any], tf.Tensor], inputs: Any) -> tup
     # A user's model may leave a weight unused, or look rows of one up.
     gradient = tape.gradient(value, inputs, unconnected_gradients="zero")
     return value, tf.nest.map_structure(tf.convert_to_tensor, gradient)
+
+
+def matmul_precision(precision: str) -> contextlib.AbstractContextManager[object]:
+    """Surrounds the tracing of products. Only for "float32" do they keep all of float32's bits.
+
+    Otherwise a GPU rounds their factors to TensorFloat-32, and a TPU to bfloat16. TensorFlow has one
+    switch for the process, which it reads as late as the first call, so that is never turned back.
+    """
+    if precision == "float32":
+        tf.config.experimental.enable_tensor_float_32_execution(False)
+    return contextlib.nullcontext()
 
 
 def recomputed(
