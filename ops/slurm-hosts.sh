@@ -2,6 +2,8 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=4
+#SBATCH --cpus-per-gpu=8
+#SBATCH --mem-per-gpu=64G
 #SBATCH --requeue
 #SBATCH --open-mode=append
 #
@@ -11,7 +13,8 @@
 #        ops/slurm-hosts.sh --dry_run TRAIN_FLAGS...
 #
 # `pegasus` must be on the PATH, and the data and --model_dir on storage that the hosts share.
-# It serves both engines. Host number N listens on port PORT + N (2222), with no authentication.
+# It trains on JAX if JAX's CUDA build is installed, and otherwise on TensorFlow. Host number N
+# listens on port PORT + N (2222), with no authentication.
 set -euo pipefail
 
 dry_run=false
@@ -34,7 +37,8 @@ done
 started=()
 for index in "${!hosts[@]}"; do
   config="{\"cluster\": {\"worker\": [$workers]}, \"task\": {\"type\": \"worker\", \"index\": $index}}"
-  command=(srun --nodes=1 --ntasks=1 "--nodelist=${hosts[index]}" env "TF_CONFIG=$config" pegasus train "$@")
+  # Without --whole, a step may get only one of the cores that the job has on its node.
+  command=(srun --whole --nodes=1 --ntasks=1 "--nodelist=${hosts[index]}" env "TF_CONFIG=$config" pegasus train "$@")
   if $dry_run; then
     echo "${command[*]@Q}"
   else

@@ -44,6 +44,14 @@ fi
 [[ " ${flags[*]}" == *" --model_dir=gs://"* ]] ||
   fail "A preempted VM loses its disk. Pass --model_dir=gs://BUCKET/RUN."
 
+# gcloud refuses to reach several hosts at once if a running ssh-agent has keys, but not its key.
+key=$HOME/.ssh/google_compute_engine
+if ((devices > a_host)) && ! $dry_run && held=$(ssh-add -l 2>/dev/null); then
+  [ -e "$key" ] || fail "gcloud has no SSH key yet. Run: ssh-keygen -t rsa -f $key && ssh-add $key"
+  read -r _ fingerprint _ < <(ssh-keygen -lf "$key")
+  [[ $held == *"$fingerprint"* ]] || fail "ssh-agent lacks gcloud's key. Run: ssh-add $key"
+fi
+
 tpu() {
   local command=(gcloud compute tpus tpu-vm "$@" "--zone=$zone" --quiet)
   if $dry_run; then echo "${command[*]@Q}" >&2; else "${command[@]}"; fi

@@ -1,18 +1,25 @@
 """The process's surroundings: its cores, its cache, and which optional libraries it has."""
 
+import contextlib
 import importlib
 import importlib.util
 import os
 import pathlib
 import re
 import signal
+from collections.abc import Iterator
 from typing import Any
 
-from pegasus.errors import UserError
+from pegasus.errors import UserError, in_brief
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # Batch systems send these before a job's time is up. Unless they are handled, they end it too.
 WARNING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+
+CUDA_ADVICE = (
+    "In a clone of pegasus-trainer, run `pip install '.[jax-cuda]'`, or '.[jax-cuda12]' if "
+    "nvidia-smi shows a driver before 580."
+)
 
 _CPU_INFO = pathlib.Path("/proc/cpuinfo")
 _WITHOUT_BFLOAT16 = re.compile(r"SSE41|AVX|AVX2\w*|AVX512_CORE(_VNNI)?", re.IGNORECASE)
@@ -28,6 +35,9 @@ def set_defaults() -> None:
         os.environ.setdefault("TPU_LOAD_LIBRARY", "0")
     # Shuffling reads small pieces of many files, and each would otherwise fetch 64 MB from gs://.
     os.environ.setdefault("GCS_READ_CACHE_BLOCK_SIZE_MB", "1")
+    # A GPU's shards wait in pinned memory to be saved, of which XLA would allow only 64 GB.
+    memory_gb = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") >> 30
+    os.environ.setdefault("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", str(max(memory_gb, 64)))
 
 
 def allow_libtpu() -> None:
@@ -79,6 +89,19 @@ def require_extra(module: str, extra: str, purpose: str) -> Any:
             f"{purpose} needs {module.partition('.')[0]} ({error}). Install the extra, in a "
             f"clone of pegasus-trainer: pip install '.[{extra}]'"
         ) from None
+
+
+@contextlib.contextmanager
+def importing(library: str) -> Iterator[None]:
+    """Reports a library that is installed and fails at import, as beside too new a NumPy."""
+    try:
+        yield
+    except Exception as error:
+        raise UserError(
+            f"{library} cannot be imported ({in_brief(error)}). Its version may not suit another "
+            "package's, such as NumPy's. In a clone of pegasus-trainer, run `pip install .` with "
+            "your extras again, or `pip install -r requirements.txt` for versions that are tested."
+        ) from error
 
 
 def has_jax() -> bool:

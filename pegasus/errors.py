@@ -20,6 +20,11 @@ class NotThereYet(UserError):
     """What was asked for is missing, but a run that is under way may still make it."""
 
 
+def in_brief(error: BaseException) -> str:
+    """Returns the start of a library's error on one line, for a message of ours."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+
+
 def suggest(wrong: str, names: Iterable[str]) -> str:
     """Returns a sentence that offers the name nearest to `wrong`."""
     wrong, names = wrong.lower(), sorted(names)

@@ -109,6 +109,22 @@ def test_every_host_of_a_slice_gets_the_same_command(tmp_path):
     assert "train --use_tpu --num_shards=16 " in start
 
 
+@needs_git
+def test_a_key_that_the_agent_lacks_is_reported_before_a_slice_is_made(tmp_path):
+    program(tmp_path, "gcloud", GCLOUD)
+    program(tmp_path, "ssh-add", "echo 3072 SHA256:other me")
+    program(tmp_path, "ssh-keygen", "echo 3072 SHA256:gclouds me")
+    arguments = "mine", "here", "v4-32", "--model_dir=gs://b", "--engine=jax"
+    support.assert_error(script("tpu-vm.sh", *arguments, home=tmp_path), "Run: ssh-keygen")
+    (tmp_path / ".ssh").mkdir()
+    (tmp_path / ".ssh/google_compute_engine").touch()
+    support.assert_error(script("tpu-vm.sh", *arguments, home=tmp_path), "Run: ssh-add")
+    assert not (tmp_path / "calls").exists()
+    program(tmp_path, "ssh-add", "echo 3072 SHA256:gclouds me")
+    (tmp_path / "vm").mkdir()  # The next check stops it.
+    support.assert_error(script("tpu-vm.sh", *arguments, home=tmp_path), "mine exists")
+
+
 def test_the_batch_jobs_dry_run(tmp_path):
     lines = script("slurm-hosts.sh", "--dry_run", TRICKY, home=tmp_path).stdout.splitlines()
     *_, config, _, _, flag = shlex.split(lines[1])
@@ -119,7 +135,7 @@ def test_the_batch_jobs_dry_run(tmp_path):
 @pytest.mark.long
 def test_the_batch_job_trains_on_two_hosts(tmp_path):
     program(tmp_path, "scontrol", "echo 127.0.0.1; echo 127.0.0.1")
-    program(tmp_path, "srun", 'exec "${@:4}"')
+    program(tmp_path, "srun", 'exec "${@:5}"')
     program(tmp_path, "pegasus", f'exec {shlex.join(PEGASUS)} "$@"')
     flags = [*support.train_flags(tmp_path / "run", train_steps=3), "--num_shards=2"]
     result = script(

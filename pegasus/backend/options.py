@@ -134,14 +134,15 @@ class HostOptions(Options):
     coordinator_address: str = option(
         "", "HOST:PORT at which the first of several hosts listens. It needs JAX."
     )
-    num_processes: int | None = option(None, "How many hosts there are.", at_least=1)
+    num_processes: int | None = option(
+        None, "How many hosts there are. A 1 alone keeps Slurm's tasks separate runs.", at_least=1
+    )
     process_id: int | None = option(None, "This host's number, from 0.", at_least=0)
-    joins_slurm: bool = False  # Slurm's tasks may be separate runs, so they are joined only if so.
 
     def __post_init__(self) -> None:
         super().__post_init__()
         address, count, number = self.coordinator_address, self.num_processes, self.process_id
-        if (address, count, number) == ("", None, None):
+        if (address, count or 1, number) == ("", 1, None):
             return
         port = re.fullmatch(r".+:(\d{1,5})", address)
         if not (port and 0 < int(port[1]) < 2**16 and count and number in range(count)):
@@ -149,6 +150,10 @@ class HostOptions(Options):
                 "Give all of --coordinator_address=HOST:PORT, --num_processes and a --process_id "
                 "below that, or none of them."
             )
+
+    @property
+    def joins_slurm(self) -> bool:
+        return not self.num_processes and slurm_tasks() > 1
 
 
 def slurm_tasks() -> int:

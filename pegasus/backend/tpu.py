@@ -29,10 +29,10 @@ def prepare(options: DeviceOptions) -> None:
     if not options.use_tpu or options.is_remote:
         return
     generation = tpu_chips.generation()
-    if generation == "7x":
+    if generation in tpu_chips.JAX_ONLY:
         raise UserError(
-            "TensorFlow does not support TPU7x. Run `pip install '.[jax-tpu]'` in an environment "
-            "without tensorflow-tpu, and pass --engine=jax."
+            f"TensorFlow does not support TPU{generation}. Run `pip install '.[jax-tpu]'` in an "
+            "environment without tensorflow-tpu, and pass --engine=jax."
         )
     require_tpu_build()
     wanted = {}

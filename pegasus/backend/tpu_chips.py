@@ -16,7 +16,10 @@ _GENERATIONS = {
     "0x0063": "v5e",
     "0x006f": "v6e",
     "0x0076": "7x",
+    "0x007c": "8t",
+    "0x0083": "8i",
 }
+JAX_ONLY = ("7x", "8t", "8i")
 
 
 def generation() -> str:
@@ -30,7 +33,7 @@ def generation() -> str:
 
 
 def requirements_file() -> str:
-    usual = {"": "0", "7x": "jax"}.get(generation(), "1")  # TensorFlow does not support TPU7x.
+    usual = ({"": "0"} | dict.fromkeys(JAX_ONLY, "jax")).get(generation(), "1")
     names = {"0": "requirements.txt", "jax": "requirements-jax-tpu.txt"}
     return names.get(os.environ.get("PEGASUS_TPU") or usual, "requirements-tpu.txt")
 

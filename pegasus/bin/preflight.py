@@ -50,7 +50,10 @@ _flags.define_param_flags()
 _flags.define_options(RunOptions, "train_init_checkpoint")
 flags.DEFINE_string("tpu_type", None, "An accelerator type, such as v4-8 or v5e-8.")
 flags.DEFINE_enum(
-    "gpu_type", None, list(GPU_TYPES), "In place of --tpu_type: the GPU to compile the step for.",
+    "gpu_type",
+    None,
+    list(GPU_TYPES),
+    "In place of --tpu_type: the GPU to compile the step for.",
     case_sensitive=False,
 )
 flags.DEFINE_integer("gpus", None, "How many GPUs, on all hosts together. If not given: 1.")
@@ -128,7 +131,9 @@ def _target() -> tuple[TpuType, DeviceOptions]:
         target = parse_tpu_type(FLAGS.tpu_type)
     else:
         gpus, gib = FLAGS.gpus or 1, FLAGS.gpu_memory_gib
-        room = min(gib, 2**20) * 2**30 if gib else JAX_SHARE * GPU_TYPES[FLAGS.gpu_type].memory_bytes
+        room = (
+            min(gib, 2**20) * 2**30 if gib else JAX_SHARE * GPU_TYPES[FLAGS.gpu_type].memory_bytes
+        )
         target = TpuType(f"{gpus} GPUs", gpus, round(room), "", 0)
     options = DeviceOptions(
         engine=FLAGS.engine, sharding=FLAGS.sharding, model_shards=FLAGS.model_shards
@@ -209,7 +214,9 @@ def _on_gpus(
         hlo.write(compiled.hlo)
     verdict, traffic = compiled.verdict, compiled.traffic
     work = "a step" if job.step == "training" else "a batch"
-    _streams.say(f"{'Fits' if verdict.fits else 'Does not fit'}: {_described(verdict, target, work)}")
+    _streams.say(
+        f"{'Fits' if verdict.fits else 'Does not fit'}: {_described(verdict, target, work)}"
+    )
     if compiled.overflow_bytes:
         more = compiled.overflow_bytes / 2**30
         _streams.say(f"A step that overflows one micro-batch needs up to {more:.2f} GiB more.")
@@ -219,13 +226,17 @@ def _on_gpus(
     )
     if sent := traffic.collective_bytes:
         share = traffic.overlapped_bytes / sent
-        _streams.say(f"The devices exchange {sent / 1e9:,.2f} GB, {share:.0%} of it during products.")
+        _streams.say(
+            f"The devices exchange {sent / 1e9:,.2f} GB, {share:.0%} of it during products."
+        )
     _streams.say(
         f"By an estimate from those figures, {work} takes {compiled.estimated_seconds * 1e3:,.1f} "
         "ms. Nothing has been run."
     )
     results = verdict._asdict() | traffic._asdict() | {"bytes_moved": traffic.bytes_moved}
-    results |= {n: getattr(compiled, n) for n in ("attention", "estimated_seconds", "overflow_bytes")}
+    results |= {
+        n: getattr(compiled, n) for n in ("attention", "estimated_seconds", "overflow_bytes")
+    }
     results["estimated_bytes"] = job.memory(params)._asdict()
     if not verdict.fits and FLAGS.suggest:
         with terminal.busy("compiling"):
@@ -243,7 +254,9 @@ def _suggested(
     target: TpuType,
     work: str,
 ) -> dict[str, str]:
-    _streams.say(f"With {job.fix(other, changes)} it {outcome}: {_described(verdict, target, work)}")
+    _streams.say(
+        f"With {job.fix(other, changes)} it {outcome}: {_described(verdict, target, work)}"
+    )
     return {"suggested_overrides": overrides.join(changes), "suggested_flags": job.flag_for(other)}
 
 

@@ -70,7 +70,7 @@ def main(_: list[str]) -> None:
     if FLAGS.benchmark:
         options["model_dir"] = os.devnull
     listed = 1 if FLAGS.use_tpu else len(Hosts.from_environment())
-    if max(listed, hosts.num_processes or 1, slurm_tasks()) == 1:  # Several hosts fail together.
+    if max(listed, hosts.num_processes or slurm_tasks()) == 1:  # Several hosts fail together.
         _flags.check_fields([params.train_pattern], params)
     from pegasus.training.estimator import create_estimator  # Late, so that --help is quick.
 

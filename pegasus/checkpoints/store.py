@@ -15,7 +15,7 @@ import numpy as np
 
 from pegasus import environment, files
 from pegasus.backend.device import COMMITTED, INDEX, ORBAX, remove_checkpoint_file
-from pegasus.errors import Failure, NotThereYet, UserError
+from pegasus.errors import Failure, NotThereYet, UserError, in_brief
 
 STEP = "global_step"
 EXAMPLES_SEEN = "examples_seen"
@@ -54,7 +54,7 @@ class Bundle:
             f"The checkpoint {prefix}"
         )
         engine = "jax" if is_orbax else "tensorflow"
-        store = importlib.import_module(f"pegasus.backend.{engine}.checkpoints")
+        self._store = store = importlib.import_module(f"pegasus.backend.{engine}.checkpoints")
         with self._reading():
             self._reader: Checkpoint = store.Reader(prefix)
         self.shapes = self._reader.shapes
@@ -97,6 +97,14 @@ class Bundle:
         except (MemoryError, UserError, Failure):
             raise
         except Exception as error:  # Neither library has one type for what it cannot read.
+            is_the_machines = isinstance(error, ImportError | OSError) and not isinstance(
+                error, FileNotFoundError | NotADirectoryError | IsADirectoryError
+            )
+            if is_the_machines or self._store.is_the_engines_fault(error):
+                raise Failure(
+                    f"Cannot read {self.prefix} ({in_brief(error)}). That is no sign of damage, so "
+                    "remove the cause and try again."
+                ) from error
             raise self._damaged(textwrap.shorten(str(error), 300)) from error
 
     def _damaged(self, cause: str) -> DamagedCheckpoint:

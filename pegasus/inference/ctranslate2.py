@@ -1,5 +1,7 @@
 """Decodes with CTranslate2, in place of our own search."""
 
+import ctypes
+import importlib.metadata
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,8 @@ from pegasus.inference.search import IMPOSSIBLE
 from pegasus.models.interface import Weights
 from pegasus.models.pegasus import stored_positions
 from pegasus.params.schema import Params
+
+_CUBLAS = "libcublas.so.12"
 
 
 def translation_options(params: Params) -> dict[str, Any]:
@@ -49,6 +53,7 @@ class CTranslate2Decoder:
             "intra_threads": max(environment.usable_cores() // device.batches_at_once, 1),
         }
         if device.kind == "GPU":
+            load_cublas()
             places = {"device": "cuda", "device_index": list(range(len(device.descriptions)))}
         with export.repository.reading(WEIGHTS):
             self._translator = library.Translator(str(export.directory), **places)
@@ -70,6 +75,19 @@ class CTranslate2Decoder:
                 found = [*map(self._ids.__getitem__, tokens), params.eos_id][: ids.shape[2]]
                 ids[row, rank, : len(found)] = found
         return Decoded(ids, scores)
+
+
+def load_cublas() -> None:
+    """CTranslate2 asks for the library by name, and does not look where pip has put it."""
+    packages = importlib.metadata.distributions(name="nvidia-cublas-cu12")
+    found = (f.locate() for package in packages for f in package.files or () if f.name == _CUBLAS)
+    try:
+        ctypes.CDLL(str(next(found, _CUBLAS)))
+    except OSError as error:
+        raise UserError(
+            f"On a GPU, CTranslate2 needs the cuBLAS of CUDA 12 ({error}). Run `pip install "
+            "nvidia-cublas-cu12`, or pass --device=cpu."
+        ) from None
 
 
 def _check(export: CTranslate2Export, params: Params, device: Device) -> None:

@@ -16,13 +16,13 @@ from pegasus.backend.device import Device, DevicePool
 from pegasus.backend.ops import Spec, Tensor
 from pegasus.data.packing import bucket_size
 from pegasus.inference.search import Search, State
-from pegasus.models.architectures import decoding_signature
+from pegasus.models.architectures import decoding_signature, with_padded_table
 from pegasus.models.interface import Cache, Weights
 from pegasus.params.schema import Params
 
 _LEAST_WIDTH = 32
 _LEAST_ROOM = 8
-_IDS_AT_ONCE = 8
+IDS_AT_ONCE = 8
 _IDS, _LENGTHS, _KEYS = Spec((None, None), "int32"), Spec((None,), "int32"), Spec((None,), "int32")
 
 
@@ -57,9 +57,11 @@ def make_decoder(search: Search, device: Device, params: Params) -> Decoder:
     return (_StaticDecoder if device.xla else _StagedDecoder)(search, device, params)
 
 
-def for_xla(search: Search, device: Device) -> Search:
-    """A GPU waits for the host whenever it must decide whether a loop goes on."""
-    return dataclasses.replace(search, ids_at_once=_IDS_AT_ONCE) if device.kind == "GPU" else search
+def whole_search(search: Search, device: Device) -> Callable[..., tuple[Tensor, Tensor]]:
+    """Returns `Search.ranked` in the form that suits the device's compiler."""
+    if device.kind == "GPU":  # It waits for the host whenever it must decide if a loop goes on.
+        search = dataclasses.replace(search, ids_at_once=IDS_AT_ONCE)
+    return lambda weights, *inputs: search.ranked(with_padded_table(search.model, weights), *inputs)
 
 
 class _StaticDecoder:
@@ -70,7 +72,12 @@ class _StaticDecoder:
         self._width = params.input_width if device.kind == "TPU" else None
         weights = decoding_signature(search.model, params.decoding_type)
         self._whole = device.compile(
-            for_xla(search, device).ranked, weights, _IDS, _LENGTHS, _KEYS, precision=params.decoding_precision
+            whole_search(search, device),
+            weights,
+            _IDS,
+            _LENGTHS,
+            _KEYS,
+            precision=params.decoding_precision,
         )
 
     def __call__(self, weights: Weights, inputs: list[np.ndarray], draw: int = 0) -> Decoded:

@@ -14,7 +14,7 @@ from pegasus.models import fusing
 from pegasus.models.bart import Bart
 from pegasus.models.bart import convert as bart_convert
 from pegasus.models.encoder_decoder import EncoderDecoder
-from pegasus.models.interface import Converter, Model, weight_signature
+from pegasus.models.interface import Converter, Model, Weights, weight_signature
 from pegasus.models.pegasus import Transformer
 from pegasus.models.pegasus import convert as pegasus_convert
 from pegasus.models.pegasus_x import PegasusX
@@ -118,6 +118,14 @@ def decoding_signature(model: Model, dtype: str) -> dict[str, Spec]:
         if name.endswith(KERNEL) or (name in model.logits_weights() and len(spec.shape) == 2):
             specs[name] = Spec(spec.shape, dtype)
     return specs
+
+
+def with_padded_table(model: Model, weights: Weights) -> Weights:
+    """Pads the logits' table once, where each step of a search would pad it again."""
+    if not (isinstance(model, EncoderDecoder) and model.on_gpu):
+        return weights
+    table, *_ = model.logits_weights()
+    return {**weights, table: model.padded_table(weights[table])}
 
 
 def _attention_kernel(

@@ -340,7 +340,9 @@ class EncoderDecoder(abc.ABC):
         """
         width = ops.shape(queries.ids)[1]
         if kernel := self.attention_kernel:
-            call = functools.partial(AttentionCall, queries.segments, keys and keys.segments, causal)
+            call = functools.partial(
+                AttentionCall, queries.segments, keys and keys.segments, causal
+            )
             biases = tuple(attention.diagonals(table, width, width) for table in by_offset)
             return lambda *bias: attention.Fused(kernel, call(*bias)), biases
         keys = keys or queries
@@ -375,7 +377,9 @@ class EncoderDecoder(abc.ABC):
         )
 
     def _scores(self, states_NxD: Tensor, table_VxD: Tensor) -> Tensor:
-        states_NxD, table_VxD = (ops.cast(x, self.dtype) for x in (ops.by_rows(states_NxD), table_VxD))
+        states_NxD, table_VxD = (
+            ops.cast(x, self.dtype) for x in (ops.by_rows(states_NxD), table_VxD)
+        )
         scores_NxV = ops.einsum("nd,vd->nv", states_NxD, self.padded_table(table_VxD))
         scores_NxV = ops.by_rows(scores_NxV, model_axis=True)
         return ops.cast(scores_NxV[:, : self.num_ids] if self.on_gpu else scores_NxV, "float32")

@@ -67,12 +67,11 @@ def differences(params: Params, saved: Mapping[str, Any]) -> dict[str, tuple[Any
 
 
 def with_own_precision(params: Params, saved: Mapping[str, Any]) -> Params:
-    """A preset's precision=auto is for new runs, so an earlier model keeps float32."""
-    if params.precision == "auto" and not (
-        "precision" in params.assigned or saved.get("precision")
-    ):
+    """A preset's precision=auto is for new runs, so a model that computes in 32 bits keeps them."""
+    own = saved.get("precision", "")
+    if params.precision == "auto" and "precision" not in params.assigned and own in ("", "float32"):
         params = copy.copy(params)
-        vars(params)["precision"] = ""
+        vars(params)["precision"] = own
     return params
 
 

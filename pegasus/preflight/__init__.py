@@ -160,7 +160,10 @@ class Check:
 def padded_layout(params: Params, global_batch_size: int, replicas: int) -> FixedLayout:
     """Returns the largest shape that a run with these params can have."""
     rows = params.examples_at_once
-    widths, overflows = (params.input_width, params.max_target_len), global_batch_size > rows * replicas
+    widths, overflows = (
+        (params.input_width, params.max_target_len),
+        global_batch_size > rows * replicas,
+    )
     return FixedLayout(rows, *widths, _USUAL_EXAMPLES_A_ROW, float(overflows))
 
 

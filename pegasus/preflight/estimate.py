@@ -83,7 +83,7 @@ class Estimate:
         return Verdict(peak <= self.room_bytes, peak, self.flops(params), count(specs.values()))
 
     def flops(self, params: Params) -> float:
-        """Counts those of a step on all devices, or of a batch that is decoded to the full length."""
+        """Counts those of a step on all devices, or of a batch decoded to the full length."""
         model, inputs = build_model(params, self.num_ids), np.array([float(params.input_width)])
         if self.step == "training":
             flops = model.forward_flops(inputs, np.array([float(params.max_target_len)]))
@@ -163,7 +163,9 @@ class Estimate:
             teacher = build_model(self.teacher, self.num_ids)
             teacher = teacher_for_device(teacher, self.teacher, params, device)
         model = for_device(build_model(params, self.num_ids), params, device, training=True)
-        return Step(model, params, self.options.global_batch_size(params), teacher, self.kind == "GPU")
+        return Step(
+            model, params, self.options.global_batch_size(params), teacher, self.kind == "GPU"
+        )
 
     def replica(self, step: Step) -> Replica:
         replicas = self.devices // self.options.model_shards

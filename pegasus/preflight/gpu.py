@@ -68,7 +68,9 @@ class GpuCheck(Estimate):
         )
         kernel = getattr(model, "attention_kernel", None)
         seconds = self._seconds(params, flops, counted)
-        return Compiled(verdict, hlo, counted, kernel.name if kernel else "plain", seconds, overflow)
+        return Compiled(
+            verdict, hlo, counted, kernel.name if kernel else "plain", seconds, overflow
+        )
 
     def compiled_remedy(
         self, params: Params, failed: Compiled
@@ -96,7 +98,7 @@ class GpuCheck(Estimate):
     def _decoding(self, params: Params) -> tuple[Any, int, Any]:
         device = self.device()
         model = for_rows(for_device(build_model(params, self.num_ids), params, device), 1)
-        search = decoders.for_xla(Search.from_params(model, params), device)
+        search = decoders.whole_search(Search.from_params(model, params), device)
         split, specs = device.partitioner, model.weight_specs()
         weights = {
             name: jax.ShapeDtypeStruct(
@@ -109,8 +111,8 @@ class GpuCheck(Estimate):
             jax.ShapeDtypeStruct(shape, "int32", sharding=split.sharding())
             for shape in ([rows, params.input_width], [rows], [rows])
         )
-        lowered = device.jitted(search.ranked, params.decoding_precision).lower(weights, *inputs)
-        return lowered, math.ceil(params.max_decode_len / search.ids_at_once), model
+        lowered = device.jitted(search, params.decoding_precision).lower(weights, *inputs)
+        return lowered, math.ceil(params.max_decode_len / decoders.IDS_AT_ONCE), model
 
     def _seconds(self, params: Params, flops: float, counted: traffic.Traffic) -> float:
         """Products take as long as their arithmetic or their bytes, and the rest as its bytes."""
@@ -142,7 +144,9 @@ def _absent_gpus(gpu: GpuType, number: int) -> list[Any]:
     use_platform("cpu")
     a_host = math.gcd(number, _GPUS_A_HOST) if number > _GPUS_A_HOST else number
     topology = topologies.get_topology_desc(
-        platform="cuda", target_config=gpu.target_config(), topology=f"1x{number // a_host}x{a_host}"
+        platform="cuda",
+        target_config=gpu.target_config(),
+        topology=f"1x{number // a_host}x{a_host}",
     )
     return list(topology.devices)
 

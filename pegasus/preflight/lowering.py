@@ -77,7 +77,9 @@ def main() -> None:
         return tf.nest.flatten(function(*tf.nest.pack_sequence_as(specs, tensors)))
 
     is_training = request["step"] == "training"
-    with ops.matmul_precision(params.training_precision if is_training else params.decoding_precision):
+    with ops.matmul_precision(
+        params.training_precision if is_training else params.decoding_precision
+    ):
         lowered = flat.experimental_get_compiler_ir(*tf.nest.flatten(specs))
     pathlib.Path(request["hlo"]).write_bytes(lowered(stage="hlo_serialized", platform_name="TPU"))
     size = count(model.weight_specs().values())

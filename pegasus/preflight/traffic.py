@@ -68,7 +68,10 @@ def count(hlo: str, open_trips: int = 1) -> Traffic:
                 walk(inner, times * trips, 1 if is_open else open_trips)
             elif each.op in _KERNELS:
                 read = sum(_size(results.get(operand, "")) for operand in set(each.operands))
-                by_kind[each.kind] += times * (read + _size(_WORKSPACE.sub("", each.result)))
+                written = _size(_WORKSPACE.sub("", each.result))
+                if "dynamic_update_slice" in each.name:  # As of a search's cache, in place.
+                    read = written = max(read - written, 0)
+                by_kind[each.kind] += times * (read + written)
                 totals["kernels"] += times
         for size, is_overlapped in _collectives(own, computations):
             totals["collective_bytes"] += times * size

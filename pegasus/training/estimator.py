@@ -52,10 +52,8 @@ def create_estimator(
     schedule.check(params)
     if use_tpu:
         engines.check_tpu_params(params)
-    asks_for_jax = checked.device.engine == "jax" or checked.device.is_sharded
-    hosts = dataclasses.replace(checked.hosts, joins_slurm=asks_for_jax)
-    device = engines.choose_engine(checked.device, hosts)
-    resolved = dataclasses.replace(checked, device=device, hosts=hosts)
+    device = engines.choose_engine(checked.device, checked.hosts)
+    resolved = dataclasses.replace(checked, device=device)
     return Estimator(Trainer(copy.copy(params), resolved))
 
 

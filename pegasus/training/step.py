@@ -227,7 +227,13 @@ class Replica:
     """One device's part in a step. Implements `backend.loop.ReplicaStep`."""
 
     def __init__(
-        self, step: Step, layout: Layout, replicas: int, at_once: int = 1, hosts: int = 1, memory_bytes: int = 0,
+        self,
+        step: Step,
+        layout: Layout,
+        replicas: int,
+        at_once: int = 1,
+        hosts: int = 1,
+        memory_bytes: int = 0,
     ) -> None:
         """`at_once` micro-batches may be worked on together. `replicas` counts all `hosts`'."""
         self._fixed = layout if isinstance(layout, FixedLayout) else None
@@ -237,7 +243,9 @@ class Replica:
         self._replicas, self._at_once = replicas, at_once
         self.overflow_share = self._fixed.overflow_share if self._fixed else 1.0
         slots = layout.most_target_slots(step.params.max_target_len)
-        self._loss_pieces = loss.pieces_for(slots, model.num_ids * (1 + bool(teacher)), memory_bytes)
+        self._loss_pieces = loss.pieces_for(
+            slots, model.num_ids * (1 + bool(teacher)), memory_bytes
+        )
         self.state_spec = {name: Spec(shape) for name, shape in step.state_shapes().items()}
         trained = {name: self.state_spec[name] for name in step.trainable.trained}
         self.totals_spec: Totals = Spec((2,)), trained

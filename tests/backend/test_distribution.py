@@ -211,6 +211,7 @@ def without_chips(target):
     return tf.distribute.MirroredStrategy(names, tf.distribute.ReductionToOneDevice())
 
 device._initialized_tpu = without_chips
+device.TensorFlowDevice.resolved = lambda self, params: params.on_device("CPU", False)
 runpy.run_module("pegasus.bin.train", run_name="__main__")
 """
 

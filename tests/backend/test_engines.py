@@ -360,16 +360,66 @@ def test_the_docs_model_trains_alike_on_both(tmp_path):
     assert losses(tmp_path / "jax") == pytest.approx(losses(tmp_path / "tensorflow"), rel=1e-4)
 
 
-@support.on_both_engines
-def test_a_gpu_that_cannot_be_seen_gets_a_warning(engine, tmp_path, monkeypatch, log):
+@pytest.fixture
+def nvidia_gpu(tmp_path, monkeypatch):
     (tmp_path / "nvidia0").touch()
     monkeypatch.setattr(engines, "_NVIDIA_DEVICES", f"{tmp_path}/nvidia[0-9]*")
-    support.cpu(engine=engine)  # The tests hide GPUs on purpose.
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    support.cpu(engine=engine, device="cpu")
-    assert "WARNING" not in log.text
-    support.cpu(engine=engine)
-    assert re.search(r"NVIDIA GPU that .* cannot see.*pip install '\.\[jax-cuda\]'", log.text)
+
+
+@support.on_both_engines
+def test_a_gpu_that_cannot_be_used_is_an_error(engine, nvidia_gpu, monkeypatch):
+    assert support.cpu(engine=engine, device="cpu").kind == "CPU"
+    with pytest.raises(UserError, match=r"NVIDIA GPU that .* cannot use.*jax-cuda.*--device=cpu"):
+        support.cpu(engine=engine)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert support.cpu(engine=engine).kind == "CPU"
+
+
+def test_hosts_with_gpus_take_jax_without_starting_it(machine, nvidia_gpu, monkeypatch):
+    cluster = {"cluster": {"worker": ["127.0.0.1:1", "127.0.0.1:2"]}}
+    monkeypatch.setenv("TF_CONFIG", json.dumps(cluster | {"task": {"type": "worker", "index": 0}}))
+    for has, engine in (["jax_plugins"], "jax"), ([], "tensorflow"):
+        machine(*has)
+        assert engines.choose_engine(DeviceOptions(), HostOptions()).engine == engine
+
+
+@pytest.mark.long
+def test_the_reason_why_cuda_did_not_start_is_given(tmp_path):
+    (tmp_path / "jax_plugins").mkdir()
+    (tmp_path / "jax_plugins/old.py").write_text("def initialize(): raise OSError('Driver 535')")
+    flags = [*support.train_flags(tmp_path / "run"), "--device=gpu"]
+    result = run(
+        *PEGASUS, "train", *flags, JAX_PLATFORMS="", PYTHONPATH=f"{tmp_path}:{support.ROOT}"
+    )
+    assert_error(result, r"installed, but did not start \(OSError: Driver 535\).*jax-cuda12")
+
+
+@pytest.mark.parametrize(("engine", "module"), [("tensorflow",) * 2, ("jax", "jax")])
+def test_an_engine_that_fails_at_import_gets_a_plain_message(engine, module, tmp_path):
+    (tmp_path / f"{module}.py").write_text("raise AttributeError('Too new')")
+    flags = [*support.train_flags(tmp_path / "run"), f"--engine={engine}"]
+    result = run(*PEGASUS, "train", *flags, PYTHONPATH=f"{tmp_path}:{support.ROOT}")
+    assert_error(result, r"cannot be imported \(AttributeError: Too new\).*NumPy.*pip install")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("platforms", [None, "tpu,cpu"])
+def test_a_tpu_vm_reads_a_checkpoint_on_its_cpu(platforms, tmp_path, monkeypatch):
+    monkeypatch.delenv("JAX_PLATFORMS")
+    variables = {"JAX_FORCE_TPU_INIT": 1} | ({"JAX_PLATFORMS": platforms} if platforms else {})
+    flags = f"--model_dir={support.ROOT}/tests/formats/2/run", "--text=Open on Monday."
+    result = run(*PEGASUS, "summarize", *flags, "--engine=jax", **variables)
+    assert result.returncode == 0 and result.stdout.strip(), result.stderr
+
+
+@pytest.mark.long
+def test_an_engine_that_cannot_start_is_not_taken_for_damage(jax_run):
+    before = sorted(jax_run.glob("model.ckpt*"))
+    flags = [*support.train_flags(jax_run, **VALUES | {"train_steps": 13}), "--engine=tensorflow"]
+    result = run(*PEGASUS, "train", *flags, JAX_PLATFORMS="absent")
+    assert_error(result, "backend 'absent'.*no sign of damage", status=1)
+    assert sorted(jax_run.glob("model.ckpt*")) == before
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import pytest
 from pegasus.backend import engines
 from pegasus.backend.device import DevicePool
 from pegasus.backend.hosts import Hosts
-from pegasus.backend.options import HostOptions
+from pegasus.backend.options import DeviceOptions, HostOptions
 from pegasus.errors import UserError
 from tests import support
 from tests.distributed import assert_same_run, finished, flags, losses, share_tokenised, two_hosts
@@ -142,7 +142,7 @@ def test_slurms_tasks_share_the_work_and_stop_at_one_step(tmp_path, one_device):
     (port,) = free_ports(1)
     slurm |= {"JAX_COORDINATOR_PORT": port, "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}"}
     # Only the hosts' votes can end a call as long as the second one.
-    own = [*flags(tmp_path, 2, train_steps=10**6), "--engine=jax", "--save_summary_steps=100000"]
+    own = [*flags(tmp_path, 2, train_steps=10**6), "--save_summary_steps=100000"]
     own += [
         "--train_steps_overrides=1000000",
         "--eval_every_steps=0",
@@ -163,13 +163,43 @@ def test_slurms_tasks_share_the_work_and_stop_at_one_step(tmp_path, one_device):
     assert support.saved_steps(tmp_path) == [0, step] and step < 1000
 
 
-@needs_jax
-def test_slurms_tasks_stay_separate_runs_unless_jax_is_asked_for(tmp_path, monkeypatch):
-    monkeypatch.setattr(engines, "_suits_jax", lambda options: True)  # As with a GPU.
+@pytest.fixture
+def under_srun(monkeypatch):
     for name in ("SLURM_NTASKS", "SLURM_STEP_NUM_TASKS"):
-        monkeypatch.setenv(name, "2")
-    device = support.make_estimator(tmp_path, support.reference_params())._trainer.device
-    assert (device.engine, len(device.hosts)) == ("jax", 1)
+        monkeypatch.setenv(name, "4")
+
+
+@needs_jax
+def test_slurms_tasks_are_separate_runs_only_if_that_is_asked_for(under_srun, tmp_path):
+    params = support.reference_params()
+    with pytest.raises(UserError, match=r"4 tasks, which only JAX joins.*--num_processes=1"):
+        support.make_estimator(tmp_path, params, engine="tensorflow")
+    for engine in ("tensorflow", "jax"):
+        estimator = support.make_estimator(tmp_path, params, engine=engine, num_processes=1)
+        assert len(estimator._trainer.device.hosts) == 1
+    assert engines.choose_engine(DeviceOptions()).engine == "tensorflow"  # As for evaluation.
+
+
+@needs_jax
+@pytest.mark.parametrize(
+    ("variables", "gpus"),
+    [
+        ({"CUDA_VISIBLE_DEVICES": "0,1,2,3"}, None),  # JAX takes the one of the task's number.
+        ({"CUDA_VISIBLE_DEVICES": "2"}, []),
+        ({"CUDA_VISIBLE_DEVICES": "0,1", "SLURM_GPUS_PER_TASK": "2"}, []),
+        ({"CUDA_VISIBLE_DEVICES": "0,1", "SLURM_STEP_NUM_NODES": "4"}, []),
+    ],
+    ids=str,
+)
+def test_a_task_is_never_given_a_gpu_that_it_cannot_see(under_srun, variables, gpus, monkeypatch):
+    from pegasus.backend.jax import hosts
+
+    asked = {}
+    monkeypatch.setattr(hosts, "_initialize", lambda options, **given: asked.update(given))
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    hosts.join(DeviceOptions(), HostOptions())
+    assert asked["local_device_ids"] == gpus
 
 
 @needs_jax

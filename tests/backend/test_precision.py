@@ -1,20 +1,28 @@
 """The `precision` param: what it comes to on each device, and training and decoding in it."""
 
+import dataclasses
 import json
 import logging
+import re
 
 import numpy as np
 import pytest
 
 import pegasus
 from pegasus import environment
+from pegasus.backend import ops
 from pegasus.backend.engines import check_tpu_params
+from pegasus.backend.options import DeviceOptions
 from pegasus.backend.tensorflow.device import TensorFlowDevice
+from pegasus.data.packing import FixedLayout
 from pegasus.errors import UserError
 from pegasus.evaluation import sets
 from pegasus.evaluation.evaluator import Evaluator
+from pegasus.inference.search import Search
+from pegasus.models.architectures import build_model
 from pegasus.params import extensions, registry, saved
 from pegasus.params.config import Config
+from pegasus.training.step import Replica, Step
 from tests import support
 from tests.support import TINY, reference_params
 
@@ -24,9 +32,9 @@ def has_bfloat16(monkeypatch):
     monkeypatch.setattr(TensorFlowDevice, "has_bfloat16", True)
 
 
-def types(params, has_bfloat16=True):
-    decoding = params.for_evaluation().on_device(has_bfloat16).decoding_type
-    return params.on_device(has_bfloat16).compute_type, decoding
+def types(params, has_bfloat16=True, kind="CPU"):
+    decoding = params.for_evaluation().on_device(kind, has_bfloat16).decoding_precision
+    return params.on_device(kind, has_bfloat16).training_precision, decoding
 
 
 @pytest.mark.parametrize(
@@ -47,6 +55,62 @@ def types(params, has_bfloat16=True):
 def test_what_the_params_come_to(preset, changes, training, decoding):
     params = registry.get_params(preset)(changes)
     assert types(params) == types(saved.restored(saved.recorded(params))) == (training, decoding)
+
+
+@pytest.mark.parametrize(
+    ("changes", "on_a_gpu", "on_a_tpu"),
+    [
+        ("", ("tensorfloat32",) * 2, ("bfloat16",) * 2),
+        ("use_bfloat16=true", ("bfloat16", "tensorfloat32"), ("bfloat16",) * 2),
+        ("precision=float32", ("float32",) * 2, ("float32",) * 2),
+        ("precision=tensorfloat32", ("tensorfloat32",) * 2, ("float32",) * 2),
+    ],
+)
+def test_the_originals_presets_have_what_it_had_under_its_true_name(changes, on_a_gpu, on_a_tpu):
+    params = registry.get_params("xsum_transformer")(changes)
+    assert (types(params, kind="GPU"), types(params, kind="TPU")) == (on_a_gpu, on_a_tpu)
+    assert types(params, has_bfloat16=False, kind="GPU")[1] == types(params)[1] == "float32"
+
+
+@support.needs_jax
+@pytest.mark.parametrize(("precision", "asked"), [("float32", True), ("tensorfloat32", False)])
+def test_float32_asks_jax_for_every_bit_of_every_product(precision, asked):
+    from pegasus.backend.jax import loop
+
+    params, device = reference_params(**TINY, precision=precision), support.cpu(engine="jax")
+    model = build_model(params, 454)
+    replica = Replica(Step(model, params, 2), FixedLayout(2, 48, 16), 1)
+    weights = {name: np.zeros(s.shape, np.float32) for name, s in model.weight_specs().items()}
+    search = device.jitted(Search.from_params(model, params).whole, precision)
+    for lowered in (
+        loop.traced_step(replica, device.partitioner, {}).lower(),
+        search.lower(weights, *(np.zeros(shape, np.int32) for shape in ([2, 8], [2], [2]))),
+    ):
+        products = re.findall(r"stablehlo.dot_general.*", lowered.as_text())
+        assert {"HIGHEST, HIGHEST" in product for product in products} == {asked}
+
+
+@support.needs_xla
+def test_float32_asks_tensorflow_for_them_too():
+    from pegasus.backend import tf
+
+    tf.config.experimental.enable_tensor_float_32_execution(True)
+    device, matrix = support.cpu(xla=True), ops.Spec((4, 4))
+
+    def is_asked(precision):
+        device.compile(lambda x: x, matrix, precision=precision)
+        product = tf.function(lambda x: ops.dense(x, x), jit_compile=True, autograph=False)
+        return "highest" in product.experimental_get_compiler_ir(tf.zeros([4, 4]))("hlo")
+
+    assert [is_asked("tensorfloat32"), is_asked("float32")] == [False, True]
+
+
+def test_a_remote_tpu_refuses_float32():
+    remote = DeviceOptions(master="grpc://127.0.0.1:1", use_tpu=True)
+    device = dataclasses.replace(support.cpu(), kind="TPU", options=remote)
+    assert device.resolved(reference_params()).precision == "bfloat16"
+    with pytest.raises(UserError, match="Set precision=bfloat16"):
+        device.resolved(reference_params(precision="float32"))
 
 
 def test_auto_is_float32_without_the_instructions():

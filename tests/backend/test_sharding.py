@@ -16,7 +16,7 @@ from pegasus.backend.loop import ReplicaBatches
 from pegasus.backend.options import DeviceOptions
 from pegasus.data import packing
 from pegasus.errors import UserError
-from pegasus.models.architectures import build_model, for_device
+from pegasus.models.architectures import build_model
 from pegasus.training.step import Replica, Step, TrainState
 from tests import support
 from tests.distributed import assert_same_run, flags, losses
@@ -65,6 +65,26 @@ def test_the_checksum_is_the_same_on_a_device_and_sees_any_changed_bit():
         changed = value.copy()
         changed.view(np.uint32).flat[at] ^= np.uint32(1 << bit)
         assert sharding.weighted_sum(changed) != whole
+
+
+@dataclasses.dataclass(frozen=True)
+class Chip:
+    id: int
+    coords: tuple[int, int, int]
+    process_index: int
+    platform, device_kind, core_on_chip = "tpu", "TPU v4", 0
+
+
+@pytest.mark.parametrize("model_shards", [1, 2, 4])
+def test_a_tpus_mesh_follows_its_links_and_keeps_a_replica_on_one_host(model_shards):
+    places = [(x, y, z) for z in range(4) for y in range(2) for x in range(2)]
+    chips = [Chip(number, place, place[2]) for number, place in enumerate(places)]
+    grid = sharding._along_the_links(np.array(chips).reshape(-1, model_shards))
+    assert sorted(chip.id for chip in grid.flat) == list(range(16))
+    assert all(len({chip.process_index for chip in row}) == 1 for row in grid)
+    tray = [dataclasses.replace(chip, device_kind="TPU v5 lite") for chip in chips[:4]]
+    ring = [chip.coords for chip in sharding._along_the_links(np.array(tray)[:, None]).flat]
+    assert np.abs(ring - np.roll(ring, 1, 0)).sum(1).tolist() == [1] * 4
 
 
 def test_examples_of_different_replicas_get_different_dropout_masks():
@@ -159,10 +179,12 @@ def most_gathered_at_once(program):
 
 
 def inspect_on_four_devices():
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn  # noqa: TID251
 
     from pegasus.backend.jax import attention, loop
     from pegasus.models import loss
     from pegasus.training.batches import make_batches
+    from tests.backend.cudnn import stand_in_for_cudnn
 
     device = support.cpu(cpu_replicas=4, sharding="fsdp")
     values = {"hidden_size": 256, "filter_size": 1024, "attention_dropout": 0.0} | support.TINY
@@ -185,22 +207,27 @@ def inspect_on_four_devices():
     found["share"] = sum(x.addressable_data(0).nbytes for x in arrays) / sum(
         x.nbytes for x in arrays
     )
-    found["gathered"] = most_gathered_at_once(taken._take.as_text())
+    found["gathered"] = most_gathered_at_once(taken._program(taken._step).as_text())
     found["expected"] = figures(step, support.cpu(engine="jax"))[0]
 
     device = support.cpu(cpu_replicas=4, sharding="fsdp", model_shards=2)
-    params.attention = "fused"
+    cudnn.dot_product_attention = stand_in_for_cudnn
+    layout = dataclasses.replace(layout, examples_a_row=3)
 
-    def with_kernel(kernel):
-        own = dataclasses.replace(device, attention_kernel=kernel)
-        return dataclasses.replace(step, model=for_device(step.model, params, own, training=True))
+    def with_kernel(step, kernel):
+        return dataclasses.replace(
+            step, model=dataclasses.replace(step.model, attention_kernel=kernel)
+        )
 
-    found["fused"] = figures(with_kernel(attention.Pallas(interpret=True)), device)[0]
-    for platform, kernel in {"cuda": attention.Pallas(), "tpu": attention.Splash()}.items():
-        replica = Replica(with_kernel(kernel), layout, 2)
-        traced = loop.traced_step(replica, device.partitioner, step.model_axes())
-        text = traced.lower(lowering_platforms=(platform,)).as_text()
-        found[platform] = bool(re.search("gpu.triton|tpu_custom_call", text))
+    found["fused"] = figures(with_kernel(step, attention.Splash(interpret=True)), device)[0]
+    replica = Replica(with_kernel(step, attention.Splash()), layout, 2)
+    traced = loop.traced_step(replica, device.partitioner, step.model_axes())
+    found["tpu"] = "tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()
+    # Each replica has a part of the gradient of T5's bias, and each model shard some of its heads.
+    params.model_name = "t5"
+    t5 = Step(build_model(params, 454), params, 7, groups_updates=True)
+    found["t5"] = figures(with_kernel(t5, attention.Cudnn()), device)[0]
+    found["t5_expected"] = figures(t5, support.cpu(engine="jax"))[0]
     print(json.dumps(found))
 
 
@@ -214,4 +241,5 @@ def test_a_device_holds_its_share_and_never_gathers_all_the_weights():
     assert 0 < found["gathered"] < 0.3 * found["weights"]
     assert found["figures"] == pytest.approx(found["expected"], rel=1e-5)
     assert found["fused"] == pytest.approx(found["expected"], rel=1e-5)
-    assert found["cuda"] and found["tpu"]
+    assert found["t5"] == pytest.approx(found["t5_expected"], rel=2e-3)  # The kernel has 16 bits.
+    assert found["tpu"]

@@ -171,8 +171,9 @@ def test_a_tpu_vm_gets_its_build_and_its_runtime(vm, pci_id, plugin):
     assert ("NEXT_PLUGGABLE_DEVICE_USE_C_API" in tpu.os.environ) == bool(plugin)
 
 
-def test_tpu7x_gets_the_tpu_build_of_jax(vm, monkeypatch):
-    vm("0x0076")
+@pytest.mark.parametrize("pci_id", ["0x0076", "0x007c", "0x0083"])
+def test_the_newest_chips_get_the_tpu_build_of_jax(vm, pci_id, monkeypatch):
+    vm(pci_id)
     assert tpu_chips.requirements_file() == "requirements-jax-tpu.txt"
     for asked, name in {"0": "", "1": "-tpu", "jax": "-jax-tpu"}.items():
         monkeypatch.setenv("PEGASUS_TPU", asked)
@@ -186,6 +187,7 @@ def test_tpu7x_gets_the_tpu_build_of_jax(vm, monkeypatch):
         (["0x005e", "tensorflow"], "TPU build, which is missing.*--no-deps"),
         (["0x005e", "tensorflow", "tensorflow-tpu"], "both installed"),
         (["0x0076", "tensorflow-tpu"], "does not support TPU7x"),
+        (["0x007c", "tensorflow-tpu"], "does not support TPU8t"),
     ],
 )
 def test_a_tpu_vm_that_cannot_serve(vm, machine, message):

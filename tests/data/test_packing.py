@@ -50,6 +50,23 @@ def test_a_fixed_shape_is_no_larger_than_the_one_that_preflight_compiles(pairs, 
     assert layout.rows * layout.target_width <= rows * 100
 
 
+@given(lengths, st.integers(1, 5), st.integers(1, 4))
+def test_no_row_holds_more_examples_than_a_kernel_is_told_of(pairs, most, replicas):
+    layout = FixedLayout(2, 900, 300, examples_a_row=most)
+    batches = [batch for share in layout.deal(examples_of(pairs), replicas) for batch in share]
+    assert sum(len(list(unpack(batch))) for batch in batches) == len(pairs)
+    assert all(len(set(row) - {0}) <= most for batch in batches for row in batch.inputs[1])
+
+
+def test_the_layout_knows_how_full_its_rows_are_and_how_often_a_step_overflows():
+    steps = mail_like_steps(64)
+    roomy, tight = (FixedLayout.for_steps(steps[:32], (512, 32), n, fused=True) for n in (64, 4))
+    assert 5 <= roomy.examples_a_row <= 16
+    assert roomy.overflow_share < 0.2 and tight.overflow_share == 1
+    overflows = np.mean([len(roomy.pack(step)) > 1 for step in steps[32:]])
+    assert overflows == pytest.approx(roomy.overflow_share, abs=0.1)
+
+
 def mail_like_steps(batch_size):
     rng = np.random.default_rng(0)
     inputs = np.clip(rng.lognormal(4.7, 0.85, (100, batch_size)), 5, 512).astype(int)

@@ -58,7 +58,9 @@ def test_the_estimate_is_near_the_compilers_figure(setting, compiled):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--gpus=8"], "pass --gpus and --gpu_memory_gib"),
+        (["--gpus=8"], "pass --gpu_type or --gpu_memory_gib"),
+        (["--gpu_type=h100", "--tpu_type=v4-8"], "in place of --tpu_type"),
+        (["--gpu_memory_gib=80", "--hlo=step.hlo"], "--hlo is for the program that --gpu_type"),
         (["--tpu_type=v4-8", "--sharding=fsdp", "--engine=tensorflow"], "Pass --engine=jax"),
         (["--gpus=6", "--gpu_memory_gib=80", "--model_shards=4"], "must divide the 6 devices"),
     ],

@@ -9,17 +9,19 @@ __all__ = ["jax", "jnp", "keep_programs", "use_platform"]
 
 environment.set_defaults()
 
-import jax  # noqa: E402, TID251
-import jax.numpy as jnp  # noqa: E402, TID251
+with environment.importing("JAX"):
+    import jax  # noqa: TID251
+    import jax.numpy as jnp  # noqa: TID251
 
 _MOST_CACHE_BYTES = 4 * 2**30
-# What the environment or the calling program had chosen, which is left as it is.
+# What the environment or the calling program had chosen, which is left as it is. A TPU in it is no
+# choice: importing JAX puts it there on every TPU VM, and only --use_tpu lets libtpu load.
 _CALLERS_PLATFORMS = jax.config.jax_platforms
 
 
 def use_platform(platform: str, cpu_devices: int = 1) -> None:
     """Keeps JAX off every other accelerator. It has no effect once JAX has started."""
-    if not _CALLERS_PLATFORMS:
+    if not _CALLERS_PLATFORMS or "tpu" in _CALLERS_PLATFORMS:
         jax.config.update("jax_platforms", "cpu" if platform == "cpu" else f"{platform},cpu")
     if cpu_devices > 1:
         with contextlib.suppress(RuntimeError):

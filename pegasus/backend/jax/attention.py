@@ -6,7 +6,7 @@ Shapes in names: R rows, W width, H heads, d features of a head, M examples in a
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from pegasus.backend.attention import AttentionCall, AttentionKernel, AttentionNeeds
 from pegasus.backend.device import AMPERE, HOPPER
@@ -87,12 +87,13 @@ class Cudnn:
         inputs = [_padded(x, 2, 2).swapaxes(1, 2) for x in (queries, keys, values)]
         if call.bias_HxQxK is not None:
             inputs.append(_padded(_padded(call.bias_HxQxK, 1, 2), 2, 2)[None].astype(keys.dtype))
-        segments, of_keys = (x if x is None else _padded(x, 1, 2) for x in call[:2])
-        attend = functools.partial(
-            self._by_offsets if self.by_offsets else self._by_mask,
-            call._replace(segments=segments, key_segments=of_keys),
-        )
-        mixed = _in_float16(attend, *inputs) if queries.dtype == "float32" else attend(*inputs)
+        segments = [x if x is None else _padded(x, 1, 2) for x in call[:2]]
+
+        def attend(segments: list[jax.Array], *inputs: jax.Array) -> jax.Array:
+            own = call._replace(segments=segments[0], key_segments=segments[1])
+            return (self._by_offsets if self.by_offsets else self._by_mask)(own, *inputs)
+
+        mixed = (_in_float16(attend) if queries.dtype == "float32" else attend)(segments, *inputs)
         return mixed.swapaxes(1, 2)[:, :, : queries.shape[2]]
 
     def _by_mask(self, call: AttentionCall, *inputs: jax.Array) -> jax.Array:
@@ -127,7 +128,11 @@ def _cudnn(call: AttentionCall, kind: str, *inputs: jax.Array, **masking: jax.Ar
 
     dropout = {"dropout_rate": call.dropout_rate, "seed": call.dropout_seed}
     return cudnn.dot_product_attention(
-        *inputs, **masking, scale=call.scale, mask_type=cudnn.MaskType[kind], **dropout if call.dropout_rate else {}
+        *inputs,
+        **masking,
+        scale=call.scale,
+        mask_type=cudnn.MaskType[kind],
+        **dropout if call.dropout_rate else {},
     )
 
 
@@ -156,29 +161,28 @@ def _gradient_without_padding(segments: jax.Array, dy: jax.Array) -> tuple[jax.A
 
 
 _without_gradient_on_padding = jax.custom_vjp(lambda x, segments: x)
-_without_gradient_on_padding.defvjp(
-    lambda x, segments: (x, segments), _gradient_without_padding
-)
+_without_gradient_on_padding.defvjp(lambda x, segments: (x, segments), _gradient_without_padding)
 
 
-def _in_float16(attend: Callable[..., jax.Array], *inputs: jax.Array) -> jax.Array:
+def _in_float16(attend: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     """Serves TensorFloat-32, which rounds to the same 10 bits as float16 but has a wider range.
 
     So the gradient is scaled into float16's range, and back.
     """
 
     @jax.custom_gradient
-    def narrow(*inputs: jax.Array) -> tuple[jax.Array, Callable[..., object]]:
-        mixed, of_inputs = jax.vjp(attend, *(x.astype(jnp.float16) for x in inputs))
+    def narrow(segments: Any, *inputs: jax.Array) -> tuple[jax.Array, Callable[..., object]]:
+        rounded = (x.astype(jnp.float16) for x in inputs)
+        mixed, of_inputs = jax.vjp(functools.partial(attend, segments), *rounded)
 
-        def gradient(dy: jax.Array) -> tuple[jax.Array, ...]:
+        def gradient(dy: jax.Array) -> tuple[jax.Array | None, ...]:
             unit = jnp.maximum(jnp.abs(dy).max() / _LARGEST_IN_FLOAT16, 1e-30)
             each = of_inputs((dy / unit).astype(jnp.float16))
-            return tuple(x.astype(jnp.float32) * unit for x in each)
+            return None, *(x.astype(jnp.float32) * unit for x in each)
 
         return mixed.astype(jnp.float32), gradient
 
-    return narrow(*inputs)
+    return cast(Callable[..., jax.Array], narrow)
 
 
 @dataclasses.dataclass(frozen=True)

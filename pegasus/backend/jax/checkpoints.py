@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from pegasus import files
+from pegasus import environment, files
 from pegasus.backend.device import remove_checkpoint_file
 from pegasus.backend.jax import jax, use_platform
 from pegasus.backend.jax.sharding import HostShards, weighted_sum
@@ -22,7 +22,8 @@ from pegasus.backend.jax.sharding import HostShards, weighted_sum
 # Orbax starts JAX, which must not take an accelerator from another engine.
 use_platform("cpu")
 
-import orbax.checkpoint as ocp  # noqa: E402
+with environment.importing("Orbax"):
+    import orbax.checkpoint as ocp
 
 # Orbax's store keeps no checksums of the arrays, so its custom metadata holds ours.
 _CONTENTS = "tensors"
@@ -46,6 +47,11 @@ def _unless_a_late_write(report: Callable[[Any], object], unraisable: Any) -> No
 
 
 sys.unraisablehook = functools.partial(_unless_a_late_write, sys.unraisablehook)
+
+
+def is_the_engines_fault(error: Exception) -> bool:
+    """JAX raises RuntimeError if it cannot start or run, and Orbax other types for a bad file."""
+    return isinstance(error, RuntimeError) and not isinstance(error, RecursionError)
 
 
 class Reader:
@@ -132,8 +138,15 @@ def _checkpointer(by_all_hosts: bool = False) -> Any:
     # devices, which are busy with the next steps.
     hosts = set(range(jax.process_count())) if by_all_hosts else {jax.process_index()}
     options = ocp.options.MultiprocessingOptions(min(hosts), hosts)
-    # Weights hardly compress, and trying slows every save.
-    handler = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=options)
+    # Orbax turns replica-parallel saving off for GPUs, but knows them only by JAX_PLATFORMS.
+    of_shards = ocp.type_handlers.ArrayHandler(use_replica_parallel=False)
+    handler = ocp.PyTreeCheckpointHandler(
+        use_compression=False,  # Weights hardly compress, and trying slows every save.
+        multiprocessing_options=options,
+        type_handler_registry=ocp.type_handlers.create_type_handler_registry(
+            (np.ndarray, ocp.type_handlers.NumpyHandler()), (jax.Array, of_shards)
+        ),
+    )
     return ocp.Checkpointer(handler, multiprocessing_options=options)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import logging
 import pathlib
 import tempfile
 import threading
@@ -19,7 +20,7 @@ from pegasus.backend.jax import attention, hosts, jax, keep_programs, use_platfo
 from pegasus.backend.jax.loop import JaxVariables, compiled
 from pegasus.backend.jax.sharding import HostShards, Partitioner, place
 from pegasus.backend.options import DeviceOptions, HostOptions
-from pegasus.errors import UserError
+from pegasus.errors import UserError, in_brief
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -198,21 +199,44 @@ def _local_devices(options: DeviceOptions) -> tuple[str, list[Any]]:
     if gpus := find_gpus() if options.takes_gpus else []:
         return "GPU", options.gpus_to_use(gpus, jax.process_count())
     if options.device == "gpu":
-        raise UserError(
-            "--device=gpu, but JAX finds no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES, and "
-            "install its CUDA build with `pip install '.[jax-cuda]'`."
-        )
+        raise UserError(f"--device=gpu, but JAX finds no GPU. {gpu_advice()}")
     return "CPU", _cpus(options.cpu_replicas)
 
 
-@functools.cache
 def find_gpus() -> list[Any]:
+    return _start_cuda()[0]
+
+
+def gpu_advice() -> str:
+    """Says why `find_gpus` has found none, and what to do."""
+    if not environment.is_installed("jax_plugins"):
+        return environment.CUDA_ADVICE
+    return (
+        f"JAX's CUDA build is installed, but did not start ({_start_cuda()[1]}). Check nvidia-smi "
+        "and CUDA_VISIBLE_DEVICES. With a driver before 580, run `pip uninstall jax-cuda13-plugin "
+        "jax-cuda13-pjrt` and `pip install '.[jax-cuda12]'`."
+    )
+
+
+@functools.cache
+def _start_cuda() -> tuple[list[Any], str]:
+    """Returns the GPUs, or why there are none. JAX only logs the error of a plugin that fails."""
+    errors: list[BaseException] = []
+
+    def kept(record: logging.LogRecord) -> bool:
+        if error := record.exc_info and record.exc_info[1]:
+            errors.append(error)
+        return not error
+
     use_platform("cuda")
+    (logger := logging.getLogger("jax._src.xla_bridge")).addFilter(kept)
     try:
-        return list(jax.local_devices(backend="cuda"))
-    except RuntimeError:
+        return list(jax.local_devices(backend="cuda")), ""
+    except RuntimeError as error:
         use_platform("cpu")
-        return []
+        return [], in_brief([*errors, error][0])
+    finally:
+        logger.removeFilter(kept)
 
 
 def _cpus(count: int) -> list[Any]:
@@ -232,7 +256,7 @@ def _tpus() -> list[Any]:
         devices = list(jax.local_devices(backend="tpu"))
     except RuntimeError as error:
         raise UserError(
-            f"JAX cannot start the TPU ({' '.join(str(error).split())[:300]}). Check that no other "
+            f"JAX cannot start the TPU ({in_brief(error)}). Check that no other "
             "process holds it, and install JAX's TPU build with `pip install '.[jax-tpu]'`."
         ) from None
     if jax.process_count("tpu") > 1 and not jax.distributed.is_initialized():

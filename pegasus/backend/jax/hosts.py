@@ -38,11 +38,17 @@ def join(options: DeviceOptions, named: HostOptions) -> None:
             _log.info("No other host was joined: %s", error)
     elif len(listed) > 1:
         _initialize(options, listed.addresses[0], len(listed), listed.index)
-    elif named.joins_slurm and slurm_tasks() > 1:
-        # JAX would give a task one GPU, even if it has a node to itself.
-        has_its_node = os.environ.get("SLURM_STEP_NUM_NODES") == str(slurm_tasks())
-        own_gpus: list[int] | None = [] if has_its_node else None
+    elif named.joins_slurm:
+        own_gpus: list[int] | None = [] if _sees_only_its_own_gpus() else None
         _initialize(options, local_device_ids=own_gpus, cluster_detection_method="slurm")
+
+
+def _sees_only_its_own_gpus() -> bool:
+    """Otherwise JAX gives a task the one GPU that has the task's number on its node."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    has_its_node = os.environ.get("SLURM_STEP_NUM_NODES") == str(slurm_tasks())
+    is_bound = "SLURM_GPUS_PER_TASK" in os.environ or (visible is not None and "," not in visible)
+    return has_its_node or is_bound
 
 
 def _initialize(options: DeviceOptions, *place: Any, **detection: Any) -> None:

@@ -26,11 +26,13 @@ _STEPS_AHEAD = 2
 # With these passes a CPU ignores barriers, and so gathers every weight first. It also holds every
 # gradient whole, to sum them in one go.
 _SHARDED_ON_A_CPU = {"xla_disable_hlo_passes": "cse_barrier_expander,cpu-all-reduce-combiner"}
+_CUDNN, _DROPS_IN_CUDNN = "__cudnn$fmha", "SoftmaxDropout"  # In the names of its calls.
+# XLA would join the products for keys and values, and then copy their results apart for cuDNN.
+_SEPARATE_PRODUCTS = {"xla_gpu_dot_merger_threshold_mb": 0}
 # Starts each all-reduce as soon as its gradients are there.
 _OVERLAPPED = {"xla_gpu_enable_latency_hiding_scheduler": True}
 # XLA counts the calls of cuDNN's attention on the host, and the count decides the dropout mask. A
 # CUDA graph would replay one count, so cuDNN is left out of the usual list of what goes into one.
-_DROPS_IN_CUDNN = "SoftmaxDropout"
 _CUDNN_OUTSIDE_GRAPHS = {"xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL"}
 
 
@@ -86,11 +88,10 @@ def compiled(lowered: Any, partitioner: Partitioner, **options: Any) -> Any:
     if platform == "cpu" and partitioner.is_sharded:
         options |= _SHARDED_ON_A_CPU
     if platform == "gpu":
-        options |= {"xla_gpu_dot_merger_threshold_mb": 0}
-    if platform == "gpu" and partitioner.mesh.size > 1:
-        options |= _OVERLAPPED
-    if platform == "gpu" and _DROPS_IN_CUDNN in lowered.as_text():
-        options |= _CUDNN_OUTSIDE_GRAPHS
+        text = lowered.as_text()
+        options |= _OVERLAPPED if partitioner.mesh.size > 1 else {}
+        options |= _SEPARATE_PRODUCTS if _CUDNN in text else {}
+        options |= _CUDNN_OUTSIDE_GRAPHS if _DROPS_IN_CUDNN in text else {}
     return lowered.compile(options or None)
 
 

@@ -26,6 +26,8 @@ class Partitioner:
     def of(cls, devices: Sequence[Any], model_shards: int = 1, fsdp: bool = False) -> Self:
         """A replica's devices are neighbours, since they communicate most."""
         grid = np.array(devices).reshape(-1, model_shards)
+        if devices[0].platform == "tpu":
+            grid = _along_the_links(grid)
         return cls(jax.sharding.Mesh(grid, (REPLICA, MODEL)), fsdp)
 
     @property
@@ -59,13 +61,28 @@ class Partitioner:
         return self.sharding(*(names or None for names in splits))
 
 
+def _along_the_links(grid: np.ndarray) -> np.ndarray:
+    """Orders TPU chips so that neighbours in the mesh are wired to each other, if it can."""
+    from jax.experimental import mesh_utils  # noqa: TID251
+
+    try:
+        wired = mesh_utils.create_device_mesh(
+            grid.shape, list(grid.flat), allow_split_physical_axes=True
+        )
+    except (AssertionError, NotImplementedError, ValueError):  # It knows only whole slices.
+        return grid
+    # One host packs a replica's examples, so all its devices must be that host's.
+    spans_hosts = any(len({device.process_index for device in row}) > 1 for row in wired)
+    return grid if spans_hosts else np.asarray(wired)
+
+
 def place(value: np.ndarray, sharding: Any) -> jax.Array:
     """Copies this host's shards of a value to its devices. No other host takes part."""
     shards = [
         # A CPU would otherwise use the array's own memory, which cannot be donated.
         jax.device_put(
             value[index],
-            jax.sharding.SingleDeviceSharding(device, memory_kind=sharding.memory_kind),
+            jax.sharding.make_single_device_sharding(device, memory_kind=sharding.memory_kind),
             may_alias=False,
         )
         for device, index in sharding.addressable_devices_indices_map(value.shape).items()

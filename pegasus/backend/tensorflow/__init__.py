@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import IO
 
 from pegasus import environment, terminal
+from pegasus.errors import UserError
 
 __all__ = ["cpu_kernels", "quietly", "start_xla", "tf", "without_grappler"]
 
@@ -28,6 +29,9 @@ def quietly() -> Iterator[None]:
         try:
             yield
             release()
+        except UserError:  # It says all that is needed.
+            release()
+            raise
         finally:
             sys.stderr.flush()
             os.dup2(stderr, 2)
@@ -65,7 +69,12 @@ def _hidden(*modules: str) -> Iterator[None]:
 
 environment.set_defaults()
 # TensorFlow does without JAX and Keras, which would add seconds. `tf.keras` loads when it is used.
-with terminal.busy("starting TensorFlow"), quietly(), _hidden("jax", "keras.src.optimizers"):
+with (
+    terminal.busy("starting TensorFlow"),
+    quietly(),
+    environment.importing("TensorFlow"),
+    _hidden("jax", "keras.src.optimizers"),
+):
     import tensorflow as tf  # noqa: TID251
 
     tf.config.list_physical_devices()  # The first look for GPUs is noisy too.

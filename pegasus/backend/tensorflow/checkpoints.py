@@ -7,6 +7,20 @@ import numpy as np
 from pegasus import files
 from pegasus.backend.tensorflow import tf
 
+_NOT_THE_FILES_FAULT = (
+    tf.errors.AbortedError,
+    tf.errors.CancelledError,
+    tf.errors.DeadlineExceededError,
+    tf.errors.PermissionDeniedError,
+    tf.errors.ResourceExhaustedError,
+    tf.errors.UnauthenticatedError,
+    tf.errors.UnavailableError,
+)
+
+
+def is_the_engines_fault(error: Exception) -> bool:
+    return isinstance(error, _NOT_THE_FILES_FAULT)
+
 
 class Reader:
     def __init__(self, prefix: files.Path) -> None:

@@ -16,6 +16,7 @@ import numpy as np
 from pegasus import files, terminal
 from pegasus.backend import tpu
 from pegasus.backend.device import AMPERE, CPU_TASKS_AT_ONCE, Device
+from pegasus.backend.engines import gpu_advice
 from pegasus.backend.hosts import Hosts
 from pegasus.backend.options import DeviceOptions
 from pegasus.backend.tensorflow import (
@@ -30,6 +31,7 @@ from pegasus.backend.tensorflow.loop import TensorFlowVariables, tensor_specs
 from pegasus.backend.tensorflow.ops import matmul_precision
 from pegasus.environment import onednn_has_bfloat16, usable_cores
 from pegasus.errors import LostContact, UserError
+from pegasus.params.schema import Params
 
 _log = logging.getLogger(__name__)
 
@@ -62,6 +64,16 @@ class TensorFlowDevice(Device):
         if self.xla:
             return "XLA"
         return cpu_kernels() if self.kind == "CPU" else "its own kernels"
+
+    def resolved(self, params: Params) -> Params:
+        params = super().resolved(params)
+        # TensorFlow's switch for that is this process's, and a worker compiles by its own.
+        if self.options.is_remote and params.precision == "float32":
+            raise UserError(
+                "A TPU that --master names multiplies float32 in bfloat16. Set precision=bfloat16, "
+                "or run on the TPU's own VM."
+            )
+        return params
 
     @contextlib.contextmanager
     def failures_explained(self, memory_fix: str) -> Iterator[None]:
@@ -134,11 +146,7 @@ def open_device(options: DeviceOptions, hosts: Hosts) -> TensorFlowDevice:
 def _configure_local(options: DeviceOptions, hosts: int) -> tuple[str, int]:
     gpus = tf.config.list_physical_devices("GPU")
     if options.device == "gpu" and not gpus:
-        raise UserError(
-            "--device=gpu, but TensorFlow finds no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES, "
-            "and install the CUDA libraries: `pip install '.[jax-cuda]'` for JAX, or '.[gpu]' for "
-            "TensorFlow."
-        )
+        raise UserError(f"--device=gpu, but TensorFlow finds no GPU. {gpu_advice(options)}")
     used = options.gpus_to_use(gpus, hosts)
     # A caller that has used TensorFlow already has made these choices itself.
     with contextlib.suppress(RuntimeError):

@@ -231,8 +231,8 @@ def value_and_gradient(function: Callable[[Any], tf.Tensor], inputs: Any) -> tup
 def matmul_precision(precision: str) -> contextlib.AbstractContextManager[object]:
     """Surrounds the tracing of products. Only for "float32" do they keep all of float32's bits.
 
-    Otherwise a GPU rounds their factors to TensorFloat-32, and a TPU to bfloat16. TensorFlow has one
-    switch for the process, which it reads as late as the first call, so that is never turned back.
+    Otherwise a GPU rounds their factors to TensorFloat-32, and a TPU to bfloat16. TensorFlow has
+    one switch for the process, and reads it as late as the first call. So it is never turned back.
     """
     if precision == "float32":
         tf.config.experimental.enable_tensor_float_32_execution(False)

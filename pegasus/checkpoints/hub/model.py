@@ -143,6 +143,7 @@ class HubModel:
             **ids,
             **decoding,
             "rouge_sentence_end": "punctuation",
+            "precision": "float32",  # As in transformers.
             "max_input_len": min(
                 (int(n) for n in limits if n and n < _NO_LIMIT), default=Params.max_input_len
             ),
