@@ -3,6 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := -m pip --quiet --disable-pip-version-check
+# UV=uv installs with uv, which is several times as fast but does not read pip's configuration.
+install = $(if $(UV),$(UV) pip install --quiet --compile-bytecode --python $(1)/bin/python,\
+  $(1)/bin/python $(PIP) install)
 REQUIREMENTS := $(shell PEGASUS_TPU=$(PEGASUS_TPU) $(PYTHON) pegasus/backend/tpu_chips.py)
 INSTALLED := $(VENV)/has-$(REQUIREMENTS)
 extra = $$($(PYTHON) -c 'import tomllib; \
@@ -14,8 +17,12 @@ TPU_TESTS := --numprocesses=2 --dist=loadfile \
   tests/test_reference.py tests/test_gcs.py tests/preflight tests/models tests/export \
   tests/backend/test_tpu.py tests/backend/test_distribution.py tests/inference/test_search.py \
   tests/training/test_estimator.py tests/checkpoints/test_hub.py
+# What depends on the version of JAX: its kernels, its results, and its sharding and checkpoints.
+NEWEST_TESTS := tests/preflight/test_gpu.py tests/backend/test_attention.py tests/test_reference.py \
+  tests/backend/test_sharding.py \
+  -k "test_gpu or splash or offsets_pair or (test_reference and jax) or test_fsdp_with"
 
-.PHONY: install demo test test-all test-slow test-peers test-tpu test-tpu-build lint bench
+.PHONY: install demo test test-all test-slow test-peers test-newest test-tpu test-tpu-build lint bench
 
 install: $(INSTALLED)
 
@@ -26,35 +33,35 @@ $(INSTALLED): $(REQUIREMENTS) requirements.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	@test -e $@ || { $(BIN)/python $(PIP) -qq uninstall --yes tensorflow tensorflow-tpu && \
 	  rm -f $(VENV)/has-*; }
-	$(BIN)/python $(PIP) install -r $(REQUIREMENTS)
-	$(BIN)/python $(PIP) install --no-deps -e .
+	$(call install,$(VENV)) -r $(REQUIREMENTS)
+	$(call install,$(VENV)) --no-deps -e .
 	@touch $@
 
 $(VENV)/installed-%: tools/requirements-%.txt $(INSTALLED)
-	$(BIN)/python $(PIP) install -r $<
+	$(call install,$(VENV)) -r $<
 	@touch $@
 
 # The `peers` extra alone, since consumers of an export must do without this package.
 .venv-peer/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-peer
-	.venv-peer/bin/python $(PIP) install $(call extra,peers)
+	$(call install,.venv-peer) $(call extra,peers)
 	@touch $@
 
 # Apart from those, since transformers holds `tokenizers` below the version that pip gives others.
 .venv-ctranslate2/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-ctranslate2
-	.venv-ctranslate2/bin/python $(PIP) install $(call extra,ctranslate2) 'tokenizers>=1,<2'
+	$(call install,.venv-ctranslate2) $(call extra,ctranslate2) 'tokenizers>=1,<2'
 	@touch $@
 
 # Apart from the pins, since MLflow needs a newer google-auth than the `tpu` extra allows.
 .venv-mlflow/installed: pyproject.toml | $(INSTALLED)
-	$(BIN)/python $(PIP) install --upgrade --no-warn-conflicts --target=.venv-mlflow \
+	$(call install,$(VENV)) --upgrade --target=.venv-mlflow \
 	  $(call extra,mlflow)
 	@touch $@
 
 # The oldest `tokenizers` that is supported, to put before the pinned one on the path.
 .venv-tokenizers/installed: pyproject.toml | $(INSTALLED)
-	$(BIN)/python $(PIP) install --upgrade --no-deps --target=.venv-tokenizers 'tokenizers==0.22.*'
+	$(call install,$(VENV)) --upgrade --no-deps --target=.venv-tokenizers 'tokenizers==0.22.*'
 	@touch $@
 
 demo: install
@@ -79,6 +86,17 @@ test-peers: $(VENV)/installed-test $(foreach peer,peer ctranslate2 mlflow tokeni
 	PYTHONPATH=.venv-tokenizers $(BIN)/pytest -m "not long" tests/text/test_tokenizers.py
 	$(PYTEST) -m peers
 
+# The wheel with no pins on the newest Python, as a user gets it: 6 GB with JAX's CUDA build. That
+# brings the newest JAX, and the compiler for GPUs, which needs none.
+test-newest:
+	$(or $(NEWEST_PYTHON),"$$(tools/conda-tool.sh python 3.13)/bin/python") -m venv --clear .venv-newest
+	$(call install,.venv-newest) '.[jax-cuda]' -r tools/requirements-test.txt
+	for engine in auto jax; do \
+	  .venv-newest/bin/pegasus train --params=demo --engine=$$engine --train_steps_overrides=20 \
+	    --model_dir=.venv-newest/$$engine --results=.venv-newest/$$engine.json || exit; \
+	done
+	.venv-newest/bin/pytest --numprocesses=2 --dist=worksteal $(NEWEST_TESTS)
+
 # The core tests on TensorFlow's TPU build, and the real TPU compiler. Neither needs a TPU.
 test-tpu:
 	$(MAKE) VENV=.venv-tpu PEGASUS_TPU=1 .venv-tpu/installed-test
@@ -92,8 +110,8 @@ test-tpu-build: .venv-tpu-build/installed
 .venv-tpu-build/installed: requirements-tpu.txt tools/requirements-test.txt
 	$(PYTHON) -m venv .venv-tpu-build
 	grep -v '^libtpu==' $< >.venv-tpu-build/pins.txt
-	.venv-tpu-build/bin/python $(PIP) install --no-deps -r .venv-tpu-build/pins.txt
-	.venv-tpu-build/bin/python $(PIP) install -r tools/requirements-test.txt
+	$(call install,.venv-tpu-build) --no-deps -r .venv-tpu-build/pins.txt
+	$(call install,.venv-tpu-build) -r tools/requirements-test.txt
 	@touch $@
 
 lint: $(VENV)/installed-lint

@@ -15,9 +15,10 @@ if usable_cores() <= 2:  # As those choose for themselves.
 os.environ["JAX_PLATFORMS"] = "cpu"
 # So that precision=auto is float32 on every machine.
 os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX512_CORE_VNNI"
-# The tests share compiled programs with each other, and not with the user.
+# The tests and their workers share compiled programs. With a limit, JAX locks the directory.
 _PROGRAMS = tempfile.TemporaryDirectory()
-os.environ["JAX_COMPILATION_CACHE_DIR"] = _PROGRAMS.name
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _PROGRAMS.name)
+os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"] = str(2**32)
 os.environ["PEGASUS_DATA_CACHE"] = "off"
 
 hypothesis.settings.register_profile(

@@ -1,7 +1,8 @@
 """Times training and beam search on one GPU, beside Seq2SeqTrainer and `generate`.
 
 Usage: python -m benchmarks.accelerator --output=DIRECTORY
-It needs no data and no network. It exits with 1 if a case fails, but not if a target is missed.
+It needs no data and no network. Run again, it skips the cases that DIRECTORY has figures of.
+It exits with 1 if a case fails, but not if a target is missed.
 """
 
 import argparse
@@ -10,10 +11,14 @@ import pathlib
 import signal
 import sys
 import tempfile
+import time
 
-from benchmarks.accelerator import cases, turns
+from benchmarks.accelerator import cases, process
 from benchmarks.accelerator.report import Report
 from pegasus.errors import UserError
+
+# Shares of the time limit: the most for one case, and the least with which one starts.
+_CASE_SHARE, _LEAST_SHARE = 0.52, 0.15
 
 
 def argument_parser() -> argparse.ArgumentParser:
@@ -24,9 +29,21 @@ def argument_parser() -> argparse.ArgumentParser:
     parser.add_argument("--sides", nargs="+", choices=cases.SIDES, default=cases.SIDES)
     parser.add_argument("--param_overrides", default="", help="for every row, as batch_size=32")
     parser.add_argument("--peer_python", default=sys.executable, help="one that has transformers")
-    parser.add_argument("--seconds", type=float, default=465, help="the limit of the whole run")
+    parser.add_argument("--seconds", type=float, default=570, help="the limit of the whole run")
     parser.add_argument("--output", help="a directory for results.jsonl and each case's log")
     return parser
+
+
+def run(wanted: list[cases.Case], seconds: float, logs: pathlib.Path, report: Report) -> None:
+    """Runs one case at a time, so that none tunes its kernels or is timed beside another."""
+    end = time.monotonic() + seconds
+    for case in wanted:
+        if report.has(case):
+            continue
+        if (left := end - time.monotonic()) < _LEAST_SHARE * seconds:
+            print("Time is up. With the same --output, the command goes on from here.", flush=True)
+            return
+        report.add(case, process.run(case, min(left, _CASE_SHARE * seconds), logs))
 
 
 def main() -> None:
@@ -34,7 +51,7 @@ def main() -> None:
     args = parser.parse_args()
     args.device = args.device or ("cpu" if args.tiny else "gpu")
     try:
-        check, timed = cases.attention_check(args), cases.in_order(args)
+        wanted = cases.in_order(args)
     except UserError as error:
         parser.error(str(error))
     # So that the cases are ended too.
@@ -45,7 +62,7 @@ def main() -> None:
         directory.mkdir(parents=True, exist_ok=True)
         report = Report(directory / "results.jsonl", judges=not args.tiny)
         stack.callback(report.summarize)
-        turns.run(check, timed, args.seconds, directory, report.add)
+        run(wanted, args.seconds, directory, report)
     sys.exit(0 if report.all_ran else 1)
 
 

@@ -5,9 +5,8 @@ import sys
 from typing import NamedTuple
 
 from benchmarks.accelerator.job import Job
-from pegasus.params import overrides
+from pegasus.params import overrides, registry
 from pegasus.params.fields import Value
-from pegasus.params.schema import Params
 
 OURS, PEER = SIDES = ("ours", "peer")
 
@@ -21,7 +20,6 @@ _PEGASUS_LARGE: Values = {
     "num_encoder_layers": 16,
     "num_decoder_layers": 16,
     "extra_biases": True,  # The port in transformers has them.
-    "attention_dropout": 0.0,  # Our fused kernels drop nothing.
     "label_smoothing": 0.1,
 }
 _T5_BASE: Values = {
@@ -46,7 +44,7 @@ _TINY: Values = {
     "max_target_len": 8,
     "batch_size": 4,
 }
-_COMMON: Values = {"precision": "bfloat16", "dropout": 0.1, "beam_size": 4}
+_COMMON: Values = {"beam_size": 4}
 _AESLC: Values = {"max_input_len": 512, "max_target_len": 32}
 _LONG: Values = {"max_input_len": 1024, "max_target_len": 128, "batch_size": 16}
 
@@ -62,33 +60,37 @@ class Row(NamedTuple):
     lengths: str  # "aeslc", or "full" for every example at its limits.
     batches: int
     values: Values
-    target: Target | None = None
+    targets: tuple[Target, ...] = ()
 
 
-def _training(model: Values, lengths: str, target: Target | None = None) -> Row:
+def _training(model: Values, lengths: str, *targets: Target) -> Row:
     if lengths == "full":
-        return Row("training", lengths, 20, model | _LONG, target)
+        return Row("training", lengths, 20, model | _LONG, targets)
     # Length grouping sorts 50 batches at a time, so fewer would not meet every length.
-    return Row("training", lengths, 50, model | _AESLC | {"batch_size": 64}, target)
+    return Row("training", lengths, 50, model | _AESLC | {"batch_size": 64}, targets)
 
 
-def _decoding(model: Values, lengths: str, target: Target | None = None) -> Row:
+def _decoding(model: Values, lengths: str, *targets: Target) -> Row:
     if lengths == "full":
-        return Row("decoding", lengths, 1, model | _LONG, target)
+        return Row("decoding", lengths, 1, model | _LONG, targets)
     # Each batch has another width, and so is another program to compile.
-    return Row("decoding", lengths, 4, model | _AESLC | {"batch_size": 32}, target)
+    return Row("decoding", lengths, 4, model | _AESLC | {"batch_size": 32}, targets)
 
 
 _TRAINING, _DECODING = Target("ratio", 1.5, 2.5), Target("ratio", 3, 6)
+# The most important first, since time may run out.
 ROWS = {
-    "train_pegasus_aeslc": _training(_PEGASUS_LARGE, "aeslc", _TRAINING),
-    "train_pegasus_1024": _training(_PEGASUS_LARGE, "full", Target("utilisation", 0.35, 0.5)),
-    "train_t5_aeslc": _training(_T5_BASE, "aeslc", _TRAINING),
-    "decode_pegasus_aeslc": _decoding(_PEGASUS_LARGE, "aeslc", _DECODING),
-    "decode_pegasus_aeslc_float32": _decoding(
-        _PEGASUS_LARGE | {"precision": "float32"}, "aeslc", _DECODING
+    "train_pegasus_1024": _training(
+        _PEGASUS_LARGE, "full", _TRAINING, Target("utilisation", 0.4, 0.5)
     ),
+    "decode_pegasus_aeslc": _decoding(_PEGASUS_LARGE, "aeslc", _DECODING),
+    "train_t5_aeslc": _training(_T5_BASE, "aeslc", _TRAINING),
+    "train_pegasus_aeslc": _training(_PEGASUS_LARGE, "aeslc", _TRAINING),
     "decode_t5_aeslc": _decoding(_T5_BASE, "aeslc", _DECODING),
+    # What the original's presets come to on a GPU.
+    "decode_pegasus_aeslc_tf32": _decoding(
+        _PEGASUS_LARGE | {"precision": "tensorfloat32"}, "aeslc", _DECODING
+    ),
     "train_t5_1024": _training(_T5_BASE, "full"),
     "decode_pegasus_1024": _decoding(_PEGASUS_LARGE, "full"),
     "decode_t5_1024": _decoding(_T5_BASE, "full"),
@@ -106,27 +108,8 @@ class Case(NamedTuple):
     def name(self) -> str:
         return f"{self.row}.{self.side}"
 
-    @property
-    def has_target(self) -> bool:
-        return self.row in ROWS and bool(ROWS[self.row].target)
-
-    @property
-    def may_fuse(self) -> bool:
-        values = self.job.values
-        can = self.side == OURS and values["model_name"] != "t5" and values["attention"] != "plain"
-        return bool(can and (self.job.task == "training" or values["attention"] == "fused"))
-
-    def with_plain_attention(self) -> "Case":
-        return self._replace(job=self.job._replace(values=self.job.values | {"attention": "plain"}))
-
-
-def attention_check(args: argparse.Namespace) -> Case:
-    job = _job(ROWS["train_pegasus_1024"]._replace(task="attention", lengths="aeslc"), args)
-    return Case("attention", OURS, sys.executable, "benchmarks.accelerator.attention", job)
-
 
 def in_order(args: argparse.Namespace) -> list[Case]:
-    """Rows with targets come first, and among them ours, which hold GPU memory while they wait."""
     cases = []
     for name, row in ROWS.items():
         ways = {
@@ -135,17 +118,18 @@ def in_order(args: argparse.Namespace) -> list[Case]:
         }
         if name in args.rows:
             cases += [Case(name, s, *ways[s], _job(row, args)) for s in SIDES if s in args.sides]
-    return sorted(cases, key=lambda case: (not case.has_target, case.side == PEER))
+    return cases
 
 
 def _job(row: Row, args: argparse.Namespace) -> Job:
     values = _COMMON | row.values | (_TINY if args.tiny else {})
-    params = Params()
-    for changes in (overrides.join(values), args.param_overrides):
-        overrides.apply(params, changes)
+    # All that a row does not set is as a user of the preset has it.
+    params = overrides.apply(
+        registry.get_params("large")(overrides.join(values)), args.param_overrides
+    )
     # Random weights would end anywhere, so every output is forced to the full length.
     params.min_decode_len = params.max_decode_len
-    params.precision = params.on_device(has_bfloat16=True).compute_type  # The peer reads this.
+    params.precision = params.on_device("GPU", True).training_precision  # The peer reads this.
     params.validate()
     batches = min(row.batches, 2) if args.tiny else row.batches
     return Job(row.task, row.lengths, batches, args.device, args.tiny, params.values())

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 UNTIMED_STEPS = 3
-READY, FIGURES = "ready", "figures.json"
 
 Figures = dict[str, Any]
 
@@ -22,15 +21,8 @@ class Job(NamedTuple):
     values: dict[str, Any]  # Of every param.
 
 
-def serve(measure: Callable[[Job, Callable[[], None]], Figures]) -> None:
-    """`measure` gets the job, and a function that returns once it has the device to itself."""
-    job, mailbox = Job(*json.loads(sys.argv[1])), pathlib.Path(sys.argv[2])
-
-    def wait_for_turn() -> None:
-        (mailbox / READY).touch()
-        if not sys.stdin.readline():
-            sys.exit("The benchmark has ended.")
-
-    (mailbox / FIGURES).write_text(json.dumps(measure(job, wait_for_turn)))
+def serve(measure: Callable[[Job], Figures]) -> None:
+    figures = measure(Job(*json.loads(sys.argv[1])))
+    pathlib.Path(sys.argv[2]).write_text(json.dumps(figures))
     sys.stdout.flush()
     os._exit(0)  # The next case is waiting, and a library may take seconds to shut down.

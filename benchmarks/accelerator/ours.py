@@ -1,21 +1,20 @@
 """What our cases have in common: the device, the model and the figures about them."""
 
-import dataclasses
+import logging
 import math
 
 from benchmarks.accelerator.job import Figures, Job
 from pegasus.backend import engines
-from pegasus.backend.jax import attention
 from pegasus.backend.jax.device import JaxDevice
 from pegasus.backend.options import DeviceOptions
 from pegasus.models.interface import Model
 
 
 def open_device(job: Job) -> JaxDevice:
+    logging.basicConfig(format="%(levelname)s:%(relativeCreated)d ms: %(message)s")
+    logging.getLogger("pegasus").setLevel(logging.INFO)
     device = engines.open_device(DeviceOptions(engine="jax", device=job.device))
     assert isinstance(device, JaxDevice)
-    if device.kind == "CPU":
-        return dataclasses.replace(device, attention_kernel=attention.Pallas(interpret=True))
     return device
 
 

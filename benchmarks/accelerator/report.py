@@ -13,20 +13,23 @@ from pegasus.models.architectures import build_model
 from pegasus.params.schema import Params
 from pegasus.training.batches import training_flops
 
-_COLUMNS = "{:30} {:>8} {:>5} {:>9} {:>17} {:>6} {:>13} {:>13}  {}"
+_COLUMNS = "{:26} {:>13} {:>5} {:>18} {:>17} {:>6} {:>13} {:>13}  {}"
 _HEADINGS = "row", "type", "batch", "attention", "examples/s", "ratio", "utilisation", "peak GB"
 _NOTES = """\
 Pairs are ours / the peer's: Seq2SeqTrainer for training, and generate for decoding.
-Utilisation counts no padding, and is of the maker's peak for dense matrix products.
-`pegasus summarize` decodes only in float32. The other decoding rows run its search in 16 bits."""
+Utilisation counts no padding, and is of the maker's peak for dense matrix products."""
 
 
 class Report:
     def __init__(self, file: pathlib.Path, judges: bool) -> None:
         """Unless it `judges`, it does not compare figures with their targets."""
         self._file, self._judges, self._began = file, judges, time.monotonic()
-        self._results: dict[tuple[str, str], Figures] = {}
-        file.write_text("")
+        file.touch()
+        earlier = map(json.loads, file.read_text().splitlines())
+        self._results = {(r["row"], r["side"]): r for r in earlier if "error" not in r}
+
+    def has(self, case: Case) -> bool:
+        return bool(self._results.get((case.row, case.side), {}).get("job") == list(case.job))
 
     @property
     def all_ran(self) -> bool:
@@ -34,8 +37,8 @@ class Report:
 
     def add(self, case: Case, outcome: Figures) -> None:
         params = Params(**case.job.values)
-        result: Figures = {"row": case.row, "side": case.side, "type": params.compute_type}
-        result |= {"batch_size": params.batch_size, **outcome}
+        result: Figures = {"row": case.row, "side": case.side, "type": params.precision}
+        result |= {"batch_size": params.batch_size, **outcome, "job": list(case.job)}
         if case.job.task == "training" and "error" not in result:
             result |= _work_done(case.job, params, result)
         self._results[case.row, case.side] = result
@@ -43,7 +46,7 @@ class Report:
             print(json.dumps(result), file=lines)
         seconds = time.monotonic() - self._began
         print(f"[{seconds:3.0f} s] {case.name}: {_described(result)}", flush=True)
-        for line in result.get("log", ()):
+        for line in (*result["warnings"], *result.get("log", ())):
             print(f"    {line}", flush=True)
 
     def summarize(self) -> None:
@@ -51,21 +54,21 @@ class Report:
         for name, row in ROWS.items():
             ours, peer = (self._results.get((name, side), {}) for side in (OURS, PEER))
             if ours or peer:
-                print(self._line(name, ours, peer, row.target))
+                print(self._line(name, ours, peer, row.targets))
         print(_NOTES)
         for (name, side), result in self._results.items():
-            if "error" in result or name not in ROWS:
+            if "error" in result:
                 print(f"{name}.{side}: {_described(result)}")
         used = {f"{r['library']} on {r['device']}" for r in self._results.values() if "device" in r}
         print(*sorted(used), sep="\n", flush=True)
 
-    def _line(self, name: str, ours: Figures, peer: Figures, target: Target | None) -> str:
+    def _line(self, name: str, ours: Figures, peer: Figures, targets: tuple[Target, ...]) -> str:
         def pair(figure: str, form: str, unit: float = 1) -> str:
             return " / ".join(_shown(side.get(figure), form, unit) for side in (ours, peer))
 
         speeds = [side.get("examples_per_sec") for side in (ours, peer)]
         ratio = speeds[0] / speeds[1] if speeds[0] and speeds[1] else None
-        value = (ours | {"ratio": ratio}).get(target.figure) if target else None
+        verdicts = (_verdict(each, (ours | {"ratio": ratio}).get(each.figure)) for each in targets)
         return _COLUMNS.format(
             name,
             (ours or peer)["type"],
@@ -75,7 +78,7 @@ class Report:
             _shown(ratio, ".2f"),
             pair("utilisation", ".1%"),
             pair("peak_bytes", ".1f", 1e9),
-            _verdict(target, value) if target and self._judges else "",
+            "; ".join(verdicts) if self._judges else "",
         ).rstrip()
 
 
@@ -84,19 +87,13 @@ def _work_done(job: Job, params: Params, result: Figures) -> Figures:
     data = [Example(*pair) for pair in examples.draw(job)]
     each = training_flops(build_model(params, params.vocab_rows), data) / len(data)
     rate = each * result["examples_per_sec"]
-    peak = peak_flops(result["device"], params.compute_type)
+    peak = peak_flops(result["device"], params.precision)
     return {"flops_per_sec": rate, "utilisation": peak and rate / peak}
 
 
 def _described(result: Figures) -> str:
     if "error" in result:
-        fallback = "" if result["row"] in ROWS else ", so our cases use plain attention"
-        return f"FAILED: {result['error']}{fallback}"
-    if "errors" in result:
-        if not result["errors"]:
-            return "this device has no fused kernel"
-        worst = max(result["errors"].values())
-        return f"{result['attention']} agrees with plain attention to {worst:.2g}"
+        return f"FAILED: {result['error']}"
     forms = {
         "examples_per_sec": "{:.1f} examples/s",
         "utilisation": "utilisation {:.1%}",
@@ -104,7 +101,7 @@ def _described(result: Figures) -> str:
         "attention": "{} attention",
         "layout": "{}",
         "padding_share": "padding {:.0%}",
-        "seconds_to_prepare": "ready in {:.0f} s",
+        "seconds_to_compile": "compiled in {:.0f} s",
     }
     return ", ".join(form.format(result[k]) for k, form in forms.items() if result.get(k))
 

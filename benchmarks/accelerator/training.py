@@ -3,7 +3,6 @@
 import itertools
 import sys
 import time
-from collections.abc import Callable
 
 import numpy as np
 
@@ -18,21 +17,22 @@ from pegasus.training.step import Step, TrainState
 _LEAST_SECONDS = 4
 
 
-def measure(job: Job, wait_for_turn: Callable[[], None]) -> Figures:
+def measure(job: Job) -> Figures:
     params, device = Params(**job.values), ours.open_device(job)
     model = for_device(build_model(params, params.vocab_rows), params, device, training=True)
     data = [Example(*pair) for pair in examples.draw(job)]
     layout = device.layout(params, itertools.cycle(data))
     step = Step(model, params, params.batch_size)
     state = TrainState(step, device)
+    began = time.perf_counter()
     loop = state.loop(layout)
+    compiling = time.perf_counter() - began
     endless = enumerate(itertools.cycle(data))
     steps = packed_steps(endless, params.batch_size, layout, device.replicas, model)
 
     def take(call: LoopInput) -> None:
-        outcome = loop.run(
-            call.batches, state.step, lambda step: None
-        )  # It waits for the last loss.
+        # This waits for the last loss.
+        outcome = loop.run(call.batches, state.step, lambda step: None)
         state.step += outcome.steps
         if not np.isfinite(outcome.gradient_norms).all():
             sys.exit(f"A loss or a gradient was not finite: {outcome.summed_losses.tolist()}")
@@ -41,7 +41,6 @@ def measure(job: Job, wait_for_turn: Callable[[], None]) -> Figures:
     stops = 0, itertools.count(UNTIMED_STEPS, job.batches), lambda step, end: end
     with Prefetcher(steps, *stops, lambda _: params.learning_rate) as prefetcher:
         calls = prefetcher.calls()
-        wait_for_turn()
         take(next(calls))
         prefetcher.wait()
         began, least = time.perf_counter(), 0 if job.tiny else _LEAST_SECONDS
@@ -51,6 +50,7 @@ def measure(job: Job, wait_for_turn: Callable[[], None]) -> Figures:
                 break
     return ours.figures(device, model) | {
         "examples_per_sec": (state.step - UNTIMED_STEPS) * params.batch_size / seconds,
+        "seconds_to_compile": compiling,
         "layout": str(layout),
         "padding_share": 1 - int(call.batches.real_tokens.sum()) / sum(call.slots),
     }

@@ -1,11 +1,7 @@
-"""The peers of `benchmarks/accelerator`: Seq2SeqTrainer and `generate`, at their best on a GPU.
-
-The model waits on the host, so that it takes none of the GPU's memory from other cases.
-"""
+"""The peers of `benchmarks/accelerator`: Seq2SeqTrainer and `generate`, at their best on a GPU."""
 
 import functools
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,7 +18,7 @@ _OPTIMIZERS = {"adafactor": "adafactor", "adamw": "adamw_torch_fused"}
 _COPIES = 4
 
 
-def measure(job: Job, wait_for_turn: Callable[[], None]) -> Figures:
+def measure(job: Job) -> Figures:
     values, on_gpu = job.values, job.device == "gpu"
     if on_gpu and not torch.cuda.is_available():
         sys.exit("PyTorch finds no GPU.")
@@ -32,9 +28,9 @@ def measure(job: Job, wait_for_turn: Callable[[], None]) -> Figures:
     data = [{"input_ids": x.tolist(), "labels": y.tolist()} for x, y in examples.draw(job)]
     # cuDNN's attention builds a plan for every new shape, which pays only where there is one shape.
     torch.backends.cuda.enable_cudnn_sdp(job.task == "training" and job.lengths == "full")
-    if on_gpu:
-        torch.set_float32_matmul_precision("high")  # TensorFloat-32, which is JAX's default.
-    speed = (_train if job.task == "training" else _decode)(job, model, data, wait_for_turn)
+    if values["precision"] == "tensorfloat32":
+        torch.set_float32_matmul_precision("high")
+    speed = (_train if job.task == "training" else _decode)(job, model, data)
     assert model.device.type == ("cuda" if on_gpu else "cpu")
     return {
         "device": torch.cuda.get_device_name() if on_gpu else "CPU",
@@ -53,9 +49,8 @@ def _parameters(model: Any) -> int:
     return sum(weight.numel() for weight in weights)
 
 
-def _train(job: Job, model: Any, data: list[Example], wait_for_turn: Callable[[], None]) -> float:
+def _train(job: Job, model: Any, data: list[Example]) -> float:
     values = job.values
-    wait_for_turn()
     return seq2seq_trainer.examples_per_sec(
         model,
         data * _COPIES,
@@ -72,10 +67,9 @@ def _train(job: Job, model: Any, data: list[Example], wait_for_turn: Callable[[]
     )
 
 
-def _decode(job: Job, model: Any, data: list[Example], wait_for_turn: Callable[[], None]) -> float:
+def _decode(job: Job, model: Any, data: list[Example]) -> float:
     values = job.values
-    model.to(getattr(torch, values["precision"]))
-    wait_for_turn()
+    model.to(getattr(torch, values["precision"].removeprefix("tensor")))
     if job.device == "gpu":
         model.to("cuda")
     return generate.examples_per_sec(model, data, values, multiple=8)

@@ -1,6 +1,6 @@
 """What passes between the trainer and an engine's inner loop, which takes the steps of a call."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -64,7 +64,7 @@ class StepResults(NamedTuple):
         return len(self.summed_losses)
 
 
-class ReplicaStep(Protocol):
+class ReplicaStep(Hashable, Protocol):
     """A step as two pure functions. Between them the engine sums the totals of all replicas."""
 
     state_spec: dict[str, Spec]

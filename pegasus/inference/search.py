@@ -148,7 +148,7 @@ class Search:
                 ops.where(position < end, x, old)
                 for x, old in zip(new[_SMALL], state[_SMALL], strict=True)
             )
-            return number + 1, position + 1, State(*new[: _SMALL.start], *kept)
+            return number + 1, position + 1, State._make([*new[: _SMALL.start], *kept])
 
         def steps(position: Tensor, state: State) -> Any:
             # The compiler knows this loop's length, so the device runs it without the host.

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+from typing import TypeGuard
 
 from pegasus.backend import ops
 from pegasus.backend.attention import AttentionKernel, AttentionNeeds
@@ -57,6 +58,10 @@ def build_model(params: Params, num_ids: int) -> Model:
 def is_built_in(model: object) -> bool:
     """A user's subclass is not, since it may use a weight in ways that we do not know."""
     return type(model) in dict(_BUILT_IN)
+
+
+def is_on_gpu(model: Model) -> TypeGuard[EncoderDecoder]:
+    return isinstance(model, EncoderDecoder) and model.on_gpu
 
 
 def for_device(model: Model, params: Params, device: Device, *, training: bool = False) -> Model:
@@ -122,10 +127,10 @@ def decoding_signature(model: Model, dtype: str) -> dict[str, Spec]:
 
 def with_padded_table(model: Model, weights: Weights) -> Weights:
     """Pads the logits' table once, where each step of a search would pad it again."""
-    if not (isinstance(model, EncoderDecoder) and model.on_gpu):
-        return weights
-    table, *_ = model.logits_weights()
-    return {**weights, table: model.padded_table(weights[table])}
+    tables = [name for name in model.logits_weights() if weights[name].ndim == 2]
+    if is_on_gpu(model):
+        return {**weights, **{name: model.padded_table(weights[name]) for name in tables}}
+    return weights
 
 
 def _attention_kernel(

@@ -163,9 +163,7 @@ class Estimate:
             teacher = build_model(self.teacher, self.num_ids)
             teacher = teacher_for_device(teacher, self.teacher, params, device)
         model = for_device(build_model(params, self.num_ids), params, device, training=True)
-        return Step(
-            model, params, self.options.global_batch_size(params), teacher, self.kind == "GPU"
-        )
+        return Step(model, params, self.options.global_batch_size(params), teacher)
 
     def replica(self, step: Step) -> Replica:
         replicas = self.devices // self.options.model_shards

@@ -28,7 +28,7 @@ from pegasus.checkpoints.store import AVERAGE
 from pegasus.data.packing import FixedLayout, Layout
 from pegasus.data.tokenizing import HostShare
 from pegasus.models import dropout, loss
-from pegasus.models.architectures import for_rows, is_built_in
+from pegasus.models.architectures import for_rows, is_built_in, is_on_gpu
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Model, Rows, Weights
 from pegasus.models.trainable import KERNEL, TrainableSet, lora_names
@@ -46,7 +46,6 @@ class Step:
     params: Params
     global_batch_size: int
     teacher: Model | None = None
-    groups_updates: bool = False  # For a GPU, on which a small weight's update is mostly overhead.
 
     @functools.cached_property
     def trainable(self) -> TrainableSet:
@@ -211,14 +210,17 @@ class Step:
         return [*weights, *self._optimizer.slot_shapes(dict.fromkeys(weights, shape)), *averages]
 
     def _update_groups(self) -> list[list[str]]:
-        """Lists the weights that are updated together. They have one shape, and are split alike."""
+        """Lists the weights that are updated together. They have one shape, and are split alike.
+
+        On a GPU, one small weight's update would be mostly the overhead of its kernels.
+        """
         alike: dict[object, list[str]] = {}
         for name, spec in self.trainable.trained.items():
             alike.setdefault((spec.shape, spec.model_axis), []).append(name)
         groups = []
         for names in alike.values():
             size = math.prod(self.trainable.trained[names[0]].shape)
-            count = max(_MOST_GROUPED // size, 1) if self.groups_updates else 1
+            count = max(_MOST_GROUPED // size, 1) if is_on_gpu(self.model) else 1
             groups += [names[at : at + count] for at in range(0, len(names), count)]
         return groups
 
@@ -258,10 +260,9 @@ class Replica:
 
     @property
     def share_spec(self) -> ReplicaBatches:
-        count, data = self._most, (None,)
-        if fixed := self._fixed:
-            data = count, 3 * fixed.rows * (fixed.input_width + fixed.target_width)
-        shapes = data, (count,), (count, 3), (), ()
+        count, fixed = self._most, self._fixed
+        size = 3 * fixed.rows * (fixed.input_width + fixed.target_width) if fixed else None
+        shapes = (count, size) if size else (None,), (count,), (count, 3), (), ()
         return ReplicaBatches(*(Spec(shape, "int32") for shape in shapes))
 
     def for_one_micro_batch(self) -> Self:

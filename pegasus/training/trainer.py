@@ -239,8 +239,9 @@ class Trainer:
             for_device(model, params, self.device, training=True),
             params,
             context.plan.global_batch_size,
-            teacher and teacher_for_device(teacher.model, teacher.params, params, self.device),
-            groups_updates=self.device.kind == "GPU",
+            teacher_for_device(teacher.model, teacher.params, params, self.device)
+            if teacher
+            else None,
         )
         if frozen := step.trainable.frozen:
             trained = count(step.trainable.trained.values())

@@ -43,7 +43,7 @@ def assert_same(ours, expected):
 def test_weights_that_are_updated_together_change_as_they_do_alone(values):
     params = reference_params(**TINY, **values, max_gradient_norm=0.5)
     alone = Step(build_model(params, 454), params, 3)
-    together = dataclasses.replace(alone, groups_updates=True)
+    together = dataclasses.replace(alone, model=dataclasses.replace(alone.model, on_gpu=True))
     assert len(together._update_groups()) < len(alone._update_groups()) / 3
     layout, batches = FixedLayout(3, 48, 16), [examples(3)] * 3
     assert_same(trained(together, layout, batches), trained(alone, layout, batches))

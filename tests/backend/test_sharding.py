@@ -214,9 +214,9 @@ def inspect_on_four_devices():
     cudnn.dot_product_attention = stand_in_for_cudnn
     layout = dataclasses.replace(layout, examples_a_row=3)
 
-    def with_kernel(step, kernel):
+    def with_kernel(step, kernel, **more):
         return dataclasses.replace(
-            step, model=dataclasses.replace(step.model, attention_kernel=kernel)
+            step, model=dataclasses.replace(step.model, attention_kernel=kernel, **more)
         )
 
     found["fused"] = figures(with_kernel(step, attention.Splash(interpret=True)), device)[0]
@@ -225,8 +225,8 @@ def inspect_on_four_devices():
     found["tpu"] = "tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()
     # Each replica has a part of the gradient of T5's bias, and each model shard some of its heads.
     params.model_name = "t5"
-    t5 = Step(build_model(params, 454), params, 7, groups_updates=True)
-    found["t5"] = figures(with_kernel(t5, attention.Cudnn()), device)[0]
+    t5 = Step(build_model(params, 454), params, 7)
+    found["t5"] = figures(with_kernel(t5, attention.Cudnn(), on_gpu=True), device)[0]
     found["t5_expected"] = figures(t5, support.cpu(engine="jax"))[0]
     print(json.dumps(found))
 
