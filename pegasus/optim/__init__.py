@@ -4,6 +4,8 @@ import dataclasses
 import math
 from collections.abc import Iterable, Mapping
 
+import numpy as np
+
 from pegasus.backend import ops
 from pegasus.backend.ops import Tensor
 from pegasus.checkpoints.store import AVERAGE
@@ -66,13 +68,22 @@ class Adafactor:
         # After this, the kernel that writes a value in place is the last one that reads it.
         factors, slots = ops.barrier((factors, slots))
         for at, (name, gradient) in enumerate(gradients.items()):
-            new_state[name] = state[name] - math.prod((x[at] for x in factors), start=gradient)
-            new_state |= {name + s: x[at] for s, x in zip(_ACCUMULATORS, slots, strict=False)}
+            of_factors, of_slots = _unstacked([factors, slots], at)
+            new_state[name] = state[name] - math.prod(of_factors, start=gradient)
+            new_state |= {name + s: x for s, x in zip(_ACCUMULATORS, of_slots, strict=False)}
         return new_state
 
 
 def stack(tensors: Iterable[Tensor]) -> Tensor:
     return ops.stack(list(tensors))
+
+
+def _unstacked(lists: list[list[Tensor]], at: int) -> list[list[Tensor]]:
+    if lists[0][0].shape[0] == 1:
+        return [[x[0] for x in stacks] for stacks in lists]
+    # With the index as its input, one kernel serves every weight. Otherwise XLA tunes one for each.
+    index = ops.barrier(np.int32(at))
+    return [[ops.take(x, index, 0) for x in stacks] for stacks in lists]
 
 
 def _rms(stacked: Tensor) -> Tensor:

@@ -212,15 +212,17 @@ class Step:
     def _update_groups(self) -> list[list[str]]:
         """Lists the weights that are updated together. They have one shape, and are split alike.
 
-        On a GPU, one small weight's update would be mostly the overhead of its kernels.
+        On a GPU, one small weight's update would be mostly the overhead of its kernels. Larger
+        groups than these compile slowly.
         """
         alike: dict[object, list[str]] = {}
         for name, spec in self.trainable.trained.items():
             alike.setdefault((spec.shape, spec.model_axis), []).append(name)
         groups = []
         for names in alike.values():
-            size = math.prod(self.trainable.trained[names[0]].shape)
-            count = max(_MOST_GROUPED // size, 1) if is_on_gpu(self.model) else 1
+            shape = self.trainable.trained[names[0]].shape
+            most = min(_MOST_GROUPED // math.prod(shape), 16 if len(shape) > 1 else 64)
+            count = max(most, 1) if is_on_gpu(self.model) else 1
             groups += [names[at : at + count] for at in range(0, len(names), count)]
         return groups
 

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from pegasus import environment
+from pegasus.params import overrides
 from pegasus.preflight import traffic
 from tests import support
 from tests.support import PEGASUS, run
@@ -23,7 +24,8 @@ def compiles(test):
 @pytest.fixture
 def preflight(tmp_path):
     def compiled(changes, *flags, status=0):
-        own = ["--params=xsum_transformer", f"--param_overrides={SMALL},{changes}", *flags]
+        changes = overrides.join(overrides.parse(SMALL) | overrides.parse(changes))
+        own = ["--params=xsum_transformer", f"--param_overrides={changes}", *flags]
         result = run(*PEGASUS, "preflight", *own, "--results=r", "--hlo=step.hlo", cwd=tmp_path)
         assert result.returncode == status, result.stderr
         found = json.loads((tmp_path / "r").read_text())
