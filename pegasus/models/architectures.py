@@ -127,10 +127,10 @@ def decoding_signature(model: Model, dtype: str) -> dict[str, Spec]:
 
 def with_padded_table(model: Model, weights: Weights) -> Weights:
     """Pads the logits' table once, where each step of a search would pad it again."""
-    tables = [name for name in model.logits_weights() if weights[name].ndim == 2]
-    if is_on_gpu(model):
-        return {**weights, **{name: model.padded_table(weights[name]) for name in tables}}
-    return weights
+    if not is_on_gpu(model):
+        return weights
+    table = model.logits_weights()[0]
+    return {**weights, table: model.padded_table(weights[table])}
 
 
 def _attention_kernel(

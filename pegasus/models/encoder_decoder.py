@@ -201,6 +201,10 @@ class EncoderDecoder(abc.ABC):
     @abc.abstractmethod
     def weight_specs(self) -> dict[str, WeightSpec]: ...
 
+    def logits_weights(self) -> list[str]:
+        """The first is the table that has a row for each id."""
+        return [EMBEDDING]
+
     def derived_weights(self) -> dict[str, Derived]:
         return {}
 

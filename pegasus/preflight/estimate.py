@@ -113,8 +113,8 @@ class Estimate:
             state += state // 2 * (params.decoding_type != "float32")  # The rounded copy.
             return Memory(state, 0, gathered, self._decoding_bytes(params))
         replica = self.replica(step)
-        # Those of one micro-batch, and of several their sum. The largest weight's is whole too.
-        gradients = (2 if replica.overflow_share else 1) * on_a_device(replica.totals_spec[1])
+        # Their sum, and those of one micro-batch. The largest weight has a whole gradient too.
+        gradients = 2 * on_a_device(replica.totals_spec[1])
         activations = self._training_bytes(params, step.model)
         return Memory(on_a_device(replica.state_spec), gradients, 2 * gathered, activations)
 

@@ -61,7 +61,7 @@ class GpuCheck(Estimate):
         if not is_training and params.decoding_type != "float32":
             peak += formula.state * 2 // 3  # The float32 weights stay beside their rounded copy.
         if is_training and trips == 1 and self.options.global_batch_size(params) > device.replicas:
-            overflow = formula.gradients
+            overflow = formula.gradients // 2  # Their sum.
         counted, flops = traffic.count(hlo, trips), self.flops(params)
         verdict = Verdict(
             peak + overflow <= self.room_bytes, peak, flops, count(model.weight_specs().values())

@@ -72,7 +72,8 @@ class Chip:
     id: int
     coords: tuple[int, int, int]
     process_index: int
-    platform, device_kind, core_on_chip = "tpu", "TPU v4", 0
+    device_kind: str = "TPU v4"
+    platform, core_on_chip = "tpu", 0
 
 
 @pytest.mark.parametrize("model_shards", [1, 2, 4])

@@ -3,6 +3,7 @@
 import http.server
 import importlib.metadata
 import json
+import os
 import re
 import socket
 import sys
@@ -144,7 +145,7 @@ def vm(tmp_path, monkeypatch):
         )
 
     monkeypatch.setattr(tpu_chips, "_PCI_DEVICES", tmp_path)
-    monkeypatch.setattr(tpu, "os", types.SimpleNamespace(environ={}))
+    monkeypatch.setattr(tpu, "os", types.SimpleNamespace(environ={}, sysconf=os.sysconf))
     monkeypatch.setattr(environment, "os", tpu.os)
     monkeypatch.setattr(environment, "_uses_libtpu", False)
     monkeypatch.delenv("PEGASUS_TPU", raising=False)

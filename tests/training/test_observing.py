@@ -45,7 +45,7 @@ def test_the_figures_of_a_known_step(tmp_path, monkeypatch):
     from pegasus.checkpoints.loading import TrainedModel
     from pegasus.data.tokenizing import ExampleEncoder
 
-    monkeypatch.setitem(_PEAKS, "CPU", (2, 1))
+    monkeypatch.setitem(_PEAKS, "CPU", (2, 3, 1))
     pattern = support.write_jsonl(tmp_path / "one.jsonl", [PAIR])
     params = reference_params(**TINY, train_pattern=pattern, batch_size=1, dropout=0.0)
     support.train(tmp_path, params, 1)
