@@ -1,5 +1,5 @@
 filegroup(
     name = "test_inputs",
-    srcs = ["pyproject.toml", "README.md", "//tools:reference.py"] + glob(["data/*", "docs/**", "examples/*.py", "ops/*", "params/*", "requirements*.txt"]),
+    srcs = ["pyproject.toml", "CHANGELOG.md", "README.md", "//tools:reference.py"] + glob(["data/*", "docs/**", "examples/*.py", "ops/*", "params/*", "requirements*.txt"]),
     visibility = ["//tests:__pkg__"],
 )

@@ -132,8 +132,8 @@ class Device(abc.ABC):
             return packing.FittedLayout(self.slots(params), params.hidden_size, in_pairs)
         steps = packing.sample_steps(sample, -(-self.options.global_batch_size(params) // hosts))
         lengths = params.input_width, params.max_target_len
-        may_fuse = bool(self.attention_kernels) and params.attention != "plain"
-        may_fuse &= self.kind != "TPU" or not params.attention_dropout_rate
+        must_be_plain = self.kind == "TPU" and params.attention_dropout_rate > 0
+        may_fuse = bool(self.attention_kernels) and not must_be_plain
         most_rows = max(self.slots(params) // params.input_width, 1)
         return packing.FixedLayout.for_steps(
             steps, lengths, most_rows, replicas, params.hidden_size, may_fuse

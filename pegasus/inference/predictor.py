@@ -61,11 +61,12 @@ class Predictor:
             _log.info("Asking for %d ids. bucket_decode_len changes that.", self._asked_length)
         self._device, self._hosts = device, hosts
         self._batch_size = params.examples_at_once * device.replicas_in_a_call
-        model = for_rows(for_device(trained.model, params, device), 1)
+        export = trained.place if isinstance(trained.place, CTranslate2Export) else None
+        model = trained.model if export else for_rows(for_device(trained.model, params, device), 1)
         search = Search.from_params(model, params, candidates)
         self._specs = decoding_signature(search.model, params.decoding_type)
         self.precision = params.decoding_precision
-        if isinstance(export := trained.place, CTranslate2Export):
+        if export:
             self._decoder: Decoder = CTranslate2Decoder(export, params, device, search.results)
             self.precision = export.precision
         else:

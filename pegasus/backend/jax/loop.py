@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, cast
 
@@ -92,7 +93,8 @@ def compiled(lowered: Any, partitioner: Partitioner, **options: Any) -> Any:
         options |= _OVERLAPPED if partitioner.mesh.size > 1 else {}
         options |= _SEPARATE_PRODUCTS if _CUDNN in text else {}
         options |= _CUDNN_OUTSIDE_GRAPHS if _DROPS_IN_CUDNN in text else {}
-    return lowered.compile(options or None)
+    chosen = os.environ.get("XLA_FLAGS", "")  # These would otherwise overrule the user's.
+    return lowered.compile({k: v for k, v in options.items() if f"--{k}=" not in chosen} or None)
 
 
 class JaxVariables:
