@@ -25,6 +25,7 @@ _WORKLOAD: dict[str, Value] = {
     "max_target_len": 64,
     "batch_size": 8,
     "dropout": 0.1,
+    "attention_dropout": 0.1,  # As the peer has.
     "label_smoothing": 0.0,
     "dev_share": 0,
     "precision": "float32",

@@ -30,6 +30,7 @@ FINE_TUNING: dict[str, Value] = {
     "max_target_len": 32,
     "batch_size": 16,
     "dropout": 0.1,
+    "attention_dropout": 0.1,  # As the peer has.
     "label_smoothing": 0.0,
 }
 

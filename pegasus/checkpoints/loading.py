@@ -344,7 +344,7 @@ class TrainedModel:
             return cls(params, own, model, {}, place.averaged, place, place.step)
         bundle = place if isinstance(place, HubModel) else Bundle(place)
         initial, run = InitialCheckpoint(bundle), run_of(place)
-        params = saved.with_own_precision(initial.adopt_architecture(params), initial.saved_params)
+        params = saved.with_own_defaults(initial.adopt_architecture(params), initial.saved_params)
         params.validate()
         vocabulary = find_vocabulary(params, initial, run)
         assert vocabulary  # There is always one, or an error, where there is a checkpoint.

@@ -51,9 +51,9 @@ def narrow_norm(
     centres = beta is not None
 
     def means(to_centre: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
-        sums = ops.barrier(
-            [ops.sum(x, 1, keepdims=True) for x in (other, to_centre)[: 1 + centres]]
-        )
+        """Returns the means of the rows. The first is 0 for a norm that does not centre."""
+        wanted = [other, to_centre] if centres else [other]
+        sums = ops.barrier([ops.sum(x, 1, keepdims=True) for x in wanted])
         return sums[1] / other.shape[1] if centres else 0.0, sums[0] / other.shape[1]
 
     @ops.custom_gradient

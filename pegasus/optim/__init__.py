@@ -43,10 +43,8 @@ class Adafactor:
         `step` counts the updates made before this one. The statistics of all K weights are
         computed together, since each alone is too little work for a GPU.
         """
-        decay, stacked = (
-            1 - ops.cast(step + 1, "float32") ** _DECAY_POWER,
-            stack(gradients.values()),
-        )
+        decay = 1 - ops.cast(step + 1, "float32") ** _DECAY_POWER
+        stacked = stack(gradients.values())
         square, factored = ops.square(stacked), stacked.ndim == 3
         means = [ops.mean(square, 2), ops.mean(square, 1)] if factored else [square]
         slots, new_state = [], {}

@@ -57,6 +57,7 @@ _register(
         adafactor_relative_rate=False,
         learning_rate_schedule="linear",
         label_smoothing=0.0,
+        attention_dropout=0.0,  # It gains nothing here, and a TPU's fused kernel lacks it.
         beam_size=4,
         unfinished_beams_compete=True,
     ),

@@ -21,6 +21,8 @@ from pegasus.params.schema import (
 
 # The fine_tune preset's rate ruins a BART in one step, since its norms follow the sums.
 _FINE_TUNE_RATE, _BART_RATE = 1e-3, 3e-5
+# A value that some presets have, and the values of a saved run that it does not replace.
+_FOR_NEW_RUNS = {"precision": ("auto", ("", "float32")), "attention_dropout": (0.0, (-1.0,))}
 
 
 def recorded(params: Params) -> dict[str, Any]:
@@ -66,12 +68,13 @@ def differences(params: Params, saved: Mapping[str, Any]) -> dict[str, tuple[Any
     return found
 
 
-def with_own_precision(params: Params, saved: Mapping[str, Any]) -> Params:
-    """A preset's precision=auto is for new runs, so a model that computes in 32 bits keeps them."""
-    own = saved.get("precision", "")
-    if params.precision == "auto" and "precision" not in params.assigned and own in ("", "float32"):
-        params = copy.copy(params)
-        vars(params)["precision"] = own
+def with_own_defaults(params: Params, saved: Mapping[str, Any]) -> Params:
+    """Returns a copy in which a run keeps what it had, where only a preset asks for other."""
+    params = copy.copy(params)
+    for name, (of_presets, kept) in _FOR_NEW_RUNS.items():
+        own = saved.get(name, params.field(name).default)
+        if getattr(params, name) == of_presets and name not in params.assigned and own in kept:
+            vars(params)[name] = own
     return params
 
 

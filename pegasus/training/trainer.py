@@ -196,7 +196,7 @@ class Trainer:
             adopted = initial.adopt_architecture(input_fn.params)
             input_fn = dataclasses.replace(input_fn, params=adopted)
         if initial and resume:
-            self.params = saved.with_own_precision(self.params, initial.saved_params)
+            self.params = saved.with_own_defaults(self.params, initial.saved_params)
         self.params.validate()
         params, options, pattern = self.params, self._options, input_fn.pattern
         for name in ("lora_rank", "shrink") if not initial else ():

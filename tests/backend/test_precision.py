@@ -113,6 +113,20 @@ def test_a_remote_tpu_refuses_float32():
         device.resolved(reference_params(precision="float32"))
 
 
+def test_a_run_keeps_its_attention_dropout_where_its_preset_now_has_none():
+    def resumed(changes, before):
+        params = saved.with_own_defaults(registry.get_params("fine_tune")(changes), before)
+        return params.attention_dropout_rate, "attention_dropout" in saved.differences(
+            params, before
+        )
+
+    assert resumed("", {}) == resumed("", {"attention_dropout": -1.0}) == (0.1, False)
+    assert resumed("", {"attention_dropout": 0.0}) == (0, False)
+    assert (
+        resumed("attention_dropout=0", {}) == resumed("", {"attention_dropout": 0.3}) == (0, True)
+    )
+
+
 def test_auto_is_float32_without_the_instructions():
     assert types(registry.get_params("small")(), has_bfloat16=False) == ("float32", "float32")
 

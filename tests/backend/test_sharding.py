@@ -182,8 +182,9 @@ def most_gathered_at_once(program):
 def inspect_on_four_devices():
     from jax._src.cudnn import fused_attention_stablehlo as cudnn  # noqa: TID251
 
+    from pegasus.backend.attention import AttentionNeeds
     from pegasus.backend.jax import attention, loop
-    from pegasus.models import loss
+    from pegasus.models import fusing, loss
     from pegasus.training.batches import make_batches
     from tests.backend.cudnn import stand_in_for_cudnn
 
@@ -229,6 +230,8 @@ def inspect_on_four_devices():
     t5 = Step(build_model(params, 454), params, 7)
     found["t5"] = figures(with_kernel(t5, attention.Cudnn(), on_gpu=True), device)[0]
     found["t5_expected"] = figures(t5, support.cpu(engine="jax"))[0]
+    needs = AttentionNeeds(2, 8, "bfloat16", bias_width=48)
+    found["check"] = fusing.failure(attention.Cudnn(), needs, device)
     print(json.dumps(found))
 
 
@@ -243,4 +246,4 @@ def test_a_device_holds_its_share_and_never_gathers_all_the_weights():
     assert found["figures"] == pytest.approx(found["expected"], rel=1e-5)
     assert found["fused"] == pytest.approx(found["expected"], rel=1e-5)
     assert found["t5"] == pytest.approx(found["t5_expected"], rel=2e-3)  # The kernel has 16 bits.
-    assert found["tpu"]
+    assert found["tpu"] and found["check"] == ""
