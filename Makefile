@@ -10,7 +10,7 @@ REQUIREMENTS := $(shell PEGASUS_TPU=$(PEGASUS_TPU) $(PYTHON) pegasus/backend/tpu
 INSTALLED := $(VENV)/has-$(REQUIREMENTS)
 extra = $$($(PYTHON) -c 'import tomllib; \
   print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$(1)"])')
-PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder
 # Of the long tests, only those that the build could change: its results, replicas and gs:// client.
 TPU_TESTS := --numprocesses=2 --dist=loadfile \
   -k "not long or test_reference or test_preflight or test_a_run_lives or (test_replicas and 2-2)" \

@@ -40,6 +40,14 @@ def pytest_itemcollected(item):
         item.add_marker(pytest.mark.long)
 
 
+# Workers take whole files in this order, so that none starts a slow one as the others end.
+_SLOWEST = ("test_distribution", "test_faults", "test_docs", "test_engines", "test_programs")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.stem not in _SLOWEST)
+
+
 @pytest.fixture
 def log(caplog):
     caplog.set_level(logging.INFO, "pegasus")
