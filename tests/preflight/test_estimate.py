@@ -50,7 +50,8 @@ def test_the_estimate_is_near_the_compilers_figure(setting, compiled):
     from pegasus.backend.options import DeviceOptions
     from pegasus.preflight.estimate import Estimate
 
-    job = Estimate("TPU", 1, 2**35, DeviceOptions(), "training", 96_103)
+    # TensorFlow, whose step was compiled, knows no size of memory, so its loss has small pieces.
+    job = Estimate("TPU", 1, 0, DeviceOptions(), "training", 96_103)
     estimated = job.verdict(registry.get_params("base")(setting)).peak_bytes / 2**30
     assert 0.95 < estimated / compiled < 1.4
 
