@@ -209,15 +209,26 @@ def check_writable(directory: Path) -> None:
         tempfile.TemporaryFile(dir=nearest).close()
 
 
+def open_file(path: Path, mode: str, *, private: bool = False) -> IO[bytes]:
+    """Opens a file in a binary mode. Pass `private` if it holds users' text and they did not ask.
+
+    A new private file is for its owner alone. In a bucket, the bucket's own rules decide.
+    """
+    if private and not is_remote(path):
+        return open(path, mode, opener=lambda name, flags: os.open(name, flags, 0o600))
+    file: IO[bytes] = path.open(mode)
+    return file
+
+
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
+def replacing(path: Path, *, private: bool = False) -> Iterator[IO[bytes]]:
     """Yields a file that takes the place of `path` only if the block succeeds."""
     if os.path.islink(path):
         path = Path(os.path.realpath(path))
     partial = path.with_name(f".{path.name[:200]}.{os.getpid()}.partial")
     try:
-        with partial.open("wb") as file:
-            if os.path.isfile(path):
+        with open_file(partial, "wb", private=private) as file:
+            if os.path.isfile(path) and not private:
                 shutil.copymode(path, partial)
             yield file
         sync(partial)
@@ -236,16 +247,16 @@ def json_text(record: object) -> str:
     return json.dumps(record, indent=2) + "\n"
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    with replacing(path) as file:
+def write_atomically(path: Path, data: bytes, *, private: bool = False) -> None:
+    with replacing(path, private=private) as file:
         file.write(data)
 
 
-def append(path: Path, data: bytes) -> None:
+def append(path: Path, data: bytes, *, private: bool = False) -> None:
     if is_remote(path):  # An object can only be written whole.
         path.write_bytes((path.read_bytes() if path.exists() else b"") + data)
     else:
-        with path.open("ab") as file:
+        with open_file(path, "ab", private=private) as file:
             file.write(data)
 
 
