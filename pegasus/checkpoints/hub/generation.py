@@ -1,5 +1,6 @@
 """Converts between the settings of transformers' `generate` and our decoding params."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -81,21 +82,42 @@ def to_params(settings: Mapping[str, Any], eos_id: object) -> dict[str, Value]:
     return values
 
 
+def with_transformers_search(params: Params, published: Mapping[str, Any]) -> Params:
+    """Returns the params of a new run whose search `generate` can repeat on its export.
+
+    `published` are the params of the model that the run starts from. What the user set stays.
+    """
+    params = copy.copy(params)
+    if "search_rules" in params.assigned and params.search_rules != "transformers":
+        return params
+    search = {
+        "search_rules": "transformers",
+        "beam_start": 0,
+        "unfinished_beams_compete": True,
+        "beam_early_stopping": "heuristic",  # The default of `generate`.
+        # An adapter's generation config cannot turn off the EOS that its base model forces.
+        "force_eos": published.get("force_eos", False),
+    }
+    vars(params).update({k: v for k, v in search.items() if k not in params.assigned})
+    return params
+
+
 def to_settings(params: Params, eos_id: int) -> dict[str, Any]:
+    """Names idle settings too, since `generate` fills an adapter's gaps from its base model."""
     settings: dict[str, Any] = {
         "max_new_tokens": params.max_decode_len,
         "min_new_tokens": params.min_decode_len,
         "no_repeat_ngram_size": params.no_repeat_ngram_size,
         "num_beams": params.beam_size,
+        "repetition_penalty": params.repetition_penalty,
+        "do_sample": params.temperature > 0,
     }
-    if params.repetition_penalty != 1:
-        settings["repetition_penalty"] = params.repetition_penalty
     if params.force_eos:
         settings["forced_eos_token_id"] = eos_id
     if params.beam_size > 1:
         settings["length_penalty"] = params.beam_alpha
         settings["early_stopping"] = _EARLY_STOPPING[params.beam_early_stopping]
     if params.temperature:
-        settings |= {"do_sample": True, "temperature": params.temperature, "top_k": params.top_k}
+        settings |= {"temperature": params.temperature, "top_k": params.top_k}
         settings["top_p"] = params.top_p or 1.0
     return settings

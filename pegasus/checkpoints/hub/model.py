@@ -94,6 +94,28 @@ class HubModel:
         with self._understood():
             return tokenizer.open_vocabulary(self._repository, params)
 
+    def log_unused_decoding(self) -> None:
+        """Names the model's decoding settings that `params` lack. A new run takes none of them."""
+        settings, task, eos_id = self._generation_settings(), self._task(), self.params.eos_id
+        if ignored := generation.ignored(settings, eos_id):
+            _log.warning("%s sets %s, which decoding here ignores.", self, ", ".join(ignored))
+        # `generate` leaves the task's settings out too. Only transformers' pipeline applied them.
+        if not task.keys() - {"prefix"}:
+            return
+        # An export of ours counts its lengths in new tokens, which would overrule the task's.
+        others = {
+            k: v for k, v in settings.items() if k.replace("new_tokens", "length") not in task
+        }
+        with self._understood():
+            found, used = generation.to_params(others | task, eos_id), self.params.values()
+        if suggested := {k: v for k, v in found.items() if k in generation.PARAMS and used[k] != v}:
+            _log.info(
+                "Of the task_specific_params of %s, only the prefix is used. To decode as they "
+                "suggest, pass --param_overrides=%s.",
+                self,
+                overrides.join(suggested),
+            )
+
     def _read_config(self) -> tuple[str, dict[str, Any]]:
         """Returns our model_name, and the config with its defaults."""
         made_as = export_record(self._repository).get("format", "huggingface")
@@ -130,58 +152,36 @@ class HubModel:
             repository.json(tokenizer.SETTINGS_FILE).get("model_max_length"),
             config.get("max_position_embeddings"),
         ]
-        task = (config.get("task_specific_params") or {}).get("summarization", {})
         newlines = tokenizer.keeps_newlines(repository)
         recorded = export_record(self._repository).get("params", {})
-        settings = repository.json(generation.FILE) or config
+        settings = self._generation_settings()
         # With a file of its own for them, `generate` forces nothing that only the config names.
         given = {name: value for name, value in settings.items() if value is not None}
         ids = generation.special_ids(config | {"forced_bos_token_id": None} | given)
-        decoding = self._decoding(settings, recorded, ids["eos_id"])
-        self._tell_of_the_task(task, settings, decoding, ids["eos_id"])
         return {
             **ids,
-            **decoding,
+            **self._decoding(settings, recorded, ids["eos_id"]),
             "rouge_sentence_end": "punctuation",
             "precision": "float32",  # As in transformers.
             "max_input_len": min(
                 (int(n) for n in limits if n and n < _NO_LIMIT), default=Params.max_input_len
             ),
-            "input_prefix": (task.get("prefix") or config.get("prefix") or "").strip(" "),
+            "input_prefix": (self._task().get("prefix") or config.get("prefix") or "").strip(" "),
             "encoder_type": "sentencepiece_newline" if newlines else "sentencepiece",
             "model_name": self._model_name,
             **self._converter.architecture(config, self._tensors),
             **{name: recorded[name] for name in RECORDED if name in recorded},
         }
 
-    def _tell_of_the_task(
-        self,
-        task: Mapping[str, Any],
-        settings: Mapping[str, Any],
-        used: Mapping[str, Value],
-        eos_id: Any,
-    ) -> None:
-        """`generate` leaves these settings out too. Only transformers' pipeline applied them."""
-        if not task.keys() - {"prefix"}:
-            return
-        # An export of ours counts its lengths in new tokens, which would overrule the task's.
-        others = {
-            k: v for k, v in settings.items() if k.replace("new_tokens", "length") not in task
-        }
-        found = generation.to_params({**others, **task}, eos_id).items()
-        if suggested := {k: v for k, v in found if k in generation.PARAMS and used.get(k) != v}:
-            _log.info(
-                "Of the task_specific_params of %s, only the prefix is used. To decode as they "
-                "suggest, pass --param_overrides=%s.",
-                self,
-                overrides.join(suggested),
-            )
+    def _generation_settings(self) -> dict[str, Any]:
+        return self._repository.json(generation.FILE) or self._config
+
+    def _task(self) -> dict[str, Any]:
+        return dict((self._config.get("task_specific_params") or {}).get("summarization", {}))
 
     def _decoding(
         self, settings: Mapping[str, Any], recorded: dict[str, Value], eos_id: Any
     ) -> dict[str, Value]:
-        if ignored := generation.ignored(settings, eos_id):
-            _log.warning("%s sets %s, which decoding here ignores.", self, ", ".join(ignored))
         theirs = generation.to_params(settings, eos_id)
         ours = {name: recorded[name] for name in generation.PARAMS if name in recorded}
         # The record says more, but holds only until someone edits transformers' own file.
