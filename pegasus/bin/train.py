@@ -48,6 +48,7 @@ _NOT_FOR_A_BENCHMARK = (
     *("save_profiling_steps", "results", "export_format", "eval_every_steps", "eval_sets"),
     *("best_set", "best_metric", "best_direction", "early_stopping_patience"),
     *("continue_learning", "overwrite_params", "overwrite_output", "callbacks"),
+    *("store_samples", "store_diff"),
 )
 
 

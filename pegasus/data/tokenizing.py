@@ -49,6 +49,7 @@ class ExampleEncoder:
     masker: Masker | None = None
     target_filter_min: int = 0
     global_slots: int = 0
+    end_cut_targets: bool = False
 
     @classmethod
     def from_params(cls, params: Params, vocabulary: Vocabulary, masks: bool = True) -> Self:
@@ -62,11 +63,14 @@ class ExampleEncoder:
             Masker(pretraining, vocabulary) if pretraining else None,
             pretraining.pretrain_target_filter_min if pretraining else 0,
             params.global_slots,
+            params.end_cut_targets,
         )
 
     def __call__(self, inputs: Side, targets: Side) -> Example:
         ids = [*self.vocabulary.leading_ids, *self._ids(targets, self.max_target_len)]
-        target_ids = self.vocabulary.cut(ids, self.max_target_len)
+        # An EOS after a cut would teach the model to stop in the middle of a sentence.
+        most = self.max_target_len
+        target_ids = self.vocabulary.cut(ids, most) if self.end_cut_targets else ids[:most]
         input_ids, _ = self.encode_input(inputs, len(target_ids))
         return Example(input_ids, np.array(target_ids, np.int32))
 

@@ -36,6 +36,7 @@ def _of_size(hidden_size: int, layers: int, learning_rate: float, num_epochs: in
         warmup_ratio=0.05,
         eval_every_ratio=0.1,
         batch_size=16,
+        fit_to_data=True,
         precision="auto",
         rouge_sentence_end="punctuation",
     )
@@ -106,6 +107,7 @@ _register(
 # These have the shapes of `small` and `base`, which can therefore start from their weights.
 for _size in ("small", "base"):
     _changes: dict[str, Any] = {
+        "fit_to_data": False,  # A document is cut to fit, and its gaps follow from that.
         "max_target_len": 256,
         "max_decode_len": 256,
         "learning_rate": 1e-2,

@@ -14,6 +14,7 @@ from pegasus.params.schema import (
     DEPTHS,
     EXTENDS,
     INPUT_FORM,
+    LENGTHS,
     Params,
     PretrainParams,
     reads,
@@ -22,7 +23,18 @@ from pegasus.params.schema import (
 # The fine_tune preset's rate ruins a BART in one step, since its norms follow the sums.
 _FINE_TUNE_RATE, _BART_RATE = 1e-3, 3e-5
 # A value that some presets have, and the values of a saved run that it does not replace.
-_FOR_NEW_RUNS = {"precision": ("auto", ("", "float32")), "attention_dropout": (0.0, (-1.0,))}
+_FOR_NEW_RUNS = {
+    "precision": ("auto", ("", "float32")),
+    "attention_dropout": (0.0, (-1.0,)),
+    "target_lists": ("auto", ("sentences",)),
+    "end_cut_targets": (False, (True,)),
+}
+# What a run with fit_to_data chooses when it begins.
+_FITTED = (
+    *(*LENGTHS, "no_repeat_ngram_size", "add_tokens"),
+    *("search_rules", "beam_start", "beam_alpha", "beam_early_stopping", "force_eos"),
+    "unfinished_beams_compete",
+)
 
 
 def recorded(params: Params) -> dict[str, Any]:
@@ -42,6 +54,18 @@ def without_credentials(pattern: str) -> str:
     """Redacts a registered data set's pattern. Other patterns are paths, which must stay exact."""
     kinds = re.findall(r"(?:^|(?<=[:+]))\s*([^:+]+)(?=:)", pattern)
     return redaction.redacted(pattern) if any(map(DATASETS.is_a_users, kinds)) else pattern
+
+
+def upgraded(values: Mapping[str, Any], format_version: int) -> dict[str, Any]:
+    """Returns the params of a stored run in today's terms."""
+    values = dict(values)
+    if format_version < 3:
+        values.setdefault("end_cut_targets", True)
+        if values.get("target_lists", "auto") == "auto":
+            values["target_lists"] = "sentences"
+        if values.get("eval_max_predictions") == 1000:  # It was the default, not a user's limit.
+            values["eval_max_predictions"] = 0
+    return values
 
 
 def restored(values: Mapping[str, Any]) -> Params:
@@ -70,7 +94,8 @@ def differences(params: Params, saved: Mapping[str, Any]) -> dict[str, tuple[Any
 
 def with_own_defaults(params: Params, saved: Mapping[str, Any]) -> Params:
     """Returns a copy in which a run keeps what it had, where only a preset asks for other."""
-    params = copy.copy(params)
+    is_fitted = params.fit_to_data and saved.get("fit_to_data")
+    params = params.with_unset({name: saved[name] for name in _FITTED} if is_fitted else {})
     for name, (of_presets, kept) in _FOR_NEW_RUNS.items():
         own = saved.get(name, params.field(name).default)
         if getattr(params, name) == of_presets and name not in params.assigned and own in kept:
@@ -109,6 +134,8 @@ def adopted(params: Params, saved: Mapping[str, Any], owner: str) -> Params:
             )
         if name in ARCHITECTURE or (given == default and not is_meant):
             setattr(result, name, theirs)
+    if params.fit_to_data and (most := result.learned_positions):
+        result = result.with_unset({name: min(getattr(result, name), most) for name in LENGTHS})
     is_presets = "learning_rate" not in params.assigned and not params.adafactor_relative_rate
     is_ruinous = params.learning_rate == _FINE_TUNE_RATE and not params.lora_rank
     if result.model_name == "bart" and is_presets and is_ruinous:

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from pegasus.errors import UserError, suggest
@@ -22,6 +22,7 @@ BUILT_IN_MODELS = frozenset({"transformer", "t5", "bart", "pegasus_x"})
 EXTENDS = {"pegasus_x": "transformer"}
 # They change no weight's shape, but a model does badly on inputs unlike those it was trained on.
 INPUT_FORM = ("encoder_type", "input_prefix", "length_bucket_size", "add_task_id")
+LENGTHS = ("max_input_len", "max_target_len", "max_decode_len")
 DEPTHS = ("num_encoder_layers", "num_decoder_layers")
 _ANY = 10**18  # The limit of a count that costs nothing, and that may stand for "no end".
 _ASSIGNED = "_assigned"
@@ -64,20 +65,32 @@ class Params:
         "shared",
         "auto",
         "A target that is a list holds sentences to join, or references: all are scored "
-        "against, and the first is trained on. auto joins them, with a warning.",
+        "against, and the first is trained on. auto refuses a list of several texts.",
         choices=("auto", "sentences", "references"),
     )
     text_encoding: str = param(
-        "shared", "", "The encoding of files that are not Unicode. If empty: Windows-1252."
+        "shared", "", "The encoding of files without a byte-order mark. If empty: UTF-8."
     )
     max_bad_records: int = param(
         "shared", 0, "Malformed records that a pattern may skip.", at_least=0, free=True, limit=_ANY
+    )
+    fit_to_data: bool = param(
+        "training",
+        False,
+        "A new run chooses its lengths, no_repeat_ngram_size and add_tokens from its data, and "
+        "searches as transformers does if it starts from a hub model. A param that you set stays.",
+        free=True,
     )
     max_input_len: int = param(
         "either", 512, "Inputs are cut to this many ids.", at_least=1, limit=2**20
     )
     max_target_len: int = param(
         "either", 64, "Targets are cut to this many ids.", at_least=1, limit=2**20
+    )
+    end_cut_targets: bool = param(
+        "shared",
+        False,
+        "With a hub model, a target that is cut ends with an EOS, as in transformers.",
     )
     length_bucket_size: int = param(
         "shared",
@@ -431,7 +444,11 @@ class Params:
     )
 
     eval_max_predictions: int = param(
-        "evaluation", 1000, "Above 0, most examples to score.", at_least=-1, limit=_ANY
+        "evaluation",
+        0,
+        "Above 0, score a sample of this size. If 0: every example, or 1,000 while training.",
+        at_least=-1,
+        limit=_ANY,
     )
     eval_every_ratio: float = param(
         "evaluation",
@@ -477,6 +494,16 @@ class Params:
     @property
     def assigned(self) -> frozenset[str]:
         return frozenset(vars(self).get(_ASSIGNED, ()))
+
+    def is_unset(self, name: str) -> bool:
+        """Tells whether neither the user nor the preset has given a param a value."""
+        return name not in self.assigned and getattr(self, name) == self.field(name).default
+
+    def with_unset(self, values: Mapping[str, Any]) -> Self:
+        """Returns a copy in which the params that were unset have these values."""
+        params = copy.copy(self)
+        vars(params).update({name: v for name, v in values.items() if self.is_unset(name)})
+        return params
 
     def __setattr__(self, name: str, value: Any) -> None:
         value = fields.checked(self.field(name), value)
@@ -720,7 +747,7 @@ class Params:
             raise UserError(
                 "relative_max_distance must be above half of relative_buckets. Raise it."
             )
-        for name in ("max_input_len", "max_target_len", "max_decode_len"):
+        for name in LENGTHS:
             if 0 < self.learned_positions < getattr(self, name):
                 raise UserError(
                     f"The model has learned {self.learned_positions} positions. Set {name} to "

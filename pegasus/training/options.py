@@ -96,7 +96,7 @@ class RunOptions(Options):
     train_warmup_steps: int | None = option(
         None,
         "Steps of linear warm-up. If not given: warmup_ratio of the run if that is set, or else "
-        "10000 with --train_init_checkpoint and none without.",
+        "none without --train_init_checkpoint, and with it a third of the run, at most 10000.",
         at_least=0,
     )
     save_checkpoints_steps: int = option(1000, "Steps between checkpoints.", at_least=1)
@@ -105,7 +105,15 @@ class RunOptions(Options):
         "Checkpoints to keep, besides the best and the ends of segments; 0 keeps all.",
         at_least=0,
     )
-    save_summary_steps: int = option(100, "Steps between logged metrics.", at_least=1)
+    save_summary_steps: int | None = option(
+        None,
+        "Steps between logged metrics. If not given: a twentieth of the run, and at most 100.",
+        at_least=1,
+    )
+    store_samples: bool = option(
+        False, "Put a few inputs, references and summaries into log.txt and TensorBoard."
+    )
+    store_diff: bool = option(False, "Keep the uncommitted changes of the checkout with the run.")
     save_profiling_steps: int = option(
         0, "Above 0, profile one step in this many, for TensorBoard.", at_least=0
     )

@@ -23,7 +23,8 @@ from pegasus.training.options import RunOptions
 
 _log = logging.getLogger(__name__)
 
-_WARM_START_WARMUP_STEPS = 10_000
+MOST_SUMMARY_STEPS = 100
+_WARM_START_WARMUP_STEPS = 10_000  # The original's, whose presets mostly have 30,000 steps or more.
 # AdamW's rate is absolute, and the presets' rates are meant for Adafactor.
 _HIGH_ADAMW_RATE = 3e-3
 _TRAINABLE_PARAMS = ("lora_rank", "lora_alpha", "lora_targets", "freeze")
@@ -91,6 +92,11 @@ class RunPlan:
     def last_step(self) -> int:
         """The last step of the whole run, which a later start may be the one to reach."""
         return max(self.planned_steps, self.end)
+
+    @property
+    def summary_steps(self) -> int:
+        """The steps between logged metrics that give even a short run a curve."""
+        return min(max(self.end // 20, 1), MOST_SUMMARY_STEPS)
 
     @property
     def schedule(self) -> Schedule:
@@ -244,7 +250,7 @@ def _warmup_steps(
         return int(earlier["warmup_steps"])
     if params.warmup_ratio:
         return round(params.warmup_ratio * planned_steps)
-    return _WARM_START_WARMUP_STEPS if options.train_init_checkpoint else 0
+    return min(_WARM_START_WARMUP_STEPS, planned_steps // 3) if options.train_init_checkpoint else 0
 
 
 def _describe_data(params: Params, source: Source) -> dict[str, Any]:

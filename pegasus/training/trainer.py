@@ -30,7 +30,7 @@ from pegasus.training.callbacks.logs import Logging, Profiling, Timing
 from pegasus.training.callbacks.provenance import LogFile, Recording
 from pegasus.training.callbacks.saving import DivergenceGuard, Saving, StopSignal
 from pegasus.training.options import RunOptions
-from pegasus.training.plan import RunPlan, check_resume, find_start
+from pegasus.training.plan import MOST_SUMMARY_STEPS, RunPlan, check_resume, find_start
 from pegasus.training.step import Step, TrainState
 from pegasus.training.teacher import open_teacher, teacher_for_device
 
@@ -110,7 +110,9 @@ class Trainer:
         with self.device.hosts.together():
             initial = InitialCheckpoint.open(location) if location else None
             context, input_fn = self._plan(input_fn, ends, initial, None)
-        context.built_in = [timing := Timing(self._options.save_summary_steps)]
+        context.built_in = [
+            timing := Timing(self._options.save_summary_steps or MOST_SUMMARY_STEPS)
+        ]
         with self.device.failures_explained(_MEMORY_FIX):
             context.state = self._build_state(context, initial)
             self._take_steps(context, input_fn, StopSignal())
@@ -173,7 +175,7 @@ class Trainer:
             Recording(source, log),
             Profiling(options.save_profiling_steps),
             guard,
-            Logging(options.save_summary_steps),
+            Logging(options.save_summary_steps or context.plan.summary_steps),
             saving,
             validation,
             EarlyStopping(options.validation.early_stopping_patience, validation),
