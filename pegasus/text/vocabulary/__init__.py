@@ -2,16 +2,18 @@
 
 import codecs
 import dataclasses
+import unicodedata
+from collections.abc import Iterable
 from typing import Self
 
 from pegasus import files
 from pegasus.errors import UserError
 from pegasus.params.schema import Params
-from pegasus.text.vocabulary.interface import SpecialIds, Vocabulary
+from pegasus.text.vocabulary.interface import SpecialIds, Vocabulary, spell_tokens
 from pegasus.text.vocabulary.sentence_piece import SentencePieceVocabulary, train_vocabulary
 from pegasus.text.vocabulary.tokenizer_json import JsonVocabulary
 
-__all__ = ["SpecialIds", "Vocabulary", "train_vocabulary"]
+__all__ = ["SpecialIds", "Vocabulary", "spell_tokens", "train_vocabulary"]
 
 FILE_NAMES = (SentencePieceVocabulary.file_name, JsonVocabulary.file_name)
 _FIX = "Set vocab_filename to a SentencePiece .model file or a tokenizer.json."
@@ -43,6 +45,19 @@ def parse_vocabulary(model: bytes, params: Params, name: str) -> Vocabulary:
                 "add_tokens."
             )
     return vocabulary
+
+
+def missing_tokens(vocabulary: Vocabulary, texts: Iterable[str]) -> list[str]:
+    """Returns the characters of the texts that the vocabulary can write only once they are added.
+
+    It reads each text once and keeps none. The order of the texts does not change the result.
+    """
+    characters: set[str] = set()
+    for text in texts:
+        characters.update(unicodedata.normalize("NFC", text.strip()))
+    lost = sorted(character for character in characters if not vocabulary.can_write(character))
+    # A few cannot be tokens, such as SentencePiece's own mark for a space.
+    return list(filter(vocabulary.with_tokens(lost).can_write, lost)) if lost else []
 
 
 _FIRST_BUCKET = 20

@@ -44,6 +44,11 @@ def t5_name(number: int) -> str:
     return f"<extra_id_{number - 2}>"
 
 
+def spell_tokens(tokens: Iterable[str]) -> str:
+    """Returns the value of `add_tokens` that lists these tokens."""
+    return " ".join(dict.fromkeys(tokens)).replace("\n", "\\n")
+
+
 class Vocabulary(abc.ABC):
     """Turns text into ids and back.
 
@@ -69,6 +74,12 @@ class Vocabulary(abc.ABC):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.model, self._params)
+
+    def with_tokens(self, tokens: Iterable[str]) -> Self:
+        """Returns the vocabulary with these tokens after the ones that it has."""
+        params = copy.copy(self._params)
+        params.add_tokens = spell_tokens([*self.added_tokens, *tokens])
+        return type(self)(self.model, params)
 
     @abc.abstractmethod
     def check(self, name: str) -> None:
@@ -152,7 +163,8 @@ class Vocabulary(abc.ABC):
         """Tells whether a summary can hold the text. A space or an invisible character passes."""
         if len(text) == 1 and text != "\n" and unicodedata.category(text)[0] in "CZ":
             return True
-        return text in self.decode(self._encode(f"a{text}a"))
+        # No accent combines with a q, so the normalizer leaves a lone accent as it is.
+        return text in self.decode(self._encode(f"q{text}q"))
 
     def word_spans(self, ids: Sequence[int]) -> list[list[int]]:
         """Returns where each word starts and ends. Reserved ids belong to none."""
