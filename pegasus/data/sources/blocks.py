@@ -4,6 +4,7 @@ One pass over a file builds its `Index`. That pass also finds a bad record befor
 and decides which rows are held out.
 """
 
+import array
 import bisect
 import contextlib
 import dataclasses
@@ -18,6 +19,8 @@ import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from pegasus import files
 from pegasus.data.formats import BadFile, BadRecord, Document, Format, Row, TextPair, rows_of
@@ -230,7 +233,7 @@ class RawBlock:
     row_filter: RowFilter
     data: bytes
     checksum: int
-    wanted: range
+    wanted: Sequence[int]  # The numbers in the block of the examples to return.
     first_number: int  # The number of its first example in the file.
     copy: str
 
@@ -257,7 +260,7 @@ class RawBlock:
 @dataclasses.dataclass(frozen=True)
 class Block:
     file: DataFile
-    examples: range  # Their numbers in the file.
+    examples: Sequence[int]  # Their numbers in the file.
 
     def read(self) -> RawBlock:
         file, blocks, examples = self.file, self.file.index.kept, self.examples
@@ -266,9 +269,9 @@ class Block:
                 f"{file.name} holds only {blocks.examples:,} examples, fewer than its data "
                 "set lists. Copy or prepare it again."
             )
-        number, held = file.block_at(examples.start)
+        number, held = file.block_at(examples[0])
         data = file.read_spans(blocks.offsets[number : number + 2])
-        wanted = range(examples.start - held.start, examples[-1] + 1 - held.start, examples.step)
+        wanted = [example - held.start for example in examples]
         return RawBlock(
             file.name,
             file.format,
@@ -276,7 +279,7 @@ class Block:
             data,
             blocks.checksums[number],
             wanted,
-            examples.start,
+            examples[0],
             file.copy,
         )
 
@@ -286,14 +289,33 @@ class Part:
     """The examples of one file that a source uses."""
 
     file: DataFile
-    examples: range
+    examples: "range | array.array[int]"  # Their numbers in the file, in rising order.
 
     def blocks(self) -> Iterator[Block]:
-        rest = self.examples
-        while rest:
-            count = bisect.bisect_left(rest, self.file.block_at(rest.start)[1].stop)
-            yield Block(self.file, rest[:count])
-            rest = rest[count:]
+        start, examples = 0, self.examples
+        while start < len(examples):
+            stop = bisect.bisect_left(examples, self.file.block_at(examples[start])[1].stop, start)
+            yield Block(self.file, examples[start:stop])
+            start = stop
+
+    def at(self, places: np.ndarray) -> "Part":
+        return Part(self.file, array.array("I", (self.examples[at] for at in places)))
+
+    def without(self, places: np.ndarray) -> "Part":
+        if not len(places):
+            return self
+        is_kept = np.ones(len(self.examples), bool)
+        is_kept[places] = False
+        return Part(self.file, array.array("I", itertools.compress(self.examples, is_kept)))
+
+    @property
+    def mark(self) -> tuple[object, object]:
+        """What the fingerprint takes from this part. Stored runs depend on its `repr`."""
+        numbers = self.examples
+        return (
+            self.file.stamp or self.file.index.kept.checksums,
+            numbers if isinstance(numbers, range) else zlib.crc32(numbers),
+        )
 
 
 class Member(NamedTuple):
@@ -317,10 +339,7 @@ class Source:
 
     def fingerprint(self) -> str:
         """Returns a hash of the texts and their order, however and wherever they are stored."""
-        marks: list[object] = [
-            (part.file.stamp or part.file.index.kept.checksums, part.examples)
-            for part in self.parts
-        ]
+        marks: list[object] = [part.mark for part in self.parts]
         marks += [(len(member.source), member.weight) for member in self.members]
         return hashlib.sha256(repr(marks).encode()).hexdigest()[:16]
 
@@ -341,13 +360,56 @@ class Source:
             return self
         if not self.members:
             return self.subset(len(self) // max(count, 1) if spread else 1, count)
+        return self._by_weight(count, lambda source, share: source.first(share, spread))
+
+    def sample(self, count: int, seed: int) -> "Source":
+        """Returns `count` examples that the seed chooses, in the order of the files.
+
+        Each data set of a mixture contributes by its weight.
+        """
+        if len(self) <= count:
+            return self
+        if self.members:
+            return self._by_weight(count, lambda source, share: source.sample(share, seed))
+        rng, source = np.random.default_rng([seed, 3]), self
+        if self.files_at_once:
+            # TFDS shuffles as it writes, so a few files stand for all, and the rest need no index.
+            order = rng.permutation(len(self.parts))
+            reached = np.cumsum([len(self.parts[at].examples) for at in order])
+            needed = max(int(np.searchsorted(reached, count)) + 1, self.files_at_once)
+            source = Source([self.parts[at] for at in sorted(order[:needed])])
+        return source.at(np.sort(rng.choice(len(source), count, replace=False)))
+
+    def at(self, numbers: Sequence[int] | np.ndarray) -> "Source":
+        """Keeps the examples with these numbers, which must be in rising order."""
+        places = _split(numbers, [len(part.examples) for part in self.parts])
+        return Source([p.at(own) for p, own in zip(self.parts, places, strict=True) if len(own)])
+
+    def without(self, numbers: Sequence[int] | np.ndarray) -> "Source":
+        """Leaves out the examples with these numbers, which must be in rising order.
+
+        A file that loses no example is read as before, and one that loses all is dropped.
+        """
+        if self.members:
+            places = _split(numbers, [len(member.source) for member in self.members])
+            members = zip(self.members, places, strict=True)
+            return Source.mixture([Member(m.source.without(own), m.weight) for m, own in members])
+        places = _split(numbers, [len(part.examples) for part in self.parts])
+        parts = [
+            part.without(own)
+            for part, own in zip(self.parts, places, strict=True)
+            if not 0 < len(own) == len(part.examples)
+        ]
+        return dataclasses.replace(self, parts=parts)
+
+    def _by_weight(self, count: int, take: Callable[["Source", int], "Source"]) -> "Source":
         taken, weight_left = {}, sum(member.weight for member in self.members)
         # The members that run out come first, so that the others make up for them.
         for at, (source, weight) in sorted(
             enumerate(self.members), key=lambda m: len(m[1][0]) / m[1][1]
         ):
             share = min(math.ceil(count * weight / weight_left - 1e-9), count)
-            taken[at] = Member(source.first(share, spread), weight)
+            taken[at] = Member(take(source, share), weight)
             count, weight_left = count - len(taken[at].source), weight_left - weight
         return Source.mixture([taken[at] for at in sorted(taken)])
 
@@ -372,6 +434,13 @@ class Source:
             seen += len(part.examples)
             kept += len(examples)
         return dataclasses.replace(self, parts=parts)
+
+
+def _split(numbers: Sequence[int] | np.ndarray, sizes: Sequence[int]) -> list[np.ndarray]:
+    """Returns the places of the numbered items in each of several runs, laid end to end."""
+    rising, starts = np.asarray(numbers, np.int64), np.cumsum([0, *sizes])
+    bounds = itertools.pairwise(np.searchsorted(rising, starts))
+    return [rising[low:high] - start for (low, high), start in zip(bounds, starts, strict=False)]
 
 
 def read_index_cache(path: files.Path) -> dict[str, Index]:
