@@ -14,8 +14,6 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-from tqdm import tqdm
-
 from pegasus import environment, files, redaction, terminal
 from pegasus.errors import Failure, UserError
 
@@ -32,8 +30,7 @@ CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 # At most one slash, and no part that begins with a dot, as a relative path's does.
 _NAME = re.compile(r"(?P<name>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>.+))?", re.ASCII)
 _REFUSALS = (401, 403, 404)
-_ANSWER_SECONDS = 3
-_WEIGHTS = (".safetensors", ".bin", ".h5")
+_SECONDS, _SECONDS_IF_CACHED = 60, 3  # How long the hub may take to answer.
 
 
 class Repository:
@@ -94,101 +91,93 @@ class Repository:
 
 
 class _OnTheHub(Repository):
-    """A model on the hub. All its files are fetched from one commit."""
+    """A model on the hub. All its files are fetched from one commit, each when it is needed.
+
+    Only the hub's list says which files there are, since the cache may hold just some of them.
+    """
 
     def __init__(self, location: str, name: str, revision: str | None) -> None:
         self.location, self._name = location, name
         self._hub = environment.require_extra("huggingface_hub", "hub", f"Downloading {location}")
-        self._is_offline = self._is_cached_and_unreachable(revision)
-        snapshot = self._download_config(revision).parent
-        self._path, self.revision = files.Path(snapshot), snapshot.name
+        with self._downloading("the list of files") as bar:
+            info = self._model_info(revision)
+            # Besides the configs, this caches the list of files for a later use without the hub.
+            snapshot = self._hub.snapshot_download(
+                name,
+                revision=revision,
+                allow_patterns=[CONFIG, ADAPTER_CONFIG],
+                local_files_only=not info,
+                tqdm_class=bar,
+            )
+        self.revision = info.sha if info else pathlib.Path(snapshot).name
+        listed = [file.rfilename for file in info.siblings] if info else self._cached_list(revision)
+        self.names = frozenset(listed)
 
-    @functools.cached_property
-    def names(self) -> frozenset[str]:
-        cause = "no answer"
+    def _model_info(self, revision: str | None) -> Any:
+        """Returns None if the hub fails, and the cache can take its place."""
+        is_cached = bool(self._cached_list(revision))
         try:
-            if not self._is_offline:
-                return frozenset(self._hub.list_repo_files(self._name, revision=self.revision))
+            seconds = _SECONDS_IF_CACHED if is_cached else _SECONDS
+            return self._hub.model_info(self._name, revision=revision, timeout=seconds)
         except Exception as error:
-            cause, self._is_offline = type(error).__name__, True
-        if not any(name.endswith(_WEIGHTS) for name in super().names):
-            raise self._unreachable("the weights", cause)
-        _log.info("Using what is cached of %s (%s).", self.location, cause)
-        return super().names
+            if not is_cached:
+                raise
+            _log.info("Using what is cached of %s (%s).", self.location, type(error).__name__)
+            return None
 
-    def _download_config(self, revision: str | None) -> pathlib.Path:
-        if cached := self._is_offline and self._cached_config(revision):
-            return cached
-        try:
-            return self._download(CONFIG, revision)
-        except UserError:
-            with contextlib.suppress(UserError):
-                return self._download(ADAPTER_CONFIG, revision)
-            raise
-
-    def _cached_config(self, revision: str | None) -> pathlib.Path | None:
-        with contextlib.suppress(ValueError):  # The download explains what is wrong with the name.
-            for name in (CONFIG, ADAPTER_CONFIG):
-                cached = self._hub.try_to_load_from_cache(self._name, name, revision=revision)
-                if isinstance(cached, str):
-                    return pathlib.Path(cached)
-        return None
-
-    def _is_cached_and_unreachable(self, revision: str | None) -> bool:
-        """Asks once and briefly. The library's own retries take half a minute."""
-        cached = self._cached_config(revision)
-        if not cached or not any(name.endswith(_WEIGHTS) for name in os.listdir(cached.parent)):
-            return False
-        try:
-            url = self._hub.hf_hub_url(self._name, cached.name, revision=revision)
-            self._hub.get_hf_file_metadata(url, timeout=_ANSWER_SECONDS)
-        except Exception:
-            return True
-        return False
+    def _cached_list(self, revision: str | None) -> list[str]:
+        with contextlib.suppress(self._hub.errors.CachedRepoTreeNotFoundError):
+            tree = self._hub.get_cached_repo_tree(self._name, revision=revision)
+            return [file.path for file in tree]
+        return []
 
     def _local_copy(self, name: str) -> pathlib.Path:
-        return self._download(name, self.revision)
+        with self._downloading(name) as bar:
+            options = {"revision": self.revision, "tqdm_class": bar}
+            return pathlib.Path(self._hub.hf_hub_download(self._name, name, **options))
 
-    def _download(self, name: str, revision: str | None) -> pathlib.Path:
+    @contextlib.contextmanager
+    def _downloading(self, what: str) -> Iterator[type]:
+        """Yields a class of progress bar, and tells the hub's refusals from its failures."""
         try:
-            with _download_shown(f"{name} of {self.location}") as bar:
-                options = {"local_files_only": self._is_offline, "tqdm_class": bar}
-                path = self._hub.hf_hub_download(self._name, name, revision=revision, **options)
-            return pathlib.Path(path)
+            with _download_shown(f"{what} of {self.location}", self._hub.utils.tqdm) as bar:
+                yield bar
         except Exception as error:
-            root = error.__cause__ or error
-            statuses = (
-                getattr(getattr(e, "response", None), "status_code", 0) for e in (error, root)
-            )
-            cause = redaction.redacted(" ".join(str(root).split()))[:200]
-            if isinstance(error, ValueError) or set(statuses) & set(_REFUSALS):
+            # This error says only that the cache lacks the file. Its cause says why.
+            is_wrapped = isinstance(error, self._hub.errors.LocalEntryNotFoundError)
+            root = (is_wrapped and error.__cause__) or error
+            cause = redaction.redacted(" ".join(str(root).split()))[:800]
+            status = getattr(getattr(root, "response", None), "status_code", 0)
+            if status in _REFUSALS or isinstance(root, self._hub.errors.HFValidationError):
                 raise UserError(
-                    f"{self.location} is no directory here, and the hub gives no {name} for it "
-                    f"({cause}). Check the name; for a private model, set HF_TOKEN."
+                    f"{self.location} is no directory here, and the hub does not give {what} "
+                    f"({cause}). Check the name; for a private or gated model, set HF_TOKEN."
                 ) from error
-            raise self._unreachable(name, cause) from error
-
-    def _unreachable(self, what: str, cause: str) -> Failure:
-        return Failure(
-            f"Cannot download {what} of {self.location} ({cause}). Check the network, "
-            f"HF_HUB_OFFLINE and the room in HF_HOME, or name a copy as {PREFIX}DIRECTORY."
-        )
+            raise Failure(
+                f"Cannot download {what} of {self.location} ({cause}). Check the network, "
+                f"HF_HUB_OFFLINE and the room in HF_HOME, or name a copy as {PREFIX}DIRECTORY."
+            ) from error
 
 
 @contextlib.contextmanager
-def _download_shown(what: str) -> Iterator[type]:
+def _download_shown(what: str, hubs_bar: Any) -> Iterator[type]:
     """Yields a class of progress bar, which feeds the status where there is no terminal."""
     counts = {"done": 0, "total": 0}
 
-    class Bar(tqdm):  # type: ignore[type-arg]
-        def __init__(self, **options: Any) -> None:
+    class Bar(hubs_bar):  # type: ignore[misc]
+        def __init__(self, *arguments: Any, **options: Any) -> None:
             counts.update(done=options.get("initial") or 0, total=options.get("total") or 0)
             options.update(disable=None, leave=False, delay=2)
-            super().__init__(**options)
+            super().__init__(*arguments, **options)
 
         def update(self, n: Any = 1) -> Any:
             counts["done"] += n
             return super().update(n)
+
+        def update_transfer(self, *_: Any, **__: Any) -> None:
+            """Without this, Xet opens a second bar that counts the same bytes as they arrive."""
+
+        set_transfer_postfix_str = update_transfer
 
     def status() -> str:
         return f"Downloading {what}: {counts['done'] / 1e6:.0f} of {counts['total'] / 1e6:.0f} MB."
