@@ -4,6 +4,8 @@ import os
 import re
 
 MARK = "[redacted]"
+# The `extra` of a log line that quotes users' text. log.txt keeps it only with --store_samples.
+QUOTES_DATA = {"quotes_data": True}
 
 _SURE_NAME = re.compile(
     r"(?i)(passw(or)?d|secret|credentials?|(api|access|private|secret)[_-]?key"
