@@ -5,6 +5,7 @@ This module finds and fetches the files. Nothing in the package imports PyTorch 
 
 import contextlib
 import functools
+import importlib
 import json
 import logging
 import os
@@ -99,6 +100,8 @@ class _OnTheHub(Repository):
     def __init__(self, location: str, name: str, revision: str | None) -> None:
         self.location, self._name = location, name
         self._hub = environment.require_extra("huggingface_hub", "hub", f"Downloading {location}")
+        self._errors = importlib.import_module("huggingface_hub.errors")
+        self._bar = importlib.import_module("huggingface_hub.utils").tqdm
         with self._downloading("the list of files") as bar:
             info = self._model_info(revision)
             # Besides the configs, this caches the list of files for a later use without the hub.
@@ -126,7 +129,7 @@ class _OnTheHub(Repository):
             return None
 
     def _cached_list(self, revision: str | None) -> list[str]:
-        with contextlib.suppress(self._hub.errors.CachedRepoTreeNotFoundError):
+        with contextlib.suppress(self._errors.CachedRepoTreeNotFoundError):
             tree = self._hub.get_cached_repo_tree(self._name, revision=revision)
             return [file.path for file in tree]
         return []
@@ -140,15 +143,15 @@ class _OnTheHub(Repository):
     def _downloading(self, what: str) -> Iterator[type]:
         """Yields a class of progress bar, and tells the hub's refusals from its failures."""
         try:
-            with _download_shown(f"{what} of {self.location}", self._hub.utils.tqdm) as bar:
+            with _download_shown(f"{what} of {self.location}", self._bar) as bar:
                 yield bar
         except Exception as error:
             # This error says only that the cache lacks the file. Its cause says why.
-            is_wrapped = isinstance(error, self._hub.errors.LocalEntryNotFoundError)
+            is_wrapped = isinstance(error, self._errors.LocalEntryNotFoundError)
             root = (is_wrapped and error.__cause__) or error
             cause = redaction.redacted(" ".join(str(root).split()))[:800]
             status = getattr(getattr(root, "response", None), "status_code", 0)
-            if status in _REFUSALS or isinstance(root, self._hub.errors.HFValidationError):
+            if status in _REFUSALS or isinstance(root, self._errors.HFValidationError):
                 raise UserError(
                     f"{self.location} is no directory here, and the hub does not give {what} "
                     f"({cause}). Check the name; for a private or gated model, set HF_TOKEN."
