@@ -12,6 +12,10 @@ class Failure(RuntimeError):
     """The machine's fault, such as a full disk. The same command may succeed later."""
 
 
+class Outage(Failure):
+    """A service or a network disk does not answer. That says nothing about what it holds."""
+
+
 class LostContact(Failure):
     """Another host has gone."""
 

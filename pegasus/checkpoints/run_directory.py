@@ -16,7 +16,7 @@ from pegasus.params import saved
 from pegasus.params.schema import Params
 from pegasus.text.vocabulary import FILE_NAMES, Vocabulary
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _RECORD = "run.json"
 _RECORD_TYPES = {
     "format_version": int,
@@ -111,7 +111,13 @@ class RunDirectory:
         return StepLog(self.path / "evaluations.jsonl")
 
     def facts(self) -> dict[str, Any]:
-        """Returns run.json, which is empty for a directory that this trainer has not written to."""
+        """Returns run.json with its params in today's terms, or {} if there is no run here."""
+        record = self._stored_facts()
+        if record:
+            record["params"] = saved.upgraded(record["params"], record["format_version"])
+        return record
+
+    def _stored_facts(self) -> dict[str, Any]:
         record = self._read_json(_RECORD, format_version=int) or {}
         if (version := record.get("format_version", 0)) > FORMAT_VERSION:
             raise UserError(
@@ -154,7 +160,7 @@ class RunDirectory:
                 files.write_atomically(self.path / vocabulary.file_name, vocabulary.model)
 
     def end_at(self, step: int) -> None:
-        record = self.facts()
+        record = self._stored_facts()  # Its params must stay those of its format.
         if record and record.get("last_step") != step:
             self._write_json(_RECORD, record | {"last_step": step})
 

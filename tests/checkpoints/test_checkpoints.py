@@ -177,8 +177,8 @@ def test_a_damaged_checkpoint(original_dir, suffix, damage):
 def test_a_run_record_that_is_not_ours_to_rewrite(tmp_path):
     (tmp_path / "run.json").write_text('{"someone": "else"}')
     assert_refused("another program's", tmp_path, reference_params())
-    (tmp_path / "run.json").write_text(json.dumps({"format_version": 3, "params": {}}))
-    assert_refused("newer format 3", tmp_path, reference_params())
+    (tmp_path / "run.json").write_text(json.dumps({"format_version": 99, "params": {}}))
+    assert_refused("newer format 99", tmp_path, reference_params())
 
 
 def test_rotation_spares_checkpoints_that_the_run_does_not_list(original_dir):

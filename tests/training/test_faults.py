@@ -252,8 +252,8 @@ def test_overwrite_output(home):
 
 @pytest.mark.long
 def test_a_newer_format(home):
-    (home / "run/run.json").write_text('{"format_version": 3, "settings": {}}')
-    assert_refused(home, "newer format 3.*Upgrade", "--overwrite_output")
+    (home / "run/run.json").write_text('{"format_version": 99, "settings": {}}')
+    assert_refused(home, "newer format 99.*Upgrade", "--overwrite_output")
     assert_error(run(*PEGASUS, "summarize", f"--model_dir={home}/run", "--text=Hi"), "newer format")
 
 
