@@ -69,6 +69,18 @@ class CheckpointSelector:
             )
         return kept or self._best_by_text_metrics(run)
 
+    def say_if_another_is_best(self, place: Place) -> None:
+        """Names the run's best checkpoint, unless that is the one at `place`."""
+        if self.best or not isinstance(place, files.Path):
+            return
+        run = RunDirectory(place.parent)
+        best = run.best()
+        if best and best["step"] != step_in_name(place) and run.checkpoints.has(best["step"]):
+            _log.warning(
+                "This is %s, but step %d scored best. To use that, pass --model_dir=%s --best.",
+                *(place.name, best["step"], run.path),
+            )
+
     def wait(self) -> None:
         """Returns once there is the checkpoint, which with `best` means one with scores."""
         said = False
