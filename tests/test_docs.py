@@ -6,6 +6,9 @@ import sys
 
 import pytest
 
+from pegasus.data.sources import patterns
+from pegasus.params import overrides, registry
+from pegasus.params.config import Config
 from pegasus.training.options import GROUPS, RunOptions
 from tests.support import (
     PEGASUS,
@@ -94,7 +97,8 @@ def test_the_readme_on_your_own_data(checkout):
 
 
 def commands_in(text):
-    lines = re.findall(r"(?m)(?:^|\| )pegasus (\w+ .*)", text.replace("\\\n", ""))
+    text = re.sub(r"bazel run //pegasus/bin:(\w+) --", r"pegasus \1", text.replace("\\\n", ""))
+    lines = re.findall(r"(?m)(?:^|\| )pegasus (\w+ .*)", text)
     return [shlex.split(line, comments=True) for line in lines]
 
 
@@ -105,6 +109,24 @@ def test_commands_parse(page):
     for command in commands_in(page.read_text()):
         result = run(*PEGASUS, *command, "--only_check_args")
         assert result.returncode == 0, (command, result.stderr)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_params_of_commands_are_sound(page, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    for command in commands_in(page.read_text()):
+        given = dict(word[2:].split("=", 1) for word in command if re.match(r"--\w+=", word))
+        changes = given.get("param_overrides", "")
+        overrides.parse(changes)
+        if "import_modules" in given:  # Importing them here would register their names for good.
+            continue
+        config = Config.load(given.get("config"))
+        preset = registry.get_params(given.get("params") or config.base or "small")
+        params = config.resolve(preset, changes)
+        for pattern in filter(None, (params.train_pattern, params.dev_pattern, given.get("input"))):
+            patterns.parse(pattern)
+        if command[0] == "train" and "train_init_checkpoint" not in given:
+            params.validate()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -2,8 +2,8 @@
 
 import logging
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, get_args
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
 from absl import flags
 
@@ -13,12 +13,15 @@ from pegasus.backend.options import DeviceOptions, HostOptions
 from pegasus.checkpoints import in_use
 from pegasus.checkpoints.hub import is_hub_model
 from pegasus.data import sources
+from pegasus.data.sources.blocks import Source
+from pegasus.data.tokenizing import new_vocabulary
 from pegasus.errors import UserError
 from pegasus.params import extensions, overrides, registry
 from pegasus.params.config import Config
 from pegasus.params.fields import Options
 from pegasus.params.schema import Params
 from pegasus.text.vocabulary import Vocabulary, load_vocabulary
+from pegasus.training.fitting import fit
 from pegasus.training.options import ValidationOptions
 
 if TYPE_CHECKING:
@@ -132,19 +135,31 @@ def chosen_params(name: str | None, default: str = "") -> Params:
     return config.resolve(registry.get_params(name), FLAGS.param_overrides)
 
 
-def params_at_start() -> tuple[Params, Vocabulary | None]:
-    """Returns what a new run would have. Without a vocabulary, it would train one."""
+class NewRun(NamedTuple):
+    params: Params
+    vocabulary: Vocabulary | None  # Without one, it would train one.
+    facts: Mapping[str, Any]  # Of the checkpoint that it starts from.
+
+    def fitted(self, source: Source) -> "NewRun":
+        if not self.params.fit_to_data:
+            return self
+        vocabulary = self.vocabulary or new_vocabulary(source, self.params)
+        return NewRun(*fit(self.params, source, vocabulary, self.facts), self.facts)
+
+
+def new_run() -> NewRun:
+    """Returns what a new run with these flags would have before it reads its data."""
     params = chosen_params(FLAGS.params)
     if not FLAGS.train_init_checkpoint:
         params.validate()
         path = params.vocab_filename and files.user_path(params.vocab_filename)
-        return params, load_vocabulary(path, params) if path else None
+        return NewRun(params, load_vocabulary(path, params) if path else None, {})
     from pegasus.checkpoints.loading import InitialCheckpoint, find_vocabulary
 
     initial = InitialCheckpoint.open(FLAGS.train_init_checkpoint)
     params = initial.adopt_architecture(params)
     params.validate()
-    return params, find_vocabulary(params, initial)
+    return NewRun(params, find_vocabulary(params, initial), initial.facts)
 
 
 def define_model_flags(model_dir: str) -> None:

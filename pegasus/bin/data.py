@@ -43,11 +43,13 @@ flags.DEFINE_string("results", None, "A JSON file for the figures of the report.
 def main(_: list[str]) -> None:
     if FLAGS.limit is not None and FLAGS.results is not None:
         raise UserError("--limit prints examples in place of the report. Remove it, or --results.")
-    params, vocabulary = _flags.params_at_start()
+    run = _flags.new_run()
+    params, vocabulary = run.params, run.vocabulary
     output = _flags.output("results", params)
     source = sources.open_source(params.train_pattern, params)
     if FLAGS.limit is None:
-        _report(source, params, vocabulary, output)
+        run = run.fitted(source)
+        _report(source, run.params, run.vocabulary, output)
         return
     pair = None
     for pair in itertools.islice(_examples(source, params, vocabulary), FLAGS.limit):

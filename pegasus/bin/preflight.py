@@ -21,6 +21,7 @@ from pegasus import environment, files, terminal
 from pegasus.backend.engines import check_tpu_params
 from pegasus.backend.options import DeviceOptions
 from pegasus.bin import _flags, _program, _streams
+from pegasus.data import sources
 from pegasus.errors import UserError, require_at_least
 from pegasus.models.architectures import failures_blamed
 from pegasus.params import extensions, overrides
@@ -79,14 +80,14 @@ flags.DEFINE_string("hlo", None, "With --gpu_type: a file for the compiled progr
 flags.DEFINE_bool("setup", False, "Install the TPU's compiler, in the user's cache directory.")
 
 
-def main(_: list[str]) -> None:
+def main(_argv: list[str]) -> None:
     if FLAGS.setup:
         install_toolchain()
         if not (FLAGS.params or FLAGS.config or FLAGS.tpu_type):
             return
     require_at_least(FLAGS, num_shards=1, gpus=1, gpu_memory_gib=1)
     target, options = _target()
-    params, vocabulary = _flags.params_at_start()
+    params, vocabulary, _ = _with_its_lengths(_flags.new_run())
     if FLAGS.step == "decoding":
         params = params.for_evaluation()
     params = params.on_device("TPU" if FLAGS.tpu_type else "GPU", has_bfloat16=True)
@@ -112,6 +113,22 @@ def main(_: list[str]) -> None:
         output.write(files.json_text(results | sizes))
     if not results["fits"]:
         sys.exit(DOES_NOT_FIT)
+
+
+def _with_its_lengths(run: _flags.NewRun) -> _flags.NewRun:
+    """Memory depends on the lengths, which a run may choose from its data."""
+    params, names = run.params, ("max_input_len", "max_target_len")
+    if not (params.fit_to_data and any(map(params.is_unset, names))):
+        return run
+    if not params.train_pattern:
+        lengths = overrides.join({name: getattr(params, name) for name in names})
+        _log.info("Checking %s. Set train_pattern for the lengths that your data needs.", lengths)
+        return run
+    try:
+        source = sources.open_source(params.train_pattern, params)
+    except UserError as error:
+        raise UserError(f"{error} Or set {' and '.join(names)}, to do without the data.") from None
+    return run.fitted(source)
 
 
 def _target() -> tuple[TpuType, DeviceOptions]:

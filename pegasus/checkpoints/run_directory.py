@@ -5,7 +5,7 @@ import dataclasses
 import json
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 from pegasus import files
@@ -135,6 +135,16 @@ class RunDirectory:
     def last_step(self) -> int:
         """Returns the step at which the run is to end, or stopped early; 0 if that is unknown."""
         return int(self.facts().get("last_step", 0))
+
+    def first_starts(self) -> Iterator[dict[str, Any]]:
+        """Yields the start.json of each start from step 0. A run can do without them."""
+        for directory in sorted(files.named(self.path / "starts", "[0-9]*")):
+            with contextlib.suppress(UserError):
+                name = f"starts/{directory.name}/start.json"
+                start = self._read_json(name, first_step=int, options=dict, working_directory=str)
+                if start and start["first_step"]:
+                    return
+                yield from [start] if start else []
 
     def best(self) -> dict[str, Any] | None:
         return self._read_json("best.json", step=int)

@@ -2,9 +2,12 @@
 
 import copy
 import dataclasses
+from collections.abc import Mapping
+from typing import Any, Self
 
 from pegasus.data.sources import patterns
 from pegasus.errors import UserError
+from pegasus.params import saved
 from pegasus.params.schema import MOST_TASKS, Params
 
 _MODES = ("train", "eval", "infer")
@@ -19,6 +22,10 @@ class InputFn:
     pattern: str
     mode: str
     parallelism: int
+
+    def with_own_defaults(self, of_run: Mapping[str, Any]) -> Self:
+        """Returns the input as a run with these params reads it."""
+        return dataclasses.replace(self, params=saved.with_own_defaults(self.params, of_run))
 
 
 def get_input_fn(

@@ -31,9 +31,8 @@ _FOR_NEW_RUNS = {
 }
 # What a run with fit_to_data chooses when it begins.
 _FITTED = (
-    *(*LENGTHS, "no_repeat_ngram_size", "add_tokens"),
-    *("search_rules", "beam_start", "beam_alpha", "beam_early_stopping", "force_eos"),
-    "unfinished_beams_compete",
+    *(*LENGTHS, "no_repeat_ngram_size", "search_rules", "force_eos"),
+    *("beam_start", "beam_early_stopping", "unfinished_beams_compete"),
 )
 
 
@@ -95,11 +94,21 @@ def differences(params: Params, saved: Mapping[str, Any]) -> dict[str, tuple[Any
 def with_own_defaults(params: Params, saved: Mapping[str, Any]) -> Params:
     """Returns a copy in which a run keeps what it had, where only a preset asks for other."""
     is_fitted = params.fit_to_data and saved.get("fit_to_data")
+    params = _with_fitted_tokens(params, saved)
     params = params.with_unset({name: saved[name] for name in _FITTED} if is_fitted else {})
     for name, (of_presets, kept) in _FOR_NEW_RUNS.items():
         own = saved.get(name, params.field(name).default)
         if getattr(params, name) == of_presets and name not in params.assigned and own in kept:
             vars(params)[name] = own
+    return params
+
+
+def _with_fitted_tokens(params: Params, saved: Mapping[str, Any]) -> Params:
+    """A run with fit_to_data lists the tokens that its data needed after those that were given."""
+    params, given = copy.copy(params), params.added_tokens
+    had = restored({"add_tokens": saved.get("add_tokens", "")}).added_tokens
+    if saved.get("fit_to_data") and had[: len(given)] == given:
+        vars(params)["add_tokens"] = saved["add_tokens"]
     return params
 
 
@@ -120,6 +129,7 @@ def extended(saved: Mapping[str, Any], params: Params) -> dict[str, Any]:
 
 def adopted(params: Params, saved: Mapping[str, Any], owner: str) -> Params:
     """Returns a copy with the saved architecture, and the saved form of input unless it has one."""
+    params = _with_fitted_tokens(params, saved)
     result, saved = copy.copy(params), extended(saved, params)
     for name in (*ARCHITECTURE, *INPUT_FORM):
         default, given = params.field(name).default, getattr(params, name)

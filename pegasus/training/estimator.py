@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from pegasus.backend import engines
 from pegasus.checkpoints.hub import is_hub_model
-from pegasus.checkpoints.loading import TrainedModel
+from pegasus.checkpoints.loading import TrainedModel, run_of
 from pegasus.checkpoints.store import find_checkpoint
 from pegasus.data import sources
 from pegasus.data.infeed import InputFn
@@ -105,12 +105,14 @@ class Estimator:
         self, checkpoint_path: str | os.PathLike[str] | None, input_fn: InputFn
     ) -> tuple[TrainedModel, Params]:
         """Returns the model and the input's params, which name its fields and cut its texts."""
-        trainer, of_input = self._trainer, input_fn.params.for_evaluation()
+        trainer = self._trainer
+        prefix = find_checkpoint(os.fspath(checkpoint_path or trainer.run.path), "checkpoint_path")
+        input_fn = input_fn.with_own_defaults(run_of(prefix).saved_params() or {})
+        of_input = input_fn.params.for_evaluation()
         params = trainer.params.for_evaluation()
         for name in ("max_input_len", "max_target_len"):
             if getattr(params, name) != getattr(of_input, name):
                 setattr(params, name, getattr(of_input, name))
-        prefix = find_checkpoint(os.fspath(checkpoint_path or trainer.run.path), "checkpoint_path")
         averaged = None if trainer.params.weight_averaging_decay else False
         return TrainedModel.open(prefix, params, averaged, trainer.device), of_input
 

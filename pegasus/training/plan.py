@@ -60,6 +60,8 @@ class RunPlan:
         initial: InitialCheckpoint | None,
         resume: ResumeState | None,
     ) -> Self:
+        if not resume:
+            _check_adamw_rate(params)
         facts = initial.facts if initial else {}
         earlier, size = facts if resume else {}, options.device.global_batch_size(params)
         since_step, since_examples = _batch_size_since(resume, earlier, size)
@@ -157,6 +159,7 @@ def find_start(
     else:
         _check_continue_learning(run, options.continue_learning)
         if resume := ResumeState.find(run):
+            _check_same_start(run, options.train_init_checkpoint)
             return InitialCheckpoint(resume.bundle), resume
     if not (location := options.train_init_checkpoint):
         return None, None
@@ -169,7 +172,7 @@ def find_start(
 
 
 def check_resume(plan: RunPlan, options: RunOptions, run: RunDirectory) -> None:
-    """Refuses params that would make the run another experiment, and warns of changed data."""
+    """Refuses params that would make the run another experiment, and changed data."""
     earlier = plan.earlier
     if not earlier:
         return
@@ -193,11 +196,18 @@ def check_resume(plan: RunPlan, options: RunOptions, run: RunDirectory) -> None:
         # The same examples, which have been moved or saved in another way.
         changes = {name: pair for name, pair in changes.items() if name not in _DATA_PARAMS}
     elif "data" in earlier and not changes.keys() & _DATA_PARAMS:
-        _log.warning(
+        changed = (
             f"The training data has changed since the last start: it had "
-            f"{earlier['data'].get('examples')} examples, and has {plan.data['examples']}. The run "
-            "goes on, but some examples of this epoch will be repeated and some left out."
+            f"{earlier['data'].get('examples')} examples, and has {plan.data['examples']}."
         )
+        if not options.overwrite_params:
+            raise UserError(
+                f"{changed} Restore it, pass --overwrite_params to go on with the new data, or "
+                "choose another --model_dir."
+            )
+        _log.warning("%s Some examples of this epoch will be repeated and some left out.", changed)
+    if all(changes.get("teacher", [""])):
+        del changes["teacher"]  # It may have been moved. Its checksum is compared when it is read.
     if "global_batch_size" in earlier:
         changes.pop("batch_size", None)
     counts = {
@@ -216,6 +226,34 @@ def check_resume(plan: RunPlan, options: RunOptions, run: RunDirectory) -> None:
         )
     if changes:
         _log.warning("Going on with other params: %s.", listed)
+
+
+def _check_adamw_rate(params: Params) -> None:
+    is_presets = "optimizer_name" in params.assigned and "learning_rate" not in params.assigned
+    if params.optimizer_name == "adamw" and is_presets and params.learning_rate > _HIGH_ADAMW_RATE:
+        raise UserError(
+            f"The preset's learning_rate={params.learning_rate} is meant for Adafactor. Set one "
+            "for AdamW, which usually takes 1e-5 to 1e-3."
+        )
+
+
+def _check_same_start(run: RunDirectory, location: str) -> None:
+    """Refuses a --train_init_checkpoint that the run did not begin with, and would not read."""
+    had = []
+    for start in run.first_starts() if location else ():
+        had.append(was := start["options"]["train_init_checkpoint"])
+        if was == location or _located(was, start["working_directory"]) == _located(location, ""):
+            return
+    if had:
+        raise UserError(
+            f"{run.path} was started from {had[0] or 'random weights'}, not from {location}. "
+            "Remove --train_init_checkpoint to resume it, or choose another --model_dir."
+        )
+
+
+def _located(location: str, directory: str) -> str:
+    name = location.removeprefix(PREFIX)
+    return name and os.path.realpath(os.path.join(directory, os.path.expanduser(name)))
 
 
 def _check_continue_learning(run: RunDirectory, continue_learning: bool | None) -> None:

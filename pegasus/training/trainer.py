@@ -29,6 +29,7 @@ from pegasus.training.callbacks.export import Exporting
 from pegasus.training.callbacks.logs import Logging, Profiling, Timing
 from pegasus.training.callbacks.provenance import LogFile, Recording
 from pegasus.training.callbacks.saving import DivergenceGuard, Saving, StopSignal
+from pegasus.training.fitting import fit
 from pegasus.training.options import RunOptions
 from pegasus.training.plan import MOST_SUMMARY_STEPS, RunPlan, check_resume, find_start
 from pegasus.training.step import Step, TrainState
@@ -191,14 +192,15 @@ class Trainer:
         resume: ResumeState | None,
     ) -> tuple[RunContext, InputFn]:
         """Checks the params against the checkpoint, and opens the data."""
+        if initial and resume:
+            self.params = saved.with_own_defaults(self.params, initial.saved_params)
+            input_fn = input_fn.with_own_defaults(initial.saved_params)
         if initial:
             given, self.params = self.params, initial.adopt_architecture(self.params)
             if (rate := self.params.learning_rate) != given.learning_rate:
                 _log.info("Using learning_rate=%g, since the preset's is too high for BART.", rate)
             adopted = initial.adopt_architecture(input_fn.params)
             input_fn = dataclasses.replace(input_fn, params=adopted)
-        if initial and resume:
-            self.params = saved.with_own_defaults(self.params, initial.saved_params)
         self.params.validate()
         params, options, pattern = self.params, self._options, input_fn.pattern
         for name in ("lora_rank", "shrink") if not initial else ():
@@ -216,6 +218,10 @@ class Trainer:
             indexes = read_index_cache(self.run.data_index_file) if resume else {}
             self._sources = {pattern: sources.open_source(pattern, input_fn.params, indexes)}
         source = self._sources[pattern]
+        if params.fit_to_data and not resume:
+            facts = initial.facts if initial else {}
+            params, known = fit(params, source, known or new_vocabulary(source, params), facts)
+            self.params, input_fn = params, input_fn.with_own_defaults(params.values())
         plan = RunPlan.make(params, options, source, ends, initial, resume)
         vocabulary = functools.cache(lambda: known or new_vocabulary(source, params))
         context = RunContext(options, plan, self.run, self.device, resume, vocabulary)
@@ -259,10 +265,6 @@ class Trainer:
             _log.info("Taking num_heads=%d on trust: it was not recorded.", params.num_heads)
         if resume:
             _log.info("Resuming from %s, with its optimizer state.", resume.bundle)
-            if context.options.train_init_checkpoint:
-                _log.warning(
-                    "The run has its own checkpoint, so --train_init_checkpoint is not read."
-                )
         elif initial:
             initial.report_warm_start(model)
         return state

@@ -74,8 +74,9 @@ def test_the_originals_directory_resumes_with_its_optimizer_state(original_dir):
 
 @pytest.mark.long
 def test_a_partial_warm_start_and_its_report(tmp_path, log):
-    params = reference_params(num_encoder_layers=3, num_decoder_layers=1, vocab_filename="")
-    train(tmp_path, params, 1, train_init_checkpoint=CHECKPOINT)
+    depths = {"num_encoder_layers": 3, "num_decoder_layers": 1}
+    params = reference_params(**depths, vocab_filename="", train_steps=6)
+    train(tmp_path, params, 3, train_init_checkpoint=CHECKPOINT)
     start = tensors(tmp_path / "model.ckpt-0")
     for name, value in start.items():
         if "Adafactor" in name or name == "global_step":
@@ -86,7 +87,7 @@ def test_a_partial_warm_start_and_its_report(tmp_path, log):
     assert "loaded 47 of 59 weights" in log.text
     assert "left random: 12 weights of encoder/layer_2." in log.text
     assert "not loaded: 18 weights of decoder/layer_1." in log.text
-    assert "warm-up of 10000 steps is longer than the run of 1" in log.text
+    assert [line["learning_rate"] for line in metrics(tmp_path)] == [0.005, 0.01, 0.01]
     assert (tmp_path / "vocab.model").read_bytes() == (REFERENCE / "vocab.model").read_bytes()
 
 
@@ -97,7 +98,11 @@ def test_a_warm_start_from_our_own_run(our_run, tmp_path, log):
     first, source = tensors(tmp_path / "model.ckpt-0"), tensors(our_run / "model.ckpt-2")
     np.testing.assert_array_equal(first["embeddings/weights"], source["embeddings/weights"])
     assert "loaded 35 of 35 weights" in log.text
+    train(tmp_path, params, 1, train_init_checkpoint=f"{our_run}/.")
     assert "WARNING" not in log.text
+    for run, was in ((tmp_path, our_run), (our_run, "random weights")):
+        with pytest.raises(UserError, match=f"started from {was}, not from {CHECKPOINT}. Remove"):
+            train(run, params, 3, train_init_checkpoint=CHECKPOINT, overwrite_params=True)
     assert metrics(tmp_path)[0]["learning_rate"] == 0.01
 
 

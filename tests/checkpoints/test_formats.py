@@ -52,9 +52,7 @@ def test_it_resumes_as_it_would_have_gone_on(home, engine):
         cwd=home,
     )
     assert result.returncode == 0, result.stderr
-    unread = "Warning: The run has its own checkpoint, so --train_init_checkpoint is not read."
-    is_warm_start = "--train_init_checkpoint" in (home / "train.flags").read_text()
-    assert re.findall("Warning.*", result.stderr) == [unread] * is_warm_start
+    assert "Warning" not in result.stderr
     losses = {str(line["step"]): line["loss"] for line in support.metrics(home / "run")}
     assert losses == pytest.approx(expected(home)["losses"], rel=1e-3)
     assert support.saved_steps(home / "run") == expected(home)["checkpoints"]

@@ -94,12 +94,15 @@ def test_a_student_learns_from_its_teacher_and_notices_another(tmp_path, log, en
     assert "worse than guessing" not in log.text
     assert not any(name.startswith("teacher") for name in tensors(student / "model.ckpt-40"))
 
+    params.teacher = str(teacher := teacher.rename(tmp_path / "moved"))
+    support.train(student, params, 41, engine=engine)
+
     changed = tensors(CHECKPOINT)
     changed["embeddings/weights"] *= 2
     support.write_bundle(teacher / "model.ckpt-1600", changed)
     with pytest.raises(UserError, match=r"ckpt-1600 has other weights.*--overwrite_params"):
-        support.train(student, params, 41, engine=engine)
-    assert support.opened(student).step == 40
+        support.train(student, params, 42, engine=engine)
+    assert support.opened(student).step == 41
 
 
 @pytest.mark.long

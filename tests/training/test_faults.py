@@ -189,12 +189,13 @@ def test_other_replicas_go_on_at_the_same_example(tmp_path):
 
 
 @pytest.mark.long
-def test_changed_data_is_reported_between_starts_and_stops_a_running_one(home):
+def test_changed_data_needs_consent_and_stops_a_running_start(home):
     data = home / "data.jsonl"
-    command = arguments(home, steps=999999)
+    command = arguments(home, "--overwrite_params", steps=999999)
     succeeds(home, steps=21)
     text = data.read_text()
     data.write_text(text.replace(" the ", " teh ", 1))
+    assert_refused(home, "The training data has changed.*--overwrite_params", steps=22)
     with started(*command) as process:
         support.read_until(process, "Warning: The training data has changed")
         support.read_until(process, "step 25/")

@@ -1,0 +1,112 @@
+"""Chooses a new run's added tokens, lengths and decoding from its data, for `fit_to_data`."""
+
+import copy
+import itertools
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from pegasus import terminal
+from pegasus.checkpoints.hub.generation import with_transformers_search
+from pegasus.data.formats import Document
+from pegasus.data.sources.blocks import Source
+from pegasus.data.tokenizing import ExampleEncoder
+from pegasus.errors import UserError
+from pegasus.params import overrides
+from pegasus.params.fields import Value
+from pegasus.params.schema import Params
+from pegasus.text.vocabulary import Vocabulary, missing_tokens, parse_vocabulary, spell_tokens
+
+_log = logging.getLogger(__name__)
+
+_SAMPLE_ROWS = 4000
+_COVERED = 0.995  # So that 99% of all rows are covered, despite the error of the sample.
+_LENGTH_STEP = 16
+_LONGEST = 1024  # For a model with no limit of its own. Attention's cost grows with the square.
+# The share of the references that the limit on repeats must allow.
+_ALLOWED = 0.98
+# Below 3, a name could not come twice. Above 32, a loop is long before it is stopped.
+_NGRAM_SIZES = range(3, 33)
+
+
+def fit(
+    params: Params, source: Source, vocabulary: Vocabulary, facts: Mapping[str, Any]
+) -> tuple[Params, Vocabulary]:
+    """Fills in what the user left unset. `facts` are those of the checkpoint to start from."""
+    before = facts.get("params", {})
+    if "published" in facts:
+        params = with_transformers_search(params, before)
+    with terminal.busy("measuring the data"):
+        rows = list(source.sample(_SAMPLE_ROWS, params.seed).texts())
+        if any(isinstance(row, Document) for row in rows):
+            raise UserError("fit_to_data is for data with targets. Set it to false to pre-train.")
+        if tokens := _needed_tokens(params, source, vocabulary):
+            params = copy.copy(params)
+            vars(params)["add_tokens"] = spell_tokens([*params.added_tokens, *tokens])
+            vocabulary = parse_vocabulary(vocabulary.model, params, "The vocabulary")
+        # A hub model's own limit is the length that it was trained on.
+        its_limit = (
+            max(before["max_input_len"], params.max_input_len) if facts.get("published") else 0
+        )
+        most_input = params.learned_positions or its_limit or _LONGEST
+        most_target = params.learned_positions or _LONGEST
+        targets = [vocabulary.encode(row.targets, most_target) for row in rows]
+        found: dict[str, Value] = {
+            "max_target_len": _covering(
+                list(map(len, targets)), params.max_target_len, most_target
+            ),
+            "no_repeat_ngram_size": _ngram_size(targets),
+        }
+        if params.is_unset("max_input_len"):
+            encoder = ExampleEncoder.from_params(
+                params.with_unset({"max_input_len": most_input}), vocabulary, masks=False
+            )
+            lengths = [len(encoder.encode_input(row.inputs, 0)[0]) for row in rows]
+            lengths = [length - params.global_slots for length in lengths]
+            found["max_input_len"] = _covering(lengths, params.max_input_len, most_input)
+    found["max_decode_len"] = _decode_len(params.with_unset(found))
+    chosen = {name: found[name] for name in sorted(found) if params.is_unset(name)}
+    if chosen:
+        _log.info("Chosen from the data: %s.", overrides.join(chosen))
+    if tokens:
+        _log.info("Adding the tokens that the targets need: %.200s", spell_tokens(tokens))
+    return params.with_unset(chosen), vocabulary
+
+
+def _needed_tokens(params: Params, source: Source, vocabulary: Vocabulary) -> list[str]:
+    is_declined = "add_tokens" in params.assigned and not params.add_tokens
+    if is_declined or params.teacher:  # A student must keep its teacher's vocabulary.
+        return []
+    tokens = missing_tokens(vocabulary, (row.targets for row in source.texts()))
+    wants_spaces = "encoder_type" in params.assigned and params.encoder_type == "sentencepiece"
+    return [token for token in tokens if not (token == "\n" and wants_spaces)]
+
+
+def _covering(lengths: Sequence[int], least: int, most: int) -> int:
+    """Rows are packed, so a limit below the preset's would save nothing."""
+    needed = int(np.quantile(lengths, _COVERED, method="inverted_cdf"))
+    return min(max(-(-needed // _LENGTH_STEP) * _LENGTH_STEP, least), most)
+
+
+def _decode_len(params: Params) -> int:
+    params = params.for_evaluation()
+    # To summarize in parts, two summaries must fit into an input.
+    most = params.max_input_len // 2 if params.long_inputs == "chunk" else params.max_target_len
+    return max(min(params.max_target_len, most), params.max_decode_len)
+
+
+def _ngram_size(targets: Sequence[Sequence[int]]) -> int:
+    """Returns the smallest size at which nearly every reference could be written, or else 0."""
+    most = (1 - _ALLOWED) * len(targets)
+    for size in _NGRAM_SIZES:
+        targets = [ids for ids in targets if _repeats(ids, size)]
+        if len(targets) <= most:
+            return size
+    return 0
+
+
+def _repeats(ids: Sequence[int], size: int) -> bool:
+    ngrams = list(zip(*(itertools.islice(ids, at, None) for at in range(size)), strict=False))
+    return len(set(ngrams)) < len(ngrams)
