@@ -5,7 +5,5 @@ values:
   input_field: notice
   target_field: headline
   dev_share: 0.1
-  max_input_len: 64
-  max_target_len: 16
 train:
   num_epochs: 2

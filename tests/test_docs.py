@@ -98,6 +98,8 @@ def test_the_readme_on_your_own_data(checkout):
 
 def commands_in(text):
     text = re.sub(r"bazel run //pegasus/bin:(\w+) --", r"pegasus \1", text.replace("\\\n", ""))
+    for name, value in re.findall(r"(?m)^([a-z]+)=(\S+)$", text):
+        text = text.replace(f"${name}", value)
     lines = re.findall(r"(?m)(?:^|\| )pegasus (\w+ .*)", text)
     return [shlex.split(line, comments=True) for line in lines]
 

@@ -131,7 +131,7 @@ def test_each_example_trains_and_is_evaluated_by_its_eval_section(example, tmp_p
         "aeslc_t5": 256,
         "aeslc_flan": 128,
         "adamw_cosine": 512,
-        "notices": 64,
+        "notices": 512,
     }
     assert (used["beam_size"], used["max_input_len"]) == (4, lengths[example.stem])
 

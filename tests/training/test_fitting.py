@@ -14,7 +14,14 @@ from tests import support
 from tests.support import PEGASUS, REFERENCE, run
 
 VOCABULARY = support.reference_vocabulary()
-WORDS = sorted({word for pair in support.dev_pairs() for word in pair[0].split() if word.isascii()})
+WORDS = sorted(
+    {
+        word
+        for pair in support.dev_pairs()
+        for word in pair[0].split()
+        if word.isascii() and word.isalpha()
+    }
+)
 SHAPE = {"hidden_size": 16, "filter_size": 16, "num_heads": 2, **support.TINY}
 
 
