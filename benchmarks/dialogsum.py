@@ -49,7 +49,7 @@ _TIMED_INPUTS = 32
 
 
 def training_values(args: argparse.Namespace) -> dict[str, Value]:
-    return _WORKLOAD | {"train_pattern": str(args.data / "dev.jsonl")}
+    return _WORKLOAD | {"train_pattern": str(args.data / "dev.jsonl"), "fit_to_data": False}
 
 
 def print_quality(args: argparse.Namespace) -> None:

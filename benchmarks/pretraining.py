@@ -36,6 +36,7 @@ _FINE_TUNING: dict[str, Value] = {
     "dev_pattern": "tfds:aeslc-validation",
     "max_target_len": 16,
     "train_steps": 500,
+    "fit_to_data": False,
     "eval_max_predictions": 128,
 }
 _ROUGE = ("rouge1-F", "rouge2-F", "rougeL-F")

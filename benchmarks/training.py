@@ -23,6 +23,7 @@ def time_pegasus(args: argparse.Namespace, *flags: str, precision: str = "float3
     values: dict[str, Value] = _workload(args) | {
         "train_pattern": f"jsonl:{args.data}",
         "dev_share": 0,
+        "fit_to_data": False,  # The peer's vocabulary does not grow.
         "precision": precision,
     }
     if args.model:
