@@ -87,6 +87,19 @@ def test_the_hub_explains_a_refusal(errors):
         hub.open_repository(NAME)
 
 
+def test_a_refusal_of_one_file_is_not_its_absence(errors):
+    repository = hub.open_repository(NAME)
+    errors[SETTINGS] = BUSY
+    with pytest.raises(Failure, match=f"Cannot download {SETTINGS}.*429"):
+        repository.json(SETTINGS)
+
+
+def test_the_bar_takes_the_name_that_the_library_gives_its_own():
+    with hub._download_shown("it", utils.tqdm) as bar, bar(total=8e6, name="http_get") as shown:
+        shown.update(3e6)
+        assert terminal.status() == "Downloading it: 3 of 8 MB."
+
+
 def test_the_status_counts_each_byte_of_xet_once():
     report = types.SimpleNamespace(
         total_bytes=8e6,
