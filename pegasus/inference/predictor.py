@@ -142,6 +142,11 @@ class Predictor:
         for (at, (_, cut)), *outputs in zip(encoded.items(), *drawn, strict=True):
             found = [result for output in outputs for result in zip(*output, strict=True)]
             found = sorted(found, key=lambda result: -result[1]) if draws > 1 else found
+            if self.precision == "float16" and not found[0][1] > IMPOSSIBLE / 2:
+                raise UserError(
+                    "The model's values overflow float16, so it can write no summary. Set "
+                    "precision=auto or precision=float32."
+                )
             each = [Candidate(self._vocabulary.decode(ids), float(score)) for ids, score in found]
             capped = self._vocabulary.eos_id not in found[0][0][: self._free_ids]
             # Rules such as top_k can leave fewer ways to go on than there are beams.

@@ -74,11 +74,13 @@ class Search:
     special: SpecialIds
     candidates: int = 0  # Above 0, this many results are wanted, with their scores.
     ids_at_once: int = 1  # How many positions are chosen before the next look at whether to stop.
+    may_overflow: bool = False  # If so, a beam whose logits are not numbers becomes impossible.
 
     @classmethod
     def from_params(cls, model: Model, params: Params, candidates: int = 0) -> Self:
         settings = SearchSettings.from_params(params)
-        return cls(model, settings, SpecialIds.from_params(params), candidates)
+        special, may_overflow = SpecialIds.from_params(params), params.decoding_type == "float16"
+        return cls(model, settings, special, candidates, may_overflow=may_overflow)
 
     @property
     def results(self) -> int:
@@ -258,6 +260,9 @@ class Search:
             ids_NxC = ops.where(position == at, forced, ids_NxC)
             values = [ops.where(position == at, free_C, value) for value in values]
         so_far_Nx1, together = ops.reshape(state.log_probs_BxM, [-1, 1]), [-1, beams * each]
+        if self.may_overflow:  # An overflow reaches every logit, so the first one shows it.
+            is_number_Nx1 = logits_NxV[:, :1] == logits_NxV[:, :1]
+            values = [ops.where(is_number_Nx1, value, IMPOSSIBLE) for value in values]
         ranks, *unperturbed = (ops.reshape(value + so_far_Nx1, together) for value in values)
         sums_BxC, chosen_BxC = ops.top_k(ranks, count)
         if unperturbed:

@@ -110,8 +110,6 @@ def for_decoding(model: Model, params: Params, kind: str, engine: str) -> Model:
         return model
     if kind == "TPU":
         check_tpu_params(params)
-    if params.decoding_type == "float16" and isinstance(model, T5):
-        _log.warning("T5 can overflow float16, and then writes nonsense. Prefer precision=auto.")
     with ops.using(engine):
         return model.for_training(ops.as_dtype(params.decoding_type), False)
 
@@ -119,7 +117,10 @@ def for_decoding(model: Model, params: Params, kind: str, engine: str) -> Model:
 def decoding_signature(model: Model, dtype: str) -> dict[str, Spec]:
     """Describes the weights, with the matrices that each product would round already rounded."""
     specs = weight_signature(model)
+    is_wide = isinstance(model, EncoderDecoder) and model.has_wide_ffn(dtype)
     for name, spec in specs.items() if is_built_in(model) else ():
+        if is_wide and name.endswith(f"/dense_1{KERNEL}"):
+            continue
         if name.endswith(KERNEL) or (name in model.logits_weights() and len(spec.shape) == 2):
             specs[name] = Spec(spec.shape, dtype)
     return specs

@@ -45,6 +45,7 @@ class Sublayers:
     dtype: DType  # Within a sublayer. The residual stream and the norms are float32.
     post_norm: bool  # The norm follows the sum, and not the sublayer's input.
     has_narrow_norms: bool = False
+    has_wide_ffn: bool = False  # The feed-forward layer is float32 from its activation on.
 
     def drop(self, x_NxD: Tensor, site: str) -> Tensor:
         return self.dropout.per_example(x_NxD, self.segments, site)
@@ -106,15 +107,21 @@ class Sublayers:
 
     def feed_forward(self, stream_NxD: Tensor, scope: str) -> Tensor:
         x_NxD, site = self.input(stream_NxD, scope), f"{scope}/relu"
-        inner_NxF, activate = self._dense(x_NxD, f"{scope}/dense"), _ACTIVATIONS[self.activation]
+        activate = _ACTIVATIONS[self.activation]
+        rest = dataclasses.replace(self, dtype="float32") if self.has_wide_ffn else self
+
+        def inner(name: str) -> Tensor:
+            return ops.cast(self._dense(x_NxD, f"{scope}/{name}"), rest.dtype)
+
+        inner_NxF = inner("dense")
         if f"{scope}/gate/kernel" in self.weights:
-            inner_NxF = self.drop(inner_NxF, site) * activate(self._dense(x_NxD, f"{scope}/gate"))
+            inner_NxF = self.drop(inner_NxF, site) * activate(inner("gate"))
         elif self.activation == "relu":
             # Dropout commutes with it, and this order keeps one wide tensor less for the gradient.
             inner_NxF = activate(self.drop(inner_NxF, site))
         else:
             inner_NxF = self.drop(activate(inner_NxF), site)
-        return self._added(stream_NxD, self._dense(inner_NxF, f"{scope}/dense_1"), scope)
+        return self._added(stream_NxD, rest._dense(inner_NxF, f"{scope}/dense_1"), scope)
 
     def _queries(self, input_NxD: Tensor, scope: str, scale: float) -> Tensor:
         queries_NxD = self._dense(input_NxD, f"{scope}/q_proj")
@@ -204,6 +211,10 @@ class EncoderDecoder(abc.ABC):
     def logits_weights(self) -> list[str]:
         """The first is the table that has a row for each id."""
         return [EMBEDDING]
+
+    def has_wide_ffn(self, dtype: DType) -> bool:
+        """Tells whether the output of a feed-forward layer would overflow `dtype`."""
+        return False
 
     def derived_weights(self) -> dict[str, Derived]:
         return {}
@@ -399,7 +410,8 @@ class EncoderDecoder(abc.ABC):
     def _make_sublayers(self, weights: Weights, segments: Tensor, dropout: Dropout) -> Sublayers:
         form = self.num_heads, self._query_scale, self.activation, self.layer_norm_epsilon
         is_narrow = self.on_gpu and self.dtype != "float32"
-        return Sublayers(weights, segments, dropout, *form, self.dtype, self.post_norm, is_narrow)
+        widths = is_narrow, self.has_wide_ffn(self.dtype)
+        return Sublayers(weights, segments, dropout, *form, self.dtype, self.post_norm, *widths)
 
     def _as_layer(
         self, one_layer: Callable[..., Tensor], sublayers: Sublayers

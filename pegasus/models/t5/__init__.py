@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from pegasus.backend import ops
-from pegasus.backend.ops import Tensor
+from pegasus.backend.ops import DType, Tensor
 from pegasus.models import layers
 from pegasus.models.encoder_decoder import EMBEDDING, STACKS, EncoderDecoder, Sublayers
 from pegasus.models.interface import Axis, ModelAxis, Rows, Weights, WeightSpec
@@ -72,6 +72,10 @@ class T5(EncoderDecoder):
 
     def logits_weights(self) -> list[str]:
         return [EMBEDDING if self.tie_embeddings else _OUTPUT]
+
+    def has_wide_ffn(self, dtype: DType) -> bool:
+        # The published models were trained in bfloat16, and reach values far above 65,504 there.
+        return bool(dtype == "float16")
 
     def _embed(self, weights: Weights, stack: str, ids: Tensor, positions: Tensor) -> Tensor:
         return self._embedded(weights, ids)
