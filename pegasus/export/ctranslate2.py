@@ -1,5 +1,6 @@
 """A model for CTranslate2, which its own library lays out, quantizes and saves."""
 
+import logging
 import pathlib
 from collections.abc import Mapping
 from typing import Any
@@ -9,23 +10,30 @@ from ctranslate2 import specs
 
 from pegasus.checkpoints.loading import TrainedModel
 from pegasus.export import consumers
-from pegasus.inference.ctranslate2 import translation_options
+from pegasus.inference.ctranslate2 import check_sampling, translation_options
 from pegasus.models.architectures import CONVERTERS
 from pegasus.models.encoder_decoder import EMBEDDING, STACKS
 from pegasus.params.schema import Params
 from pegasus.text.vocabulary import Vocabulary
+
+_log = logging.getLogger(__name__)
 
 _ACTIVATIONS = {"relu": "RELU", "gelu": "GELU", "gelu_tanh": "GELUTanh", "silu": "SWISH"}
 
 
 def check(params: Params, vocabulary: Vocabulary) -> None:
     consumers.check(params, vocabulary)
+    check_sampling(params.for_evaluation())
     CONVERTERS[params.model_name].ctranslate2_options(params)
 
 
 def write(trained: TrainedModel, directory: pathlib.Path, name: str) -> None:
     params, vocabulary = trained.params, trained.vocabulary
-    consumers.warn_of_the_search(params)
+    if params.beam_size > 1:
+        _log.info(
+            "CTranslate2 has a beam search of its own, so some summaries will differ. To score "
+            "those, pass the export to `pegasus evaluate` as --model_dir."
+        )
     spec = _SpecBuilder(trained.weights).build(params)
     tokens = vocabulary.tokens()
     spec.register_source_vocabulary(tokens)
@@ -40,7 +48,7 @@ def write(trained: TrainedModel, directory: pathlib.Path, name: str) -> None:
     consumers.write_tokenizer(params, vocabulary, directory)
     settings: dict[str, Any] = {
         "prefix": consumers.prefix(params, vocabulary),
-        "options": translation_options(params),
+        "options": translation_options(params, len(tokens), for_gpu=True),
     }
     if (first := vocabulary.special.forced_first) >= 0:
         settings["target_prefix"] = [tokens[first]]

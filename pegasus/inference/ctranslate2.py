@@ -17,10 +17,16 @@ from pegasus.models.pegasus import stored_positions
 from pegasus.params.schema import Params
 
 _CUBLAS = "libcublas.so.12"
+# On a GPU, CTranslate2 applies top_p to at most 8,192 ids. It also holds the top_k ids in 48 KB of
+# shared memory, at 8 bytes each.
+_MOST_FOR_TOP_P, _MOST_TOP_K = 8192, 4096
 
 
-def translation_options(params: Params) -> dict[str, Any]:
-    """Returns the keywords for CTranslate2's `Translator.translate_batch`."""
+def translation_options(params: Params, num_ids: int, for_gpu: bool) -> dict[str, Any]:
+    """Returns the keywords for CTranslate2's `Translator.translate_batch`.
+
+    Those `for_gpu` work on a CPU too.
+    """
     most = max(params.max_decode_len - params.force_eos, 1)
     options: dict[str, Any] = {
         "beam_size": params.beam_size,
@@ -32,9 +38,22 @@ def translation_options(params: Params) -> dict[str, Any]:
         "repetition_penalty": params.repetition_penalty,
     }
     if params.temperature:
-        options |= {"sampling_temperature": params.temperature, "sampling_topk": params.top_k}
+        top_k = params.top_k if params.top_k < num_ids else 0  # Either way, all ids are kept.
+        if for_gpu and not top_k and 0 < params.top_p < 1 and num_ids > _MOST_FOR_TOP_P:
+            top_k = _MOST_TOP_K
+        options |= {"sampling_temperature": params.temperature, "sampling_topk": top_k}
         options["sampling_topp"] = params.top_p or 1.0
     return options
+
+
+def check_sampling(params: Params) -> None:
+    """CTranslate2 draws two candidates for each beam, and crashes if top_k leaves fewer ids."""
+    least = 2 * params.beam_size
+    if params.temperature and params.beam_size > 1 and 1 < params.top_k < least:
+        raise UserError(
+            f"To sample with beam_size={params.beam_size}, CTranslate2 needs top_k of {least} or "
+            "more. Raise top_k, or set beam_size=1."
+        )
 
 
 class CTranslate2Decoder:
@@ -47,6 +66,8 @@ class CTranslate2Decoder:
         library = environment.require_extra("ctranslate2", "ctranslate2", f"Running {export}")
         self._params, self._results, self._tokens = params, results, export.tokens
         self._ids = {token: id_ for id_, token in enumerate(self._tokens)}
+        self._options = translation_options(params, len(self._tokens), device.kind == "GPU")
+        self._options["max_input_length"] = 0  # The inputs are cut already.
         # One worker for each task that a `DevicePool` has under way.
         places: dict[str, Any] = {
             "inter_threads": device.batches_at_once,
@@ -65,7 +86,7 @@ class CTranslate2Decoder:
             [[self._tokens[first]]] * len(inputs) if first >= 0 else None,
             num_hypotheses=self._results,
             return_scores=True,
-            **translation_options(params) | {"max_input_length": 0},  # They are cut already.
+            **self._options,
         )
         ids = np.zeros((len(inputs), self._results, params.max_decode_len), np.int32)
         scores = np.full(ids.shape[:2], IMPOSSIBLE, np.float32)
@@ -91,10 +112,20 @@ def load_cublas() -> None:
 
 
 def _check(export: CTranslate2Export, params: Params, device: Device) -> None:
+    check_sampling(params)
     if device.kind == "TPU" or device.options.is_sharded or device.options.cpu_replicas > 1:
         raise UserError(
             f"CTranslate2 runs {export} whole, on a CPU or on GPUs. Remove --use_tpu, --sharding, "
             "--model_shards and --cpu_replicas, or name the run."
+        )
+    if (
+        device.kind == "GPU"
+        and params.temperature
+        and _MOST_TOP_K < params.top_k < len(export.tokens)
+    ):
+        raise UserError(
+            f"On a GPU, CTranslate2 takes top_k up to {_MOST_TOP_K}. Lower it, set it to 0 for all "
+            "ids, or pass --device=cpu."
         )
     most = stored_positions(export.params)
     if params.model_name != "t5" and max(params.max_input_len, params.max_decode_len) > most:

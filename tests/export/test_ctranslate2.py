@@ -1,5 +1,6 @@
 """Running a CTranslate2 export as --model_dir."""
 
+import dataclasses
 import json
 import shutil
 
@@ -7,6 +8,7 @@ import pytest
 
 import pegasus
 from pegasus.errors import UserError
+from pegasus.inference import ctranslate2
 from tests import support
 from tests.support import DEV, PEGASUS, TINY, exported, opened, reference_params, run
 
@@ -40,6 +42,38 @@ def test_it_takes_the_params_of_its_run_and_those_that_say_what_it_does(export):
     assert model.summarize(TEXTS[0], force_eos=True, min_decode_len=8, max_decode_len=8)
     samples = model.candidates(TEXTS[0], 4, temperature=20.0, min_decode_len=8)
     assert len({each.summary for each in samples}) == 4
+
+
+@pytest.mark.parametrize("beam_size", [1, 4])
+@pytest.mark.parametrize("top_k", [1, 8, 453, 454, 10**6])
+def test_it_samples_with_any_top_k(export, top_k, beam_size):
+    options = {"temperature": 1e-3, "top_k": top_k, "top_p": 0.5, "beam_size": beam_size}
+    assert pegasus.load(export).summarize(TEXTS[0], **options)
+
+
+@pytest.mark.parametrize(
+    ("changes", "num_ids", "on_a_cpu", "on_a_gpu"),
+    [
+        ({"top_p": 0.9}, 32128, 0, 4096),
+        ({"top_p": 0.9, "top_k": 10**6}, 32128, 0, 4096),
+        ({"top_p": 0.9, "top_k": 50}, 32128, 50, 50),
+        ({"top_p": 0.9}, 8192, 0, 0),
+        ({"top_p": 1.0}, 32128, 0, 0),
+        ({}, 32128, 0, 0),
+    ],
+)
+def test_a_gpu_gets_a_top_k_that_it_can_take(changes, num_ids, on_a_cpu, on_a_gpu):
+    params = reference_params(temperature=1.0, **changes)
+    each = (ctranslate2.translation_options(params, num_ids, gpu) for gpu in (False, True))
+    assert [options["sampling_topk"] for options in each] == [on_a_cpu, on_a_gpu]
+
+
+def test_a_top_k_beyond_a_gpus_is_refused(export):
+    trained = opened(export, "temperature=1,top_k=5000")
+    trained.place.tokens += [f"more_{number}" for number in range(32_000)]
+    gpu = dataclasses.replace(support.cpu(), kind="GPU")
+    with pytest.raises(UserError, match=r"top_k up to 4096\. Lower it"):
+        ctranslate2.CTranslate2Decoder(trained.place, trained.params, gpu, 1)
 
 
 @pytest.mark.long
@@ -82,6 +116,7 @@ def test_int8_is_scored_by_the_same_scorer(model_dir, tmp_path):
         ({"param_overrides": "precision=bfloat16"}, "precision=bfloat16 would do nothing"),
         ({"param_overrides": "beam_size=2,beam_min=3"}, "beam_min=3 would do nothing"),
         ({"param_overrides": "beam_size=2,top_k=3"}, "top_k=3 would do nothing.*a temperature"),
+        ({"param_overrides": "beam_size=4,temperature=1,top_k=7"}, "needs top_k of 8 or more"),
         ({"param_overrides": "add_tokens=☃"}, "cannot take more tokens"),
         ({"param_overrides": "hidden_size=64"}, "has hidden_size=32"),
         ({"param_overrides": "max_input_len=2000"}, "has 1024 positions"),
