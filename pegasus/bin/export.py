@@ -34,6 +34,7 @@ def main(_: list[str]) -> None:
     Destination(path, "--output").check()
     load_writer(FLAGS.format)
     trained = selector.open(selector.find())
+    selector.say_if_another_is_best(trained.place)
     export(
         trained, FLAGS.format, Destination(path, "--output", _flags.files_in_use(trained.params))
     )

@@ -1,7 +1,6 @@
 """What the exports for transformers and CTranslate2 share: the tokenizer, and its prefix."""
 
 import json
-import logging
 import pathlib
 from collections.abc import Mapping
 from typing import Any
@@ -13,8 +12,6 @@ from pegasus.params.schema import Params
 from pegasus.text.vocabulary import InputPrefix, Vocabulary, convert
 from pegasus.text.vocabulary.sentence_piece import SentencePieceVocabulary
 
-_log = logging.getLogger(__name__)
-
 
 def check(params: Params, vocabulary: Vocabulary) -> None:
     if extensions.MODELS.is_a_users(params.model_name):
@@ -22,25 +19,22 @@ def check(params: Params, vocabulary: Vocabulary) -> None:
             f'This format cannot hold your model "{params.model_name}". Use saved_model.'
         )
     convert.check_for_json(vocabulary)
+    _check_the_search(params.for_evaluation())
 
 
-def warn_of_the_search(params: Params) -> None:
+def _check_the_search(params: Params) -> None:
+    """Refuses a rule for beams that the export would lose. One beam follows none of these."""
     if params.beam_size == 1:
         return
     if params.beam_min or params.beam_max > 0:
-        _log.warning(
-            "The export cannot hold beam_min or beam_max, so its summaries may be shorter or "
-            "longer than here. It does hold min_decode_len and max_decode_len."
+        raise UserError(
+            "This format has no beam_min or beam_max, so it would write other summaries. Set "
+            "beam_min=0,beam_max=-1 and use min_decode_len and max_decode_len, or use saved_model."
         )
     if (params.top_k or params.top_p) and not params.temperature:
-        _log.warning(
-            "The export holds top_k and top_p only for sampling, so its beams ignore them."
-        )
-    if params.beam_start:
-        _log.info(
-            "Beam search in this format weighs a summary's length a little differently, so a few "
-            "summaries may differ from those of `pegasus summarize`. To score the export's own, "
-            "run `pegasus evaluate` with --param_overrides=beam_start=0."
+        raise UserError(
+            "This format has top_k and top_p only for sampling, so it would write other summaries. "
+            "Set top_k=0,top_p=0 or a temperature, or use saved_model."
         )
 
 

@@ -1,6 +1,7 @@
 """A directory as transformers' save_pretrained writes it."""
 
 import errno
+import logging
 import pathlib
 import re
 
@@ -12,6 +13,10 @@ from pegasus.checkpoints.hub.weights import SAFETENSORS
 from pegasus.checkpoints.loading import TrainedModel
 from pegasus.export import consumers
 from pegasus.models import architectures
+from pegasus.params import overrides
+from pegasus.params.schema import Params
+
+_log = logging.getLogger(__name__)
 
 check = consumers.check
 
@@ -48,7 +53,7 @@ def save_tensors(tensors: dict[str, np.ndarray], path: pathlib.Path) -> None:
 def write_text_settings(trained: TrainedModel, directory: pathlib.Path) -> None:
     """Writes the tokenizer and the settings of `generate`."""
     params, vocabulary = trained.params, trained.vocabulary
-    consumers.warn_of_the_search(params)
+    _say_if_the_search_differs(params)
     ids = generation.special_settings(params)
     decoding = generation.to_settings(params, vocabulary.eos_id)
     consumers.write_json(directory / generation.FILE, ids | decoding)
@@ -66,3 +71,13 @@ def write_text_settings(trained: TrainedModel, directory: pathlib.Path) -> None:
         "clean_up_tokenization_spaces": False,
     }
     consumers.write_json(directory / tokenizer.SETTINGS_FILE, settings)
+
+
+def _say_if_the_search_differs(params: Params) -> None:
+    theirs = {k: v for k, v in generation.SEARCH.items() if getattr(params, k) != v}
+    if theirs and params.beam_size > 1:
+        _log.info(
+            "transformers has another beam search than this model, so some summaries will differ. "
+            "To score the export's own, run `pegasus evaluate` with --param_overrides=%s.",
+            overrides.join(theirs),
+        )

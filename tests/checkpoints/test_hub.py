@@ -13,8 +13,11 @@ import pytest
 import safetensors.numpy
 
 import pegasus
+from pegasus.checkpoints.hub import generation
+from pegasus.checkpoints.loading import InitialCheckpoint
 from pegasus.data.packing import Example
 from pegasus.errors import UserError
+from pegasus.inference.search import SearchSettings
 from pegasus.params import registry, saved
 from tests import mock_hub, support
 from tests.support import DEV, PEGASUS, REFERENCE, ROOT, assert_error, opened, run
@@ -203,6 +206,25 @@ def test_a_tasks_settings_are_named_as_overrides(model, log):
     (advised,) = re.findall(r"only the prefix is used.*--param_overrides=(.*)\.$", log.text, re.M)
     params = opened(f"hf:{model}", advised).params
     assert (params.beam_size, params.min_decode_len, params.max_decode_len) == (4, 29, 199)
+
+
+def test_fine_tuning_gets_no_advice_on_the_models_decoding(model, log):
+    change_config(model, task_specific_params={"summarization": {"num_beams": 4}})
+    (model / "generation_config.json").write_text('{"typical_p": 0.5}')
+    InitialCheckpoint.open(f"hf:{model}")
+    assert not re.search("typical_p|task_specific_params", log.text)
+
+
+def test_a_run_from_the_hub_searches_as_its_export_does():
+    def search(changes, **published):
+        params = registry.get_params("fine_tune")(changes)
+        return generation.with_transformers_search(params, published)
+
+    for params in (search(""), search("beam_alpha=2,min_decode_len=3", force_eos=True)):
+        theirs = generation.to_params(generation.to_settings(params, 1), 1)
+        exported = SearchSettings.from_params(saved.restored(theirs))
+        assert exported == SearchSettings.from_params(params)
+    assert search("beam_start=5").beam_start == search("search_rules=pegasus").beam_start == 5
 
 
 OPENS = """

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 import shutil
 
 import numpy as np
@@ -183,11 +184,27 @@ def test_each_new_best_is_exported(tmp_path, direction, steps):
     result = run(*PEGASUS, "train", *flags, "--export_format=huggingface", "--export_when=best")
     assert result.returncode == 0, result.stderr
     assert steps_of(tmp_path) == steps
-    flags = [f"--model_dir={tmp_path}", "--best", "--format=huggingface", "--output=best"]
-    assert run(*PEGASUS, "export", *flags, cwd=tmp_path).returncode == 0
+    flags = [f"--model_dir={tmp_path}", "--format=huggingface", "--output=best"]
+    result = run(*PEGASUS, "export", *flags, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert (f"step {steps[-1]} scored best" in result.stderr) == (steps[-1] != "6")
+    assert run(*PEGASUS, "export", *flags, "--best", cwd=tmp_path).returncode == 0
     assert json.loads((tmp_path / "best/export.json").read_text())["step"] == int(steps[-1])
 
 
-def test_a_rule_of_the_search_that_the_export_loses_is_named(model_dir, tmp_path, log):
-    exported(opened(model_dir, "beam_size=2,top_k=3"), "huggingface", tmp_path / "out")
-    assert "top_k and top_p only for sampling" in log.text
+@pytest.mark.parametrize("rule", ["top_k=3", "top_p=0.5", "beam_min=3", "beam_max=9"])
+def test_a_rule_of_the_search_that_the_export_would_lose_is_refused(model_dir, rule, tmp_path):
+    trained = opened(model_dir, f"beam_size=2,{rule}")
+    for format_ in ("huggingface", "ctranslate2"):
+        with pytest.raises(UserError, match=f"{rule.partition('=')[0]}.*other summaries"):
+            exported(trained, format_, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_overrides_that_give_the_exports_search_are_named(model_dir, tmp_path, log):
+    exported(opened(model_dir, "beam_size=2"), "huggingface", tmp_path / "out")
+    (advised,) = re.findall(r"another beam search.*--param_overrides=(.*)\.$", log.text, re.M)
+    assert advised == "search_rules=transformers,beam_start=0,unfinished_beams_compete=true"
+    log.clear()
+    exported(opened(model_dir, f"beam_size=2,{advised}"), "huggingface", tmp_path / "out")
+    assert "beam search" not in log.text

@@ -1,6 +1,5 @@
 """Converts between the settings of transformers' `generate` and our decoding params."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,6 +18,12 @@ _IDS = {
     "eos_id": "eos_token_id",
     "start_id": "decoder_start_token_id",
     "forced_first_id": "forced_bos_token_id",
+}
+# The search of `generate`, in the params that it has no setting for.
+SEARCH: dict[str, Value] = {
+    "search_rules": "transformers",
+    "beam_start": 0,  # This makes our length penalty equal theirs.
+    "unfinished_beams_compete": True,
 }
 _EARLY_STOPPING: dict[str, object] = {"never": "never", "always": True, "heuristic": False}
 # The settings that we have no param for, by the value at which they do nothing.
@@ -62,10 +67,8 @@ def to_params(settings: Mapping[str, Any], eos_id: object) -> dict[str, Value]:
     given = {name: value for name, value in settings.items() if value is not None}
     stops = {theirs: ours for ours, theirs in _EARLY_STOPPING.items()}
     values: dict[str, Value] = {
-        "search_rules": "transformers",
+        **SEARCH,
         "beam_size": given.get("num_beams", 1),
-        "beam_start": 0,  # This makes our length penalty equal theirs.
-        "unfinished_beams_compete": True,
         "beam_alpha": given.get("length_penalty", 1.0),
         "beam_early_stopping": stops[given.get("early_stopping", False)],
         "no_repeat_ngram_size": given.get("no_repeat_ngram_size", 0),
@@ -87,19 +90,15 @@ def with_transformers_search(params: Params, published: Mapping[str, Any]) -> Pa
 
     `published` are the params of the model that the run starts from. What the user set stays.
     """
-    params = copy.copy(params)
-    if "search_rules" in params.assigned and params.search_rules != "transformers":
+    if not params.is_unset("search_rules") and params.search_rules != "transformers":
         return params
     search = {
-        "search_rules": "transformers",
-        "beam_start": 0,
-        "unfinished_beams_compete": True,
+        **SEARCH,
         "beam_early_stopping": "heuristic",  # The default of `generate`.
         # An adapter's generation config cannot turn off the EOS that its base model forces.
         "force_eos": published.get("force_eos", False),
     }
-    vars(params).update({k: v for k, v in search.items() if k not in params.assigned})
-    return params
+    return params.with_unset(search)
 
 
 def to_settings(params: Params, eos_id: int) -> dict[str, Any]:
