@@ -53,8 +53,12 @@ class CheckpointSelector:
         if not self.is_of_a_run:
             if self.best:
                 raise UserError(f"{self.model_dir} has only one set of weights. Remove --best.")
-            kind = HubModel if is_hub_model(self.model_dir) else ctranslate2.CTranslate2Export
-            return kind(self.model_dir)
+            if not is_hub_model(self.model_dir):
+                return ctranslate2.CTranslate2Export(self.model_dir)
+            model = HubModel(self.model_dir)
+            if not (self.params or self.config.base):
+                model.log_unused_decoding()
+            return model
         newest = find_checkpoint(self.model_dir, "--model_dir")
         if not self.best:
             return newest
