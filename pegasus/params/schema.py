@@ -113,8 +113,9 @@ class Params:
     encoder_type: str = param(
         "shared",
         "sentencepiece_newline",
-        "Whether line feeds are kept (as <n>) or read as spaces.",
-        choices=("sentencepiece_newline", "sentencepiece"),
+        "Whether line feeds are kept (as <n>) or read as spaces. The last choice reads them as "
+        "spaces, and still writes <n> as a line feed.",
+        choices=("sentencepiece_newline", "sentencepiece", "sentencepiece_newline_output"),
     )
     vocab_convention: str = param(
         "architecture",

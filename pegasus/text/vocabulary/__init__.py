@@ -55,6 +55,7 @@ def missing_tokens(vocabulary: Vocabulary, texts: Iterable[str]) -> list[str]:
     characters: set[str] = set()
     for text in texts:
         characters.update(unicodedata.normalize("NFC", text.strip()))
+    characters.discard("\ufffd")  # It stands for text that was lost already.
     lost = sorted(character for character in characters if not vocabulary.can_write(character))
     # A few cannot be tokens, such as SentencePiece's own mark for a space.
     return list(filter(vocabulary.with_tokens(lost).can_write, lost)) if lost else []

@@ -20,6 +20,7 @@ from pegasus.text.vocabulary.tokenizer_json import (
     names_in,
     replace,
     sparing,
+    splitting_names,
     steps,
 )
 
@@ -49,7 +50,8 @@ def to_json(vocabulary: Vocabulary, markers: Sequence[int] = ()) -> Json:
     tokenizer["added_tokens"] = [added[id_] for id_ in sorted(added)]
     if not (tokenizer.get("post_processor") or vocabulary.follows_the_original):
         tokenizer["post_processor"] = _template(names[vocabulary.eos_id], vocabulary.eos_id)
-    return tokenizer
+    # With the original's rules, the normalizer adds the EOS by its name.
+    return tokenizer if vocabulary.follows_the_original else splitting_names(tokenizer)
 
 
 def _from_sentencepiece(vocabulary: SentencePieceVocabulary, names: list[str]) -> Json:
@@ -74,7 +76,9 @@ def _from_sentencepiece(vocabulary: SentencePieceVocabulary, names: list[str]) -
         "split": specs.split_by_whitespace,
     }
     decoders = [spaces, *[{"type": "ByteFallback"}] * specs.byte_fallback, {"type": "Fuse"}]
-    decoders += [replace(NEWLINE, "\n")] * vocabulary.keeps_newlines
+    # SentencePiece drops all the spaces that a text begins with, and Metaspace only one.
+    decoders += [replace(r"\A +", "", "Regex")] * rules.remove_extra_whitespaces
+    decoders += [replace(NEWLINE, "\n")] * vocabulary.writes_newlines
     return {
         "version": "1.0",
         "truncation": None,
@@ -100,9 +104,9 @@ def _from_sentencepiece(vocabulary: SentencePieceVocabulary, names: list[str]) -
     }
 
 
-def from_merges(pieces: Mapping[str, int], merges: str, add_prefix_space: bool) -> Json:
+def from_merges(pieces: Mapping[str, int], merges: str) -> Json:
     """Takes the vocab.json and merges.txt of a byte-level BPE, which is all that DistilBART has."""
-    spaces = {"add_prefix_space": add_prefix_space, "trim_offsets": True}
+    spaces = {"add_prefix_space": False, "trim_offsets": True}
     ends = {"cls": ["<s>", pieces["<s>"]], "sep": ["</s>", pieces["</s>"]]}
     lines = merges.splitlines()
     return {

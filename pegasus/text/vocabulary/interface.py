@@ -71,6 +71,7 @@ class Vocabulary(abc.ABC):
         self.keeps_newlines = (
             params.encoder_type == "sentencepiece_newline" or "\n" in self.added_tokens
         )
+        self.writes_newlines = self.keeps_newlines or params.encoder_type != "sentencepiece"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.model, self._params)

@@ -135,7 +135,7 @@ class SentencePieceVocabulary(Vocabulary):
 
     def _decode(self, ids: list[int]) -> str:
         text: str = self._processor.decode([id_ - self.offset for id_ in ids]) if ids else ""
-        return text.replace(NEWLINE, "\n") if self.keeps_newlines else text
+        return text.replace(NEWLINE, "\n") if self.writes_newlines else text
 
 
 _SAMPLE_CHARACTERS_A_PIECE = 1000

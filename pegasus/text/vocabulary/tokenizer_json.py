@@ -1,6 +1,7 @@
 """A tokenizer.json, which the `tokenizers` library runs."""
 
 import functools
+import itertools
 import json
 import re
 import unicodedata
@@ -25,6 +26,9 @@ END_OF_TEXT = {"Regex": r"\z"}
 # Tokens that mean something to a model. Any other that was added stands for its own text.
 BUILT_IN_TOKEN = re.compile(r"<(pad|/?s|unk|mask|(extra_id|mask|unk|unused)_\d+)>")
 _PRIVATE_USE = 0xF0000
+# A byte-level vocabulary spells the bytes that are no visible characters from U+0100 on.
+_INVISIBLE_BYTES = [*range(33), *range(127, 161), 173]
+_BYTE_LETTERS = {byte: 256 + at for at, byte in enumerate(_INVISIBLE_BYTES)}
 
 
 class JsonVocabulary(Vocabulary):
@@ -41,6 +45,7 @@ class JsonVocabulary(Vocabulary):
         self._rows = params.vocab_rows or len(self._tokens)
         self._set_line_feeds()
         self._add_tokens()
+        self._spell_added_tokens_in_bytes()
         added = self.tokenizer["added_tokens"]
         self._hidden = {token["id"] for token in added if token["special"]}
         self._hidden |= {i for i, name in enumerate(self._tokens) if BUILT_IN_TOKEN.fullmatch(name)}
@@ -101,6 +106,7 @@ class JsonVocabulary(Vocabulary):
             before.insert(0, replace("\n", " "))
         elif piece == NEWLINE:
             before.insert(0, replace("\n", NEWLINE))
+        if self.writes_newlines and piece == NEWLINE:
             after += [{"type": "Fuse"}] * ({"type": "Fuse"} not in after)
             after.append(replace(NEWLINE, "\n"))
         tokenizer["normalizer"] = {"type": "Sequence", "normalizers": before}
@@ -128,6 +134,23 @@ class JsonVocabulary(Vocabulary):
         normalizer = tokenizer["normalizer"]
         normalizer["normalizers"] = sparing(new, normalizer["normalizers"])
 
+    def _spell_added_tokens_in_bytes(self) -> None:
+        """Before its 1.0, the library's byte-level decoder takes an added token's ü for a byte."""
+        tokenizer, decoders = self.tokenizer, steps(self.tokenizer, "decoder")
+        if any(step["type"] == "ByteLevel" for step in decoders):
+            added = self._tokens[len(tokenizer["model"]["vocab"]) :]
+            spelling = [
+                replace(
+                    rf"\A{re.escape(token)}\z",
+                    token.encode().decode("latin-1").translate(_BYTE_LETTERS),
+                    "Regex",
+                )
+                for token in added
+                if not token.isascii()
+            ]
+            others = [step for step in decoders if step not in spelling]
+            tokenizer["decoder"]["decoders"] = [*spelling, *others]
+
     def _reading_names_as_text(self) -> Json:
         """Returns the tokenizer with only the built-in tokens special, and no piece for those."""
         model, special_ids = self.tokenizer["model"], {*self.special, self.unknown_id}
@@ -145,7 +168,7 @@ class JsonVocabulary(Vocabulary):
                 for id_, (name, score) in enumerate(model["vocab"])
             ]
             model = model | {"vocab": pieces}
-        return self.tokenizer | {"added_tokens": added, "model": model}
+        return splitting_names(self.tokenizer | {"added_tokens": added, "model": model})
 
 
 def _compiled(tokenizer: Json) -> tuple[Callable[..., Any], Callable[[list[int]], str]]:
@@ -187,10 +210,24 @@ def steps(tokenizer: Mapping[str, Any], part: str) -> list[Json]:
     return list(whole.get(f"{part}s", [whole])) if whole else []
 
 
+def splitting_names(tokenizer: Json) -> Json:
+    """Splits a built-in token's name after its <, since an unknown < scores even below NEVER."""
+    pattern = {"Regex": f"<(?={BUILT_IN_TOKEN.pattern.removeprefix('<')})"}
+    split = {"type": "Split", "pattern": pattern, "behavior": "MergedWithPrevious", "invert": False}
+    whole = tokenizer.get("pre_tokenizer")
+    before = whole.get("pretokenizers", [whole]) if whole else []
+    if split in before or not is_unigram(tokenizer):
+        return tokenizer
+    return tokenizer | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": [*before, split]}}
+
+
 def sparing(tokens: list[str], normalizers: list[Json]) -> list[Json]:
     """Hides tokens such as ² from the normalizers, which would change them."""
     changed = [token for token in tokens if not unicodedata.is_normalized("NFKC", token)]
-    marks = {token: chr(_PRIVATE_USE + n) for n, token in enumerate(sorted(changed, key=len)[::-1])}
+    # An export of ours has taken some marks for the tokens that its own run added.
+    taken = {step.get("content") for step in normalizers}
+    free = (mark for mark in map(chr, itertools.count(_PRIVATE_USE)) if mark not in taken)
+    marks = dict(zip(sorted(changed, key=len)[::-1], free, strict=False))
     hide = [replace(token, mark) for token, mark in marks.items()]
     return [*hide, *normalizers, *(replace(mark, token) for token, mark in marks.items())]
 
