@@ -12,14 +12,21 @@ from pegasus.checkpoints.hub import (
     CONFIG,
     PREFIX,
     Repository,
+    generation,
     open_repository,
+    tokenizer,
     weights,
 )
 from pegasus.errors import UserError
-from pegasus.models.interface import StoredTensor
+from pegasus.models.interface import StoredTensor, tensors_differ
 
 # PEFT's name for a matrix is this, its layer's name in transformers, and one of the two endings.
 NAME_PREFIX, ENDINGS = "base_model.model.", (".lora_A.weight", ".lora_B.weight")
+# An adapter with added tokens holds these two whole.
+EMBEDDING, HEAD = "shared.weight", "lm_head.weight"
+_TABLE = re.compile(rf"{re.escape(NAME_PREFIX)}(?:model\.)?((?:shared|lm_head)\.weight)")
+_LOGITS_BIAS = "final_logits_bias"
+_DECODING_FILES = frozenset({generation.FILE, "export.json"})
 # Settings with which an adapter is more than a sum with its base.
 _VARIANT = re.compile(
     r"use_(?!rslora$).*|(?!eva_).*_config"
@@ -30,28 +37,49 @@ _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 class _WithItsBase(Repository):
-    """An adapter's files, and those of its base model that it lacks."""
+    """A base model's files, with an adapter's and its tokenizer's in their place."""
 
     def __init__(self, adapter: Repository, base: Repository) -> None:
-        self.location, self.revision = adapter.location, adapter.revision
-        self._owners = dict.fromkeys(base.names, base) | dict.fromkeys(adapter.names, adapter)
+        self.location, self.revision, self._adapter = adapter.location, adapter.revision, adapter
+        own = {name for name in adapter.names if name.startswith("adapter_")}
+        of_base = {name for name in base.names if not name.startswith("adapter_")}
+        if adapter.names & tokenizer.FILES - {tokenizer.SETTINGS_FILE}:
+            own, of_base = own | adapter.names & tokenizer.FILES, of_base - tokenizer.FILES
+        own |= adapter.names & _DECODING_FILES
+        self._owners = dict.fromkeys(of_base, base) | dict.fromkeys(own, adapter)
         self.names = frozenset(self._owners)
+
+    def json(self, name: str) -> dict[str, Any]:
+        """PEFT resizes the base for an adapter that has added tokens."""
+        record = super().json(name)
+        if name == CONFIG and (embedding := _tables(self._adapter).get(EMBEDDING)):
+            record["vocab_size"] = embedding.shape[0]
+        return record
 
     def _local_copy(self, name: str) -> Any:
         return self._owners[name].fetch(name)
 
 
 def with_its_base(repository: Repository) -> Repository:
-    """Finds an adapter's base: in its own directory if that has one, as transformers does."""
+    """Finds an adapter's base: the one that it names, as PEFT does, or else its own directory.
+
+    Weights that lie beside an adapter which names a base often have it merged in already.
+    """
     if ADAPTER_CONFIG not in repository.names:
         return repository
     config = repository.json(ADAPTER_CONFIG)
     _check_settings(repository, config)
-    if CONFIG in repository.names:
+    name, has_weights = config.get("base_model_name_or_path"), weights.has_weights(repository)
+    if has_weights and not name:
         return repository
     fix = f"Set base_model_name_or_path in its {ADAPTER_CONFIG}."
-    if not (name := config.get("base_model_name_or_path")):
+    if not name:
         raise UserError(f"{repository.location} is an adapter that names no base model. {fix}")
+    if has_weights:
+        fix += (
+            " If the weights beside it are the base, set that to null. If they have the adapter "
+            "merged in, remove that file."
+        )
     revision = f"@{config['revision']}" if config.get("revision") else ""
     try:
         base = open_repository(f"{PREFIX}{name}{revision}")
@@ -69,9 +97,11 @@ def merged(repository: Repository, tensors: Mapping[str, StoredTensor]) -> dict[
         return {}
     config, own = repository.json(ADAPTER_CONFIG), weights.open_adapter(repository)
     layers = {name.removesuffix(ENDINGS[0]) for name in own if name.endswith(ENDINGS[0])}
-    if others := own.keys() ^ {layer + ending for layer in layers for ending in ENDINGS}:
+    pairs = {layer + ending for layer in layers for ending in ENDINGS}
+    if others := {name for name in own if not _TABLE.fullmatch(name)} ^ pairs:
         raise _unsupported(repository, f"a weight that is not one of a LoRA pair ({min(others)})")
-    found = {}
+    found = _in_place_of_the_tables(repository, tensors)
+    tensors = {**tensors, **found}
     for layer in sorted(layers):
         module, (a, b) = layer.removeprefix(NAME_PREFIX), (own[layer + end] for end in ENDINGS)
         base = tensors.get(name := f"{module.removeprefix('model.')}.weight")
@@ -85,6 +115,28 @@ def merged(repository: Repository, tensors: Mapping[str, StoredTensor]) -> dict[
         found[name] = StoredTensor(base.shape, functools.partial(_sum, base, a, b, scale))
     if not found:
         raise UserError(f"{repository.location} is an adapter without weights. Save it again.")
+    return found
+
+
+def _tables(repository: Repository) -> dict[str, StoredTensor]:
+    own = weights.open_adapter(repository)
+    return {match[1]: own[match[0]] for match in map(_TABLE.fullmatch, own) if match}
+
+
+def _in_place_of_the_tables(
+    repository: Repository, tensors: Mapping[str, StoredTensor]
+) -> dict[str, StoredTensor]:
+    """Returns the adapter's embedding and output layer, and what must change with them."""
+    found = _tables(repository)
+    if embedding := found.get(EMBEDDING):
+        if not tensors_differ(tensors, HEAD, EMBEDDING):
+            found.setdefault(HEAD, embedding)
+        bias, rows = tensors[_LOGITS_BIAS], embedding.shape[0]
+        if (added := rows - bias.shape[-1]) < 0:
+            raise _unsupported(repository, "fewer tokens than its base")
+        found[_LOGITS_BIAS] = StoredTensor(
+            (1, rows), lambda: np.pad(bias.read().reshape(1, -1), [(0, 0), (0, added)])
+        )
     return found
 
 
@@ -104,6 +156,9 @@ def _check_settings(repository: Repository, config: Mapping[str, Any]) -> None:
         raise _unsupported(repository, f"the peft_type {kind!r:.40}")
     if (start := config.get("init_lora_weights", True)) not in _PLAIN_STARTS:
         raise _unsupported(repository, f"init_lora_weights={start!r:.40}")
+    # PEFT would give any other module a copy that the modules tied to it do not use.
+    if others := set(config.get("modules_to_save") or ()) - {"lm_head"}:
+        raise _unsupported(repository, f"{min(others)!r:.40} in modules_to_save")
     for name, value in config.items():
         if value and _VARIANT.fullmatch(name):
             raise _unsupported(repository, name)

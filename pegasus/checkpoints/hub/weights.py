@@ -18,16 +18,13 @@ from pegasus.errors import UserError
 from pegasus.models.interface import StoredTensor
 
 SAFETENSORS, ADAPTER_SAFETENSORS = "model.safetensors", "adapter_model.safetensors"
+_FILES = (SAFETENSORS, "pytorch_model.bin", "tf_model.h5")
 _Reader = Callable[[pathlib.Path], dict[str, StoredTensor]]
 
 
 def open_weights(repository: Repository) -> dict[str, StoredTensor]:
     """Names lose the "model." that only some of transformers' classes give them."""
-    readers: dict[str, _Reader] = {
-        SAFETENSORS: _safetensors,
-        "pytorch_model.bin": _torch_tensors,
-        "tf_model.h5": _keras_tensors,
-    }
+    readers = dict(zip(_FILES, (_safetensors, _torch_tensors, _keras_tensors), strict=True))
     for whole, reader in readers.items():
         if shards := _shards(repository, whole):
             return {
@@ -39,6 +36,10 @@ def open_weights(repository: Repository) -> dict[str, StoredTensor]:
         f"{repository.location} has no weights: none of {', '.join(readers)}, nor an index of "
         "their shards. Name a directory that save_pretrained wrote."
     )
+
+
+def has_weights(repository: Repository) -> bool:
+    return any(_shards(repository, whole) for whole in _FILES)
 
 
 def open_adapter(repository: Repository) -> dict[str, StoredTensor]:
