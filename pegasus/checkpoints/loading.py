@@ -22,13 +22,13 @@ from pegasus.checkpoints.hub.model import HubModel
 from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.checkpoints.store import Bundle, DamagedCheckpoint, find_checkpoint, step_in_name
 from pegasus.errors import UserError
-from pegasus.models.architectures import build_model
-from pegasus.models.encoder_decoder import STACKS, Derived, EncoderDecoder
+from pegasus.models.architectures import build_model, is_built_in
+from pegasus.models.encoder_decoder import EMBEDDING, STACKS, Derived, EncoderDecoder
 from pegasus.models.interface import Model, Weights, WeightSpec
-from pegasus.models.trainable import LORA_A, LORA_B, lora_names
+from pegasus.models.trainable import LORA_A, LORA_B, NEW_ROWS, last_rows, lora_names
 from pegasus.params import overrides, saved
 from pegasus.params.fields import Value
-from pegasus.params.schema import ARCHITECTURE, DEPTHS, INPUT_FORM, Params
+from pegasus.params.schema import ARCHITECTURE, BUILT_IN_MODELS, DEPTHS, INPUT_FORM, Params
 from pegasus.text.vocabulary import Vocabulary, load_vocabulary, parse_vocabulary
 
 _log = logging.getLogger(__name__)
@@ -38,10 +38,12 @@ Place: TypeAlias = files.Path | HubModel | CTranslate2Export  # The path is a bu
 _LAYER = re.compile(r"(encoder|decoder)/layer_(\d+)/")
 _NOT_A_WEIGHT = re.compile(
     rf"(/(Adafactor|Adam)(_1)?|{store.AVERAGE})$|^(loss_scale/|Adam/|{store.PROGRESS})"
-    rf"|^({store.STEP}|{store.EXAMPLES_SEEN}|{store.LORA_SCALE})$|^checksums/|({LORA_A}|{LORA_B})$"
+    rf"|^({store.STEP}|{store.EXAMPLES_SEEN}|{store.LORA_SCALE})$|^checksums/"
+    rf"|({LORA_A}|{LORA_B}|{NEW_ROWS})$"
 )
 # A warm start may take only some of the weights.
 _MAY_DIFFER_AT_FIRST = (*DEPTHS, "model_name")
+_FIRST_INNER_KERNEL = "encoder/layer_0/ffn/dense/kernel"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,10 +78,23 @@ class InitialCheckpoint:
         return dict(self.facts.get("params", {}))
 
     def adopt_architecture(self, params: Params) -> Params:
-        """Gives the params the architecture of the hub model that this checkpoint descends from."""
-        if "published" not in self.facts:
-            return params
-        return saved.adopted(params, self.saved_params, str(self.tensors))
+        """Replaces the preset's architecture by the checkpoint's. `check` judges the user's."""
+        if "published" in self.facts:
+            return saved.adopted(params, self.saved_params, str(self.tensors))
+        if self.saved_params:
+            # The original's presets say for themselves what an input looks like.
+            names = {*ARCHITECTURE, *(INPUT_FORM if params.fit_to_data else ())}
+            if params.model_name not in BUILT_IN_MODELS:
+                names.remove("model_name")  # A user's model may start from a built-in one.
+            return saved.with_architecture(params, self.saved_params, names)
+        sizes = _sizes(self.tensors.shapes)
+        result = saved.with_architecture(params, sizes, sizes)
+        if result.hidden_size != params.hidden_size and "num_heads" not in params.assigned:
+            raise UserError(
+                f"{self.tensors} has hidden_size={result.hidden_size}, and does not record its "
+                "heads. Set num_heads. The published PEGASUS models have hidden_size / 64."
+            )
+        return result
 
     def check(self, params: Params, vocabulary: Vocabulary, whole: bool) -> None:
         """Refuses params that do not fit. Unless `whole`, the model may have more or less."""
@@ -93,12 +108,24 @@ class InitialCheckpoint:
                     "so. To add tokens, pass the model as --train_init_checkpoint of a new run."
                 )
             vocabulary = parse_vocabulary(vocabulary.model, before, "The vocabulary")
-        specs = build_model(params, vocabulary.num_ids).weight_specs()
+        model = build_model(params, vocabulary.num_ids)
+        specs = model.weight_specs()
         _check_fit(self.tensors, values, bool(self.saved_params), params, specs, whole)
+        if store.EXAMPLES_SEEN in self.tensors.shapes and not self.facts and is_built_in(model):
+            ours, its = (
+                {_LAYER.sub(r"\1/layer_0/", name) for name in names}
+                for names in (specs, _weight_names(self.tensors))
+            )
+            if its - ours:
+                raise UserError(
+                    f"{self.tensors} has {min(its - ours)}, so it is of another architecture. "
+                    "Copy its run's run.json beside it."
+                )
 
     def is_published(self, params: Params) -> bool:
-        """Tells whether a model with these params starts as exactly one that is on the hub."""
-        is_same = all(self.saved_params.get(name) == getattr(params, name) for name in ARCHITECTURE)
+        """Tells whether a model with these params starts as one of the hub, but for new tokens."""
+        names = set(ARCHITECTURE) - {"add_tokens"}
+        is_same = all(self.saved_params.get(name) == getattr(params, name) for name in names)
         return isinstance(self.tensors, HubModel) and self.tensors.is_on_the_hub and is_same
 
     def shrunk(self, params: Params) -> Self:
@@ -141,13 +168,16 @@ class InitialCheckpoint:
             return source.change(_merged(self.tensors, self._sources[source.name]), rng)
         return None
 
-    def check_frozen(self, frozen: Mapping[str, WeightSpec]) -> None:
-        for name in frozen.keys() & self._sources.keys():
-            if frozen[name].shape != self.tensors.shapes[self._sources[name]]:
-                raise UserError(
-                    f"add_tokens gives {name} new rows, which would stay random since it is "
-                    "frozen. Add the tokens in a run that trains it, and start from that run."
-                )
+    def new_rows(self, model: Model, resumed: bool) -> dict[str, tuple[int, ...]]:
+        """Returns the shape of what the run's own added tokens put at the end of each matrix."""
+        shapes, found = self.tensors.shapes, {}
+        for name, spec in model.weight_specs().items():
+            had = shapes.get(self._sources.get(name, ""), spec.shape)
+            if resumed and name + NEW_ROWS in shapes:
+                found[name] = shapes[name + NEW_ROWS]
+            elif had != spec.shape and len(had) > 1:
+                found[name] = tuple(n - old or n for n, old in zip(spec.shape, had, strict=True))
+        return found
 
     def report_warm_start(self, model: Model) -> None:
         wanted, offered = set(model.weight_specs()), set(self._sources)
@@ -247,7 +277,8 @@ def find_vocabulary(
     paths += filter(None, (each.vocabulary_file() for each in runs))
     found = {str(path): load_vocabulary(path, params) for path in dict.fromkeys(paths)}
     tensors = initial.tensors if initial else None
-    if isinstance(tensors, HubModel) and (own := tensors.vocabulary(params)):
+    own = tensors.vocabulary(params) if isinstance(tensors, HubModel) else None
+    if own:
         found[str(tensors)] = own
     if tensors and not found:
         file = "vocab.model" if isinstance(tensors, Bundle) else "spiece.model or tokenizer.json"
@@ -262,7 +293,17 @@ def find_vocabulary(
                 f"{first} is a different vocabulary from {other}. {fix}, or choose another "
                 "--model_dir."
             )
-    return next(iter(found.values()), None)
+    # A hub model's own has the settings of its tokenizer_config.json too.
+    return own or next(iter(found.values()), None)
+
+
+def _sizes(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
+    """Returns the params that the shapes of a checkpoint give away."""
+    sizes = dict(layer_counts(shapes))
+    for param, name in (("hidden_size", EMBEDDING), ("filter_size", _FIRST_INNER_KERNEL)):
+        if len(shapes.get(name, ())) == 2:
+            sizes[param] = shapes[name][1]
+    return sizes
 
 
 def _derived(model: Model) -> Mapping[str, Derived]:
@@ -271,6 +312,8 @@ def _derived(model: Model) -> Mapping[str, Derived]:
 
 def _grown(value: np.ndarray, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
     """Adds the rows of new tokens. They are drawn like the old ones, so that each is its own."""
+    if value.ndim == 1:  # Their biases are zero, as when transformers resizes a model.
+        return np.pad(value, (0, shape[0] - len(value)))
     for axis, (old, new) in enumerate(zip(value.shape, shape, strict=True)):
         if old < new:
             noise = rng.standard_normal((*shape[:axis], new - old, *shape[axis + 1 :]), np.float32)
@@ -353,7 +396,9 @@ class TrainedModel:
         specs = model.weight_specs()
         _warn_of_other_inputs(params, run.saved_params() or initial.saved_params)
         frozen = bundle.frozen if isinstance(bundle, Bundle) else set()
-        trained = (specs.keys() - frozen) | {n for n in bundle.shapes if n.endswith(LORA_A)}
+        trained = (specs.keys() - frozen) | {
+            n for n in bundle.shapes if n.endswith((LORA_A, NEW_ROWS))
+        }
         has_average = all(name + store.AVERAGE in bundle.shapes for name in trained)
         if averaged and not has_average:
             raise UserError(
@@ -424,9 +469,12 @@ def saved_params(run: RunDirectory) -> Params:
 
 
 def _merged(checkpoint: store.Checkpoint, name: str, suffix: str = "") -> np.ndarray:
-    """Reads a weight, and adds LoRA's product to it. A frozen weight is its own average."""
+    """Reads a weight, with its new rows and LoRA's product. A frozen weight is its own average."""
     stored = name + suffix if name + suffix in checkpoint.shapes else name
     value = checkpoint.read(stored).astype(np.float32, copy=False)
+    if name + NEW_ROWS in checkpoint.shapes:
+        value, rows = value.copy(), checkpoint.read(name + NEW_ROWS + suffix)
+        value[last_rows(rows.shape)] = rows
     if (pair := lora_names(name))[0] not in checkpoint.shapes:
         return value
     a, b = (checkpoint.read(each + suffix) for each in pair)

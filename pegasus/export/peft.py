@@ -14,7 +14,7 @@ from pegasus.checkpoints.loading import TrainedModel
 from pegasus.errors import UserError
 from pegasus.export import consumers, huggingface
 from pegasus.models import architectures
-from pegasus.models.trainable import lora_names
+from pegasus.models.trainable import NEW_ROWS, lora_names
 from pegasus.params.schema import Params
 from pegasus.text.vocabulary import Vocabulary
 
@@ -35,25 +35,32 @@ def write(trained: TrainedModel, directory: pathlib.Path, name: str) -> None:
         raise UserError(_NO_ADAPTER)
     converter = architectures.CONVERTERS[trained.params.model_name]
     suffix, tensors, modules, rank = store.AVERAGE * trained.averaged, {}, [], 0
-    for kernel, theirs in converter.names(trained.params).items():
+    for kernel, theirs in (names := converter.names(trained.params)).items():
         if (pair := lora_names(kernel))[0] in bundle.shapes:
             modules.append(converter.MODULE_PREFIX + theirs.removesuffix(".weight"))
             rank = bundle.shapes[pair[0]][1]
             for ours, ending in zip(pair, adapter.ENDINGS, strict=True):
                 value = np.ascontiguousarray(bundle.read(ours + suffix).T)
                 tensors[adapter.NAME_PREFIX + modules[-1] + ending] = value
-    huggingface.save_tensors(tensors, directory / ADAPTER_SAFETENSORS)
+    grown = {n: np.asarray(trained.weights[n]) for n in names if n + NEW_ROWS in bundle.shapes}
 
-    facts, base = trained.run.facts(), {"base_model_name_or_path": None}
+    facts, saved_whole = trained.run.facts(), []
+    base: dict[str, str | None] = {"base_model_name_or_path": None}
     if facts.get("base_is_published"):
         location, revision = (facts["published"][key] for key in ("location", "revision"))
         base = {"base_model_name_or_path": location.removeprefix(PREFIX).partition("@")[0]}
         base["revision"] = revision
         huggingface.write_text_settings(trained, directory)
+        # PEFT resizes the base to fit the tokenizer, and transformers then ties even an untied
+        # output layer. So the new rows alone would not do, and that layer needs its own module.
+        for ours, table in grown.items():
+            tensors[adapter.NAME_PREFIX + converter.MODULE_PREFIX + names[ours]] = table
+            saved_whole += ["lm_head"] * (names[ours] == adapter.HEAD)
     else:
         _log.info("The adapter's base model is not on the hub, so the export holds that too.")
-        weights = {name: bundle.read(name) for name in trained.weights}
+        weights = {name: bundle.read(name) for name in trained.weights} | grown
         huggingface.write(dataclasses.replace(trained, weights=weights), directory, name)
+    huggingface.save_tensors(tensors, directory / ADAPTER_SAFETENSORS)
     # transformers would take the prefix from the base's config.json.
     prefix = consumers.prefix(trained.params, trained.vocabulary)
     consumers.write_json(directory / "summarize.json", {"prefix": prefix})
@@ -64,5 +71,6 @@ def write(trained: TrainedModel, directory: pathlib.Path, name: str) -> None:
         "r": rank,
         "lora_alpha": float(bundle.read(store.LORA_SCALE)) * rank,
         "target_modules": modules,
+        "modules_to_save": saved_whole or None,
     }
     consumers.write_json(directory / ADAPTER_CONFIG, base | config)

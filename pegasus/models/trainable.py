@@ -1,6 +1,7 @@
 """Which weights train: all of them, those that `freeze` leaves, or LoRA's (Hu et al., 2021).
 
 LoRA keeps a dense layer's kernel fixed, and adds the product of two thin matrices to it.
+The rows of the tokens that a run adds always train, since they start random.
 """
 
 import dataclasses
@@ -8,11 +9,13 @@ import difflib
 import fnmatch
 import itertools
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Self
 
 import numpy as np
 
+from pegasus.backend import ops
+from pegasus.backend.ops import Tensor
 from pegasus.errors import UserError
 from pegasus.models import layers
 from pegasus.models.interface import Axis, WeightSpec
@@ -20,6 +23,8 @@ from pegasus.params.schema import Params
 
 # The last parts of the names of a dense layer's weights: [in, out], [in, rank] and [rank, out].
 KERNEL, LORA_A, LORA_B = "/kernel", "/lora_a", "/lora_b"
+# After a frozen matrix's name: what trains in place of its last rows.
+NEW_ROWS = "/new_rows"
 _ALSO_MEANT = {"embeddings": ("positions", "global_embeddings")}
 
 
@@ -29,7 +34,13 @@ class TrainableSet:
     frozen: dict[str, WeightSpec]
 
     @classmethod
-    def choose(cls, specs: dict[str, WeightSpec], params: Params) -> Self:
+    def choose(
+        cls,
+        specs: dict[str, WeightSpec],
+        params: Params,
+        new_rows: Mapping[str, tuple[int, ...]] | None = None,
+    ) -> Self:
+        """`new_rows` has the shape of what added tokens have put at the end of each matrix."""
         named = _matching(params, "freeze", specs)
         trained = {name: spec for name, spec in specs.items() if name not in named}
         if params.lora_rank:
@@ -42,6 +53,10 @@ class TrainableSet:
                 # The product starts as zero, so the first step sees the model as it was.
                 trained[a] = WeightSpec((rows, rank), _uniform_init)
                 trained[b] = WeightSpec((rank, columns), layers.zeros_init)
+        for name, shape in (new_rows or {}).items():
+            if name not in trained:
+                axes = tuple(Axis(size, "add_tokens") for size in shape)
+                trained[name + NEW_ROWS] = WeightSpec(axes, specs[name].initializer)
         if not trained:
             raise UserError(
                 "Nothing is left to train. Name less in freeze"
@@ -54,10 +69,26 @@ class TrainableSet:
     def kernels_with_lora(self) -> list[str]:
         return [name for name in self.frozen if lora_names(name)[0] in self.trained]
 
+    @property
+    def with_new_rows(self) -> list[str]:
+        return [name for name in self.frozen if name + NEW_ROWS in self.trained]
+
 
 def lora_names(kernel: str) -> tuple[str, str]:
     scope = kernel.removesuffix(KERNEL)
     return scope + LORA_A, scope + LORA_B
+
+
+def last_rows(shape: tuple[int, ...]) -> tuple[slice, ...]:
+    """Indexes the end of a matrix, where new rows of this shape belong."""
+    return tuple(slice(-size, None) for size in shape)
+
+
+def with_rows(matrix: Tensor, rows: Tensor) -> Tensor:
+    """Replaces the last rows, or the last columns if the matrix has a column for each id."""
+    if matrix.shape[0] != rows.shape[0]:
+        return ops.concatenate([matrix[: -rows.shape[0]], rows], 0)
+    return ops.concatenate([matrix[:, : -rows.shape[1]], rows], 1)
 
 
 def count(specs: Iterable[WeightSpec]) -> int:

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pegasus import redaction
@@ -94,7 +94,7 @@ def differences(params: Params, saved: Mapping[str, Any]) -> dict[str, tuple[Any
 def with_own_defaults(params: Params, saved: Mapping[str, Any]) -> Params:
     """Returns a copy in which a run keeps what it had, where only a preset asks for other."""
     is_fitted = params.fit_to_data and saved.get("fit_to_data")
-    params = _with_fitted_tokens(params, saved)
+    params = _with_saved_tokens(params, saved)
     params = params.with_unset({name: saved[name] for name in _FITTED} if is_fitted else {})
     for name, (of_presets, kept) in _FOR_NEW_RUNS.items():
         own = saved.get(name, params.field(name).default)
@@ -103,12 +103,12 @@ def with_own_defaults(params: Params, saved: Mapping[str, Any]) -> Params:
     return params
 
 
-def _with_fitted_tokens(params: Params, saved: Mapping[str, Any]) -> Params:
-    """A run with fit_to_data lists the tokens that its data needed after those that were given."""
-    params, given = copy.copy(params), params.added_tokens
-    had = restored({"add_tokens": saved.get("add_tokens", "")}).added_tokens
-    if saved.get("fit_to_data") and had[: len(given)] == given:
-        vars(params)["add_tokens"] = saved["add_tokens"]
+def _with_saved_tokens(params: Params, saved: Mapping[str, Any]) -> Params:
+    """Returns a copy that lists the saved tokens before any others, since their ids are taken."""
+    params, spelled = copy.copy(params), saved.get("add_tokens", "")
+    if had := restored({"add_tokens": spelled}).added_tokens:
+        new = [token.replace("\n", "\\n") for token in params.added_tokens if token not in had]
+        vars(params)["add_tokens"] = " ".join([spelled, *new])
     return params
 
 
@@ -127,25 +127,34 @@ def extended(saved: Mapping[str, Any], params: Params) -> dict[str, Any]:
     return values
 
 
+def with_architecture(params: Params, saved: Mapping[str, Any], names: Iterable[str]) -> Params:
+    """Returns a copy with the saved value of each of the `names` that the user has not set."""
+    result = _with_saved_tokens(params, saved)
+    saved = extended(saved, result)
+    for name in set(names) - params.assigned:
+        if name in ARCHITECTURE or params.is_unset(name):
+            vars(result)[name] = saved.get(name, params.field(name).default)
+    if result.model_name != params.model_name:  # A user's model has params of its own.
+        own = (name for name in saved if name.startswith(f"{result.model_name}."))
+        vars(result).update({name: saved[name] for name in own if name not in params.assigned})
+    if params.fit_to_data and (most := result.learned_positions):
+        result = result.with_unset({name: min(getattr(result, name), most) for name in LENGTHS})
+    return result
+
+
 def adopted(params: Params, saved: Mapping[str, Any], owner: str) -> Params:
-    """Returns a copy with the saved architecture, and the saved form of input unless it has one."""
-    params = _with_fitted_tokens(params, saved)
-    result, saved = copy.copy(params), extended(saved, params)
-    for name in (*ARCHITECTURE, *INPUT_FORM):
-        default, given = params.field(name).default, getattr(params, name)
-        theirs, is_meant = saved.get(name, default), name in params.assigned
-        if name in ARCHITECTURE and is_meant and given != theirs:
-            more = " To add more, list them after those." * (name == "add_tokens")
-            if name in DEPTHS and given < theirs:
-                more = " To start from some of its layers, set shrink=true."
+    """Gives the params a published model's architecture and form of input, or refuses them."""
+    result = with_architecture(params, saved, (*ARCHITECTURE, *INPUT_FORM))
+    saved = extended(saved, result)
+    for name in ARCHITECTURE:
+        given, theirs = getattr(result, name), saved.get(name, params.field(name).default)
+        if given != theirs:
+            is_shallower = name in DEPTHS and given < theirs
+            more = " To start from some of its layers, set shrink=true." * is_shallower
             raise UserError(
                 f"{owner} has {name}={overrides.spell(theirs)}, not {overrides.spell(given)}. "
                 f"Remove {name} from the overrides or the config.{more}"
             )
-        if name in ARCHITECTURE or (given == default and not is_meant):
-            setattr(result, name, theirs)
-    if params.fit_to_data and (most := result.learned_positions):
-        result = result.with_unset({name: min(getattr(result, name), most) for name in LENGTHS})
     is_presets = "learning_rate" not in params.assigned and not params.adafactor_relative_rate
     is_ruinous = params.learning_rate == _FINE_TUNE_RATE and not params.lora_rank
     if result.model_name == "bart" and is_presets and is_ruinous:

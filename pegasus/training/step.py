@@ -31,7 +31,14 @@ from pegasus.models import dropout, loss
 from pegasus.models.architectures import for_rows, is_built_in, is_on_gpu
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Model, Rows, Weights
-from pegasus.models.trainable import KERNEL, TrainableSet, lora_names
+from pegasus.models.trainable import (
+    KERNEL,
+    NEW_ROWS,
+    TrainableSet,
+    last_rows,
+    lora_names,
+    with_rows,
+)
 from pegasus.optim import Adafactor, AdamW
 from pegasus.params.schema import Params
 
@@ -46,10 +53,11 @@ class Step:
     params: Params
     global_batch_size: int
     teacher: Model | None = None
+    new_rows: Mapping[str, tuple[int, ...]] | None = None  # See `InitialCheckpoint.new_rows`.
 
     @functools.cached_property
     def trainable(self) -> TrainableSet:
-        return TrainableSet.choose(self.model.weight_specs(), self.params)
+        return TrainableSet.choose(self.model.weight_specs(), self.params, self.new_rows)
 
     @property
     def lora_scale(self) -> float:
@@ -118,6 +126,7 @@ class Step:
         dtype, teacher = ops.as_dtype(params.compute_type), None
         model = self.model.for_training(dtype, params.remat)
         frozen = {name: state[name] for name in self.trainable.frozen}
+        constant = frozen.keys() - self.trainable.with_new_rows
         if self.teacher:
             teacher = loss.Teacher(
                 self.teacher.for_training(dtype, False),
@@ -134,7 +143,7 @@ class Step:
         dropout = Dropout(rates[0], key, most_examples, rates[1], kernel_seed=params.seed)
 
         def scaled_loss(trained: Weights) -> Tensor:
-            weights, smoothing = self._with_lora({**frozen, **trained}), params.label_smoothing
+            weights, smoothing = self._combined({**frozen, **trained}), params.label_smoothing
             return loss.summed_loss(
                 model,
                 weights,
@@ -144,7 +153,7 @@ class Step:
                 dropout,
                 loss_pieces,
                 scale,
-                frozen,
+                constant,
                 teacher,
             )
 
@@ -153,8 +162,13 @@ class Step:
             scaled, gradients = ops.value_and_gradient(scaled_loss, trained)
         return scaled / scale, gradients
 
-    def _with_lora(self, weights: dict[str, Tensor]) -> Weights:
-        """A built-in model applies the matrices in turn, which spares their product's gradient."""
+    def _combined(self, weights: dict[str, Tensor]) -> Weights:
+        """Gives the frozen weights their new rows and LoRA's matrices.
+
+        A built-in model applies the matrices in turn, which spares their product's gradient.
+        """
+        for name in self.trainable.with_new_rows:
+            weights[name] = with_rows(weights[name], weights.pop(name + NEW_ROWS))
         for kernel in self.trainable.kernels_with_lora:
             a, b = lora_names(kernel)
             weights[b] = weights[b] * self.lora_scale
@@ -380,6 +394,8 @@ class TrainState:
                 return resume.bundle.read(name).astype(np.float32, copy=False)
             if name.endswith(store.AVERAGE):
                 return first_value(name.removesuffix(store.AVERAGE))
+            if name.endswith(NEW_ROWS):
+                return first_value(name.removesuffix(NEW_ROWS))[last_rows(shapes[name])].copy()
             if name not in specs:
                 return np.full(shapes[name], optim.INITIAL_LOSS_SCALE.get(name, 0), np.float32)
             # Keyed by name, so a weight starts the same whatever else the model holds.

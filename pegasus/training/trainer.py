@@ -250,13 +250,12 @@ class Trainer:
             teacher_for_device(teacher.model, teacher.params, params, self.device)
             if teacher
             else None,
+            initial.new_rows(model, resumed=bool(resume)) if initial else None,
         )
-        if frozen := step.trainable.frozen:
+        if step.trainable.frozen:
             trained = count(step.trainable.trained.values())
             _log.info(f"Training {trained:,} parameters, which is {trained / size:.2%} as many.")
-            if initial:
-                initial.check_frozen(frozen)
-            else:
+            if not initial:
                 _log.warning("The frozen weights stay random. Pass --train_init_checkpoint.")
         with terminal.busy("building the model"):
             of_teacher = teacher.weights if teacher else None
