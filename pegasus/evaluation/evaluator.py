@@ -170,6 +170,8 @@ def are_comparable(results: dict[str, Any], settings: dict[str, Any], metric: st
         # Scores that are older than a param were made with its default.
         names = (*_OTHER_SETTINGS, *SearchSettings.__dataclass_fields__)
         params = {name: getattr(Params, name) for name in names} | stored["params"]
+        if "masking" in params:
+            params["masking"] = PretrainParams().masking() | params["masking"]
         data = stored["data"]
         decoding = params if params["temperature"] else params | {"seed": 0}
         rouge = dict(stored["rouge"])
@@ -177,7 +179,7 @@ def are_comparable(results: dict[str, Any], settings: dict[str, Any], metric: st
             chosen = {0: "ascii", results["examples"]: "unicode"}
             rouge["tokenizer"] = chosen.get(results["scored_as_unicode"])
         if metric and "Lsum" not in metric:
-            del rouge["sentence_end"]
+            rouge = {key: value for key, value in rouge.items() if not key.startswith("sentence_")}
         if metric in metrics.LIKELIHOOD:
             rouge.clear()
         return [

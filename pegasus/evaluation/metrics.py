@@ -54,19 +54,24 @@ _composed = functools.partial(unicodedata.normalize, "NFC")
 class _Tokenizer:
     """ROUGE's tokenizer: rouge-score's own for a-z and 0-9, or its extension to any script."""
 
-    def __init__(self, unicode: bool) -> None:
+    def __init__(self, kind: str) -> None:
         # Late, because NLTK takes seconds to import, and many runs score nothing.
         from nltk.stem import porter
         from rouge_score import tokenize
 
-        self._unicode, self._ascii_words = unicode, tokenize.tokenize
+        self._kind, self._ascii_words = kind, tokenize.tokenize
         # Stemming is most of the cost of ROUGE.
         self.stem = functools.lru_cache(maxsize=2**16)(porter.PorterStemmer().stem)
 
     def tokenize(self, text: str) -> list[str]:
-        if not self._unicode:
-            return list(self._ascii_words(text, self))
-        return [self.stem(w) if w.isascii() and len(w) > 3 else w for w in words.words(text)]
+        if self._kind == "unicode":
+            return [self.stem(w) if w.isascii() and len(w) > 3 else w for w in words.words(text)]
+        pieces = words.split_at_non_latin_words(text) if self._kind == "mixed" else [text]
+        return [
+            word
+            for at, piece in enumerate(pieces)
+            for word in (words.words(piece) if at % 2 else self._ascii_words(piece, self))
+        ]
 
 
 class TextScorer:
@@ -75,8 +80,8 @@ class TextScorer:
         import sacrebleu
         from rouge_score import rouge_scorer
 
-        self._unicode, self._splits = tokenizer == "unicode", sentence_end == "punctuation"
-        self._rouge = rouge_scorer.RougeScorer(ROUGE_TYPES, tokenizer=_Tokenizer(self._unicode))
+        self._any_script, self._splits = tokenizer != "ascii", sentence_end == "punctuation"
+        self._rouge = rouge_scorer.RougeScorer(ROUGE_TYPES, tokenizer=_Tokenizer(tokenizer))
         self._bleu = sacrebleu.BLEU(**_BLEU)  # type: ignore[arg-type]
 
     def score_against(
@@ -96,7 +101,6 @@ class TextScorer:
         self, document: str | None, target: str, prediction: str, baseline: str | None = None
     ) -> dict[str, float]:
         """Returns the scores in `ORIGINAL` and `ADDED`, or those that need no `document`."""
-        unicode = self._unicode
         target, prediction = _composed(target), _composed(prediction)
         scores: dict[str, float] = {"empty-P": float(not prediction.strip())}
         for kind, rouge in self._rouge_of(target, prediction).items():
@@ -107,7 +111,7 @@ class TextScorer:
                 scores[f"lead-{kind}-F"] = rouge.fmeasure
 
         texts = {"T": target, "P": prediction}
-        spaced = {side: words.spaced(text) if unicode else text for side, text in texts.items()}
+        spaced = {s: words.spaced(text) if self._any_script else text for s, text in texts.items()}
         scores["bleu"] = self._bleu.corpus_score([spaced["P"]], [[spaced["T"]]]).score
         document_words = words.words(document or "")
         for side, text in texts.items():
@@ -134,35 +138,49 @@ _COMMON_IN_ENGLISH = frozenset(["the", "of", "and", "to", "is", "for", "with"])
 
 
 def tokenizer_for(rouge_tokenizer: str, references: Iterable[str]) -> str:
-    """Resolves auto by the references alone, so that every system is scored on the same terms."""
-    if rouge_tokenizer != "auto":
+    """Chooses by the references alone, so that every system is scored on the same terms."""
+    if rouge_tokenizer not in ("auto", "pegasus"):
         return rouge_tokenizer
-    beyond_ascii = english = 0
+    beyond_ascii = english = non_latin = 0
     for word in (word for text in references for word in words.words(text)):
         beyond_ascii += not word.isascii()
         english += word in _COMMON_IN_ENGLISH
-    return "unicode" if beyond_ascii > english else "ascii"
+        non_latin += words.has_non_latin_words(word)
+    if beyond_ascii > english:
+        return "unicode"
+    return "mixed" if non_latin and rouge_tokenizer == "auto" else "ascii"
+
+
+_LONGEST_SENTENCE = 600  # In characters. A longer one is taken for text without sentence ends.
 
 
 def lead(document: str, target: str) -> str:
     """Returns the baseline summary: as many first sentences as the reference has.
 
     They are on lines of their own only if the reference's are, as a model would write them.
+    Of an input without sentence ends, the baseline is as many first words as the reference has.
     """
-    first = words.sentences(document)[: max(len(words.sentences(target)), 1)]
+    found = words.sentences(document)
+    first = found[: max(len(words.sentences(target)), 1)]
+    has_no_end = len(found) == 1 and not words.ends_with_a_stop(found[0])
+    if has_no_end or any(len(sentence) > _LONGEST_SENTENCE for sentence in first):
+        return words.as_long_as(document, target)
     return ("\n" if "\n" in target.strip() else " ").join(first)
 
 
 def scorer_settings(tokenizer: str, sentence_end: str) -> dict[str, Any]:
-    end = "\n" if sentence_end == "line_feed" else sentence_end
+    # Earlier results have no sentence_rules, so their ROUGE-Lsum is not compared with this.
+    by_rules = {"sentence_end": sentence_end, "sentence_rules": "unicode"}
+    ends = {"sentence_end": "\n"} if sentence_end == "line_feed" else by_rules
     return {
-        "rouge": {"tokenizer": tokenizer, "stemmer": "porter", "sentence_end": end},
+        "rouge": {"tokenizer": tokenizer, "stemmer": "porter", **ends},
         "bleu": {"average": "examples", **_BLEU},
     }
 
 
 def library_versions() -> dict[str, str]:
-    return {name: importlib.metadata.version(name) for name in ("rouge-score", "nltk", "sacrebleu")}
+    names = ("rouge-score", "nltk", "sacrebleu", "icu4py")
+    return {name: importlib.metadata.version(name) for name in names}
 
 
 def coverage_and_density(document: Sequence[str], summary: Sequence[str]) -> tuple[float, float]:

@@ -113,7 +113,11 @@ class Evaluation:
 def settings_of(params: Params, dataset: EvalSet) -> dict[str, Any]:
     """Returns what scores depend on, apart from the system that wrote the summaries."""
     # A document's references are sentences of it.
-    texts = (row.targets or row.inputs[:LONGEST_TEXT] for row in dataset.source.texts())
+    texts = (
+        text or row.inputs[:LONGEST_TEXT]
+        for row in dataset.source.texts()
+        for text in references_of(row)
+    )
     tokenizer = metrics.tokenizer_for(params.rouge_tokenizer, texts)
     settings = {
         "data": {
@@ -163,13 +167,14 @@ def score(
         table.add(scores)
         sample.add(example)
         on_example(example)
-        half_scored += rouge["tokenizer"] != "unicode" and words.non_latin_share(row.targets) > 0
+        half_scored += rouge["tokenizer"] == "ascii" and words.has_non_latin_words(row.targets)
     if not table:
         raise UserError(NO_EXAMPLES)
     if half_scored:
         _log.warning(
             f"ROUGE ignores the words in other scripts than Latin that {half_scored:,} of the "
-            f"references of {dataset.name} hold. Set rouge_tokenizer=unicode to count them."
+            f"references of {dataset.name} hold, as the original does. Set rouge_tokenizer=auto to "
+            "count them."
         )
     means = table.means()
     scores = {metrics.COMBINED_ROUGE: metrics.combined_rouge(means)} | means

@@ -101,6 +101,7 @@ _register(
         batch_size=16,
         label_smoothing=0.0,
         beam_alpha=0.6,
+        rouge_tokenizer="pegasus",
         dev_share=_DEV_SHARE,
     ),
 )
@@ -108,6 +109,7 @@ _register(
 for _size in ("small", "base"):
     _changes: dict[str, Any] = {
         "fit_to_data": False,  # A document is cut to fit, and its gaps follow from that.
+        "parser_sentence_end": "unicode",
         "max_target_len": 256,
         "max_decode_len": 256,
         "learning_rate": 1e-2,

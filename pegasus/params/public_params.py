@@ -13,7 +13,7 @@ def transformer_params(patterns: Mapping[str, Any], param_overrides: str | None 
     `patterns` maps param names to values. It may also hold `max_output_len`, for both
     `max_target_len` and `max_decode_len`, and `eval_steps`, for `eval_max_predictions`.
     """
-    params = Params()
+    params = Params(rouge_tokenizer="pegasus")
     for key, value in patterns.items():
         for name in overrides.meant_by("eval_max_predictions" if key == "eval_steps" else key):
             setattr(params, name, value)

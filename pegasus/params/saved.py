@@ -28,6 +28,7 @@ _FOR_NEW_RUNS = {
     "attention_dropout": (0.0, (-1.0,)),
     "target_lists": ("auto", ("sentences",)),
     "end_cut_targets": (False, (True,)),
+    "parser_sentence_end": ("unicode", ("pegasus",)),
 }
 # What a run with fit_to_data chooses when it begins.
 _FITTED = (
@@ -62,8 +63,12 @@ def upgraded(values: Mapping[str, Any], format_version: int) -> dict[str, Any]:
         values.setdefault("end_cut_targets", True)
         if values.get("target_lists", "auto") == "auto":
             values["target_lists"] = "sentences"
-        if values.get("eval_max_predictions") == 1000:  # It was the default, not a user's limit.
-            values["eval_max_predictions"] = 0
+        # 1000 was the default rather than a user's limit, and 0 meant all in the trainer too.
+        if (limit := values.get("eval_max_predictions")) in (1000, 0):
+            values["eval_max_predictions"] = 0 if limit else -1
+        is_the_originals = values.get("rouge_sentence_end") == "line_feed"
+        if is_the_originals and values.get("rouge_tokenizer") == "auto":
+            values["rouge_tokenizer"] = "pegasus"
     return values
 
 
@@ -97,8 +102,8 @@ def with_own_defaults(params: Params, saved: Mapping[str, Any]) -> Params:
     params = _with_saved_tokens(params, saved)
     params = params.with_unset({name: saved[name] for name in _FITTED} if is_fitted else {})
     for name, (of_presets, kept) in _FOR_NEW_RUNS.items():
-        own = saved.get(name, params.field(name).default)
-        if getattr(params, name) == of_presets and name not in params.assigned and own in kept:
+        is_presets = getattr(params, name, None) == of_presets and name not in params.assigned
+        if is_presets and (own := saved.get(name, params.field(name).default)) in kept:
             vars(params)[name] = own
     return params
 

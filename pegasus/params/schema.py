@@ -447,7 +447,8 @@ class Params:
     eval_max_predictions: int = param(
         "evaluation",
         0,
-        "Above 0, score a sample of this size. If 0: every example, or 1,000 while training.",
+        "Above 0, score a sample of this size. If 0: every example, but 1,000 in the trainer. "
+        "If -1: every example.",
         at_least=-1,
         limit=_ANY,
     )
@@ -475,8 +476,9 @@ class Params:
     rouge_tokenizer: str = param(
         "evaluation",
         "auto",
-        "How ROUGE finds words. auto chooses for each set, by its references.",
-        choices=("auto", "ascii", "unicode"),
+        "How ROUGE finds words. auto chooses for each set, by its references. So does pegasus, "
+        "but it scores a mostly English set as the original does.",
+        choices=("auto", "pegasus", "ascii", "mixed", "unicode"),
     )
     rouge_sentence_end: str = param(
         "evaluation",
@@ -800,6 +802,12 @@ class PretrainParams(Params):
     )
     parser_strategy: str = param(
         "shared", "dynamic_rouge", "How gaps are chosen.", choices=_STRATEGIES
+    )
+    parser_sentence_end: str = param(
+        "shared",
+        "pegasus",
+        "Whose rules say where a sentence ends: the original's or Unicode's.",
+        choices=("pegasus", "unicode"),
     )
     parser_masked_sentence_ratio: float = _share(0.45, "Share of sentences that become gaps.")
     parser_masked_words_ratio: float = _share(0.0, "Share of words that are masked.")

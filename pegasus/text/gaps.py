@@ -15,8 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pegasus import charsets, files
-from pegasus.errors import UserError
+from pegasus import files, text_files
 from pegasus.params.schema import PretrainParams
 from pegasus.text import words
 from pegasus.text.vocabulary import InputPrefix, Vocabulary
@@ -80,7 +79,7 @@ class Masker:
         params = self._params
         if params.max_total_words:
             text = first_words(text, params.max_total_words)
-        for sentence in split_sentences(text):
+        for sentence in split_sentences(text, params.parser_sentence_end):
             if ids := self._vocabulary.encode_following(sentence, params.max_input_len):
                 is_cut = len(ids) == params.max_input_len
                 yield _Sentence(self._vocabulary.decode(ids) if is_cut else sentence, ids)
@@ -262,17 +261,31 @@ def _ngrams(terms: list[str], size: int) -> collections.Counter[Hashable]:
 
 
 _SEPARATOR = "[SEP]"
+# The original's ends of sentences, and their likes in other scripts.
 _BREAK = re.compile(
     r"\[SEP\]"
-    rf"|[{words.STOPS}]\s+"
-    # Chinese and Japanese close their quotes after a stop.
-    rf"|(?:[{words.UNSPACED_STOPS}]+|\uff0e(?!\d))[\u300d\u300f\u201d\u2019\uff09\u3011]*\s*"
+    # Latin and Cyrillic, Devanagari, Arabic, Armenian, Ethiopic, Burmese and Khmer.
+    r"|[.!?\u0964\u0965\u061f\u06d4\u0589\u1362\u104b\u17d4]\s+"
+    # Chinese and Japanese put no space after a stop, and close their quotes after it.
+    r"|(?:[\u3002\uff01\uff1f\uff61]+|\uff0e(?!\d))[\u300d\u300f\u201d\u2019\uff09\u3011]*\s*"
 )
 _ASCII_WORD = re.compile("[a-z0-9]+")
 
 
-def split_sentences(text: str) -> Iterator[str]:
-    """Reads no further than is asked for. White space stays with the sentence before it."""
+def split_sentences(text: str, rules: str = "pegasus") -> Iterator[str]:
+    """Splits by a value of parser_sentence_end. White space stays with the sentence before it."""
+    return _by_unicode(text) if rules == "unicode" else _as_the_original(text)
+
+
+def _by_unicode(text: str) -> Iterator[str]:
+    for part in text.split(_SEPARATOR):
+        # The lines of a document may be wrapped, so their ends count as spaces.
+        found = words.after_sentences(part.replace("\r", " ").replace("\n", " "))
+        for start, end in itertools.pairwise(itertools.accumulate(map(len, found), initial=0)):
+            yield part[start:end]
+
+
+def _as_the_original(text: str) -> Iterator[str]:
     start = 0
     for found in _BREAK.finditer(text):
         if sentence := text[start : found.start() if found[0] == _SEPARATOR else found.end()]:
@@ -283,7 +296,7 @@ def split_sentences(text: str) -> Iterator[str]:
 
 
 def has_sentence_end(text: str) -> bool:
-    return bool(_BREAK.search(text + " "))
+    return bool(_BREAK.search(text + " ")) or words.ends_with_a_stop(text)
 
 
 def first_words(text: str, count: int) -> str:
@@ -317,7 +330,5 @@ def load_stop_words(name: str) -> frozenset[str]:
         'Set parser_rouge_stopwords_filename to a file, english or "".',
     )
     with files.reported(f"read the stop words in {name}", fix):
-        try:
-            return frozenset(words.words(charsets.decode(path.read_bytes())))
-        except charsets.UnknownEncoding as error:
-            raise UserError(f"{name} is {error}") from None
+        data = path.read_bytes()
+    return frozenset(words.words(text_files.decode(data, name, fix="Save it as UTF-8.")))

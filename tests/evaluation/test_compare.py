@@ -67,7 +67,7 @@ def test_the_report_shows_markup_as_text(references):
     ("values", "message"),
     [
         ({"beam_size": 4}, "beam_size is 1 and 4"),
-        ({"rouge_tokenizer": "unicode"}, r"rouge\.tokenizer is 'ascii' and 'unicode'"),
+        ({"rouge_tokenizer": "unicode"}, r"rouge\.tokenizer is 'mixed' and 'unicode'"),
         ({"input_prefix": "summarize:", "seed": 5, "label_smoothing": 0.3}, None),
     ],
 )

@@ -22,12 +22,13 @@ from tests import support
 from tests.support import CASES, REFERENCE, json_lines, reference_json
 
 ORIGINAL = reference_json("scores.json")
-SCORERS = {name: TextScorer(name, "line_feed") for name in ("ascii", "unicode")}
+SCORERS = {name: TextScorer(name, "line_feed") for name in ("ascii", "mixed", "unicode")}
 
 
 def scorer_of(references):
     """As the original's presets score a set with these references."""
-    return SCORERS[metrics.tokenizer_for("auto", references)]
+    preset = registry.get_params("aeslc_transformer")()
+    return SCORERS[metrics.tokenizer_for(preset.rouge_tokenizer, references)]
 
 
 def score(document, target, prediction):
@@ -137,6 +138,47 @@ def test_the_tokenizer_can_be_chosen():
     assert SCORERS["ascii"].score("", "кот", "кот")["rouge1-F"] == 0
 
 
+def test_a_mostly_english_set_keeps_its_words_in_other_scripts():
+    references = ["The museum is shut to the public", "The café in São Paulo is shut", "кот спит"]
+    for name in ("small", "fine_tune", "pegasus_small"):
+        setting = registry.get_params(name)().rouge_tokenizer
+        assert metrics.tokenizer_for(setting, references) == "mixed"
+    mixed = SCORERS["mixed"]
+    assert mixed.score("", "кот спит", "Кот спит")["rouge2-F"] == 1
+    assert mixed.score("", "Broken in 東京", "broken in 北京")["rouge1-F"] == 0.75
+    latin = "", references[1], "São Paulo's cafés shut"
+    assert mixed.score(*latin) == SCORERS["ascii"].score(*latin)
+
+
+@pytest.mark.parametrize(("end", "tokenizer"), [("line_feed", "pegasus"), ("punctuation", "auto")])
+def test_a_stored_run_of_the_originals_presets_keeps_its_tokenizer(end, tokenizer):
+    values = {"rouge_tokenizer": "auto", "rouge_sentence_end": end}
+    assert saved.upgraded(values, 2)["rouge_tokenizer"] == tokenizer
+
+
+@pytest.mark.parametrize("name", ["quotes.jsonl", "japanese.jsonl"])
+def test_sentences_end_inside_quotes_and_at_a_wide_stop(name):
+    (row,) = json_lines(CASES / name)
+    scorer = TextScorer(metrics.tokenizer_for("auto", [row["summary"]]), "punctuation")
+    scores = scorer.score(row["text"], row["summary"], row["prediction"])
+    assert scores["rougeLsum-F"] == scores["lead-rougeLsum-F"] == 1
+
+
+@pytest.mark.parametrize(
+    ("document", "target", "expected"),
+    [
+        ("so we met and then we left", "They met.", "so we"),
+        ("so we met " * 500 + "and left.", "They met and left.", "so we met so"),
+        ("Hello. " + "So we met " * 500, "They met. They left.", "Hello. So we met"),
+        ("今天下雨桥关了明天再开", "桥关了", "今天下"),
+        ('He said "we met."', "Met.", 'He said "we met."'),
+        ("we met . then we left .", "they met", "we met ."),
+    ],
+)
+def test_the_baseline_of_an_input_without_sentence_ends(document, target, expected):
+    assert lead(document, target) == expected
+
+
 def test_accented_words_stay_whole_but_english_keeps_its_figures():
     (row,) = json_lines(CASES / "accented_latin.jsonl")
     assert score("", row["summary"], row["prediction"])["rouge1-F"] == 0
@@ -170,8 +212,9 @@ def test_earlier_results_still_count_where_the_rules_make_no_difference():
         "tokenizer": "ascii",
         "stemmer": "porter",
         "sentence_end": "punctuation",
+        "sentence_rules": "unicode",
     }
-    then = now | {"rouge": now["rouge"] | {"tokenizer": "auto", "sentence_end": "\n"}}
+    then = now | {"rouge": {"tokenizer": "auto", "stemmer": "porter", "sentence_end": "\n"}}
     results = {"settings": then, "examples": 32, "scored_as_unicode": 0}
     assert are_comparable(results, now, "rouge-combined")
     assert not are_comparable(results, now, "rougeLsum-F")

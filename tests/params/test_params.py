@@ -48,7 +48,7 @@ def test_the_original_sets(row):
         encoder_type="sentencepiece_newline", length_bucket_size=0, add_task_id=False,
         hidden_size=1024, filter_size=4096, num_heads=16, num_encoder_layers=16,
         num_decoder_layers=16, dropout=0.1, beam_size=1, optimizer_name="adafactor",
-        eval_max_predictions=1000, use_bfloat16=False, label_smoothing=0 if pretrains else 0.1,
+        eval_max_predictions=0, use_bfloat16=False, label_smoothing=0 if pretrains else 0.1,
         beam_start=5, beam_alpha=0.6 if pretrains else 0.8, beam_min=0, beam_max=-1,
         temperature=0, top_k=0, top_p=0, warmup_ratio=0,
     )

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from pegasus.data.tokenizing import ExampleEncoder
 from pegasus.errors import UserError
+from pegasus.params import registry, saved
 from pegasus.params.schema import PretrainParams
 from pegasus.text import gaps
 from pegasus.text.gaps import Masker, SentenceSelector
@@ -144,6 +145,25 @@ def test_a_worked_example_and_the_stop_words(tmp_path):
 def test_sentences(pieces):
     assert list(gaps.split_sentences("".join(pieces))) == pieces
     assert list(gaps.split_sentences("[SEP]a[SEP][SEP]b. [SEP]c")) == ["a", "b. ", "c"]
+
+
+@pytest.mark.parametrize(("preset", "count"), [("pegasus_small", 4), ("pegasus_large", 1)])
+def test_only_the_originals_preset_keeps_its_sentence_ends(preset, count):
+    text = '"We will rebuild." "The money is there." "Work starts in June." "It ends in May."'
+    assert Masker(registry.get_params(preset)(), VOCABULARY)(text, 0, 0).sentences == count
+
+
+def test_a_stored_run_keeps_its_sentence_ends():
+    today = registry.get_params("pegasus_small")()
+    stored = {name: v for name, v in today.values().items() if name != "parser_sentence_end"}
+    for params in (saved.restored(stored), saved.with_own_defaults(today, stored)):
+        assert params.parser_sentence_end == "pegasus"
+        assert not saved.differences(params, stored)
+
+
+def test_a_wrapped_line_ends_no_sentence_and_a_separator_does():
+    found = gaps.split_sentences("It is\r\nShut.\nUse it[SEP][SEP]or not", "unicode")
+    assert list(found) == ["It is\r\nShut.\n", "Use it", "or not"]
 
 
 def test_terms_in_other_scripts():
