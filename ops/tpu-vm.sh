@@ -36,10 +36,11 @@ esac
 model_shards=1
 if [[ " ${flags[*]} " =~ \ --model_shards[=\ ]([1-9][0-9]*)\  ]]; then model_shards=${BASH_REMATCH[1]}; fi
 requirements="requirements-tpu.txt"
-if [[ " ${flags[*]} " =~ \ --(engine[=\ ]jax|sharding[=\ ]fsdp)\  ]] || ((model_shards > 1)); then
+if [[ " ${flags[*]} " =~ \ --engine[=\ ]tensorflow\  ]] && ((devices > a_host)); then
+  fail "$type has several hosts, which only JAX joins. Leave out --engine=tensorflow."
+elif [[ " ${flags[*]} " =~ \ --(engine[=\ ]jax|sharding[=\ ]fsdp)\  ]] ||
+  ((model_shards > 1 || devices > a_host)); then
   requirements="requirements-jax-tpu.txt"
-elif ((devices > a_host)); then
-  fail "$type has several hosts, which only JAX joins. Pass --engine=jax."
 fi
 [[ " ${flags[*]}" == *" --model_dir=gs://"* ]] ||
   fail "A preempted VM loses its disk. Pass --model_dir=gs://BUCKET/RUN."

@@ -16,6 +16,10 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # Batch systems send these before a job's time is up. Unless they are handled, they end it too.
 WARNING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
 
+JAX_ADVICE = (
+    "In a clone of pegasus-trainer, run `pip install '.[jax]'`, or '.[jax-cuda]' for a GPU or "
+    "'.[jax-tpu]' for a TPU."
+)
 CUDA_ADVICE = (
     "In a clone of pegasus-trainer, run `pip install '.[jax-cuda]'`, or '.[jax-cuda12]' if "
     "nvidia-smi shows a driver before 580."
@@ -111,9 +115,7 @@ def has_jax() -> bool:
 def require_jax(purpose: str) -> None:
     if not has_jax():
         raise UserError(
-            f"{purpose} needs JAX and Orbax, which are not both installed. In a clone of "
-            "pegasus-trainer, run `pip install '.[jax]'`, or '.[jax-cuda]' for a GPU or "
-            "'.[jax-tpu]' for a TPU."
+            f"{purpose} needs JAX and Orbax, which are not both installed. {JAX_ADVICE}"
         )
 
 

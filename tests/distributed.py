@@ -3,14 +3,18 @@
 import contextlib
 import json
 import re
+import time
 
 import numpy as np
+import psutil
 import pytest
 
 from tests import support
 from tests.support import DEV, free_ports, metrics
 
 VALUES = {"dropout": 0.0, "train_steps": 20, "dev_pattern": DEV, "beam_size": 2}
+# Loopback addresses that no library would choose by itself.
+CHIEF, WORKER = "127.0.0.2", "127.0.0.3"
 
 
 def flags(model_dir, shards=1, **values):
@@ -31,7 +35,7 @@ def assert_same_run(model_dir, one_device):
 
 
 def tf_config(ports, index):
-    cluster = {"chief": [f"127.0.0.1:{ports[0]}"], "worker": [f"127.0.0.1:{ports[1]}"]}
+    cluster = {"chief": [f"{CHIEF}:{ports[0]}"], "worker": [f"{WORKER}:{ports[1]}"]}
     return json.dumps({"cluster": cluster, "task": {"type": list(cluster)[index], "index": 0}})
 
 
@@ -48,6 +52,24 @@ def two_hosts(*flags_of_each):
 def finished(hosts):
     logs = [host.communicate(timeout=180)[1] for host in hosts]
     return [host.returncode for host in hosts], logs
+
+
+def listening(process):
+    """Returns the IP addresses at which a process listens, from its own table of sockets."""
+    try:
+        sockets = psutil.Process(process.pid).net_connections("tcp")
+    except psutil.Error:  # It has ended.
+        return set()
+    return {s.laddr.ip.removeprefix("::ffff:") for s in sockets if s.status == psutil.CONN_LISTEN}
+
+
+def listening_until_the_end(hosts):
+    seen, deadline = [set() for _ in hosts], time.monotonic() + 180
+    while any(host.poll() is None for host in hosts) and time.monotonic() < deadline:
+        for own, host in zip(seen, hosts, strict=True):
+            own |= listening(host)
+        time.sleep(0.25)
+    return seen
 
 
 def share_tokenised(log):

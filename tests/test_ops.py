@@ -1,13 +1,12 @@
 """The scripts in ops/, with stand-ins for gcloud and Slurm that run everything here."""
 
-import json
 import os
 import shlex
 
 import pytest
 
 from tests import support
-from tests.support import PEGASUS, ROOT, run
+from tests.support import ROOT, run
 
 needs_git = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
 TRICKY = """--param_overrides=train_pattern="gs://b/it's $(a) [1],2\""""
@@ -80,15 +79,16 @@ def test_a_dry_run_and_a_refusal_touch_nothing(tmp_path):
     assert "requirements-tpu.txt" in result.stderr
     on_jax = ["--dry_run", "mine", "here", "v5e-8", "--model_dir=gs://b", "--engine=jax"]
     assert "requirements-jax-tpu.txt" in script("tpu-vm.sh", *on_jax, home=tmp_path).stderr
+    a_slice = ["--dry_run", "mine", "here", "v4-32", "--model_dir=gs://b"]
+    assert "requirements-jax-tpu.txt" in script("tpu-vm.sh", *a_slice, home=tmp_path).stderr
     for tpu_type, model_dir, message in [
         ("v4-8", "run", "loses its disk"),
         ("v4-32", "gs://b", "only JAX joins"),
         ("v9-8", "gs://b", "not a known TPU"),
         ("v4-x", "gs://b", "not a known TPU"),
     ]:
-        result = script(
-            "tpu-vm.sh", "mine", "here", tpu_type, f"--model_dir={model_dir}", home=tmp_path
-        )
+        flags = f"--model_dir={model_dir}", "--engine=tensorflow"
+        result = script("tpu-vm.sh", "mine", "here", tpu_type, *flags, home=tmp_path)
         support.assert_error(result, message)
     assert not (tmp_path / "calls").exists()
     (tmp_path / "vm").mkdir()
@@ -125,26 +125,12 @@ def test_a_key_that_the_agent_lacks_is_reported_before_a_slice_is_made(tmp_path)
     support.assert_error(script("tpu-vm.sh", *arguments, home=tmp_path), "mine exists")
 
 
-def test_the_batch_jobs_dry_run(tmp_path):
-    lines = script("slurm-hosts.sh", "--dry_run", TRICKY, home=tmp_path).stdout.splitlines()
-    *_, config, _, _, flag = shlex.split(lines[1])
-    assert flag == TRICKY
-    assert json.loads(config.removeprefix("TF_CONFIG="))["task"] == {"type": "worker", "index": 1}
-
-
-@pytest.mark.long
-def test_the_batch_job_trains_on_two_hosts(tmp_path):
-    program(tmp_path, "scontrol", "echo 127.0.0.1; echo 127.0.0.1")
-    program(tmp_path, "srun", 'exec "${@:5}"')
-    program(tmp_path, "pegasus", f'exec {shlex.join(PEGASUS)} "$@"')
-    flags = [*support.train_flags(tmp_path / "run", train_steps=3), "--num_shards=2"]
-    result = script(
-        "slurm-hosts.sh",
-        *flags,
-        home=tmp_path,
-        SLURM_JOB_NODELIST="a[1-2]",
-        PORT=support.free_ports(2)[0],
+def test_the_batch_job_starts_one_step_on_all_its_nodes(tmp_path):
+    program(tmp_path, "srun", 'printf "%s\\n" srun "$@"; exit 143')
+    command = ["srun", "--whole", "pegasus", "train", TRICKY]
+    result = script("slurm-hosts.sh", TRICKY, home=tmp_path, SLURM_JOB_NODELIST="a[1-2]")
+    assert (result.returncode, result.stdout.splitlines()) == (143, command)
+    assert (
+        shlex.split(script("slurm-hosts.sh", "--dry_run", TRICKY, home=tmp_path).stdout) == command
     )
-    assert result.returncode == 0, result.stderr
-    assert result.stderr.count("Joining 2 hosts") == 2
-    assert support.saved_steps(tmp_path / "run") == [0, 3]
+    support.assert_error(script("slurm-hosts.sh", TRICKY, home=tmp_path), "Submit this with sbatch")

@@ -26,24 +26,11 @@ def choose_engine(options: DeviceOptions, join: HostOptions | None = None) -> De
 
     With a TPU, this must come before anything imports TensorFlow. Only training `join`s hosts.
     """
-    names_hosts = bool(join and join.coordinator_address)
-    by_tf_config = len(_tf_config(options, join)) > 1
-    by_slurm = bool(join and join.joins_slurm and not (by_tf_config or options.use_tpu))
+    if join:
+        options = _for_hosts(options, join)
     if options.engine == "auto":
-        if by_slurm:
-            suits_jax = environment.has_jax() and _jax_can_serve(options)
-        else:
-            suits_jax = _suits_jax(options, may_start=not by_tf_config)
-        takes_jax = options.is_sharded or names_hosts or suits_jax
+        takes_jax = options.is_sharded or _suits_jax(options)
         options = dataclasses.replace(options, engine="jax" if takes_jax else "tensorflow")
-    if by_slurm and options.engine != "jax":
-        raise UserError(
-            f"srun has started {slurm_tasks()} tasks, which only JAX joins into one run. Pass "
-            "--engine=jax, or submit ops/slurm-hosts.sh. If each task has a --model_dir of its "
-            "own, pass --num_processes=1."
-        )
-    if names_hosts and options.engine != "jax":
-        raise UserError("--coordinator_address needs JAX. Pass --engine=jax, or set TF_CONFIG.")
     if options.use_tpu and not options.is_remote and not tpu_chips.generation():
         raise UserError(
             "--use_tpu, but this machine has no TPU. Run on a TPU VM, name a TPU with --master, "
@@ -66,8 +53,10 @@ def open_device(options: DeviceOptions, join: HostOptions | None = None) -> Devi
     """Opens the devices. Call it before making any tensor, which would fix them."""
     options = choose_engine(options, join)
     engine = importlib.import_module(f"pegasus.backend.{options.engine}.device")
-    device: Device = engine.open_device(
-        options, join if options.engine == "jax" else _tf_config(options, join)
+    device: Device = (
+        engine.open_device(options, join)
+        if options.engine == "jax"
+        else engine.open_device(options)
     )
     if device.kind == "CPU" and options.takes_gpus and _has_nvidia_gpu():
         raise UserError(
@@ -89,12 +78,37 @@ def check_tpu_params(params: Params) -> None:
         raise UserError("A TPU has no float16. Set precision=bfloat16 in its place.")
 
 
-def _tf_config(options: DeviceOptions, join: HostOptions | None) -> Hosts:
-    return Hosts.from_environment() if join and not options.use_tpu else Hosts()
+def _for_hosts(options: DeviceOptions, join: HostOptions) -> DeviceOptions:
+    """Takes JAX for several hosts, without starting it: it must join them first.
+
+    TensorFlow's hosts would each run any graph that anyone sends to their port.
+    """
+    otherwise = ""
+    if join.coordinator_address:
+        cause = "--coordinator_address joins several hosts"
+    elif options.use_tpu:  # Only a slice's own hosts know how many they are.
+        return options
+    elif (count := len(Hosts.from_environment())) > 1:
+        cause = f"TF_CONFIG lists {count} hosts"
+    elif join.joins_slurm:
+        cause = f"srun has started {slurm_tasks()} tasks"
+        otherwise = " If each task has a --model_dir of its own, pass --num_processes=1."
+    else:
+        return options
+    for_tensorflow = {
+        "--engine=tensorflow": options.engine == "tensorflow",
+        "--noxla and --eager": options.xla is False,
+        "--master": options.is_remote,
+    }
+    steps = [f"Leave out {flag}." for flag, is_given in for_tensorflow.items() if is_given]
+    if not environment.has_jax():
+        steps.append(f"JAX and Orbax are not both installed. {environment.JAX_ADVICE}")
+    if steps:
+        raise UserError(f"{cause}, and only JAX trains on several. {' '.join(steps)}{otherwise}")
+    return dataclasses.replace(options, engine="jax")
 
 
-def _suits_jax(options: DeviceOptions, may_start: bool) -> bool:
-    """JAX may not start before it has joined the other hosts, if there are any."""
+def _suits_jax(options: DeviceOptions) -> bool:
     if not (environment.has_jax() and _jax_can_serve(options)):
         return False
     if not environment.has_tensorflow():
@@ -105,15 +119,13 @@ def _suits_jax(options: DeviceOptions, may_start: bool) -> bool:
     # JAX takes seconds to import, so it is asked only if it has a plugin for some device.
     if not (options.takes_gpus and environment.is_installed("jax_plugins")):
         return False
-    if not may_start:
-        return _has_nvidia_gpu()
     from pegasus.backend.jax.device import find_gpus
 
     return bool(find_gpus())
 
 
 def gpu_advice(options: DeviceOptions) -> str:
-    if not _jax_can_serve(options):
+    if options.engine != "jax" and not _jax_can_serve(options):
         return "In a clone of pegasus-trainer, run `pip install '.[gpu]'`, or check nvidia-smi."
     if not (environment.has_jax() and environment.is_installed("jax_plugins")):
         return f"{environment.CUDA_ADVICE} Then leave --engine out."

@@ -4,18 +4,22 @@ import contextlib
 import dataclasses
 import json
 import os
-import re
+import threading
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
+from pegasus.backend.options import is_address
 from pegasus.errors import Failure, LostContact, UserError
 
 _EXAMPLE = '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}'
 _KNOWN_TO_ALL = "_known_to_all_hosts"  # An attribute of an error that `together` has passed on.
 _LEAST_WORDS = 512
+_LEAVING_SECONDS = 10
+
+has_joined = threading.Event()  # Set once this process has met other hosts.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +43,7 @@ class Hosts:
             own = jobs[config["task"]["type"]][int(config["task"]["index"])]
             are_distinct = len(set(addresses)) == len(addresses)
             valid = config["cluster"].keys() <= jobs.keys() and are_distinct
-            if valid and all(re.fullmatch(r".+:\d{1,5}", address) for address in addresses):
+            if valid and all(map(is_address, addresses)):
                 return cls(addresses, addresses.index(own))
         except (ValueError, LookupError, TypeError, AttributeError):
             pass
@@ -111,3 +115,22 @@ class Hosts:
 
     def _gather(self, values: Sequence[int]) -> np.ndarray:
         return self.all_gather(np.array(values, np.int64))
+
+
+@contextlib.contextmanager
+def leaving_promptly() -> Iterator[None]:
+    """Surrounds a whole program. If that fails, it waits only briefly for the other hosts to end.
+
+    JAX waits five minutes for them, while they may be waiting for an answer from this one.
+    """
+    try:
+        yield
+    except BaseException as error:
+        status = error.code if isinstance(error, SystemExit) else 1
+        if status and has_joined.is_set():
+            timer = threading.Timer(
+                _LEAVING_SECONDS, os._exit, [status if type(status) is int else 1]
+            )
+            timer.daemon = True
+            timer.start()
+        raise

@@ -61,7 +61,8 @@ class DeviceOptions(Options):
     )
     engine: str = option(
         "auto",
-        "`auto` takes JAX if it has the GPU or TPU that is asked for, and otherwise TensorFlow.",
+        "`auto` takes JAX for several hosts or if it has the GPU or TPU that is asked for, and "
+        "otherwise TensorFlow.",
         choices=("auto", "tensorflow", "jax"),
     )
 
@@ -107,7 +108,7 @@ class DeviceOptions(Options):
     def takes_gpus(self) -> bool:
         return not self.use_tpu and self.device != "cpu" and self.cpu_replicas == 1
 
-    def gpus_to_use(self, gpus: Sequence[Any], hosts: int) -> list[Any]:
+    def gpus_to_use(self, gpus: Sequence[Any], hosts: int = 1) -> list[Any]:
         """Returns one for each of this host's shards, and warns of those that are left."""
         wanted = math.ceil(self.num_shards / hosts) * self.model_shards
         used = list(gpus[:wanted]) if self.takes_gpus else []
@@ -129,7 +130,7 @@ class DeviceOptions(Options):
 
 @dataclasses.dataclass(frozen=True)
 class HostOptions(Options):
-    """Names the hosts of a run on JAX, where their environment does not."""
+    """Names the hosts of a run, where their environment does not."""
 
     coordinator_address: str = option(
         "", "HOST:PORT at which the first of several hosts listens. It needs JAX."
@@ -144,8 +145,7 @@ class HostOptions(Options):
         address, count, number = self.coordinator_address, self.num_processes, self.process_id
         if (address, count or 1, number) == ("", 1, None):
             return
-        port = re.fullmatch(r".+:(\d{1,5})", address)
-        if not (port and 0 < int(port[1]) < 2**16 and count and number in range(count)):
+        if not (is_address(address) and count and number in range(count)):
             raise UserError(
                 "Give all of --coordinator_address=HOST:PORT, --num_processes and a --process_id "
                 "below that, or none of them."
@@ -154,6 +154,12 @@ class HostOptions(Options):
     @property
     def joins_slurm(self) -> bool:
         return not self.num_processes and slurm_tasks() > 1
+
+
+def is_address(text: str) -> bool:
+    """Tells whether it has the form HOST:PORT."""
+    port = re.fullmatch(r".+:([0-9]{1,5})", text)
+    return bool(port and 0 < int(port[1]) < 2**16)
 
 
 def slurm_tasks() -> int:

@@ -14,7 +14,7 @@ import json
 
 from absl import flags
 
-from pegasus.backend.hosts import Hosts
+from pegasus.backend.hosts import Hosts, leaving_promptly
 from pegasus.backend.options import HostOptions, slurm_tasks
 from pegasus.bin import _flags, _program, _streams
 from pegasus.data import infeed
@@ -117,4 +117,5 @@ def _segment_ends(entries: list[str]) -> list[int]:
 
 
 if __name__ == "__main__":
-    _program.run(main)
+    with leaving_promptly():
+        _program.run(main)

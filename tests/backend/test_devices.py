@@ -31,20 +31,24 @@ def four_gpus(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("options", "hosts", "used", "warning"),
+    ("options", "used", "warning"),
     [
-        ({}, 1, "a", "3 of 4 GPUs are left idle. Set --num_shards=4"),
-        ({"num_shards": 4, "device": "gpu"}, 1, "abcd", ""),
-        ({"num_shards": 16}, 1, "abcd", ""),
-        ({"num_shards": 4}, 2, "ab", "Set --num_shards=8"),
-        ({"device": "cpu"}, 1, "", ""),
+        ({}, "a", "3 of 4 GPUs are left idle. Set --num_shards=4"),
+        ({"num_shards": 4, "device": "gpu"}, "abcd", ""),
+        ({"num_shards": 16}, "abcd", ""),
+        ({"device": "cpu"}, "", ""),
     ],
 )
-def test_gpus_follow_the_shards(four_gpus, log, options, hosts, used, warning):
-    chosen = of_tensorflow._configure_local(DeviceOptions(**options), hosts)
+def test_gpus_follow_the_shards(four_gpus, log, options, used, warning):
+    chosen = of_tensorflow._configure_local(DeviceOptions(**options))
     assert chosen == (("GPU", len(used)) if used else ("CPU", 1))
     assert four_gpus == {"visible": list(used), "growing": list(used)}
     assert warning in log.text if warning else not log.text
+
+
+def test_the_shards_are_those_of_all_hosts(log):
+    assert DeviceOptions(num_shards=4).gpus_to_use("abcd", hosts=2) == ["a", "b"]
+    assert "Set --num_shards=8" in log.text
 
 
 def test_a_missing_device_is_an_error():
@@ -67,6 +71,7 @@ TASK = {"type": "worker", "index": 1}
         {"cluster": {"worker": ["a:1"]}, "task": TASK},
         {"cluster": {"worker": ["a:1", "a:1"]}, "task": TASK},
         {"cluster": {"worker": ["a", "b"]}, "task": TASK},
+        {"cluster": {"worker": ["a:99999", "b:1"]}, "task": TASK},
         {"cluster": {"worker": ["a:1", "b:1"], "ps": ["c:1"]}, "task": TASK},
     ],
     ids=str,
@@ -127,25 +132,8 @@ def test_threads_for_each_op(monkeypatch, cores, options, variable, threads):
         monkeypatch.setenv("TF_NUM_INTRAOP_THREADS", variable)
     monkeypatch.setattr(of_tensorflow, "usable_cores", lambda: cores)
     monkeypatch.setattr(tf.config.threading, "set_intra_op_parallelism_threads", told.append)
-    of_tensorflow._configure_local(DeviceOptions(**options), 1)
+    of_tensorflow._configure_local(DeviceOptions(**options))
     assert told == threads
-
-
-@pytest.mark.parametrize(("kind", "way"), [("GPU", "NCCL"), ("CPU", "AUTO")])
-def test_hosts_with_gpus_use_nccl(monkeypatch, kind, way):
-    monkeypatch.setattr(of_tensorflow, "_meet", lambda *_: None)
-    monkeypatch.setattr(tf.distribute, "MultiWorkerMirroredStrategy", dict)
-    options = of_tensorflow._join.__wrapped__(Hosts(), kind, 1)
-    assert options["communication_options"].implementation.name == way
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [("CUDNN_STATUS_INTERNAL_ERROR", "A GPU has failed"), ("Socket closed", "Lost contact")],
-)
-def test_an_error_among_several_hosts_keeps_its_text(text, cause):
-    with pytest.raises(LostContact, match=f"{cause}.*{text}"), of_tensorflow._lost_hosts_reported():
-        raise tf.errors.UnknownError(None, None, text)
 
 
 def test_an_error_of_a_graph_gives_its_cause_without_the_traceback():
@@ -156,7 +144,7 @@ def test_an_error_of_a_graph_gives_its_cause_without_the_traceback():
     with pytest.raises(tf.errors.InvalidArgumentError) as real:
         fails(tf.constant(float("nan")))
     assert 'File "' in real.value.message
-    reported = of_tensorflow._lost_hosts_reported
+    reported = of_tensorflow._lost_workers_reported
     with pytest.raises(LostContact, match=r"\(UnknownError: Socket closed"), reported():
         raise tf.errors.UnknownError(None, None, real.value.message)
     for length in range(598, 602):  # A long text is cut, wherever its spaces lie.

@@ -1,7 +1,8 @@
 """Replicas, hosts, accumulation and remat change the speed of a run and not its result."""
 
+import json
 import re
-import signal
+import shutil
 import subprocess
 import sys
 
@@ -10,13 +11,15 @@ import pytest
 
 from tests import support
 from tests.distributed import (
+    CHIEF,
     VALUES,
+    WORKER,
     assert_same_run,
     finished,
     flags,
+    listening_until_the_end,
     losses,
     share_tokenised,
-    tf_config,
     two_hosts,
 )
 from tests.support import (
@@ -96,47 +99,39 @@ def test_replicas_do_not_share_dropout_masks(tmp_path, engine):
     assert (np.abs(first - second) > 1e-4).all()
 
 
+@needs_jax
 @pytest.mark.long
-def test_two_hosts_survive_a_kill_and_give_what_one_does(tmp_path, one_device):
-    endless = [
-        *flags(tmp_path, 2, train_steps=10**6),
-        "--save_checkpoints_steps=4",
-        "--keep_checkpoint_max=0",
-    ]
-    with two_hosts(endless, endless) as (chief, worker):
-        support.read_until(chief, "model.ckpt-8.")
-        worker.kill()
-        (status, _), (log, _) = finished([chief, worker])
-    assert status == 1
-    assert re.search(r"Error: Lost contact with another host \(\w+Error: \S", log)
-    assert "Traceback" not in log
-
-    (tmp_path / "checkpoint").write_text(
-        'model_checkpoint_path: "model.ckpt-8"'
-    )  # Wherever it got.
-    again = [*flags(tmp_path, 2), "--eval_every_steps=10"]
-    with two_hosts(again, again) as hosts:
+def test_a_run_of_tensorflows_hosts_goes_on_at_the_named_addresses_alone(tmp_path, monkeypatch):
+    home = shutil.copytree(support.ROOT / "tests/formats/2-hosts", tmp_path / "home")
+    monkeypatch.chdir(home)
+    own = ["--flagfile=train.flags", "--train_steps_overrides=12", "--continue_learning"]
+    with two_hosts(own, own) as hosts:
+        addresses = listening_until_the_end(hosts)
         statuses, logs = finished(hosts)
     assert statuses == [0, 0], logs
-    assert [("Resuming" in log, "Saved" in log, "Scored" in log) for log in logs] == [
+    assert addresses == [{CHIEF}, {WORKER}]
+    assert [("with JAX" in log, "Resuming" in log, "Saved" in log) for log in logs] == [
         (True, True, True),
-        (True, False, False),
+        (True, True, False),
     ]
-    assert_same_run(tmp_path, one_device)
+    expected = json.loads((home / "expected.json").read_text())["losses"]
+    np.testing.assert_allclose(losses(home / "run"), expected, rtol=1e-3)
     assert all(0.4 < share_tokenised(log) < 0.6 for log in logs)
 
 
+@needs_jax
 @pytest.mark.long
-def test_a_signal_to_one_host_stops_all_at_one_saved_step(tmp_path):
-    endless = flags(tmp_path, 2, train_steps=10**6)
-    with two_hosts(endless, endless) as (chief, worker):
-        support.read_until(worker, "step 3/")
-        worker.send_signal(signal.SIGTERM)
+def test_a_host_that_is_stopped_before_the_first_step_holds_up_no_other(tmp_path):
+    own = flags(tmp_path, 2)
+    with two_hosts(own, own) as (chief, worker):
+        support.read_until(worker, "Using CPU")
+        worker.terminate()
         statuses, logs = finished([chief, worker])
-    assert statuses == [143, 143], logs
-    assert support.saved_steps(tmp_path) == [0, metrics(tmp_path)[-1]["step"]]
+    assert statuses == [1, 143], logs
+    assert "Start the same command on every host again" in logs[0] and "Traceback" not in logs[0]
 
 
+@needs_jax
 @pytest.mark.long
 def test_a_preemption_during_an_evaluation_is_no_failure(tmp_path):
     slow = {"dev_pattern": "synthetic:train", "eval_max_predictions": 0, "train_steps": 10**6}
@@ -151,6 +146,7 @@ def test_a_preemption_during_an_evaluation_is_no_failure(tmp_path):
     assert not (tmp_path / "evaluations.jsonl").exists()
 
 
+@needs_jax
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("directory", "values", "message"),
@@ -164,6 +160,7 @@ def test_hosts_that_differ_are_refused(tmp_path, directory, values, message):
     assert not list(tmp_path.glob("*/metrics.jsonl"))
 
 
+@needs_jax
 @pytest.mark.long
 def test_a_mistake_that_one_host_meets_ends_all_alike(tmp_path):
     own = [*flags(tmp_path / "a", 2), "--eval_every_steps=5"]
@@ -171,7 +168,7 @@ def test_a_mistake_that_one_host_meets_ends_all_alike(tmp_path):
         statuses, logs = finished(hosts)
     assert statuses == [2, 2], logs
     assert 'No file matches "missing.csv"' in logs[0]
-    assert "has stopped. Its log says why." in logs[1]
+    assert re.search(rf"The host {CHIEF}:\d+ has stopped\. Its log says why", logs[1])
 
     data = tmp_path / "data.jsonl"
     data.write_bytes((support.REFERENCE / "dev.jsonl").read_bytes())
@@ -184,16 +181,7 @@ def test_a_mistake_that_one_host_meets_ends_all_alike(tmp_path):
     assert support.saved_steps(tmp_path / "b") == [0, metrics(tmp_path / "b")[-1]["step"]]
 
 
-@pytest.mark.long
-def test_a_host_that_never_comes(tmp_path):
-    command = [*PEGASUS, "train", *flags(tmp_path), "--connect_timeout_secs=1"]
-    ports = free_ports(2)
-    result = run(*command, TF_CONFIG=tf_config(ports, 0), timeout=60)
-    assert result.returncode == 1
-    assert f"Error: The host 127.0.0.1:{ports[1]} of TF_CONFIG did not answer" in result.stderr
-
-
-WORKER = """
+POD_WORKER = """
 import sys
 from pegasus.backend import tf
 two_devices = tf.compat.v1.ConfigProto(device_count={"CPU": 2})
@@ -221,7 +209,7 @@ def pod_worker(tmp_path):
     """A bare TensorFlow server, in a directory of its own."""
     (tmp_path / "worker").mkdir()
     (port,) = free_ports(1)
-    command = [sys.executable, "-c", WORKER, f"127.0.0.1:{port}"]
+    command = [sys.executable, "-c", POD_WORKER, f"127.0.0.1:{port}"]
     with subprocess.Popen(command, cwd=tmp_path / "worker", env=support.environment()) as process:
         try:
             support.wait_for_port(port, process)

@@ -323,13 +323,8 @@ def test_what_auto_takes(machine, has, options, engine):
 
 
 @pytest.mark.long
-def test_several_hosts_and_a_model_for_tensorflow_stay_on_it(machine, monkeypatch, tmp_path):
+def test_a_model_for_tensorflow_stays_on_it(machine, tmp_path):
     machine("jax_plugins", "gpu")
-    cluster = {"cluster": {"worker": ["127.0.0.1:1", "127.0.0.1:2"]}}
-    with monkeypatch.context() as patch:
-        patch.setenv("TF_CONFIG", json.dumps(cluster | {"task": {"type": "worker", "index": 0}}))
-        assert engines.choose_engine(DeviceOptions(), HostOptions()).engine == "tensorflow"
-        assert engines.choose_engine(DeviceOptions(sharding="fsdp"), HostOptions()).engine == "jax"
 
     from pegasus.backend import tf
     from pegasus.models.pegasus import Transformer
@@ -376,12 +371,16 @@ def test_a_gpu_that_cannot_be_used_is_an_error(engine, nvidia_gpu, monkeypatch):
     assert support.cpu(engine=engine).kind == "CPU"
 
 
-def test_hosts_with_gpus_take_jax_without_starting_it(machine, nvidia_gpu, monkeypatch):
+def test_several_hosts_take_jax_without_starting_it(machine, monkeypatch):
+    from pegasus.backend.jax import device
+
+    machine("jax_plugins")
+    monkeypatch.setattr(device, "find_gpus", lambda: pytest.fail("JAX has started"))
     cluster = {"cluster": {"worker": ["127.0.0.1:1", "127.0.0.1:2"]}}
     monkeypatch.setenv("TF_CONFIG", json.dumps(cluster | {"task": {"type": "worker", "index": 0}}))
-    for has, engine in (["jax_plugins"], "jax"), ([], "tensorflow"):
-        machine(*has)
-        assert engines.choose_engine(DeviceOptions(), HostOptions()).engine == engine
+    for options in DeviceOptions(), DeviceOptions(device="cpu"):
+        assert engines.choose_engine(options, HostOptions()).engine == "jax"
+    assert engines.choose_engine(DeviceOptions(device="cpu")).engine == "tensorflow"  # Evaluation.
 
 
 @pytest.mark.long

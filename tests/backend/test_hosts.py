@@ -11,13 +11,25 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from pegasus import environment
 from pegasus.backend import engines
 from pegasus.backend.device import DevicePool
 from pegasus.backend.hosts import Hosts
 from pegasus.backend.options import DeviceOptions, HostOptions
 from pegasus.errors import UserError
 from tests import support
-from tests.distributed import assert_same_run, finished, flags, losses, share_tokenised, two_hosts
+from tests.distributed import (
+    CHIEF,
+    assert_same_run,
+    finished,
+    flags,
+    listening,
+    listening_until_the_end,
+    losses,
+    share_tokenised,
+    tf_config,
+    two_hosts,
+)
 from tests.support import PEGASUS, free_ports, needs_jax, run
 
 
@@ -86,7 +98,7 @@ def test_hosts_that_are_named_in_part(given):
 
 @contextlib.contextmanager
 def named_hosts(count, *own):
-    named = [f"--coordinator_address=127.0.0.1:{free_ports(1)[0]}", f"--num_processes={count}"]
+    named = [f"--coordinator_address={CHIEF}:{free_ports(1)[0]}", f"--num_processes={count}"]
     with contextlib.ExitStack() as stack:
         yield [
             stack.enter_context(support.started("train", *own, *named, f"--process_id={index}"))
@@ -126,21 +138,31 @@ def test_two_hosts_that_are_killed_in_a_save_resume_as_one_and_as_four(tmp_path,
     result = run(*PEGASUS, "train", *flags(tmp_path / "one", 4), f"--results={tmp_path}/r")
     assert result.returncode == 0 and "Resuming from" in result.stderr, result.stderr
     with named_hosts(4, *command("four", f"--results={tmp_path}/r")) as hosts:
+        addresses = listening_until_the_end(hosts)
         statuses, logs = finished(hosts)
     assert statuses == [0] * 4, logs
+    assert addresses == [{CHIEF}] * 4
+    assert ["Scored" in log for log in logs] == [True, False, False, False]
     assert all("Resuming from" in log and 0.1 < share_tokenised(log) < 0.3 for log in logs)
     for name in ("one", "four"):
         assert_same_run(tmp_path / name, one_device)
         assert not list((tmp_path / name).glob("*tmp*"))
 
 
+def slurm_variables(tasks, index):
+    """Of a task among several on one node."""
+    return {
+        **dict.fromkeys(("SLURM_NTASKS", "SLURM_STEP_NUM_TASKS"), tasks),
+        **dict.fromkeys(("SLURM_PROCID", "SLURM_LOCALID"), index),
+        **dict.fromkeys(("SLURM_JOB_ID", "SLURM_STEP_NUM_NODES"), 1),
+        "SLURM_STEP_NODELIST": CHIEF,
+    }
+
+
 @needs_jax
 @pytest.mark.long
 def test_slurms_tasks_share_the_work_and_stop_at_one_step(tmp_path, one_device):
-    slurm = dict.fromkeys(("SLURM_NTASKS", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_NUM_NODES"), 2)
-    slurm |= {"SLURM_JOB_ID": 1, "SLURM_LOCALID": 0, "SLURM_STEP_NODELIST": "127.0.0.1,127.0.0.1"}
     (port,) = free_ports(1)
-    slurm |= {"JAX_COORDINATOR_PORT": port, "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}"}
     # Only the hosts' votes can end a call as long as the second one.
     own = [*flags(tmp_path, 2, train_steps=10**6), "--save_summary_steps=100000"]
     own += [
@@ -150,10 +172,15 @@ def test_slurms_tasks_share_the_work_and_stop_at_one_step(tmp_path, one_device):
     ]
     with contextlib.ExitStack() as stack:
         hosts = [
-            stack.enter_context(support.started("train", *own, **slurm, SLURM_PROCID=index))
+            stack.enter_context(
+                support.started(
+                    "train", *own, **slurm_variables(2, index), JAX_COORDINATOR_PORT=port
+                )
+            )
             for index in range(2)
         ]
         support.read_until(hosts[1], "The loss of step 1 ")
+        assert list(map(listening, hosts)) == [{CHIEF}] * 2
         hosts[1].send_signal(signal.SIGTERM)
         statuses, logs = finished(hosts)
     assert statuses == [143, 143], logs
@@ -165,14 +192,14 @@ def test_slurms_tasks_share_the_work_and_stop_at_one_step(tmp_path, one_device):
 
 @pytest.fixture
 def under_srun(monkeypatch):
-    for name in ("SLURM_NTASKS", "SLURM_STEP_NUM_TASKS"):
-        monkeypatch.setenv(name, "4")
+    for name, value in slurm_variables(4, 1).items():
+        monkeypatch.setenv(name, str(value))
 
 
 @needs_jax
 def test_slurms_tasks_are_separate_runs_only_if_that_is_asked_for(under_srun, tmp_path):
     params = support.reference_params()
-    with pytest.raises(UserError, match=r"4 tasks, which only JAX joins.*--num_processes=1"):
+    with pytest.raises(UserError, match=r"4 tasks, and only JAX trains.*--num_processes=1"):
         support.make_estimator(tmp_path, params, engine="tensorflow")
     for engine in ("tensorflow", "jax"):
         estimator = support.make_estimator(tmp_path, params, engine=engine, num_processes=1)
@@ -184,7 +211,8 @@ def test_slurms_tasks_are_separate_runs_only_if_that_is_asked_for(under_srun, tm
 @pytest.mark.parametrize(
     ("variables", "gpus"),
     [
-        ({"CUDA_VISIBLE_DEVICES": "0,1,2,3"}, None),  # JAX takes the one of the task's number.
+        ({"CUDA_VISIBLE_DEVICES": "0,1,2,3"}, [1]),  # The one of the task's number.
+        ({"CUDA_VISIBLE_DEVICES": "0,1,2,3", "JAX_LOCAL_DEVICE_IDS": "2,3"}, [2, 3]),
         ({"CUDA_VISIBLE_DEVICES": "2"}, []),
         ({"CUDA_VISIBLE_DEVICES": "0,1", "SLURM_GPUS_PER_TASK": "2"}, []),
         ({"CUDA_VISIBLE_DEVICES": "0,1", "SLURM_STEP_NUM_NODES": "4"}, []),
@@ -194,18 +222,67 @@ def test_slurms_tasks_are_separate_runs_only_if_that_is_asked_for(under_srun, tm
 def test_a_task_is_never_given_a_gpu_that_it_cannot_see(under_srun, variables, gpus, monkeypatch):
     from pegasus.backend.jax import hosts
 
-    asked = {}
-    monkeypatch.setattr(hosts, "_initialize", lambda options, **given: asked.update(given))
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    hosts.join(DeviceOptions(), HostOptions())
-    assert asked["local_device_ids"] == gpus
+    assert hosts._find_cluster(DeviceOptions(), HostOptions()).gpus == gpus
+
+
+@needs_jax
+def test_slurms_mistakes(under_srun, monkeypatch):
+    from pegasus.backend.jax import hosts
+
+    monkeypatch.setenv("SLURM_PROCID", "0")
+    monkeypatch.setenv("SLURM_STEP_NUM_NODES", "2")
+    with pytest.raises(UserError, match="which other machines cannot reach"):
+        hosts.join(DeviceOptions(), HostOptions())
+    monkeypatch.delenv("SLURM_STEP_NODELIST")
+    with pytest.raises(UserError, match="Slurm's other variables are missing"):
+        hosts.join(DeviceOptions(), HostOptions())
+
+
+@needs_jax
+def test_a_host_that_is_alone_starts_no_coordinator():
+    from pegasus.backend.jax import hosts, jax
+
+    hosts.join(DeviceOptions(), HostOptions(f"{CHIEF}:{free_ports(1)[0]}", 1, 0))
+    assert not jax.distributed.is_initialized()
+
+
+@pytest.mark.parametrize(
+    ("options", "has_jax", "steps"),
+    [
+        ({"engine": "tensorflow"}, True, r"Leave out --engine=tensorflow\.$"),
+        ({"xla": False}, True, "Leave out --noxla and --eager"),
+        ({}, False, r"JAX and Orbax are not both installed.*pip install '\.\[jax\]'"),
+        ({"engine": "tensorflow"}, False, "Leave out --engine=tensorflow.*pip install"),
+    ],
+    ids=["tensorflow", "noxla", "no jax", "both"],
+)
+def test_several_hosts_need_jax(options, has_jax, steps, monkeypatch):
+    monkeypatch.setattr(environment, "has_jax", lambda: has_jax)
+    monkeypatch.setenv("TF_CONFIG", tf_config([1, 2], 0))
+    for named, cause in [
+        (HostOptions(), "TF_CONFIG lists 2 hosts"),
+        (HostOptions(f"{CHIEF}:1", 2, 0), "--coordinator_address joins several hosts"),
+    ]:
+        with pytest.raises(UserError, match=f"{cause}, and only JAX trains on several. {steps}"):
+            engines.choose_engine(DeviceOptions(**options), named)
 
 
 @needs_jax
 @pytest.mark.long
 def test_a_host_that_never_comes(tmp_path):
-    named = [f"--coordinator_address=127.0.0.1:{free_ports(1)[0]}", "--num_processes=2"]
-    named += ["--process_id=0", "--connect_timeout_secs=1"]
-    result = run(*PEGASUS, "train", *flags(tmp_path), *named, timeout=120)
-    support.assert_error(result, "does not start in time", status=1)
+    ports = free_ports(2)
+    command = [*PEGASUS, "train", *flags(tmp_path), "--connect_timeout_secs=1"]
+    result = run(*command, TF_CONFIG=tf_config(ports, 0), timeout=120)
+    support.assert_error(result, f"did not all meet at {CHIEF}:{ports[0]} in 1 s", status=1)
+
+
+@needs_jax
+@pytest.mark.long
+def test_a_signal_ends_the_wait_for_the_other_hosts(tmp_path):
+    with support.started("train", *flags(tmp_path), TF_CONFIG=tf_config(free_ports(2), 0)) as chief:
+        support.read_until(chief, "Still waiting for the other hosts")
+        assert listening(chief) == {CHIEF}
+        chief.terminate()
+        assert chief.wait(60) == -signal.SIGTERM

@@ -161,10 +161,9 @@ class ShardedDevice(JaxDevice):
 def open_device(options: DeviceOptions, join: HostOptions | None) -> JaxDevice:
     if options.use_tpu:
         environment.allow_libtpu()
-    if join:
-        hosts.join(options, join)
+    names = hosts.join(options, join) if join else ()
     kind, devices = _local_devices(options)
-    joined = hosts.joined() if join else Hosts()
+    joined = hosts.joined(names) if join else Hosts()
     # Only the first host writes to the cache. With a hit there, other GPU hosts would wait for ever
     # for its part of their joint tuning of kernels.
     if kind != "GPU" or len(joined) == 1:

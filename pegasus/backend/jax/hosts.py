@@ -1,21 +1,23 @@
-"""Joins several hosts through `jax.distributed`."""
+"""Joins several hosts through `jax.distributed`, each listening at one address."""
 
 import contextlib
 import ctypes
+import dataclasses
 import logging
 import os
 import signal
-import socket
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from pegasus import files, terminal
-from pegasus.backend.hosts import Hosts
+from pegasus import environment, terminal
+from pegasus.backend import addresses
+from pegasus.backend.hosts import Hosts, has_joined
 from pegasus.backend.jax import jax
 from pegasus.backend.options import DeviceOptions, HostOptions, slurm_tasks
-from pegasus.errors import LostContact, UserError
+from pegasus.errors import Failure, LostContact, UserError
 
 _log = logging.getLogger(__name__)
 
@@ -24,23 +26,74 @@ _AGAIN = "Start the same command on every host again, to go on from the last che
 _CONTACT_WORDS = ("Gloo", "NCCL", "coordination service", "CoordinationService")
 
 
-def join(options: DeviceOptions, named: HostOptions) -> None:
-    """Waits for the other hosts, if there are any. It must come before JAX's first device."""
+@dataclasses.dataclass(frozen=True)
+class _Cluster:
+    coordinator: str  # The first host's HOST:PORT.
+    count: int
+    index: int
+    gpus: Sequence[int] | None = None  # Those that this host may use. Empty or None means all.
+    addresses: Sequence[str] = ()  # Of all hosts. Only TF_CONFIG gives them.
+    spans_machines: bool = False  # False if that is not known.
+
+
+def join(options: DeviceOptions, named: HostOptions) -> Sequence[str]:
+    """Waits for the other hosts, if there are any. It must come before JAX's first device.
+
+    Returns the addresses of all hosts, where they are known.
+    """
     if jax.distributed.is_initialized():
-        return
-    listed = Hosts.from_environment()
+        return ()
+    try:
+        cluster = _find_cluster(options, named)
+        if cluster and cluster.count > 1:
+            _initialize(cluster, options.connect_timeout_secs)
+    except Failure:
+        raise
+    except RuntimeError as error:
+        raise UserError(f"JAX cannot join the other hosts ({error}). Use a new process.") from None
+    return cluster.addresses if cluster else ()
+
+
+def _find_cluster(options: DeviceOptions, named: HostOptions) -> _Cluster | None:
     if named.coordinator_address:
-        _initialize(options, named.coordinator_address, named.num_processes, named.process_id)
-    elif options.use_tpu:
+        return _Cluster(named.coordinator_address, named.num_processes or 1, named.process_id or 0)
+    if options.use_tpu:
         try:
-            _initialize(options)
+            return _detected(options)
         except (ValueError, OSError) as error:  # As in a notebook. A TPU of one host still works.
             _log.info("No other host was joined: %s", error)
-    elif len(listed) > 1:
-        _initialize(options, listed.addresses[0], len(listed), listed.index)
-    elif named.joins_slurm:
-        own_gpus: list[int] | None = [] if _sees_only_its_own_gpus() else None
-        _initialize(options, local_device_ids=own_gpus, cluster_detection_method="slurm")
+            return None
+    if len(listed := Hosts.from_environment()) > 1:
+        every = listed.addresses
+        spans_machines = not all(map(addresses.is_this_machine, every[1:]))
+        return _Cluster(every[0], len(every), listed.index, None, every, spans_machines)
+    if named.joins_slurm:
+        if not (cluster := _detected(options, "slurm", [] if _sees_only_its_own_gpus() else None)):
+            raise UserError(
+                "SLURM_NTASKS counts several tasks, but Slurm's other variables are missing. Pass "
+                "them on to this process, or pass --num_processes=1."
+            )
+        spans_machines = os.environ.get("SLURM_STEP_NUM_NODES", "1") != "1"
+        return dataclasses.replace(cluster, spans_machines=spans_machines)
+    return None
+
+
+def _detected(
+    options: DeviceOptions, method: str | None = None, gpus: Sequence[int] | None = None
+) -> _Cluster | None:
+    """JAX's public call would detect the hosts too, but then listen on every interface."""
+    from jax._src.clusters import ClusterEnv  # noqa: TID251
+
+    if chosen := os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+        gpus = list(map(int, chosen.split(",")))
+    address, timeout = os.environ.get("JAX_COORDINATOR_ADDRESS"), options.connect_timeout_secs
+    try:
+        address, count, index, gpus = ClusterEnv.auto_detect_unset_distributed_params(
+            address, None, None, gpus, method, round(timeout)
+        )
+    except KeyError:  # One of Slurm's variables.
+        return None
+    return _Cluster(address, count, index, gpus) if address and count else None
 
 
 def _sees_only_its_own_gpus() -> bool:
@@ -51,41 +104,87 @@ def _sees_only_its_own_gpus() -> bool:
     return has_its_node or is_bound
 
 
-def _initialize(options: DeviceOptions, *place: Any, **detection: Any) -> None:
-    if place:
-        detection["cluster_detection_method"] = "deactivate"
-        (name, _, port), is_first = place[0].rpartition(":"), place[2] == 0
-        if name in ("localhost", "127.0.0.1"):
-            detection["coordinator_bind_address"] = place[0]
-        if is_first:  # JAX would crash.
-            with files.reported(f"listen at {place[0]}", "Name a free port."):
-                socket.create_server(("127.0.0.1", int(port))).close()
+def _initialize(cluster: _Cluster, timeout_secs: float) -> None:
+    coordinator, bound = cluster.coordinator, os.environ.get("JAX_COORDINATOR_BIND_ADDRESS")
+    ips = addresses.resolve(coordinator, timeout_secs)
+    if cluster.index == 0 and not bound:
+        own = addresses.of_coordinator(coordinator, ips, cluster.spans_machines)
+        bound = addresses.with_port(own, addresses.split(coordinator)[1])
+    else:
+        named = cluster.addresses[cluster.index] if cluster.addresses else coordinator
+        own = addresses.of_worker(named, ips)
+    where = str(own) if cluster.index else bound
+    _log.info(
+        "Joining %d hosts as number %d, listening at %s.", cluster.count, cluster.index, where
+    )
     # It would take SIGTERM for itself, and the trainer must see that to save.
     jax.config.update("jax_enable_preemption_service", False)
-    _log.info("Joining the other hosts, if there are any.")
-    before = _on_abort(_ABORT_HANDLER)
+    late = (
+        f"The hosts did not all meet at {coordinator} in {timeout_secs:g} s. Check that each was "
+        f"started once and can reach the first, or raise --connect_timeout_secs. This one listened "
+        f"at {where}."
+    )
+    with _abort_reported(late), _ended_by_signals(), terminal.busy("waiting for the other hosts"):
+        jax.distributed.initialize(
+            coordinator,
+            cluster.count,
+            cluster.index,
+            cluster.gpus,
+            cluster_detection_method="deactivate",
+            initialization_timeout=round(timeout_secs),
+            coordinator_bind_address=bound,
+        )
+    _on_abort(_ABORT_HANDLER)
+    _bind_gloo(str(own))
+    has_joined.set()
+
+
+def _bind_gloo(ip: str) -> None:
+    """Gloo sums over CPUs. JAX has no setting for its address, and would take the hostname's."""
+    from jax._src import distributed, xla_bridge  # noqa: TID251
+    from jax._src.lib import _jax  # noqa: TID251
+
+    def cpu_client() -> Any:
+        gloo = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=ip)
+        return xla_bridge.make_cpu_client(gloo)
+
+    if jax.config.jax_cpu_collectives_implementation == "gloo":
+        xla_bridge.register_backend_factory("cpu", cpu_client, fail_quietly=False)
+
+
+@contextlib.contextmanager
+def _ended_by_signals() -> Iterator[None]:
+    """Python runs no handler while JAX waits. There is nothing to save yet."""
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in environment.STOP_SIGNALS:
+                if callable(signal.getsignal(number)):
+                    stack.callback(signal.signal, number, signal.signal(number, signal.SIG_DFL))
+        yield
+
+
+def _abort_handler(message: str) -> Any:
+    def end_as_retryable(_: int) -> None:
+        with contextlib.suppress(OSError):
+            os.write(2, f"Error: {message}\n".encode())
+        os._exit(1)
+
+    return ctypes.CFUNCTYPE(None, ctypes.c_int)(end_as_retryable)
+
+
+_ABORT_HANDLER = _abort_handler(
+    f"JAX has ended this host, as it does when another is lost. {_AGAIN}"
+)
+
+
+@contextlib.contextmanager
+def _abort_reported(message: str) -> Iterator[None]:
+    handler = _abort_handler(message)  # C holds no reference to it.
+    before = _on_abort(handler)
     try:
-        with terminal.busy("waiting for the other hosts"):
-            jax.distributed.initialize(
-                *place,
-                initialization_timeout=round(options.connect_timeout_secs),
-                **detection,
-            )
-    except RuntimeError as error:
-        raise UserError(f"JAX cannot join the other hosts ({error}). Use a new process.") from None
+        yield
     finally:
-        if not jax.distributed.is_initialized():
-            _on_abort(before)
-
-
-def _end_as_retryable(_: int) -> None:
-    cause = "JAX has ended this host, as it does when another is lost or does not start in time."
-    with contextlib.suppress(OSError):
-        os.write(2, f"Error: {cause} {_AGAIN}\n".encode())
-    os._exit(1)
-
-
-_ABORT_HANDLER = ctypes.CFUNCTYPE(None, ctypes.c_int)(_end_as_retryable)
+        _on_abort(before)
 
 
 def _on_abort(handler: Any) -> Any:
@@ -95,11 +194,12 @@ def _on_abort(handler: Any) -> Any:
     return install(signal.SIGABRT, handler)
 
 
-def joined() -> Hosts:
+def joined(names: Sequence[str]) -> Hosts:
     count = jax.process_count()
     if count == 1:
         return Hosts()
-    return Hosts(tuple(f"number {n}" for n in range(count)), jax.process_index(), _all_gather)
+    names = names or [f"number {n}" for n in range(count)]
+    return Hosts(tuple(names), jax.process_index(), _all_gather)
 
 
 def _all_gather(values: np.ndarray) -> np.ndarray:

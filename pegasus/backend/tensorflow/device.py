@@ -1,4 +1,4 @@
-"""TensorFlow's devices and hosts, under a `tf.distribute` strategy."""
+"""TensorFlow's devices, under a `tf.distribute` strategy."""
 
 import contextlib
 import dataclasses
@@ -6,18 +6,15 @@ import functools
 import logging
 import os
 import re
-import socket
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from pegasus import files, terminal
+from pegasus import files
 from pegasus.backend import tpu
 from pegasus.backend.device import AMPERE, CPU_TASKS_AT_ONCE, Device
 from pegasus.backend.engines import gpu_advice
-from pegasus.backend.hosts import Hosts
 from pegasus.backend.options import DeviceOptions
 from pegasus.backend.tensorflow import (
     checkpoints,
@@ -77,10 +74,9 @@ class TensorFlowDevice(Device):
 
     @contextlib.contextmanager
     def failures_explained(self, memory_fix: str) -> Iterator[None]:
-        has_peers = len(self.hosts) > 1 or self.options.is_remote
         with (
             super().failures_explained(memory_fix),
-            _lost_hosts_reported() if has_peers else contextlib.nullcontext(),
+            _lost_workers_reported() if self.options.is_remote else contextlib.nullcontext(),
         ):
             yield
 
@@ -108,7 +104,7 @@ class TensorFlowDevice(Device):
     ) -> TensorFlowVariables:
         # A TPU compiles the replica's whole step. Elsewhere the all-reduce must stay outside.
         jit = self.xla and self.kind != "TPU"
-        return TensorFlowVariables(self.strategy, self.own_replicas, jit, first_values)
+        return TensorFlowVariables(self.strategy, jit, first_values)
 
     def write_checkpoint(self, prefix: files.Path, tensors: Mapping[str, tf.Tensor]) -> None:
         checkpoints.write(prefix, tensors)
@@ -127,27 +123,23 @@ class TensorFlowDevice(Device):
         return isinstance(error, tf.errors.ResourceExhaustedError)
 
 
-def open_device(options: DeviceOptions, hosts: Hosts) -> TensorFlowDevice:
+def open_device(options: DeviceOptions) -> TensorFlowDevice:
     if options.use_tpu:
         kind, strategy = "TPU", _tpu_strategy(options)
     else:
-        kind, count = _configure_local(options, len(hosts))
-        if len(hosts) > 1:
-            _log.info("Joining %d hosts as number %d.", len(hosts), hosts.index)
-            hosts, strategy = _join_hosts(hosts, kind, options.connect_timeout_secs)
-        else:
-            strategy = _local_strategy(kind, count)
+        kind, count = _configure_local(options)
+        strategy = _local_strategy(kind, count)
     xla = kind != "CPU" if options.xla is None else options.xla
     if xla and kind != "TPU" and not start_xla():
         raise UserError(f"This build of TensorFlow has no XLA for a {kind}. Pass --noxla.")
-    return TensorFlowDevice(kind=kind, xla=xla, options=options, hosts=hosts, strategy=strategy)
+    return TensorFlowDevice(kind=kind, xla=xla, options=options, strategy=strategy)
 
 
-def _configure_local(options: DeviceOptions, hosts: int) -> tuple[str, int]:
+def _configure_local(options: DeviceOptions) -> tuple[str, int]:
     gpus = tf.config.list_physical_devices("GPU")
     if options.device == "gpu" and not gpus:
         raise UserError(f"--device=gpu, but TensorFlow finds no GPU. {gpu_advice(options)}")
-    used = options.gpus_to_use(gpus, hosts)
+    used = options.gpus_to_use(gpus)
     # A caller that has used TensorFlow already has made these choices itself.
     with contextlib.suppress(RuntimeError):
         tf.config.set_visible_devices(used, "GPU")
@@ -156,8 +148,6 @@ def _configure_local(options: DeviceOptions, hosts: int) -> tuple[str, int]:
     if not used and not options.xla:
         _choose_threads()
     if options.cpu_replicas > 1:
-        if hosts > 1:
-            raise UserError("With TF_CONFIG a host has one CPU device. Remove --cpu_replicas.")
         with contextlib.suppress(RuntimeError):
             parts = [tf.config.LogicalDeviceConfiguration()] * options.cpu_replicas
             tf.config.set_logical_device_configuration(
@@ -232,7 +222,7 @@ def _described(name: str) -> str:
     return short if spec.job in (None, "localhost") else f"{short} of {spec.job} {spec.task}"
 
 
-# How TensorFlow reports a peer that has gone, depending on what it was doing.
+# How TensorFlow reports a worker that has gone, depending on what it was doing.
 _CONTACT_ERRORS = (
     tf.errors.UnavailableError,
     tf.errors.AbortedError,
@@ -245,79 +235,13 @@ _CONTACT_ERRORS = (
 _WHERE_IT_WAS_TRACED = re.compile(r'(?m)^(Graph execution error:|Detected at node .*| +File ".*)$')
 
 
-def _join_hosts(
-    hosts: Hosts, kind: str, timeout_secs: float
-) -> tuple[Hosts, tf.distribute.Strategy]:
-    """Waits for the other hosts, and returns the strategy that spans them."""
-    strategy = _join(hosts, kind, timeout_secs)
-
-    def all_gather(values: np.ndarray) -> np.ndarray:
-        """Sums a table in which only each host's first replica has filled in a row."""
-        first = hosts.index * strategy.num_replicas_in_sync // len(hosts)
-        table = np.zeros((len(hosts), len(values)), np.int64)
-        table[hosts.index] = values
-        with _lost_hosts_reported():
-            each = strategy.experimental_distribute_values_from_function(
-                lambda context: tf.constant(table * (context.replica_id_in_sync_group == first))
-            )
-            return np.asarray(strategy.reduce("SUM", each, axis=None))
-
-    return dataclasses.replace(hosts, all_gather=all_gather), strategy
-
-
 @contextlib.contextmanager
-def _lost_hosts_reported() -> Iterator[None]:
+def _lost_workers_reported() -> Iterator[None]:
     try:
         yield
     except _CONTACT_ERRORS as error:
-        # A GPU's own errors have these types too, so only the text tells the two apart.
         text = " ".join(_WHERE_IT_WAS_TRACED.sub("", error.message).split())
-        is_the_gpus = re.search(r"(?i)cuda|cudnn|cublas", text) and "nccl" not in text.lower()
-        cause = "A GPU has failed" if is_the_gpus else "Lost contact with another host"
         raise LostContact(
-            f"{cause} ({type(error).__name__}: {text[-600:].lstrip()}). Start the same command "
-            "on every host again, to go on from the last checkpoint."
+            f"Lost contact with the TPU ({type(error).__name__}: {text[-600:].lstrip()}). Start "
+            "the same command again, to go on from the last checkpoint."
         ) from error
-
-
-@functools.cache
-def _join(hosts: Hosts, kind: str, timeout_secs: float) -> tf.distribute.Strategy:
-    with terminal.busy("waiting for the other hosts"):
-        _meet(hosts, timeout_secs)
-    return tf.distribute.MultiWorkerMirroredStrategy(communication_options=_communication(kind))
-
-
-def _communication(kind: str) -> tf.distribute.experimental.CommunicationOptions:
-    """AUTO never chooses NCCL, and would send the gradients of GPUs through the hosts' gRPC."""
-    ways = tf.distribute.experimental.CommunicationImplementation
-    way = ways.NCCL if kind == "GPU" else ways.AUTO
-    return tf.distribute.experimental.CommunicationOptions(implementation=way)
-
-
-def _meet(hosts: Hosts, timeout_secs: float) -> None:
-    """Returns once every host listens. TensorFlow would wait for ever, and deaf to signals."""
-    own, deadline = hosts.addresses[hosts.index], time.monotonic() + timeout_secs
-    name, port = _split(own)
-    interface = name if name in ("localhost", "127.0.0.1") else ""
-    with files.reported(f"listen at {own}", "Give TF_CONFIG a free port."):
-        listener = socket.create_server((interface, port), backlog=2 * len(hosts))
-    with listener:
-        for other in hosts.addresses:
-            while other != own and not _listens(other):
-                if time.monotonic() > deadline:
-                    raise LostContact(
-                        f"The host {other} of TF_CONFIG did not answer in {timeout_secs:g} s. "
-                        "Check that it was started, or raise --connect_timeout_secs."
-                    )
-                time.sleep(0.2)
-
-
-def _listens(address: str) -> bool:
-    with contextlib.suppress(OSError), socket.create_connection(_split(address), timeout=5):
-        return True
-    return False
-
-
-def _split(address: str) -> tuple[str, int]:
-    name, _, port = address.rpartition(":")
-    return name, int(port)

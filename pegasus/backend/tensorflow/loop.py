@@ -46,12 +46,11 @@ class TensorFlowVariables:
     def __init__(
         self,
         strategy: tf.distribute.Strategy,
-        own_replicas: range,
         jit: bool,
         first_values: Iterable[tuple[str, np.ndarray]],
     ) -> None:
         """`jit` has XLA compile each of a step's two functions on its own."""
-        self.strategy, self.own_replicas, self.jit = strategy, own_replicas, jit
+        self.strategy, self.jit = strategy, jit
         with strategy.scope():
             self.state = {name: tf.Variable(value) for name, value in first_values}
 
@@ -161,8 +160,8 @@ class TensorFlowLoop:
             return figures[:done]
 
     def _share(self, batches: StepBatches, step: tf.Tensor, number: int) -> ReplicaBatches:
-        own = self._variables.own_replicas
-        share = batches.share(step * len(own) + own.index(number), tf.constant(number))
+        replicas = self._variables.strategy.num_replicas_in_sync
+        share = batches.share(step * replicas + number, tf.constant(number))
         return ReplicaBatches(*map(_filled_out, share, self._share_spec))
 
     def _on_replica(self, share: ReplicaBatches, scalars: StepScalars) -> tf.Tensor:
