@@ -9,7 +9,7 @@ from pegasus.checkpoints.hub import tokenizer
 from pegasus.errors import UserError
 from pegasus.params import extensions
 from pegasus.params.schema import Params
-from pegasus.text.vocabulary import InputPrefix, Vocabulary, convert
+from pegasus.text.vocabulary import InputPrefix, Vocabulary, convert, tokenizer_json
 from pegasus.text.vocabulary.sentence_piece import SentencePieceVocabulary
 
 
@@ -44,14 +44,25 @@ def prefix(params: Params, vocabulary: Vocabulary) -> str:
     return "".join(names[id_] for id_ in _markers(params, vocabulary)) + (words and words + " ")
 
 
-def write_tokenizer(params: Params, vocabulary: Vocabulary, directory: pathlib.Path) -> None:
+def write_tokenizer(params: Params, vocabulary: Vocabulary, directory: pathlib.Path) -> bool:
+    """Returns whether the names of its special tokens, such as </s>, are text in an input."""
     cut = {"direction": "Right", "strategy": "LongestFirst", "stride": 0}
     whole = convert.to_json(vocabulary, _markers(params, vocabulary))
     whole["truncation"] = cut | {"max_length": params.max_input_len}
+    special = {token["id"]: token["content"] for token in whole["added_tokens"] if token["special"]}
+    own = {id_ for id_, name in special.items() if tokenizer_json.BUILT_IN_TOKEN.fullmatch(name)}
+    if tokenizer_json.is_unigram(whole) and not vocabulary.follows_the_original:
+        pieces = [
+            [name, tokenizer_json.NEVER if id_ in own else score]
+            for id_, (name, score) in enumerate(whole["model"]["vocab"])
+        ]
+        whole["model"] = whole["model"] | {"vocab": pieces}
     write_json(directory / tokenizer.FILE, whole, indent=None)
     # Whoever reads spiece.model would miss the added tokens.
     if isinstance(vocabulary, SentencePieceVocabulary) and not vocabulary.added_tokens:
         (directory / tokenizer.SENTENCEPIECE_FILE).write_bytes(vocabulary.model)
+    # The switch is one for all special tokens, and those that a user has added must stay tokens.
+    return vocabulary.follows_the_original or own == special.keys()
 
 
 def write_json(path: pathlib.Path, record: Mapping[str, Any], indent: int | None = 2) -> None:

@@ -15,10 +15,14 @@ from pegasus.export import consumers
 from pegasus.models import architectures
 from pegasus.params import overrides
 from pegasus.params.schema import Params
+from pegasus.text.vocabulary import Vocabulary
 
 _log = logging.getLogger(__name__)
 
-check = consumers.check
+
+def check(params: Params, vocabulary: Vocabulary) -> None:
+    consumers.check(params, vocabulary)
+    architectures.CONVERTERS[params.model_name].config(params, vocabulary.num_ids)
 
 
 def write(trained: TrainedModel, directory: pathlib.Path, name: str) -> None:
@@ -57,7 +61,7 @@ def write_text_settings(trained: TrainedModel, directory: pathlib.Path) -> None:
     ids = generation.special_settings(params)
     decoding = generation.to_settings(params, vocabulary.eos_id)
     consumers.write_json(directory / generation.FILE, ids | decoding)
-    consumers.write_tokenizer(params, vocabulary, directory)
+    names_are_text = consumers.write_tokenizer(params, vocabulary, directory)
     names = vocabulary.tokens()
     settings = {
         # The architecture's own class would rebuild the tokenizer, and lose the line feeds.
@@ -67,7 +71,7 @@ def write_text_settings(trained: TrainedModel, directory: pathlib.Path) -> None:
         "pad_token": names[vocabulary.special.pad],
         "eos_token": names[vocabulary.eos_id],
         "unk_token": names[vocabulary.unknown_id] if vocabulary.unknown_id >= 0 else None,
-        "split_special_tokens": vocabulary.follows_the_original,
+        "split_special_tokens": names_are_text,
         "clean_up_tokenization_spaces": False,
     }
     consumers.write_json(directory / tokenizer.SETTINGS_FILE, settings)

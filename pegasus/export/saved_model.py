@@ -101,7 +101,7 @@ class GraphText:
         else:
             kept_BxL &= is_text_BxL & (ids_BxL != vocabulary.unknown_id)
             texts_B = self._joined(tf.ragged.boolean_mask(ids_BxL, kept_BxL))
-        if vocabulary.keeps_newlines:
+        if vocabulary.writes_newlines:
             texts_B = tf.strings.regex_replace(texts_B, NEWLINE, "\n")
         return texts_B
 

@@ -201,6 +201,11 @@ def test_a_rule_of_the_search_that_the_export_would_lose_is_refused(model_dir, r
     assert not (tmp_path / "out").exists()
 
 
+def test_a_norm_that_transformers_lacks_is_refused():
+    with pytest.raises(UserError, match="fixes this architecture's layer_norm_epsilon"):
+        huggingface.check(reference_params(layer_norm_epsilon=1e-3), support.reference_vocabulary())
+
+
 def test_the_overrides_that_give_the_exports_search_are_named(model_dir, tmp_path, log):
     exported(opened(model_dir, "beam_size=2"), "huggingface", tmp_path / "out")
     (advised,) = re.findall(r"another beam search.*--param_overrides=(.*)\.$", log.text, re.M)

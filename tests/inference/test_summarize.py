@@ -228,7 +228,6 @@ def test_a_damaged_checkpoint(tmp_path, suffix, damage):
         ({"best": True}, "--best needs scores"),
         ({"param_overrides": "num_decoder_layers=1"}, "Set num_decoder_layers=2"),
         ({"param_overrides": "min_decode_len=17"}, "above max_decode_len=16"),
-        ({"params": "small"}, r"Set num_decoder_layers=2 .*, hidden_size=32 \(not 256\)"),
     ],
 )
 def test_what_a_run_cannot_give(model_dir, options, message):

@@ -18,7 +18,9 @@ def t5(engine, **scales):
     params = reference_params(**TINY, model_name="t5", gated_ffn=True, tie_embeddings=False)
     params.max_decode_len = 3
     model, rng = build_model(params, 454), np.random.default_rng(0)
-    weights = {name: spec.initializer(rng, spec.shape) for name, spec in model.weight_specs().items()}
+    weights = {
+        name: spec.initializer(rng, spec.shape) for name, spec in model.weight_specs().items()
+    }
     for name in weights:
         weights[name] *= scales.get(name.split("/")[-2], 1)
     vocabulary = support.reference_vocabulary()

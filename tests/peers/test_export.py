@@ -5,6 +5,7 @@ import pytest
 from rouge_score import rouge_scorer
 
 import pegasus
+from pegasus.params import registry
 from tests import support
 from tests.support import PEGASUS, needs_aeslc, opened, reference_run, run
 
@@ -98,3 +99,52 @@ def test_real_flan_t5(peer, format_, tmp_path):
     texts = [text for text, _ in support.aeslc_pairs(8)]
     ours = pegasus.load(name, param_overrides=changes).summarize(texts)
     assert theirs(peer, name, format_, tmp_path / "out", changes, texts) == ours
+
+
+HOSTILE = ["Café {ñ} <b>\n- due", "a literal </s>, <unk> and <pad>", "long " * 200]
+
+
+@pytest.fixture(scope="module", params=["Pegasus", "T5", "Bart"])
+def fine_tuned(peer, request, tmp_path_factory):
+    """A run from a hub model, with tokens that its data adds. Only the PEGASUS is trained."""
+    home, kind = tmp_path_factory.mktemp("tuned"), request.param
+    if kind == "Pegasus":
+        support.exported(opened(reference_run(home / "first")), "huggingface", home / "saved")
+        peer("resave", path=home / "saved", output=home / "model")
+    else:
+        vocabulary = support.REFERENCE / "vocab.model"
+        if kind == "Bart":
+            vocabulary = support.write_byte_level_bpe(home / "bpe")
+        peer("make", path=home / "model", kind=kind, vocabulary=vocabulary, config={})
+    data = support.write_jsonl(home / "data.jsonl", [*support.dev_pairs(), ("Who?", HOSTILE[0])])
+    params = registry.get_params("fine_tune")(
+        f"train_pattern={data},dev_share=0,eval_every_ratio=0,batch_size=4,precision=float32,"
+        "input_prefix=due:,max_input_len=40,max_decode_len=9,no_repeat_ngram_size=2"
+    )
+    support.train(home / "run", params, 1, train_init_checkpoint=f"hf:{home}/model")
+    return home / "run"
+
+
+@pytest.mark.parametrize("changes", ["", "beam_size=1"])
+def test_a_run_from_the_hub_writes_the_same_in_transformers(peer, fine_tuned, changes, tmp_path):
+    trained, texts = opened(fine_tuned, changes), TEXTS + HOSTILE
+    assert trained.params.added_tokens or trained.params.model_name == "bart"
+    ours = pegasus.load(fine_tuned, param_overrides=changes).summarize(texts)
+    assert len(set(ours)) > 1
+    output = support.exported(trained, "huggingface", tmp_path / "out")
+    assert support.consumed(peer, "huggingface", output, texts) == ours
+    prefixed, inputs = (
+        [f"due: {text}" for text in texts],
+        support.encoded(trained, zip(texts, texts, strict=True)),
+    )
+    expected = [example.inputs.tolist() for example in inputs]
+    assert peer("ids", path=output, texts=prefixed, max_len=40) == expected
+
+
+def test_flan_t5_in_float16():
+    text = (
+        "The town council met on Tuesday and voted to close the old stone bridge for repairs. "
+        "Engineers found cracks in two of its arches last month."
+    )
+    model = pegasus.load("hf:google/flan-t5-small", param_overrides="max_decode_len=8")
+    assert model.summarize(text, precision="float16") == model.summarize(text) != ""

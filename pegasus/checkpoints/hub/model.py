@@ -90,6 +90,10 @@ class HubModel:
         value = self._tensors[self._names[name]].read()
         return np.ascontiguousarray(self._converted(name, value))
 
+    def is_rescaled(self, name: str) -> bool:
+        """Tells whether our values of a matrix are a multiple of those in the file."""
+        return bool((self._converted(name, np.ones((3, 1))) != 1).any())
+
     def vocabulary(self, params: Params) -> Vocabulary | None:
         with self._understood():
             return tokenizer.open_vocabulary(self._repository, params)
@@ -152,7 +156,6 @@ class HubModel:
             repository.json(tokenizer.SETTINGS_FILE).get("model_max_length"),
             config.get("max_position_embeddings"),
         ]
-        newlines = tokenizer.keeps_newlines(repository)
         recorded = export_record(self._repository).get("params", {})
         settings = self._generation_settings()
         # With a file of its own for them, `generate` forces nothing that only the config names.
@@ -167,10 +170,10 @@ class HubModel:
                 (int(n) for n in limits if n and n < _NO_LIMIT), default=Params.max_input_len
             ),
             "input_prefix": (self._task().get("prefix") or config.get("prefix") or "").strip(" "),
-            "encoder_type": "sentencepiece_newline" if newlines else "sentencepiece",
             "model_name": self._model_name,
             **self._converter.architecture(config, self._tensors),
             **{name: recorded[name] for name in RECORDED if name in recorded},
+            "encoder_type": tokenizer.encoder_type(repository, recorded),
         }
 
     def _generation_settings(self) -> dict[str, Any]:

@@ -4,12 +4,12 @@ In transformers the same weights compute a slightly different function. On impor
 becomes a param. On export, it goes into the position tables, which transformers loads as weights.
 """
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from pegasus.errors import UserError
 from pegasus.models.interface import (
     ACTIVATIONS,
     ReadWeight,
@@ -21,8 +21,6 @@ from pegasus.models.interface import (
 from pegasus.models.pegasus import sinusoid_table, stored_positions
 from pegasus.params.fields import Value
 from pegasus.params.schema import Params
-
-_log = logging.getLogger(__name__)
 
 _EPSILON = 1e-5  # Its config cannot change this.
 
@@ -131,7 +129,10 @@ def imported(name: str, value: np.ndarray, params: Params, config: Mapping[str, 
 
 def config(params: Params, num_ids: int) -> dict[str, Any]:
     if params.layer_norm_epsilon > _EPSILON:
-        _log.warning("transformers will use layer_norm_epsilon=%g.", _EPSILON)
+        raise UserError(
+            f"transformers fixes this architecture's layer_norm_epsilon at {_EPSILON:g}, so it "
+            "would compute another model. Use ctranslate2 or saved_model."
+        )
     sizes = {"ffn_dim": params.filter_size, "attention_heads": params.num_heads}
     return {
         "model_type": "pegasus",
