@@ -12,7 +12,7 @@ from pegasus.backend import engines
 from pegasus.backend.options import DeviceOptions, HostOptions
 from pegasus.checkpoints import in_use
 from pegasus.checkpoints.hub import is_hub_model
-from pegasus.data import sources
+from pegasus.data import sources, writing
 from pegasus.data.sources.blocks import Source
 from pegasus.data.tokenizing import new_vocabulary
 from pegasus.errors import UserError
@@ -32,6 +32,8 @@ FLAGS = flags.FLAGS
 flags.disclaim_key_flags()  # So that --help lists them as the caller's own.
 
 
+# What the file of each flag holds, and the endings that say so.
+_CONTENTS = {"results": ("JSON", ".json"), "report": ("a web page", ".html", ".htm")}
 _DEFINERS: dict[object, Callable[..., object]] = {
     bool: flags.DEFINE_bool,
     int: flags.DEFINE_integer,
@@ -105,7 +107,12 @@ def output(
     if FLAGS[flag].value is None:
         return None
     taken = [*files_in_use(params), *read, *(other.path for other in others if other)]
-    return files.Output(str(FLAGS[flag].value), f"--{flag}", taken)
+    file = files.Output(str(FLAGS[flag].value), f"--{flag}", taken)
+    if flag in _CONTENTS:
+        writing.check_ending(file, *_CONTENTS[flag])
+    elif flag in ("output", "per_example"):
+        writing.format_of(file)
+    return file
 
 
 def define_param_flags(params: str = "A preset; `pegasus params` lists them.") -> None:

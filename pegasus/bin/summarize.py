@@ -10,14 +10,16 @@ if not __package__:  # Run as a file: the checkout need not be installed.
     sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
 
 import contextlib
+import copy
+import io
 import logging
 import re
 from collections.abc import Iterable, Iterator
-from itertools import zip_longest
+from typing import cast
 
 from absl import flags
 
-from pegasus import charsets, files, terminal
+from pegasus import files, terminal, text_files
 from pegasus.backend.engines import open_device
 from pegasus.backend.options import DeviceOptions
 from pegasus.bin import _flags, _program, _streams
@@ -37,9 +39,7 @@ flags.DEFINE_string("text", None, "One document.")
 flags.DEFINE_string("input", None, "A file or pattern of documents. It needs no targets.")
 flags.DEFINE_bool("interactive", False, "Answer each line of standard input as it arrives.")
 flags.DEFINE_string(
-    "output",
-    None,
-    "A file with a row for each input: CSV, TSV or Parquet by its ending, or else JSON lines.",
+    "output", None, "A file with a row for each input, in the format that its ending names."
 )
 flags.DEFINE_list("keep_fields", [], "Fields of --input to put into each row as they are.")
 flags.DEFINE_bool("keep_inputs", False, "Put each input into its row, so that train can read it.")
@@ -63,15 +63,22 @@ def main(_: list[str]) -> None:
     output, kept = _flags.output("output", params), FLAGS.keep_fields
     columns = Columns(params, kept, FLAGS.keep_inputs, FLAGS.candidates, FLAGS.faithfulness)
     check_candidates(FLAGS.candidates, params)
-    _flags.check_fields([FLAGS.input], params, labelled=False, kept=kept)
+    if output:
+        writing.check_columns(output, columns.names)
+    # A run's text_encoding is that of its own files, and would garble UTF-8 without an error.
+    encoding = params.text_encoding if "text_encoding" in params.assigned else ""
+    _flags.check_fields([FLAGS.input], _with_encoding(params, encoding), labelled=False, kept=kept)
     device = open_device(options)
     if selector.is_of_a_run:  # A trainer may have saved while the engine started.
         place = selector.find()
     # The weights are read first, since a trainer may delete them while we wait for input.
     trained = selector.open(place, device)
+    selector.say_if_another_is_best(trained.place)
     warn_if_only_pretrained(trained)
-    source = _source(trained.params, output, *shard) if FLAGS.input else None
-    groups = [source.texts()] if source is not None else _documents(trained.params)
+    source = _source(_with_encoding(trained.params, encoding), *shard) if FLAGS.input else None
+    if source and output:
+        writing.check_rows(output, map(columns.copied, source.texts()))
+    groups = [source.texts()] if source is not None else _documents(encoding)
     job = BatchJob(trained, device, columns)
     _log.info("Summarizing with %s.", trained)
     saved = job.saved_work(source, output) if source and output and not output.is_stream else None
@@ -116,24 +123,26 @@ def _shard() -> tuple[int, int]:
     return int(found[1]), int(found[2])
 
 
-def _source(params: Params, output: files.Output | None, shard: int, shards: int) -> Source:
+def _with_encoding(params: Params, encoding: str) -> Params:
+    params = copy.copy(params)
+    params.text_encoding = encoding
+    return params
+
+
+def _source(params: Params, shard: int, shards: int) -> Source:
     whole = sources.open_inputs(FLAGS.input, params, FLAGS.keep_fields)
-    source = whole.between(len(whole) * shard // shards, len(whole) * (shard + 1) // shards)
-    if output and FLAGS.keep_fields:
-        values = (getattr(record, "kept", ()) for record in source.texts())
-        writing.check_types(output, (dict(zip_longest(FLAGS.keep_fields, v)) for v in values))
-    return source
+    return whole.between(len(whole) * shard // shards, len(whole) * (shard + 1) // shards)
 
 
-def _documents(params: Params) -> Iterable[Iterable[TextPair]]:
+def _documents(encoding: str) -> Iterable[Iterable[TextPair]]:
     """Returns groups of documents, each to be answered before the next is read."""
-    encoding = params.text_encoding
     if FLAGS.interactive:
         return ([Document(text)] for text in _typed_lines(encoding))
     if FLAGS.text is not None:
-        return [[Document(_text(os.fsencode(FLAGS.text), "--text"))]]
+        return [[Document(_typed(FLAGS.text, "--text"))]]
     with terminal.idle():
-        return [[Document(_text(sys.stdin.buffer.read(), "Standard input", encoding))]]
+        data = sys.stdin.buffer.read()
+    return [[Document(text_files.decode(data, "Standard input", encoding).rstrip("\r\n"))]]
 
 
 def _awaited(groups: Iterable[Iterable[TextPair]]) -> Iterator[Iterable[TextPair]]:
@@ -149,7 +158,10 @@ def _awaited(groups: Iterable[Iterable[TextPair]]) -> Iterator[Iterable[TextPair
 
 def _typed_lines(encoding: str) -> Iterator[str]:
     if not sys.stdin.isatty():
-        yield from (_text(line, "Standard input", encoding) for line in sys.stdin.buffer)
+        stream = cast(io.BufferedReader, sys.stdin.buffer)
+        _, encoding = text_files.text_and_encoding(stream.peek(), encoding)
+        for number, line in enumerate(text_files.opened(stream, encoding, "\n"), 1):
+            yield text_files.checked(line, "Standard input", encoding, line=number).rstrip("\r\n")
         return
     # Besides editing, this lifts the terminal's limit of 4,096 characters a line.
     with contextlib.suppress(ImportError):
@@ -157,15 +169,14 @@ def _typed_lines(encoding: str) -> Iterator[str]:
     _log.info("Enter one document a line. Ctrl-D ends.")
     with contextlib.suppress(EOFError):
         while True:
-            yield _text(os.fsencode(input("> " * sys.stdout.isatty())), "That line")
+            yield _typed(input("> " * sys.stdout.isatty()), "What you typed")
     print(file=sys.stderr)
 
 
-def _text(data: bytes, origin: str, encoding: str = "") -> str:
-    try:
-        return charsets.decode(data, encoding).rstrip("\r\n")
-    except charsets.UnknownEncoding as error:
-        raise UserError(f"{origin} is {error}") from None
+def _typed(text: str, name: str) -> str:
+    """Python has decoded it by the locale, and has escaped the bytes that did not fit."""
+    data, fix = text.encode(errors="surrogateescape"), "Set your terminal to UTF-8."
+    return text_files.decode(data, name, fix=fix).rstrip("\r\n")
 
 
 def _writer(

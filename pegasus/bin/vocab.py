@@ -15,7 +15,7 @@ from absl import flags
 
 from pegasus import files
 from pegasus.bin import _flags, _program
-from pegasus.data import sources
+from pegasus.data import sources, writing
 from pegasus.data.tokenizing import new_vocabulary
 from pegasus.errors import UserError
 
@@ -40,6 +40,7 @@ def main(_: list[str]) -> None:
     if not params.train_pattern:
         raise UserError("No data is named. Pass --input, as in --input=corpus.txt.")
     output = files.Output(FLAGS.output, "--output")
+    writing.check_ending(output, "a SentencePiece model", ".model", ".spm")
     # A model is useless without the very vocabulary that it was trained with.
     if not output.is_stream and output.path.exists():
         raise UserError(

@@ -57,10 +57,14 @@ class Columns:
         others = range(2, self.candidates + 1)
         return names + [f"{name}_{number}" for number in others for name in ("summary", "score")]
 
-    def row(self, record: TextPair, prediction: Prediction, support: float | None) -> Row:
+    def copied(self, record: TextPair) -> Row:
+        """Returns the first columns of a row, which come from the input."""
         # A bad record that max_bad_records allows has no fields.
         kept = getattr(record, "kept", ()) or [None] * len(self.keep_fields)
-        values = [*kept, *[record.inputs] * self.keep_inputs, prediction.text]
+        return dict(zip(self.names, [*kept, *[record.inputs] * self.keep_inputs], strict=False))
+
+    def row(self, record: TextPair, prediction: Prediction, support: float | None) -> Row:
+        values = [*self.copied(record).values(), prediction.text]
         values += [support] * self.faithfulness
         values += [value for candidate in prediction.candidates for value in candidate][1:]
         return dict(itertools.zip_longest(self.names, values))
@@ -143,7 +147,7 @@ class SavedWork:
     def _write(self, number: int, **content: Any) -> None:
         with self._output.writing():
             data = json.dumps({"job": self._job, **content}).encode()
-            files.write_atomically(self._directory / f"{number}.json", data)
+            files.write_atomically(self._directory / f"{number}.json", data, private=True)
 
 
 class BatchJob:

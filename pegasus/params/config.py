@@ -7,7 +7,7 @@ from typing import Self
 
 import yaml
 
-from pegasus import charsets, files
+from pegasus import files, text_files
 from pegasus.errors import UserError, suggest
 from pegasus.params import overrides
 from pegasus.params.extensions import EVALUATION_PREFIX
@@ -45,10 +45,7 @@ class Config:
             content = f.read(_MOST_BYTES + 1)
         if len(content) > _MOST_BYTES:
             raise UserError(f"{location} is over 1 MiB, which no config is. Check --config.")
-        try:
-            text = charsets.decode(content)
-        except charsets.UnknownEncoding as error:
-            raise UserError(f"{location} is {error}") from None
+        text = text_files.decode(content, location, fix=text_files.SAVE_AS_UTF8)
         reader, base, sections = _Reader(location), "", {}
         for key, place, node in reader.entries(reader.compose(text)):
             with place:

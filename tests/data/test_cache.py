@@ -9,6 +9,7 @@ import random
 import shutil
 import time
 
+import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -16,7 +17,6 @@ import pytest
 from pegasus.data import sources
 from pegasus.data.formats import references_of
 from pegasus.data.sources import cache, user_files
-from pegasus.errors import UserError
 from pegasus.params.schema import Params
 from tests.support import PEGASUS, all_texts, run, table
 
@@ -56,8 +56,8 @@ def start(pattern, **values):
     return all_texts(train), all_texts(sources.open_held_out(params)), train.fingerprint()
 
 
-def write_csv(path, pairs=PAIRS, encoding="utf-8"):
-    path.write_bytes(table(pairs).encode(encoding))
+def write_csv(path, pairs=PAIRS):
+    path.write_bytes(table(pairs).encode())
 
 
 @pytest.mark.parametrize(
@@ -114,15 +114,18 @@ def test_references_and_groups_are_kept(tmp_path, passes):
 
 
 def test_every_start_hears_the_warnings_of_the_first(tmp_path, caplog, passes):
-    write_csv(tmp_path / "a.csv", [*PAIRS, ("No summary.", "")], "cp1252")
+    book = openpyxl.Workbook()
+    for row in [("text", "summary"), ("x" * 32_767, "cut"), ("No summary.", "")]:
+        book.active.append(row)
+    book.save(tmp_path / "a.xlsx")
     heard = []
     for _ in range(2):
         passes.clear()
         caplog.clear()
-        start("a.csv", dev_share=0)
+        start("a.xlsx", dev_share=0)
         heard.append({r.getMessage() for r in caplog.records if r.levelno == logging.WARNING})
     assert not passes
-    assert heard[0] == heard[1] and "Windows-1252" in " ".join(heard[1])
+    assert heard[0] == heard[1] and "Excel's limit" in " ".join(heard[1])
 
 
 def test_it_may_be_deleted_during_a_run(tmp_path, directory):
@@ -135,12 +138,12 @@ def test_it_may_be_deleted_during_a_run(tmp_path, directory):
     assert all_texts(source) == PAIRS
 
 
-def test_damage_never_gives_other_examples(tmp_path, directory):
+def test_a_damaged_cache_is_rebuilt(tmp_path, directory):
     write_csv(tmp_path / "a.csv", PAIRS[:200])
     expected = start("a.csv")
     (path,) = directory.iterdir()
-    whole, rng, refusals = path.read_bytes(), random.Random(0), 0
-    for trial in range(60):
+    whole, rng = path.read_bytes(), random.Random(0)
+    for trial in range(20):
         damaged = bytearray(whole)
         # The table of contents is at the end, and is small.
         at = len(whole) - 1 - rng.randrange(len(whole) if trial % 2 else 500)
@@ -149,12 +152,8 @@ def test_damage_never_gives_other_examples(tmp_path, directory):
         else:
             del damaged[at:]
         path.write_bytes(damaged)
-        try:
-            assert start("a.csv") == expected
-        except UserError as error:
-            assert f"Delete {path}" in str(error)
-            refusals += 1
-    assert 0 < refusals < 60
+        assert start("a.csv") == expected
+        assert path.read_bytes() == whole
 
 
 def test_another_release_reads_the_files_again(tmp_path, monkeypatch, passes):

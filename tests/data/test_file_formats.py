@@ -13,7 +13,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from pegasus import charsets
+from pegasus import text_files
 from pegasus.data import sources
 from pegasus.errors import UserError
 from pegasus.params.schema import Params
@@ -79,26 +79,27 @@ def test_any_text_round_trips(kind, pairs, compress, encoding):
 @pytest.mark.parametrize("kind", WRITERS)
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+    ("encoding", "mark", "named"),
+    [
+        ("utf-8", "", ""),
+        *((encoding, "\ufeff", "") for encoding in ("utf-8", "utf-16-le", "utf-16-be")),
+        *((encoding, "\ufeff", "cp1252") for encoding in ("utf-8", "utf-16-le")),
+        *((encoding, "", encoding) for encoding in ("cp1252", "utf-16-be", "utf-32-le")),
+    ],
 )
-def test_encodings_and_line_ends(read, kind, encoding, line_end):
-    text = WRITERS[kind](PAIRS).replace("\n", line_end)
-    assert read(f"a.{kind}", text.encode(encoding)) == PAIRS
-    assert read(f"b.{kind}", text.rstrip().encode(encoding)) == PAIRS
+def test_encodings_and_line_ends(read, kind, encoding, mark, named, line_end):
+    text = mark + WRITERS[kind](PAIRS).replace("\n", line_end)
+    assert read(f"a.{kind}", text.encode(encoding), text_encoding=named) == PAIRS
+    assert read(f"b.{kind}", text.rstrip().encode(encoding), text_encoding=named) == PAIRS
 
 
 @pytest.mark.parametrize("kind", WRITERS)
-def test_an_accent_late_in_a_windows_file_and_cells_of_megabytes(read, kind, log):
-    pairs = [("plain, long\n" * 250_000, "t"), ("café", "naïve")]
-    assert read(f"x.{kind}", WRITERS[kind](pairs).encode("cp1252")) == pairs
-    assert "read as Windows-1252" in log.text
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-le"])
-@pytest.mark.parametrize("text", ["café", "Zürich", "£5 off", "résumé"])
-def test_a_few_words_are_enough_to_tell_the_encoding(text, encoding):
-    """A statistical detector takes these for UTF-16, or the UTF-8 for Windows-1252."""
-    assert charsets.decode(text.encode(encoding)) == text
+def test_an_accent_late_in_a_windows_file_and_cells_of_megabytes(read, kind):
+    pairs = [("plain, long\n" * 100_000, "t"), ("café", "naïve")]
+    content = WRITERS[kind](pairs).encode("cp1252")
+    with pytest.raises(UserError, match="not UTF-8 text"):
+        read(f"x.{kind}", content)
+    assert read(f"x.{kind}", content, text_encoding="cp1252") == pairs
 
 
 def test_nan_in_a_json_array_is_an_empty_text(read):
@@ -106,17 +107,45 @@ def test_nan_in_a_json_array_is_an_empty_text(read):
     assert read("x.json", json.dumps(objects([("a", "b"), (float("nan"), "c")]))) == [("a", "b")]
 
 
-def test_other_encodings_are_not_guessed(read):
-    pairs = [("Бюджет на следующий год", "бюджет")]
-    with pytest.raises(UserError, match=r"neither Unicode nor Windows-1252.*text_encoding"):
-        read("x.csv", table(pairs).encode("cp1251"))
-    assert read("x.csv", table(pairs).encode("cp1251"), text_encoding="cp1251") == pairs
-    assert read("x.csv", table(pairs), text_encoding="cp1251") == pairs
+@pytest.mark.parametrize("kind", WRITERS)
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("Zażółć gęślą jaźń", "cp1250"), ("Işık yanmıyor", "cp1254"), ("Бюджет", "cp1251")],
+)
+def test_no_encoding_is_guessed(read, kind, text, encoding):
+    pairs = [("plain", "first"), ("two\nlines", text)]
+    content = WRITERS[kind](pairs)
+    line = content[: content.index(text)].count("\n") + 1
+    with pytest.raises(UserError, match=f"line {line}: not UTF-8 text.*text_encoding=cp1252"):
+        read(f"x.{kind}", content.encode(encoding))
+    assert read(f"x.{kind}", content.encode(encoding), text_encoding=encoding) == pairs
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "line"),
+    [
+        ("x.csv", "Title\ntext,résumé\na,b".encode("cp1252"), 2),
+        ("x.json", '{"data": [\n{"text": "a",\n"résumé": "b"}]}'.encode("cp1252"), 3),
+        ("x.json", '{"text": {"0": "a"},\n"résumé": {"0": "b"}}'.encode("cp1252"), 2),
+        *(("x.csv", "text,résumé\na,b".encode(name), 1) for name in ("utf-16-le", "utf-32")),
+    ],
+)
+def test_a_name_in_another_encoding_is_not_called_missing(read, name, content, line):
+    with pytest.raises(UserError, match=f"line {line}: not UTF-.* text.*text_encoding"):
+        read(name, content, target_field="résumé")
+
+
+def test_a_bad_byte_in_a_tfrecord_is_a_bad_record(tmp_path):
+    records = [tf_example(inputs=[text], targets=[b"b"]) for text in (b"a", b"caf\xe9")]
+    pattern = write_tfrecord(tmp_path / "x", records)
+    with pytest.raises(UserError, match='record 2: "inputs" is not UTF-8'):
+        sources.open_source(pattern)
+    assert all_texts(sources.open_source(pattern, Params(max_bad_records=1))) == [("a", "b")]
 
 
 def test_a_character_across_the_end_of_a_chunk(read):
     for shift in range(3):
-        pairs = [("a" * (charsets.CHUNK - len("text,summary\n") - shift) + "語", "t")]
+        pairs = [("a" * (text_files.CHUNK - len("text,summary\n") - shift) + "語", "t")]
         assert read("x.csv", table(pairs)) == pairs
 
 
@@ -182,7 +211,7 @@ def test_json_in_any_layout(read, name, text):
 def test_a_json_array_is_read_across_any_chunk_boundary(read, monkeypatch):
     rows = [row | {"flags": [True, None, -1.5e10]} for row in objects(PAIRS)]
     for size in range(8, 60):
-        monkeypatch.setattr(charsets, "CHUNK", size)
+        monkeypatch.setattr(text_files, "CHUNK", size)
         assert read("x.json", json.dumps(rows)) == PAIRS
 
 
@@ -216,13 +245,6 @@ def test_named_and_nested_fields_and_lists_of_sentences(read, tmp_path):
         sources.open_source("x.parquet#Body:id")
 
 
-def test_other_files_than_the_training_one_may_have_well_known_fields(read, log):
-    read("other.csv", "text,summary\na,b")
-    params = Params(train_pattern="train.csv", input_field="body", target_field="title")
-    assert all_texts(sources.open_source("other.csv", params)) == [("a", "b")]
-    assert "has no body or title, so its text and summary will be read" in log.text
-
-
 def test_empty_rows_are_counted_and_stay_in_line_for_summaries(read, log):
     assert read("x.csv", "id,text,summary\n1,a,b\n2, ,b\n3,c,\n") == [("a", "b")]
     assert "Skipped 2 rows of x.csv whose input or target is empty" in log.text
@@ -253,7 +275,7 @@ def test_a_directory_as_spark_leaves_it(read, tmp_path):
 
 
 def test_line_aligned_files(read, tmp_path):
-    (tmp_path / "x.tgt").write_bytes("é\r\n\r\nc\r\n\r\n".encode("cp1252"))
+    (tmp_path / "x.tgt").write_bytes("é\r\n\r\nc\r\n\r\n".encode("utf-16"))
     assert read("x.src", "a\rstray\u2028\nb\nc") == [("a\rstray\u2028", "é"), ("c", "c")]
     assert len(sources.open_source("parallel:*.src+*.tgt")) == 2
     with pytest.raises(UserError, match=r"x\.src, line 3: the file has ended, and x\.tgt has not"):
@@ -267,7 +289,6 @@ EXCUSABLE = [
     ("x.csv", GOOD + '"a" b,c\né,b', "line 3: text follows a closing quote"),
     ("x.csv", GOOD + 'é,b\n"cut,sh', "line 4: a quote is still open where the file ends"),
     ("x.csv", GOOD.encode() + b"caf\xe9,b\n\xc3\xa9,b", "line 3: not UTF-8 text"),
-    ("x.csv", (GOOD + "é,b\n").encode("cp1252") + "é,b".encode(), "line 4: UTF-8 text among Win"),
     ("x.jsonl", '{"te\n' + WRITERS["jsonl"]([("é", "b")] * 2), "line 1: not JSON"),
     ("x.json", WRITERS["json"]([("é", "b")] * 3)[:-12], "line 10: the file ends in the middle"),
     ("x.json", json.dumps([*objects([("é", "b")] * 2), None], indent=1), "line 10: not a JSON obj"),

@@ -111,7 +111,7 @@ def test_a_spreadsheet_from_training_to_summaries(tmp_path):
     rows = [(n, *pair) for n, pair in enumerate([*NUMBERED[:400], *PAIRS, ("no title", "")])]
     text = "Tickets\n" + table(rows, ";", ("Id", "Body", "Title"))
     (tmp_path / "tickets.csv").write_bytes(text.replace("\n", "\r\n").encode("cp1252"))
-    names = "train_pattern=tickets.csv,input_field=body,target_field=title"
+    names = "train_pattern=tickets.csv,input_field=body,target_field=title,text_encoding=cp1252"
     small = "hidden_size=16,filter_size=16,num_encoder_layers=1,num_decoder_layers=1,train_steps=2"
     flags = ["--params=small", f"--param_overrides={names},{small},max_target_len=1"]
     result = run(*PEGASUS, "train", *flags, "--model_dir=run", cwd=tmp_path)
@@ -125,6 +125,7 @@ def test_a_spreadsheet_from_training_to_summaries(tmp_path):
     assert during["results"] == after
     assert f"on {403 - after['dev']['examples']} examples of tickets.csv" in result.stderr
     flags = ["--model_dir=run", "--input=tickets.csv", "--output=out"]
+    flags += ["--param_overrides=text_encoding=cp1252"]
     assert run(*PEGASUS, "summarize", *flags, cwd=tmp_path).returncode == 0
     assert len(support.json_lines(tmp_path / "out")) == 404
 

@@ -17,7 +17,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from pegasus import charsets
+from pegasus import text_files
 from pegasus.data import sources
 from pegasus.data.formats import json_file, jsonl
 from pegasus.errors import UserError
@@ -139,7 +139,7 @@ LAYOUTS = {
     chunk=st.integers(8, 80) | st.just(2**20),
 )
 def test_json_that_holds_its_rows_in_an_object(read, monkeypatch, layout, pairs, indent, chunk):
-    monkeypatch.setattr(charsets, "CHUNK", chunk)
+    monkeypatch.setattr(text_files, "CHUNK", chunk)
     rows = [{"id": 10**n + 0.5, "text": i, "summary": t} for n, (i, t) in enumerate(pairs)]
     assert read("x.json", json.dumps(LAYOUTS[layout](rows), indent=indent)) == pairs
 
@@ -147,7 +147,7 @@ def test_json_that_holds_its_rows_in_an_object(read, monkeypatch, layout, pairs,
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_such_an_object_has_no_limit_and_its_faults_are_named(read, monkeypatch, layout):
     monkeypatch.setattr(json_file, "MOST_RECORD_BYTES", 1000)
-    monkeypatch.setattr(charsets, "CHUNK", 100)
+    monkeypatch.setattr(text_files, "CHUNK", 100)
     text = json.dumps(LAYOUTS[layout](ROWS * 100))
     assert read("x.json", text) == PAIRS * 100
     with pytest.raises(UserError, match="the file ends in the middle"):
@@ -315,14 +315,13 @@ def test_a_template_or_path_that_will_not_do(read, values, message):
         read("x.jsonl", lines([MEETING] * 2), target_field="answers.0.text", **values)
 
 
-def test_a_list_of_targets_can_mean_two_things(log):
+def test_a_list_of_targets_can_mean_two_things():
     path = CASES / "several_references.jsonl"
     assert texts(path, target_lists="references")[0].targets == POOL
     joined = texts(path, target_lists="sentences")
-    assert not log.text
-    assert texts(path) == joined
     assert joined[0].targets.startswith(f"{POOL} The pool")
-    assert "set target_lists=references" in log.text
+    with pytest.raises(UserError, match="set target_lists=references"):
+        texts(path)
 
 
 def test_whole_groups_are_held_out_whatever_the_format(read, tmp_path):
@@ -367,13 +366,6 @@ def test_a_named_encoding_counts_though_its_bytes_are_valid_utf8(read, encoding)
     pairs = [("plain " * 200_000, "first"), ("会場は東京です", "東京")]
     pairs[1] = pairs[1] if encoding != "hz" else ("会议在北京", "北京")
     assert read("x.csv", table(pairs).encode(encoding), text_encoding=encoding) == pairs
-
-
-def test_unicode_that_overrules_the_named_encoding_is_pointed_out(read, log):
-    assert read("x.csv", "text,summary\nplain,b", text_encoding="utf-16") == [("plain", "b")]
-    assert not log.text
-    assert read("x.csv", "text,summary\nкот,b", text_encoding="cp1251") == [("кот", "b")]
-    assert "x.csv is UTF-8 text, so it is read as that, and not as text_encoding=cp1251" in log.text
 
 
 @pytest.mark.skipif(not QMSUM.exists(), reason=f"QMSum is not at {QMSUM}")

@@ -84,7 +84,7 @@ def builders(tmp_path_factory):
     data_dir = tmp_path_factory.mktemp("tfds")
     wanted = {
         "aeslc": ({"train": 700, "validation": 9}, None),
-        "billsum": ({"train": 100, "test": 9}, None),
+        "billsum": ({"train": 100, "test": 9, "ca_test": 3}, None),
         "reddit_tifu": ({"train": 100}, "long"),
         "newsroom": ({"train": 600}, None),
         "c4": ({"train": 20, "validation": 10}, "en"),
@@ -115,6 +115,7 @@ def read_by_tfds(builder, split):
         ("tfds:aeslc-train-take_50-shard_7", "aeslc", "train", slice(0, 350, 7)),
         ("tfds_transformed:billsum-train", "billsum", "train", slice(90)),
         ("tfds_transformed:billsum-validation-take_4", "billsum", "train", slice(90, 94)),
+        ("tfds:billsum-ca_test-take_2", "billsum", "ca_test", slice(2)),
         ("billsum:billsum-test", "billsum", "test", slice(None)),
         ("tfds_transformed:reddit_tifu/long-train", "reddit_tifu", "train", slice(80)),
         ("tfds_transformed:reddit_tifu/long-validation", "reddit_tifu", "train", slice(80, 90)),
@@ -139,6 +140,7 @@ def test_newsroom_is_filtered_before_it_is_cut(builders):
     [
         ("tfds:aeslk-train", 'Did you mean "aeslc"'),
         ("tfds:aeslc-test", "Use one of: train, validation"),
+        ("tfds:wikipedia/20230601.zh-yue#text:title", "as in wikipedia/20230601.zh-yue-train"),
         ("tfds:reddit_tifu/longest-train", "Check its config"),
         ("tfds:mnist-train", r"no well-known columns .*found: none"),
         ("tfds:billsum-train#body", r'no column "body" \(found: text, summary, title\)'),
@@ -188,6 +190,8 @@ def test_fields_by_name_and_a_list_of_sentences(builders, tmp_path, monkeypatch)
         open_source("tfds:posts-train")
     params = Params(input_field="post/sentences", target_field="gist")
     assert all_texts(open_source("tfds:posts-train", params)) == [("One. Two.", "1")]
+    with pytest.raises(UserError, match="set target_lists=sentences"):
+        open_source("tfds:posts-train#gist:post/sentences")
 
 
 @pytest.mark.parametrize(

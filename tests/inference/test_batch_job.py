@@ -63,6 +63,9 @@ def test_a_job_goes_on_or_starts_again(model_dir, tmp_path, monkeypatch, log):
     with pytest.raises(Stopped):
         work(source, 40)  # In the second window.
     done = len(decoded)
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.glob(".out.progress/*.json")} == {
+        0o600
+    }
     (tmp_path / ".out.123.partial").touch()
     assert (work(source), len(decoded), os.listdir(tmp_path)) == (calm, 48 - done, ["in"])
 

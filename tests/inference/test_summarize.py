@@ -174,7 +174,7 @@ def test_inputs_need_no_targets_in_any_format(tmp_path):
         assert list(sources.open_inputs(str(tmp_path / name)).texts()) == [("one", "")]
     with pytest.raises(UserError, match="Plain text has no targets"):
         sources.open_source(str(tmp_path / "a.txt"))
-    for data in (b"a\r\rb\r", "a\r\n\r\nb".encode("utf-16-le")):
+    for data in (b"a\r\rb\r", "a\r\n\r\nb".encode("utf-16")):
         (tmp_path / "a.txt").write_bytes(data)
         texts = sources.open_inputs(str(tmp_path / "a.txt")).texts()
         assert [pair.inputs for pair in texts] == ["a", "", "b"]

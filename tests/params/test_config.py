@@ -51,11 +51,16 @@ def test_text_stays_text(tmp_path, text):
     assert resolved(tmp_path, f"values:\n  train_pattern: {text}").train_pattern == text
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("line_end", ["\r\n", "\r"])
 def test_a_config_as_editors_save_it(tmp_path, encoding, line_end):
     text = line_end.join(["# Café", "", "values:  ", "  input_field : Résumé "])
     assert resolved(tmp_path, text.encode(encoding)).input_field == "Résumé"
+
+
+def test_a_configs_encoding_is_not_guessed(tmp_path):
+    with pytest.raises(UserError, match=r"line 2: not UTF-8 text\. Save it as UTF-8\.$"):
+        resolved(tmp_path, "values:\n  input_field: Treść".encode("cp1250"))
 
 
 def test_a_configs_own_dev_set_stays(tmp_path):

@@ -3,7 +3,8 @@
 Each format's module yields pairs of texts, or says which record is bad and why.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import IO, Any, ClassVar, NamedTuple, Protocol
 
 OTHER_SHAPES = "Data of any other shape can be read with register_dataset (docs/extending.md)."
@@ -22,6 +23,7 @@ class Record(TextPair):
     has_several_targets = False
     references: Sequence[str] = ()  # If it has several. The first is usually the target.
     kept: Sequence[Any] = ()  # The values of --keep_fields.
+    labels: Mapping[str, str] = MappingProxyType({})  # The columns that `Fields.labels` matches.
 
 
 class Document(Record):

@@ -1,5 +1,6 @@
 """Parquet and Arrow files. Only the wanted columns are unpacked, a few rows at a time."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
 from typing import IO, Any
@@ -14,6 +15,17 @@ _ROWS_AT_ONCE = 16
 _Opened = tuple[Any, Callable[[list[str]], Iterator[Any]]]
 
 
+@dataclasses.dataclass(frozen=True)
+class Nanoseconds:
+    """A time or a duration that is finer than Python's own can be."""
+
+    scalar: Any
+
+    def __str__(self) -> str:
+        is_finer = self.scalar.value % 1000
+        return str(self.scalar.cast("string").as_py() if is_finer else self.scalar.as_py())
+
+
 def rows(stream: IO[bytes], kind: str, choose: Choose) -> Iterator[Row]:
     import pyarrow  # Late, since it takes a tenth of a second and 50 MB.
 
@@ -23,10 +35,12 @@ def rows(stream: IO[bytes], kind: str, choose: Choose) -> Iterator[Row]:
         types = dict(columns := list(_columns(schema)))
         selection = choose([name for name, _ in columns])
         for name in selection.names[len(selection.inputs) * bool(selection.template) :]:
-            if not _may_be_text(found := types.get(name, types.get(without_indexes(name)))):
+            found = types.get(name, types.get(without_indexes(name)))  # A role has no type.
+            if found is not None and not _may_be_text(found):
                 raise BadFile(f'"{name}" holds {found}, not text. Cast it to string.')
         for batch in batches(selection.among(schema.names)):
-            for row in batch.to_pylist():
+            for values in zip(*map(_values, batch.columns), strict=True):
+                row = dict(zip(batch.schema.names, values, strict=True))
                 yield Row.of("row", number, _record, row, selection)
                 number += 1
     except (pyarrow.ArrowException, UnicodeDecodeError, OSError) as error:
@@ -35,6 +49,24 @@ def rows(stream: IO[bytes], kind: str, choose: Choose) -> Iterator[Row]:
         cause = " ".join(str(error).split())[:200].rstrip(".")
         problem = f"damaged, cut short or not {kind.capitalize()} ({cause}). Copy it again."
         yield Row("row", number, BadFile(problem))
+
+
+def _values(column: Any) -> list[Any]:
+    return list(map(_value, column) if "[ns" in str(column.type) else column.to_pylist())
+
+
+def _value(scalar: Any) -> Any:
+    import pyarrow
+
+    if not scalar.is_valid or "[ns" not in str(scalar.type):
+        return scalar.as_py()
+    if isinstance(scalar, pyarrow.StructScalar):
+        return {name: _value(inner) for name, inner in scalar.items()}
+    if isinstance(scalar, pyarrow.ListScalar):
+        return _values(scalar.values)
+    if isinstance(scalar, pyarrow.DictionaryScalar):
+        return _value(scalar.value)
+    return Nanoseconds(scalar)
 
 
 def _open_parquet(stream: IO[bytes]) -> _Opened:

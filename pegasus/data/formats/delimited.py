@@ -12,13 +12,29 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO
 
-from pegasus import charsets
+from pegasus import text_files
 from pegasus.data.formats import MOST_RECORD_BYTES, BadFile, BadRecord, Row, too_large
 from pegasus.data.formats.fields import Choose, NoSuchFields
 
 _log = logging.getLogger(__name__)
 
 MOST_LINES_ABOVE = 50
+# What a spreadsheet would run, after any apostrophes. A plain number such as -5 does no harm.
+_FORMULA = re.compile(r"'*\s*(?![-+]?[0-9]+(\.[0-9]+)?\Z)[-+=@]")
+# How the tables that we write begin: with a byte-order mark, and a name in quotes.
+_OWN_START = '\ufeff"'
+
+
+def guarded(text: str) -> str:
+    """Puts an apostrophe before a formula, so that a spreadsheet shows it as text.
+
+    A text that looks guarded already gets another, so that reading can always take one off.
+    """
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def _unguarded(cell: str) -> str:
+    return cell[1:] if cell[:1] == "'" and _FORMULA.match(cell) else cell
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +44,7 @@ class Header:
     cells: list[str]
     titles: int = 0  # How many of the lines above hold text.
     is_quoted: bool = False
+    is_guarded: bool = False  # Its formulas have an apostrophe in front.
 
     @functools.cached_property
     def width(self) -> int:
@@ -42,9 +59,9 @@ class Header:
 def _find_header(head: str, delimiters: str, choose: Choose) -> Header | Row | None:
     lines = [line.removeprefix("\ufeff") for line in io.StringIO(head, newline="")]
     told = re.fullmatch(r'(?i)"?sep=(.)"?[,;\t]*[\r\n]*', lines[0]) if lines else None
-    delimiters = told[1] if told else delimiters
+    delimiters, is_guarded = told[1] if told else delimiters, head.startswith(_OWN_START)
     candidates = [
-        Header(at, delimiter, cells)
+        Header(at, delimiter, list(map(_unguarded, cells)) if is_guarded else cells)
         for at in itertools.islice(_row_starts(lines, delimiters), bool(told), MOST_LINES_ABOVE)
         for delimiter in delimiters
         if any(map(str.strip, cells := _cells(itertools.islice(lines, at, None), delimiter)))
@@ -53,9 +70,8 @@ def _find_header(head: str, delimiters: str, choose: Choose) -> Header | Row | N
         return header
     above = lines[bool(told) : header.lines_above]
     titles = sum(bool(line.strip(",;\t\r\n ")) for line in above)
-    return dataclasses.replace(
-        header, titles=titles, is_quoted=lines[header.lines_above].startswith('"')
-    )
+    is_quoted = lines[header.lines_above].startswith('"')
+    return dataclasses.replace(header, titles=titles, is_quoted=is_quoted, is_guarded=is_guarded)
 
 
 def _row_starts(lines: list[str], delimiters: str) -> Iterator[int]:
@@ -111,7 +127,7 @@ class _Seen:
     lines: int = 0
     characters: int = 0
     last: str = ""
-    fault: str = ""
+    bad_byte: int = 0  # The number of its first line that has one, from 1.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,7 +140,13 @@ class Table:
     def rows(self, choose: Choose) -> Iterator[Row]:
         csv.field_size_limit(max(csv.field_size_limit(), MOST_RECORD_BYTES + 2))
         delimiters = "\t,;|" if self.is_tsv else ",;\t|"
-        header = _find_header(self.text.read(charsets.CHUNK), delimiters, choose)
+        header = _find_header(head := self.text.read(text_files.CHUNK), delimiters, choose)
+        # A name with a bad byte cannot be found, and "no such column" would not say why.
+        end = header.lines_above + 1 if isinstance(header, Header) else header and header.number
+        for number, text in enumerate(itertools.islice(io.StringIO(head, newline=""), end), 1):
+            if text_files.BAD_BYTE in text:
+                yield Row("line", number, BadFile(text_files.not_text(self.encoding)))
+                return
         if not isinstance(header, Header):
             yield from filter(None, [header])
             return
@@ -163,7 +185,8 @@ class Table:
             if len(line) > MOST_RECORD_BYTES:
                 break
             cells = line.rstrip("\r\n").split("\t")
-            bad_as_text += bool(line.strip()) and not _fits(cells, header)
+            is_bad = text_files.BAD_BYTE in line or not _fits(cells, header)
+            bad_as_text += is_bad and bool(line.strip())
             if not first_odd and any(c[:1] == '"' and not _WELL_QUOTED.fullmatch(c) for c in cells):
                 first_odd = number
         if not first_odd:
@@ -183,7 +206,7 @@ class Table:
                 seen.last = line
                 if seen.characters > MOST_RECORD_BYTES + 1:
                     raise too_large(", or a quote is not closed")
-                seen.fault = seen.fault or charsets.fault(line, self.encoding)
+                seen.bad_byte = seen.bad_byte or seen.lines * (text_files.BAD_BYTE in line)
                 yield line.removeprefix("\ufeff") if seen.lines == 1 else line
 
         names = list(map(str.strip, header.cells))
@@ -199,7 +222,7 @@ class Table:
         while True:
             cells: list[str] | BadRecord
             try:
-                cells = next(reader)
+                cells = list(map(_unguarded, next(reader))) if header.is_guarded else next(reader)
             except StopIteration:
                 return
             except BadFile as error:
@@ -223,8 +246,8 @@ class Table:
                 if isinstance(cells, BadRecord):
                     # An open quote may have swallowed rows, so each of its lines counts.
                     yield from ((line + number, cells) for number in range(seen.lines))
-                elif seen.fault:
-                    yield line, BadRecord(seen.fault)
+                elif seen.bad_byte:
+                    yield line + seen.bad_byte - 1, BadRecord(text_files.not_text(self.encoding))
                 elif not _fits(cells, header):
                     count = f"{len(cells)} cells, where the header has {header.width}"
                     yield line, BadRecord(f"{count}. {_QUOTE_IT}")

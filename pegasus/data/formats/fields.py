@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pegasus import terminal
-from pegasus.data.formats import OTHER_SHAPES, BadFile, BadRecord, Document, Record
+from pegasus.data.formats import OTHER_SHAPES, BadFile, BadRecord, Document, Record, TextPair, chats
 from pegasus.errors import UserError, suggest
 
 _log = logging.getLogger(__name__)
@@ -31,8 +31,11 @@ WELL_KNOWN = (*_PREFERRED, ("dialogue", "summary"), ("article", "abstract"))
 
 REPEATED = object()  # Stands for the value of a name that occurs twice in a row.
 _PARAMS = ("input_field", "target_field")
+_OR_IN_THE_PATTERN = ", or name this file's own columns, as in FILE#INPUT:TARGET."
 _MOST_LISTED = 30
 _INDEX = re.compile(r"\.[0-9]{1,9}(?=\.|$)")
+# Such as </s> and <|im_end|>, with the spaces around them.
+_CLOSING_TOKENS = re.compile(r"(\s*<[^<>\s]+>){0,3}\s*\Z")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -57,6 +60,7 @@ class Selection(NamedTuple):
     takes_first_target: bool = False
     references: Sequence[str] = ()  # Without a `target`, the first that has a text is that.
     kept: Sequence[str] = ()
+    labels: Sequence[str] = ()
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -65,6 +69,7 @@ class Selection(NamedTuple):
     def among(self, keys: Iterable[str]) -> list[str]:
         """Returns the keys of a row that the chosen fields lie in."""
         paths = (*self.names, *filter(None, [self.group]), *self.references, *self.kept)
+        paths += tuple(self.labels)
         return [k for k in keys if k in paths or any(p.startswith(f"{k}.") for p in paths)]
 
     def record(self, row: Mapping[str, Any]) -> Record:
@@ -72,6 +77,8 @@ class Selection(NamedTuple):
             inputs = _filled(self.template, row, self.inputs)
         else:
             inputs = _text(self.inputs[0], _value(row, self.inputs[0])) if self.inputs else ""
+            for name in self.names:
+                _refuse_a_system_prompt(row, name)
         references = [text for name in self.references for text in self._summaries(row, name)]
         record: Record
         if self.target is None:
@@ -91,6 +98,8 @@ class Selection(NamedTuple):
             record.group = _text(self.group, _value(row, self.group), takes_numbers=True)
         if self.kept:
             record.kept = [_unchanged(name, _value(row, name)) for name in self.kept]
+        if self.labels:
+            record.labels = {name: _label(row, name) for name in self.labels}
         return record
 
     def _summaries(self, row: Mapping[str, Any], name: str) -> list[str]:
@@ -116,14 +125,18 @@ class Fields:
     group: str = ""
     takes_first_target: bool = False
     references: Sequence[str] = ()
+    needs_references: bool = False  # If false, a file without any of them has its target read.
     trains: bool = False  # The target is then chosen as usual, whatever the references are.
     may_lack_inputs: bool = False
     kept: Sequence[str] = ()
     fix: str = ""  # How to name another field, if not by the params.
+    labels: str = ""  # A regex for further columns to read as text, if there are any.
 
     def choose(self, columns: Sequence[str]) -> Selection:
+        columns = chats.with_roles(columns)
         inputs, references = self._of_the_template(columns), self._of_the_references(columns)
-        asked = dataclasses.replace(self, names=(inputs[0], self.names[1])) if inputs else self
+        names = (inputs[0], self.names[1]) if inputs else self._of_a_chat(columns) or self.names
+        asked = dataclasses.replace(self, names=names)
         if references and not self.trains:
             asked = dataclasses.replace(asked, labelled=False, takes_documents=False)
         try:
@@ -139,7 +152,8 @@ class Fields:
             self.group and _required(self.group, columns, "Set dev_group_field."),
             self.takes_first_target,
             references,
-            tuple(_required(name, columns, "Correct --keep_fields.") for name in self.kept),
+            tuple(_kept(name, columns) for name in self.kept),
+            tuple(name for name in columns if self.labels and re.fullmatch(self.labels, name)),
         )
 
     def _by_preference(self, columns: Sequence[str]) -> tuple[str, ...]:
@@ -158,13 +172,23 @@ class Fields:
                 raise
             return "", found.pop()
 
-    def _of_the_references(self, columns: Sequence[str]) -> tuple[str, ...]:
-        """Returns nothing for a file that has none of them, such as the dev set beside a test."""
-        if not any(_column(name, columns) for name in self.references):
-            return ()
-        return tuple(_required(n, columns, "Correct reference_fields.") for n in self.references)
+    def _of_a_chat(self, columns: Sequence[str]) -> tuple[str, str] | None:
+        """Beside a column of summaries, a conversation is only what they summarize."""
+        pair = chats.usual_fields(columns)
+        if not pair or self.takes_documents or any(_matches(t, columns) for _, t in WELL_KNOWN):
+            return None
+        is_wanted = all(name in ("", own) for name, own in zip(self._wanted, pair, strict=False))
+        return pair if is_wanted else None
 
-    def warn_of_others(self, file_name: str, chosen: Selection) -> None:
+    def _of_the_references(self, columns: Sequence[str]) -> tuple[str, ...]:
+        """Returns nothing for a file that has none of them and need not, such as the training's."""
+        if not (self.needs_references or any(_column(name, columns) for name in self.references)):
+            return ()
+        fix = f"Correct reference_fields{_OR_IN_THE_PATTERN}"
+        return tuple(_required(name, columns, fix) for name in self.references)
+
+    def log_substitutes(self, file_name: str, chosen: Selection) -> None:
+        """Says which columns are read in a file that need not have the named ones, and has not."""
         wanted, names = self._wanted[: 1 + bool(chosen.target)], chosen.names
         wanted = wanted[bool(chosen.template) :]
         lacking = [name for name in wanted if name and not _matches(name, names)]
@@ -173,10 +197,15 @@ class Fields:
         if not (chosen.references or self.trains):
             lacking += self.references
         if lacking:
-            _log.warning(
+            (_log.warning if self.labelled else _log.info)(
                 f"{file_name} has no {' or '.join(lacking)}, so its {' and '.join(names)} "
                 "will be read."
             )
+
+    @property
+    def guesses_inputs(self) -> bool:
+        """Tells whether a model is to get inputs from a column that nobody has named."""
+        return self.labelled and not (self.names[0] or self.template or self.may_lack_inputs)
 
     @property
     def _wanted(self) -> tuple[str, ...]:
@@ -235,9 +264,35 @@ class Fields:
         if not (self.insists or any(named)) and _has_pair(columns, self.labelled, known):
             return named
         return [
-            _required(name, columns, self.fix or f"Set {param}.", taken=named) if name else None
+            _required(name, columns, self._fix(param), taken=named) if name else None
             for param, name in zip(_PARAMS, self._wanted, strict=False)
         ]
+
+    def _fix(self, param: str) -> str:
+        return self.fix or f"Set {param}{_OR_IN_THE_PATTERN if self.labelled else '.'}"
+
+
+def refuse_answers_in_inputs(
+    pairs: Iterable[TextPair], chosen: Selection, columns: Sequence[str]
+) -> None:
+    """Data sets for chat models often have a `text` that is the whole prompt with its answer."""
+    if chosen.names == _PREFERRED[0]:  # These names leave no doubt.
+        return
+    texts = [tuple(map(_without_closing_tokens, pair)) for pair in pairs]
+    texts = [(inputs, target) for inputs, target in texts if inputs and target]
+    found = [target for inputs, target in texts if inputs.endswith(target) and inputs != target]
+    # A short target, such as a number, may be there by chance.
+    if len(found) >= 0.9 * len(texts) and any(len(target) >= 8 for target in found):
+        name = chosen.inputs[0]
+        raise BadFile(
+            f'the column "{name}" ends with the target "{chosen.target}", so a model would only '
+            f"learn to copy it ({_found(columns)}). Set input_field or input_template to the input "
+            f"without its answer, or set input_field={name} if this is meant."
+        )
+
+
+def _without_closing_tokens(text: str) -> str:
+    return (text[:-100] + _CLOSING_TOKENS.sub("", text[-100:])).strip()
 
 
 def _required(name: str, columns: Sequence[str], fix: str, taken: Sequence[object] = ()) -> str:
@@ -246,6 +301,12 @@ def _required(name: str, columns: Sequence[str], fix: str, taken: Sequence[objec
     others = [terminal.one_line(c) for c in columns[:1000] if c and c not in taken]
     hint = f" {suggest(name, others)}" if others else ""
     raise NoSuchFields(f'no column "{name}" ({_found(columns)}). {fix}{hint}')
+
+
+def _kept(name: str, columns: Sequence[str]) -> str:
+    """An object can be kept whole, though only the fields in it are columns."""
+    is_an_object = any(column.startswith(f"{name}.") for column in columns)
+    return name if is_an_object else _required(name, columns, "Correct --keep_fields.")
 
 
 def _found(columns: Iterable[str]) -> str:
@@ -324,6 +385,8 @@ def _follow(value: Any, path: str) -> Any:
                 with contextlib.suppress(KeyError):
                     return _follow(inner, path[len(key) + 1 :])
     elif isinstance(value, list):
+        if path in chats.ROLES and any(map(chats.role_of, value)):
+            return chats.said_by(path, value)
         first, _, rest = path.partition(".")
         if not _INDEX.fullmatch(f".{first}"):
             return [_follow(item, path) for item in value]
@@ -332,6 +395,18 @@ def _follow(value: Any, path: str) -> Any:
     elif value is None or path == "0":  # A lone text stands for a list of one.
         return value
     raise KeyError(path)
+
+
+def _refuse_a_system_prompt(row: Any, path: str) -> None:
+    """Only some rows may have one, so a turn's position does not tell whose it is."""
+    if index := _INDEX.search(path):
+        with contextlib.suppress(KeyError):
+            if chats.role_of(_follow(row, path[: index.end()])) == "system":
+                turns = path[: index.start()]
+                raise BadFile(
+                    f'"{path}" is a system prompt here. Name turns by their role: '
+                    f"{', '.join(f'{turns}.{role}' for role in chats.ROLES)}."
+                )
 
 
 def _text(name: str, value: Any, takes_numbers: bool = False) -> str:
@@ -361,6 +436,16 @@ def _text(name: str, value: Any, takes_numbers: bool = False) -> str:
     kinds = {bool: "boolean"} | dict.fromkeys((int, float, WholeNumber), "number")
     kind = kinds.get(type(value), type(value).__name__)
     raise BadRecord(f'"{name}" is a {kind}. Make it a string.')
+
+
+def _label(row: Mapping[str, Any], name: str) -> str:
+    """Nobody asked for this column, so it never makes its row a bad one."""
+    if isinstance(value := row.get(name), WholeNumber):
+        return value.digits
+    try:
+        return _text(name, value, takes_numbers=True)
+    except BadRecord:
+        return ""
 
 
 def _texts(name: str, values: list[Any]) -> list[str]:

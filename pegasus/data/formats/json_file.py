@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple
 
-from pegasus import charsets
+from pegasus import text_files
 from pegasus.data.formats import (
     MOST_RECORD_BYTES,
     OTHER_SHAPES,
@@ -180,8 +180,8 @@ def _by_column(first_row: dict[str, Any], choose: Choose) -> Callable[["_Cursor"
             for index in cursor.members():
                 line, value = cursor.value()
                 row = table.setdefault(index, (line, {}))[1]
-                if isinstance(value, BadRecord) or name in row:
-                    raise BadFile(f'the index "{index}" of "{name}" is repeated or damaged.')
+                if name in row:
+                    raise BadFile(f'the index "{index}" of "{name}" is repeated. Reset the index.')
                 row[name] = value
         yield from table.values()
 
@@ -206,7 +206,7 @@ class _Cursor:
             raise BadFile(f"expected an array or an object. {OTHER_SHAPES}")
         self._at += 1
         while self.peek() != closing:
-            key = self.value()[1] if closing == "}" else ""
+            key = self._whole_value() if closing == "}" else ""
             if closing == "}":
                 self._pass(":", "a colon")
             yield str(key)
@@ -217,7 +217,7 @@ class _Cursor:
     def outline(self, depth: int) -> Any:
         """Reads a value, and keeps only the first members of its outer `depth` levels."""
         if (sign := self.peek()) not in ("[", "{") or not depth:
-            return self.value()[1]
+            return self._whole_value()
         most = jsonl.RECORDS_TO_TRY if sign == "[" else _OUTLINED_MEMBERS
         members = ((key, self.outline(depth - 1)) for key in self.members())
         kept = [member for number, member in enumerate(members) if number < most]
@@ -242,9 +242,20 @@ class _Cursor:
                 raise too_large(", or a quote is not closed")
             if not self._read_more():
                 raise BadRecord(_ENDS_EARLY)
-        line, problem = self.line, charsets.fault(self._buffer[self._at : end], self._encoding)
+        if (bad := self._buffer.find(text_files.BAD_BYTE, self._at, end)) >= 0:
+            self._move_to(bad)
+            value = BadRecord(text_files.not_text(self._encoding))
+        line = self.line
         self._move_to(end)
-        return line, BadRecord(problem) if problem else value
+        return line, value
+
+    def _whole_value(self) -> Any:
+        """Reads a value that is no row, and so cannot be skipped."""
+        line, value = self.value()
+        if isinstance(value, BadRecord):
+            self.line = line
+            raise BadFile(str(value))
+        return value
 
     def peek(self) -> str:
         """Returns the next character that is not white space, or nothing at the end."""
@@ -265,6 +276,6 @@ class _Cursor:
     def _read_more(self) -> bool:
         # Doubles, so that a large value is parsed only a few times.
         rest = self._buffer[self._at :]
-        more = self._text.read(min(max(len(rest), charsets.CHUNK), MOST_RECORD_BYTES - len(rest)))
+        more = self._text.read(min(max(len(rest), text_files.CHUNK), MOST_RECORD_BYTES - len(rest)))
         self._buffer, self._at = rest + more, 0
         return bool(more)

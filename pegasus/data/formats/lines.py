@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 from typing import IO, ClassVar
 
-from pegasus import charsets
+from pegasus import text_files
 from pegasus.data.formats import (
     MOST_RECORD_BYTES,
     BadFile,
@@ -38,11 +38,11 @@ class TextLines:
         return Document(text.removesuffix("\n").removesuffix("\r"))
 
     def decoded(self, record: bytes) -> str:
-        # On any line, since joining files with cat leaves the mark in the middle.
-        text = record.decode(errors="surrogateescape").removeprefix("\ufeff")
-        if problem := charsets.fault(text, self.encoding):
-            raise BadRecord(problem)
-        return text
+        try:
+            # On any line, since joining files with cat leaves the mark in the middle.
+            return record.decode().removeprefix("\ufeff")
+        except UnicodeDecodeError:
+            raise BadRecord(text_files.not_text(self.encoding)) from None
 
 
 def side_by_side(inputs: Iterator[Row], targets: Iterator[Row], other: str) -> Iterator[Row]:

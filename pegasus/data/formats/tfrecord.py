@@ -74,13 +74,17 @@ class TfRecords:
         if numbers := features[name].floats or features[name].ints:
             if name == self.selection.group:
                 return str(numbers.hex())
-            if name in self.selection.kept:
+            if name in self.selection.kept or name in self.selection.labels:
                 kind = "float" if features[name].floats else "int64"
                 values = list(_list_class(kind).FromString(numbers).value)
                 return values[0] if len(values) == 1 else values
             raise BadRecord(f'"{name}" holds numbers. Store its text as bytes.')
-        # SentencePiece replaces stray bytes too, so files that the original took still train.
-        texts: list[str] = [v.decode(errors="replace") for v in features[name].bytes_list.value]
+        try:
+            texts: list[str] = [value.decode() for value in features[name].bytes_list.value]
+        except UnicodeDecodeError:
+            if name in self.selection.labels and name not in self.selection.names:
+                return None
+            raise BadRecord(f'"{name}" is not UTF-8 text. Encode it as that.') from None
         return texts[0] if len(texts) == 1 else texts
 
 

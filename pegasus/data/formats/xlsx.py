@@ -15,7 +15,7 @@ from pegasus.data.formats.fields import Choose, Selection
 _log = logging.getLogger(__name__)
 
 # The limit of a cell. Excel and pandas cut a longer text without an error.
-_MOST_CHARACTERS = 32_767
+MOST_CHARACTERS = 32_767
 # What openpyxl passes on from a damaged archive, or from the XML in it.
 _DAMAGE = (
     zipfile.BadZipFile,
@@ -76,17 +76,19 @@ def _rows_below(name: str, header: Header, sheet: Any, selection: Selection) -> 
         if any(cell.value is not None for cell in cells):
             yield from blank
             blank.clear()
-        cut += any(len(str(cell.value)) == _MOST_CHARACTERS for cell in cells)
+        cut += any(len(str(cell.value)) == MOST_CHARACTERS for cell in cells)
     if cut:
         _log.warning(
             f"{cut:,} rows of {name} have a cell that was cut at Excel's limit of "
-            f"{_MOST_CHARACTERS:,} characters. CSV and JSON lines hold longer texts."
+            f"{MOST_CHARACTERS:,} characters. CSV and JSON lines hold longer texts."
         )
 
 
 def _record(header: Header, cells: tuple[Any, ...], selection: Selection) -> Record:
     row = dict(zip(header.cells, cells, strict=False))
-    return selection.record({name: _value(row.get(name)) for name in selection.among(header.cells)})
+    needed = selection._replace(labels=()).among(header.cells)
+    sound = [name for name in selection.labels if name in row and row[name].data_type != "e"]
+    return selection.record({name: _value(row.get(name)) for name in (*needed, *sound)})
 
 
 def _value(cell: Any) -> Any:

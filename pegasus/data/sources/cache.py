@@ -1,7 +1,7 @@
 """Keeps what reading a large corpus made, so that the next start need not read it again.
 
 One file serves one pattern. It holds the spooled examples, then a table of contents in JSON after
-its digest, then the offset of that digest. If the table is wrong, the corpus is read again.
+its digest, then the offset of that digest. What is damaged is read again from the corpus.
 """
 
 import contextlib
@@ -16,10 +16,11 @@ import shutil
 import struct
 import time
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO
 
-from pegasus import charsets, environment
+from pegasus import environment, text_files
 from pegasus.data import formats
 from pegasus.data.sources import spool
 from pegasus.data.sources.blocks import DataFile, Index, RowFilter
@@ -43,6 +44,7 @@ class Cached:
     index: Index
     warnings: list[str]  # Those of reading it, which every later run must hear too.
     shift: int | None  # Added to the index's offsets. None if the file is read in place.
+    checksum: int  # Of its spooled examples.
 
 
 class Cache:
@@ -73,10 +75,25 @@ class Cache:
         }
         os.utime(self._path)
 
-    def spooled(self, name: str, cached: Cached, row_filter: RowFilter) -> DataFile:
-        def read(bounds: Sequence[int]) -> bytes:
-            return spool.read_spans(self._file, [at + (cached.shift or 0) for at in bounds])
+    def sound(self, identity: str) -> Cached | None:
+        """Returns what is known of a file. A damaged copy is forgotten, so `save` replaces it."""
+        if not (cached := self.contents.get(identity)) or cached.shift is None:
+            return cached
+        checksum = 0
+        with contextlib.suppress(OSError):
+            for piece in _pieces(functools.partial(self._read, cached), cached.index.extent):
+                checksum = zlib.crc32(piece, checksum)
+            if checksum == cached.checksum:
+                return cached
+        _log.info(f"The cached copy of {self._name} is damaged, so it is made again.")
+        del self.contents[identity]
+        return None
 
+    def _read(self, cached: Cached, bounds: Sequence[int]) -> bytes:
+        return spool.read_spans(self._file, [at + (cached.shift or 0) for at in bounds])
+
+    def spooled(self, name: str, cached: Cached, row_filter: RowFilter) -> DataFile:
+        read = functools.partial(self._read, cached)
         packed, copy = spool.Packed(is_private=False), str(self._path)
         return DataFile(name, packed, row_filter, read, lambda: cached.index, copy=copy)
 
@@ -89,7 +106,7 @@ class Cache:
             return
         directory, partial = self._path.parent, self._path.with_suffix(".partial")
         try:
-            directory.mkdir(parents=True, exist_ok=True)
+            directory.mkdir(0o700, parents=True, exist_ok=True)
             _remove_unused(directory)
             needed = sum(len(file.index.extent) for file in corpus.values() if _is_spooled(file))
             if needed > shutil.disk_usage(directory).free / 2:
@@ -122,16 +139,22 @@ def _write(
 ) -> None:
     contents = {}
     for identity, file in corpus.items():
-        extent, shift = file.index.extent, None
+        extent, shift, checksum = file.index.extent, None, 0
         if _is_spooled(file):
             shift = stream.tell() - extent.start
-            for start in extent[::_COPIED_AT_ONCE]:
-                stream.write(file.read_spans([start, min(start + _COPIED_AT_ONCE, extent.stop)]))
-        contents[identity] = Cached(file.index, warnings[identity], shift)
+            for piece in _pieces(file.read_spans, extent):
+                stream.write(piece)
+                checksum = zlib.crc32(piece, checksum)
+        contents[identity] = Cached(file.index, warnings[identity], shift, checksum)
     start, text = stream.tell(), json.dumps(contents, default=vars).encode()
     stream.write(_digest(text) + text + _OFFSET.pack(start))
     stream.flush()
     os.fsync(stream.fileno())
+
+
+def _pieces(read: Callable[[Sequence[int]], bytes], extent: range) -> Iterator[bytes]:
+    for start in extent[::_COPIED_AT_ONCE]:
+        yield read([start, min(start + _COPIED_AT_ONCE, extent.stop)])
 
 
 def _is_spooled(file: DataFile) -> bool:
@@ -155,7 +178,7 @@ def _digest(contents: bytes) -> bytes:
 def _reading_code() -> bytes:
     packages = (pathlib.Path(path).parent for path in (formats.__file__, __file__))
     modules = [path for package in packages for path in sorted(package.glob("*.py"))]
-    return b"".join(path.read_bytes() for path in (*modules, pathlib.Path(charsets.__file__)))
+    return b"".join(path.read_bytes() for path in (*modules, pathlib.Path(text_files.__file__)))
 
 
 @contextlib.contextmanager

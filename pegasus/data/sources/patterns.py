@@ -1,11 +1,13 @@
 """The grammar of data patterns, KIND:REST."""
 
+import contextlib
 import dataclasses
+import json
 import math
 import re
 
 from pegasus import files
-from pegasus.data.formats import OTHER_SHAPES
+from pegasus.data.formats import MOST_RECORD_BYTES, OTHER_SHAPES
 from pegasus.errors import UserError, suggest
 from pegasus.params.extensions import DATASETS
 
@@ -31,6 +33,10 @@ _KINDS = (*FILE_KINDS, "parallel", "mix", HELD_OUT, "synthetic", "tfds", "tfds_t
 _WEIGHTED = re.compile(r"(.*)@(-?[0-9.]+(?:e-?[0-9]+)?)", re.DOTALL)
 _WITH_FIELDS = re.compile(r"(.+)#([^#:]+)(?::([^#:]+))?", re.DOTALL)
 SPLITS = ("train", "validation", "test")
+# A config and a split may both hold hyphens. The config gets them, unless a version ends it.
+_NAME_AND_SPLIT = re.compile(r"([^-/:]+(?:/[^:]+)?(?::[^-]+)?)-(\w[-\w]*)")
+# After a usual split, a misspelled option is more likely than a longer name.
+_TFDS_OPTION = re.compile(rf"-(shard|take)_[^-]*$|-({'|'.join(SPLITS)})-[a-z]+_[0-9]+$")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,10 +139,22 @@ def parse(pattern: str) -> Pattern:
 
 
 def or_text_file(pattern: str) -> str:
-    """Takes an existing file whose name tells no kind, such as test.hypo, for lines of text."""
+    """Takes an existing file whose name tells no kind, such as test.hypo, for lines of text.
+
+    Our own outputs are JSON lines under such a name, and are known by their first line.
+    """
     is_local = pattern and "://" not in pattern and not _ending(pattern)
     path = files.user_path(pattern) if is_local else None
-    return f"text:{pattern}" if path and path.exists() and not path.is_dir() else pattern
+    if not path or not path.exists() or path.is_dir():
+        return pattern
+    return f"{'jsonl' if _begins_with_an_object(path) else 'text'}:{pattern}"
+
+
+def _begins_with_an_object(path: files.Path) -> bool:
+    if not files.is_stream(path):  # A pipe can be read only once.
+        with contextlib.suppress(OSError, ValueError, RecursionError), path.open("rb") as file:
+            return isinstance(json.loads(file.readline(MOST_RECORD_BYTES)), dict)
+    return False
 
 
 def leaves(pattern: Pattern) -> list[Pattern]:
@@ -245,13 +263,9 @@ def _parse_plain(pattern: str) -> Pattern:
 
 
 def _parse_tfds(pattern: str, kind: str, rest: str) -> TfdsPattern:
-    name, *parts = rest.split("-")
-    if not name or not parts:
-        example = f"{kind}:{name.partition(',')[0] or 'NAME'}-train"
-        raise UserError(f'The pattern "{pattern}" needs NAME-SPLIT, as in {example}.')
-    split = _split(pattern, parts[0])
     options: dict[str, int] = {}
-    for part in parts[1:]:
+    while _TFDS_OPTION.search(rest):
+        rest, _, part = rest.rpartition("-")
         option = re.fullmatch(r"(shard|take)_0*([1-9][0-9]*)", part)
         if not option:
             raise UserError(
@@ -261,8 +275,11 @@ def _parse_tfds(pattern: str, kind: str, rest: str) -> TfdsPattern:
         if option[1] in options:
             raise UserError(f'The pattern "{pattern}" has {option[1]}_N twice. Keep one.')
         options[option[1]] = int(option[2])
+    if not (found := _NAME_AND_SPLIT.fullmatch(rest)):
+        example = f"{kind}:{re.split('[-,]', rest)[0] or 'NAME'}-train"
+        raise UserError(f'The pattern "{pattern}" needs NAME-SPLIT, as in {example}.')
 
-    transform = Transform()
+    name, split, transform = found[1], found[2], Transform()
     if kind != "tfds":
         base = re.split("[/:]", name)[0]
         transform = _transform(pattern, base)

@@ -47,12 +47,28 @@ _WITH_BEAM = {"c4": ("langdetect", "tldextract"), "wikipedia": ("mwparserfromhel
 _OLD_NLTK = "3.8.1"
 
 
-def open_source(pattern: TfdsPattern, wanted: Fields) -> Source:
+def is_prepared(pattern: TfdsPattern) -> bool:
+    return bool(_builder(pattern.dataset).is_prepared())
+
+
+def open_source(pattern: TfdsPattern, wanted: Fields, refuses_lists: bool = False) -> Source:
     builder = _builder(pattern.dataset)
     selection = _text_fields(pattern.dataset, builder.info, wanted)
+    is_a_list = dict(_text_features(builder.info.features))
+    if refuses_lists and any(map(is_a_list.get, [selection.target or "", *selection.references])):
+        raise UserError(
+            f'The target of TFDS "{pattern.dataset}" is a list. If its texts are the sentences of '
+            "one summary, set target_lists=sentences. If each is a summary of its own, set "
+            "target_lists=references."
+        )
+    split_name, config = pattern.split.partition("[")[0], pattern.dataset.partition("/")[2]
+    if f"{config}-{split_name}" in builder.builder_configs:  # Or we would download another one.
+        raise UserError(
+            f'"{config}-{split_name}" is a config, and the pattern needs a split after it, as in '
+            f"{pattern.dataset}-{split_name}-train."
+        )
     _prepare(pattern.dataset, builder)
     splits = builder.info.splits
-    split_name = pattern.split.partition("[")[0]
     if split_name not in list(splits):
         raise UserError(
             f'TFDS "{pattern.dataset}" has no split "{split_name}". '
@@ -104,7 +120,7 @@ def _builder(name: str) -> Any:
 
 
 def _text_fields(name: str, info: Any, wanted: Fields) -> Selection:
-    columns, keys = list(_text_features(info.features)), tuple(info.supervised_keys or ())
+    columns, keys = list(dict(_text_features(info.features))), tuple(info.supervised_keys or ())
     if len(keys) == 2 and all(key in columns for key in keys):
         is_named = wanted.insists or any(field in columns for field in wanted.names)
         own = wanted.names if is_named else ("", "")
@@ -119,21 +135,21 @@ def _text_fields(name: str, info: Any, wanted: Fields) -> Selection:
         chosen = wanted.choose(columns)
     except BadRecord as error:
         raise UserError(f'Among the text features of TFDS "{name}", {error}') from None
-    wanted.warn_of_others(f'TFDS "{name}"', chosen)
+    wanted.log_substitutes(f'TFDS "{name}"', chosen)
     return chosen
 
 
-def _text_features(feature: Any, path: str = "") -> Iterator[str]:
-    """Yields the names that a tf.Example has them under."""
+def _text_features(feature: Any, path: str = "") -> Iterator[tuple[str, bool]]:
+    """Yields the names that a tf.Example has them under, and whether each holds a list."""
     import tensorflow_datasets as tfds
 
     if isinstance(feature, tfds.features.Sequence):
-        yield from _text_features(feature.feature, path)
+        yield from ((name, True) for name, _ in _text_features(feature.feature, path))
     elif isinstance(feature, tfds.features.FeaturesDict):
         for name, inner in feature.items():
             yield from _text_features(inner, f"{path}/{name}".lstrip("/"))
     elif isinstance(feature, tfds.features.Tensor) and feature.np_dtype in (object, str):
-        yield path
+        yield path, bool(feature.shape)
 
 
 def _prepare(name: str, builder: Any) -> None:

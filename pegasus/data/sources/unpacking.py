@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, Any, cast
 
-from pegasus import charsets, files
+from pegasus import files, text_files
 from pegasus.data.formats import OTHER_SHAPES, arrow, tfrecord
 from pegasus.data.sources.spool import spooling
 from pegasus.errors import UserError
@@ -58,7 +58,7 @@ def copy(read: Callable[[int], bytes]) -> IO[bytes]:
     """Returns a temporary file with all that `read` gives."""
     with spooling():
         file = tempfile.TemporaryFile()  # noqa: SIM115
-    while chunk := read(charsets.CHUNK):  # An error in reading is not TMPDIR's fault.
+    while chunk := read(text_files.CHUNK):  # An error in reading is not TMPDIR's fault.
         with spooling():
             file.write(chunk)
             file.flush()
@@ -74,7 +74,9 @@ def _seekable(path: files.Path) -> Iterator[IO[bytes]]:
                 yield copied
         else:
             yield (
-                io.BufferedReader(_Raw(stream), charsets.CHUNK) if files.is_remote(path) else stream
+                io.BufferedReader(_Raw(stream), text_files.CHUNK)
+                if files.is_remote(path)
+                else stream
             )
 
 

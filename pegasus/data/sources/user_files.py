@@ -7,19 +7,22 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import itertools
 import logging
 import os
+import re
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO
 
-from pegasus import charsets, files, terminal
+from pegasus import files, terminal, text_files
 from pegasus.data.formats import (
     BadFile,
     BadRecord,
     Document,
     Format,
     Row,
+    TextPair,
     arrow,
     delimited,
     json_file,
@@ -27,7 +30,7 @@ from pegasus.data.formats import (
     rows_of,
     xlsx,
 )
-from pegasus.data.formats.fields import Fields, NoSuchFields, Selection
+from pegasus.data.formats.fields import Fields, NoSuchFields, Selection, refuse_answers_in_inputs
 from pegasus.data.formats.jsonl import JsonLines
 from pegasus.data.formats.tfrecord import TfRecords
 from pegasus.data.sources import cache, unpacking
@@ -45,17 +48,18 @@ from pegasus.errors import UserError
 _log = logging.getLogger(__name__)
 
 
-def _as_utf8(stream: IO[bytes], form: charsets.Form) -> IO[bytes]:
+def _as_utf8(stream: IO[bytes], encoding: str, line_end: str) -> IO[bytes]:
     """Returns a temporary copy with line feeds, in which a bad byte is still a bad byte."""
-    text = charsets.opened(stream, form, "")
+    text = text_files.opened(stream, encoding, "")
     copy = unpacking.copy(
-        lambda size: text.read(size).replace(form.line_end, "\n").encode(errors="surrogateescape")
+        lambda size: text.read(size).replace(line_end, "\n").encode(errors="surrogateescape")
     )
     text.detach()
     return copy
 
 
 _IN_PLACE = ("jsonl", "text", "tfrecord")
+_ROWS_TO_JUDGE = 100
 # The held-out examples of a file that is open for training need no second pass.
 _open_files: weakref.WeakValueDictionary[str, DataFile] = weakref.WeakValueDictionary()
 
@@ -100,12 +104,10 @@ class FileOpener:
         `known` has the indexes of the run's earlier start, by `DataFile.identity`.
         """
         self._paths, self._reading, self._known = paths, reading, known
-        # Whether the fields had to be those named makes no difference once they are found.
-        fields = dataclasses.replace(reading.fields, insists=True)
-        self._options = dataclasses.replace(reading, fields=fields)
         where = name if files.is_remote(name) else os.path.abspath(files.user_path(name))
-        self._cache = cache.Cache(name, f"{where} {self._options}")
+        self._cache = cache.Cache(name, f"{where} {reading}")
         self._chosen: Selection | None = None
+        self._columns: Sequence[str] = ()
         self._said: set[object] = set()
         self._warnings: dict[str, list[str]] = {}
 
@@ -127,7 +129,7 @@ class FileOpener:
             return ""
         with reported(paths[0]):
             versions = list(map(files.version, paths))
-        return hashlib.sha256(f"{versions} {self._options}".encode()).hexdigest()
+        return hashlib.sha256(f"{versions} {self._reading}".encode()).hexdigest()
 
     def _open(self, identity: str, paths: Sequence[files.Path]) -> DataFile:
         path, cached = paths[0], self._cache.contents.get(identity)
@@ -137,7 +139,7 @@ class FileOpener:
             file = self._indexed(path, known, identity)
         elif is_open := _open_files.get(identity):
             file = is_open
-        elif cached:
+        elif cached := self._cache.sound(identity):
             for warning in cached.warnings:
                 _log.warning(warning)
             if cached.shift is None:
@@ -177,6 +179,8 @@ class FileOpener:
                 if targets:
                     rows = lines.side_by_side(rows, self._rows(targets, stack)[1], str(targets))
                 pairs = well_formed(name, rows, reading.most_bad, skipped)
+                if reading.fields.guesses_inputs:
+                    pairs = self._without_answers(pairs)
                 if reading.most_bad and not reading.fields.labelled:
                     # A bad row gets an empty answer, so that the others line up.
                     pairs, in_place = (pair or Document("") for pair in pairs), None
@@ -191,8 +195,18 @@ class FileOpener:
         except UnicodeError as error:
             raise UserError(f"{name} cannot be decoded ({error}). Check text_encoding.") from None
         if self._chosen and self._is_news(self._chosen):
-            reading.fields.warn_of_others(name, self._chosen)
+            reading.fields.log_substitutes(name, self._chosen)
         return file
+
+    def _without_answers(self, pairs: Iterator[TextPair | None]) -> Iterator[TextPair | None]:
+        """Passes the pairs on one by one, and refuses a column that holds their targets."""
+        first = []
+        for pair in itertools.islice(pairs, _ROWS_TO_JUDGE):
+            first.append(pair)
+            yield pair
+        if self._chosen:
+            refuse_answers_in_inputs(filter(None, first), self._chosen, self._columns)
+        yield from pairs
 
     def _rows(
         self, path: files.Path, stack: contextlib.ExitStack
@@ -204,42 +218,34 @@ class FileOpener:
             return stream, arrow.rows(stream, kind, self._choose), None
         if kind == "xlsx":
             return stream, xlsx.rows(name, stream, self._choose, table), None
-        form = charsets.Form("utf-8", "\n") if kind == "tfrecord" else self._form(path, stream)
+        head, encoding = ("", "utf-8") if kind == "tfrecord" else self._head(name, stream)
+        line_end = text_files.line_end(head)
         if kind in ("json", "jsonl"):
-            kind = "json" if table else _json_kind(stream, form, kind)
+            kind = "json" if table else _json_kind(head, line_end, kind)
         if kind in _IN_PLACE:
-            if not form.is_plain:
-                stream = stack.enter_context(_as_utf8(stream, form))
-            file_format = self._fitted(kind, stream, form.encoding)
+            if not (is_plain := (encoding, line_end) == ("utf-8", "\n")):
+                stream = stack.enter_context(_as_utf8(stream, encoding, line_end))
+            file_format = self._fitted(kind, stream, encoding)
             rows = rows_of(stream, file_format)
-            if is_the_file and form.is_plain:
+            if is_the_file and is_plain:
                 return stream, rows, file_format
         elif kind == "json":
-            text = stack.enter_context(charsets.opened(stream, form, None))
-            rows = json_file.rows(name, text, form.encoding, self._choose, table)
+            text = stack.enter_context(text_files.opened(stream, encoding, None))
+            rows = json_file.rows(name, text, encoding, self._choose, table)
         else:
-            text = stack.enter_context(charsets.opened(stream, form, ""))
-            rows = delimited.Table(name, text, form.encoding, kind == "tsv").rows(self._choose)
+            text = stack.enter_context(text_files.opened(stream, encoding, ""))
+            rows = delimited.Table(name, text, encoding, kind == "tsv").rows(self._choose)
         return stream, rows, None
 
-    def _form(self, path: files.Path, stream: IO[bytes]) -> charsets.Form:
-        try:
-            form = charsets.sniff(stream, self._reading.encoding)
-        except charsets.UnknownEncoding as error:
-            raise UserError(
-                f"{path} is {error} Or name its encoding, as in text_encoding=cp1251."
-            ) from None
-        if form.encoding == charsets.WINDOWS and not self._reading.encoding and self._is_news(form):
-            _log.warning(
-                f"{path} is not UTF-8, so it is read as Windows-1252. "
-                "If it is not that either, set text_encoding."
-            )
-        if form.overrules and self._is_news(form):
-            _log.warning(
-                f"{path} is {form.encoding.upper()} text, so it is read as that, and not as "
-                f"text_encoding={self._reading.encoding}."
-            )
-        return form
+    def _head(self, name: str, stream: IO[bytes]) -> tuple[str, str]:
+        """Returns the start of a text file and its encoding, and rewinds the stream."""
+        data = stream.read(text_files.CHUNK)
+        stream.seek(0)
+        head, encoding = text_files.text_and_encoding(data, self._reading.encoding)
+        # UTF-16 without a mark can be valid UTF-8, but no header or first line has a zero byte.
+        if re.match("[^\r\n\0]*\0", head):
+            raise UserError(f"{name}, line 1: {text_files.not_text(encoding)}")
+        return head, encoding
 
     def _fitted(self, kind: str, stream: IO[bytes], encoding: str) -> Format:
         if kind == "text":
@@ -250,7 +256,7 @@ class FileOpener:
         return file_format
 
     def _choose(self, columns: Sequence[str]) -> Selection:
-        self._chosen = self._reading.fields.choose(columns)
+        self._chosen, self._columns = self._reading.fields.choose(columns), columns
         return self._chosen
 
     def _indexed(self, path: files.Path, index: Index, identity: str) -> DataFile:
@@ -266,7 +272,7 @@ class FileOpener:
         )
 
     def _is_news(self, fact: object) -> bool:
-        """Tells whether this is the first time, so that a thousand files get one warning."""
+        """Tells whether this is the first time, so that a thousand files get one line."""
         is_new = fact not in self._said
         self._said.add(fact)
         return is_new
@@ -289,13 +295,16 @@ def _format(kind: str, selection: Selection) -> Format:
     return TfRecords(selection) if kind == "tfrecord" else JsonLines(selection=selection)
 
 
-def _json_kind(stream: IO[bytes], form: charsets.Form, named: str) -> str:
+def _json_kind(head: str, line_end: str, named: str) -> str:
     """Tells JSON lines from a JSON array by the content, since the file's name may mislead."""
-    head = stream.read(charsets.CHUNK).decode(form.encoding, "replace").lstrip("\ufeff \t\r\n")
-    stream.seek(0)
-    first_line, _, rest = head.partition(form.line_end)
+    head = head.lstrip("\ufeff \t\r\n")
+    first_line, _, rest = head.partition(line_end)
     is_an_object = head[:1] == "{" and first_line.rstrip().endswith("}")
-    if is_an_object and not rest.strip() and len(head.encode()) < charsets.CHUNK // 4:
+    if (
+        is_an_object
+        and not rest.strip()
+        and len(head.encode(errors="replace")) < text_files.CHUNK // 4
+    ):
         return "json"  # The file's only object may hold the rows.
     if named == "jsonl":
         return "json" if first_line.rstrip() == "{" or head[:1] == "[" else "jsonl"
