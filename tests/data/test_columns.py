@@ -29,6 +29,10 @@ def test_a_column_that_ends_with_the_answer_is_not_taken_for_the_input(read):
         read("x.csv", table(rows, header=("dialogue", "summary", "text")))
 
 
+def test_a_name_matches_however_its_accents_are_stored(read):
+    assert read("x.csv", "text,re\u0301sume\u0301\na,b", target_field="Résumé") == [("a", "b")]
+
+
 def test_some_targets_may_end_their_inputs(read):
     pairs = [*SAID, ("We met. The pool opens in May.", "The pool opens in May.")]
     assert read("x.csv", table(pairs)) == pairs
@@ -37,7 +41,7 @@ def test_some_targets_may_end_their_inputs(read):
 def test_a_chat_gives_the_users_text_and_the_assistants(tmp_path):
     rows = json_lines(CHATS)
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "x.parquet")
-    names = {"user": "human", "assistant": "gpt", "system": "system"}
+    names = {"user": "Human ", "assistant": "gpt", "system": "system"}
     share_gpt = [
         {"conversations": [{"from": names[t["role"]], "value": t["content"]} for t in turns]}
         for turns in (row["messages"] for row in rows)

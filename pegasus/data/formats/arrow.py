@@ -19,11 +19,18 @@ _Opened = tuple[Any, Callable[[list[str]], Iterator[Any]]]
 class Nanoseconds:
     """A time or a duration that is finer than Python's own can be."""
 
-    scalar: Any
+    count: int
+    arrow_type: Any
+
+    @property
+    def scalar(self) -> Any:
+        """It is made when needed, since it cannot be pickled."""
+        import pyarrow
+
+        return pyarrow.scalar(self.count, self.arrow_type)
 
     def __str__(self) -> str:
-        is_finer = self.scalar.value % 1000
-        return str(self.scalar.cast("string").as_py() if is_finer else self.scalar.as_py())
+        return str((self.scalar.cast("string") if self.count % 1000 else self.scalar).as_py())
 
 
 def rows(stream: IO[bytes], kind: str, choose: Choose) -> Iterator[Row]:
@@ -66,7 +73,7 @@ def _value(scalar: Any) -> Any:
         return _values(scalar.values)
     if isinstance(scalar, pyarrow.DictionaryScalar):
         return _value(scalar.value)
-    return Nanoseconds(scalar)
+    return Nanoseconds(scalar.value, scalar.type)
 
 
 def _open_parquet(stream: IO[bytes]) -> _Opened:

@@ -10,7 +10,8 @@ ROLES = ("user", "assistant", "system")
 _USUAL_COLUMNS = ("messages", "conversations", "conversation")
 # The fields of a turn's role and text: OpenAI's, and ShareGPT's.
 _FORMS = (("role", "content"), ("from", "value"))
-_SYNONYMS = {"human": "user", "gpt": "assistant", "model": "assistant", "developer": "system"}
+_SYNONYMS = {"human": "user", "developer": "system"}
+_SYNONYMS |= dict.fromkeys(("gpt", "model", "bot", "ai"), "assistant")
 
 
 def with_roles(columns: Sequence[str]) -> list[str]:
@@ -37,7 +38,8 @@ def role_of(turn: Any) -> str:
     if isinstance(turn, dict):
         for field, _ in _FORMS:
             if isinstance(role := turn.get(field), str):
-                return _SYNONYMS.get(role.lower(), role.lower())
+                role = role.strip().lower()
+                return _SYNONYMS.get(role, role)
     return ""
 
 

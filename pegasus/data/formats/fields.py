@@ -9,6 +9,7 @@ import functools
 import logging
 import re
 import string
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -322,9 +323,14 @@ def without_indexes(path: str) -> str:
 def _matches(name: str, columns: Sequence[str]) -> list[str]:
     return (
         [column for column in columns if column == name]
-        or [c for c in columns if c.strip().casefold() == name.strip().casefold()]
+        or [c for c in columns if _plain(c) == _plain(name)]
         or [name] * (without_indexes(name) in columns)
     )
+
+
+def _plain(name: str) -> str:
+    """On a Mac, an accent may be a character of its own."""
+    return unicodedata.normalize("NFC", name).strip().casefold()
 
 
 def _column(name: str, columns: Sequence[str]) -> str | None:

@@ -34,7 +34,10 @@ class TextLines:
     def parse(self, record: bytes) -> TextPair | None:
         text = self.decoded(record)
         if "\0" in text:
-            raise BadRecord("not text, since it holds a zero byte. Check the kind of the file.")
+            raise BadRecord(
+                "not text, since it holds a zero byte. Remove that, or if the file is UTF-16, set "
+                "text_encoding=utf-16-le."
+            )
         return Document(text.removesuffix("\n").removesuffix("\r"))
 
     def decoded(self, record: bytes) -> str:

@@ -242,8 +242,8 @@ class FileOpener:
         data = stream.read(text_files.CHUNK)
         stream.seek(0)
         head, encoding = text_files.text_and_encoding(data, self._reading.encoding)
-        # UTF-16 without a mark can be valid UTF-8, but no header or first line has a zero byte.
-        if re.match("[^\r\n\0]*\0", head):
+        # UTF-16 without a mark can be valid UTF-8, but no header or JSON has a zero byte.
+        if self._reading.kind != "text" and re.match("[^\r\n\0]*\0", head):
             raise UserError(f"{name}, line 1: {text_files.not_text(encoding)}")
         return head, encoding
 

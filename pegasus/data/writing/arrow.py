@@ -6,7 +6,7 @@ import io
 import itertools
 import pickle
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
 from pegasus.data.formats.arrow import Nanoseconds
@@ -47,7 +47,7 @@ def _table(
         rows.clear()
 
     def write(row: Row) -> None:
-        rows.append(_for_arrow(dict(row)))
+        rows.append(row)
         if len(rows) == _ROWS_AT_ONCE:
             put_aside()
 
@@ -57,7 +57,9 @@ def _table(
         spool.seek(0)
         with make_writer(file, schema) as writer:
             for _ in range(groups):
-                writer.write_table(pyarrow.Table.from_pylist(pickle.load(spool), schema))
+                writer.write_table(
+                    pyarrow.Table.from_pylist(_for_arrow(pickle.load(spool)), schema)
+                )
 
 
 parquet, ipc = functools.partial(_table, _parquet_writer), functools.partial(_table, _ipc_writer)
@@ -66,13 +68,13 @@ parquet, ipc = functools.partial(_table, _parquet_writer), functools.partial(_ta
 def check(rows: Iterable[Row]) -> None:
     import pyarrow
 
-    schema, rest = pyarrow.schema([]), (_for_arrow(dict(row)) for row in rows)
+    schema, rest = pyarrow.schema([]), iter(rows)
     while some := list(itertools.islice(rest, _ROWS_AT_ONCE)):
         schema = _widened(schema, some)
 
 
 def _for_arrow(value: Any) -> Any:
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         return {name: _for_arrow(inner) for name, inner in value.items()}
     if isinstance(value, list):
         return list(map(_for_arrow, value))
@@ -83,8 +85,9 @@ def _widened(schema: Any, rows: list[Row]) -> Any:
     import pyarrow
 
     for name in rows[0] if rows else ():
+        values = [_for_arrow(row[name]) for row in rows]
         try:
-            own = pyarrow.schema([(name, pyarrow.array([row[name] for row in rows]).type)])
+            own = pyarrow.schema([(name, pyarrow.array(values).type)])
             _parquet_writer(io.BytesIO(), own).close()
             schema = pyarrow.unify_schemas([schema, own], promote_options="permissive")
         except (pyarrow.ArrowException, OverflowError) as error:
