@@ -79,6 +79,23 @@ def test_standard_input_is_one_document_unless_it_is_read_as_lines(model_dir):
 
 
 @pytest.mark.long
+def test_standard_input_is_utf8_whatever_the_run_read_and_the_best_checkpoint_is_named(tmp_path):
+    support.reference_run(tmp_path, steps=(1000, 1500), text_encoding="cp1252")
+    (tmp_path / "best.json").write_text('{"step": 1000}')
+    command = [*PEGASUS, "summarize", f"--model_dir={tmp_path}", "--interactive", "--keep_inputs"]
+    text = "Zażółć"
+    result = subprocess.run(
+        command,
+        input=f"{text}\n".encode() + text.encode("cp1250"),
+        env=support.environment(),
+        capture_output=True,
+    )
+    assert (result.returncode, json.loads(result.stdout)["text"]) == (2, text)
+    assert b"Error: Standard input, line 2: not UTF-8 text" in result.stderr
+    assert b"step 1000 scored best" in result.stderr
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("terminal", [False, True])
 def test_interactive_answers_each_line_before_the_next(model_dir, terminal):
     far, near = pty.openpty() if terminal else os.pipe()[::-1]
