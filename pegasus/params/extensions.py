@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from pegasus import environment
-from pegasus.errors import UserError, suggest
+from pegasus.errors import Failure, UserError, suggest
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -111,7 +111,7 @@ def blamed(what: str) -> Iterator[None]:
     """Reports a failure of a user's code with its place, and without the trainer's frames."""
     try:
         yield
-    except (UserError, MemoryError):
+    except (UserError, Failure, MemoryError):
         raise
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)

@@ -1,16 +1,19 @@
 """The callback that logs a run's params, metrics and scores to MLflow."""
 
 import contextlib
+import functools
 import hashlib
 import logging
 import os
+import queue
 import textwrap
+import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from pegasus import environment, files, redaction
-from pegasus.errors import UserError
+from pegasus.errors import Outage, UserError
 from pegasus.evaluation import metrics as score_names
 from pegasus.params import extensions, overrides, saved
 from pegasus.training.callbacks import Callback, RunContext
@@ -19,6 +22,10 @@ _log = logging.getLogger(__name__)
 
 # A hash of the run's directory, by which a resume finds its MLflow run again.
 _RUN_TAG = "pegasus.run"
+# By its own defaults, MLflow's client tries a server that is down for four minutes.
+_AT_THE_START = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2", "MLFLOW_HTTP_REQUEST_TIMEOUT": "15"}
+_RETRY_SECONDS = 2.0
+_LAST_WAIT_SECONDS = 10.0  # For each answer, once training has ended.
 
 
 @extensions.CALLBACKS.register("mlflow", built_in=True)
@@ -27,18 +34,18 @@ class MlflowCallback(Callback):
 
     def __init__(self) -> None:
         self._mlflow = environment.require_extra("mlflow", "mlflow", "--callbacks=mlflow")
-        self._run_id = ""
+        self._sender: _Sender | None = None
 
     def on_train_begin(self, context: RunContext) -> None:
-        self._run_id = ""
         try:
-            self._client = self._mlflow.MlflowClient()
-            run = self._find_or_create_run(context)
-            self._run_id = run.info.run_id
-            self._client.update_run(self._run_id, "RUNNING")
-            self._log_params(context, run.data.params)
+            with _by_default(_AT_THE_START):
+                self._client = self._mlflow.MlflowClient()
+                run = self._find_or_create_run(context)
+                self._run_id, self._sender = run.info.run_id, _Sender()
+                self._client.update_run(self._run_id, "RUNNING")
+                self._log_params(context, run.data.params)
         except Exception as error:  # Each kind of store has errors of its own.
-            raise UserError(
+            raise (Outage if _is_outage(error) else UserError)(
                 f"Cannot start logging to MLflow ({_cause(error)}). Check MLFLOW_TRACKING_URI and "
                 "MLFLOW_EXPERIMENT_NAME, or remove --callbacks=mlflow."
             ) from error
@@ -89,22 +96,82 @@ class MlflowCallback(Callback):
     def _log_metrics(self, step: int, values: Mapping[str, float]) -> None:
         now = int(1000 * time.time())
         batch = [self._mlflow.entities.Metric(k, value, now, step) for k, value in values.items()]
-        with _failure_tolerated():
-            self._client.log_batch(self._run_id, batch)
+        assert self._sender
+        self._sender.send(functools.partial(self._client.log_batch, self._run_id, batch))
 
     def _end(self, status: str) -> None:
-        if self._run_id:
-            with _failure_tolerated():
-                self._client.set_terminated(self._run_id, status)
+        sender, self._sender = self._sender, None
+        if sender:
+            sender.send(functools.partial(self._client.set_terminated, self._run_id, status))
+            sender.close()
+
+
+class _Sender:
+    """Makes calls in order on a thread of its own, so that training never waits for MLflow.
+
+    Calls wait out an outage. The run's directory has every figure, so no failure stops training.
+    """
+
+    def __init__(self) -> None:
+        self._calls: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._answers, self._is_failing, self._abandoned = 0, False, threading.Event()
+        # A daemon, so that a request that hangs does not keep the process alive.
+        self._thread = threading.Thread(target=self._work, name="pegasus-mlflow", daemon=True)
+        self._thread.start()
+
+    def send(self, call: Callable[[], object]) -> None:
+        self._calls.put(call)
+
+    def close(self) -> None:
+        """Waits for the calls that are left, for as long as MLflow keeps answering."""
+        self._calls.put(None)
+        answers = -1
+        while self._thread.is_alive() and answers != self._answers:
+            answers = self._answers
+            self._thread.join(_LAST_WAIT_SECONDS)
+        if self._thread.is_alive():
+            self._abandoned.set()
+            _log.warning(
+                "MLflow does not answer, so it lacks this run's last figures and its status. The "
+                "figures are in metrics.jsonl and evaluations.jsonl."
+            )
+
+    def _work(self) -> None:
+        while (call := self._calls.get()) and not self._abandoned.is_set():
+            while not self._is_answered(call):
+                if self._abandoned.wait(_RETRY_SECONDS):
+                    return
+            self._answers += 1
+
+    def _is_answered(self, call: Callable[[], object]) -> bool:
+        """A refusal is an answer too, since repeating the call would hold up all the others."""
+        try:
+            call()
+        except Exception as error:
+            if not (self._is_failing or self._abandoned.is_set()):
+                _log.warning("Cannot log to MLflow (%s). Training goes on.", _cause(error))
+            self._is_failing = True
+            return not _is_outage(error)
+        self._is_failing = False
+        return True
+
+
+def _is_outage(error: Exception) -> bool:
+    """MLflow raises its own error in place of that of requests, whose errors are OSErrors."""
+    status = getattr(error, "get_http_status_code", lambda: None)()
+    return isinstance(error.__context__, OSError) or status in (429, 502, 503, 504)
 
 
 @contextlib.contextmanager
-def _failure_tolerated() -> Iterator[None]:
-    """The run's directory has every figure, so an outage of MLflow need not stop training."""
+def _by_default(variables: Mapping[str, str]) -> Iterator[None]:
+    """Sets the environment variables that the user has not, for the length of the block."""
+    unset = {name: value for name, value in variables.items() if name not in os.environ}
+    os.environ.update(unset)
     try:
         yield
-    except Exception as error:
-        _log.warning("Cannot log to MLflow (%s). Training goes on.", _cause(error))
+    finally:
+        for name in unset:
+            del os.environ[name]
 
 
 def _cause(error: Exception) -> str:
