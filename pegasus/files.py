@@ -10,23 +10,28 @@ import json
 import logging
 import os
 import shutil
+import stat
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from traceback import walk_tb
-from typing import IO
+from typing import IO, Any
 
-from etils.epath import Path as Path
+from etils.epath.gpath import PosixGPath
 
 from pegasus import environment
-from pegasus.errors import Failure, UserError
+from pegasus.errors import Failure, Outage, UserError
 
 _log = logging.getLogger(__name__)
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-# Faults of a disk, of a network's file system, or of a machine that is too busy.
-_PASSING = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ENOMEM, errno.ENFILE)
-_UNREACHABLE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH)
+_TOO_BUSY = (errno.ENOMEM, errno.ENFILE)
+# Faults of a disk or of a network.
+_DOWN = (
+    *(errno.EIO, errno.ESTALE, errno.ENOTCONN),
+    *(errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH),
+)
+_NOT_FOUND = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 _DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
 _GCSFS_OPTIONS = {
     "use_listings_cache": False,  # The cache would miss what other clients write.
@@ -34,6 +39,53 @@ _GCSFS_OPTIONS = {
     "block_size": 2**20,
     "cache_type": "readahead",
 }
+
+
+class _StrictPath(PosixGPath):
+    """A path that counts as absent only if its file system says "not found".
+
+    os.path, gcsfs and TensorFlow each answer False to some question that they could not ask.
+    """
+
+    def exists(self) -> bool:
+        return self._is_directory() is not None
+
+    def is_dir(self) -> bool:
+        return self._is_bucket() or self._is_directory() is True
+
+    def is_file(self) -> bool:
+        return self._is_directory() is False
+
+    def iterdir(self) -> Iterator["Path"]:
+        # TensorFlow lists a bucket only with leave to read its settings, which a writer may lack.
+        is_refused = self._is_bucket() and not super().is_dir()
+        yield from self.glob("*") if is_refused else super().iterdir()
+
+    def _is_bucket(self) -> bool:
+        return is_remote(self) and "/" not in str(self).removeprefix("gs://")
+
+    def _is_directory(self) -> bool | None:
+        """Returns None if nothing is there."""
+        if "\0" in str(self):
+            return None
+        with reported(f"reach {self}", access_fix(self)):
+            try:
+                if is_remote(self):
+                    return bool(self.stat().is_directory)
+                return stat.S_ISDIR(os.stat(self).st_mode)
+            except OSError as error:
+                if isinstance(error, FileNotFoundError) or error.errno in _NOT_FOUND:
+                    return None
+                raise
+
+
+Path: Any = _StrictPath  # Any, since etils gives mypy no types for what its methods return.
+
+
+def access_fix(path: Path) -> str:
+    if is_remote(path):
+        return "Check the bucket's name, your connection and your Google credentials."
+    return "Check its permissions."
 
 
 def user_path(text: str) -> Path:
@@ -46,8 +98,7 @@ def user_path(text: str) -> Path:
     else:
         _set_up_gcsfs(text)
     path = Path(text)
-    with reported(f"reach {text}", "Check the bucket's name and your Google credentials."):
-        path.exists()
+    path.exists()  # Reports now a bucket that cannot be reached.
     return path
 
 
@@ -71,7 +122,7 @@ def _has_no_traceback(record: logging.LogRecord) -> bool:
 
 def named(directory: Path, pattern: str) -> list[Path]:
     """Lists a directory's files by a glob for their names. Its own name may hold anything."""
-    with reported(f"list {directory}", "Check its permissions."):
+    with reported(f"list {directory}", access_fix(directory)):
         found = list(directory.iterdir()) if directory.is_dir() else []
         # gcsfs takes the object that marks a folder for a child with the folder's own name.
         if is_remote(directory) and (namesake := directory / directory.name) in found:
@@ -90,12 +141,27 @@ def matches(pattern: Path) -> list[Path]:
     """Returns the paths that match a glob, searching from its last directory without wildcards."""
     wild = (at for at, part in enumerate(pattern.parts) if set(part) & set("*?["))
     first = next(wild, len(pattern.parts) - 1)
-    return sorted(Path(*pattern.parts[:first]).glob("/".join(pattern.parts[first:])))
+    found, rest = [Path(*pattern.parts[:first])], pattern.parts[first:]
+    if is_remote(pattern):
+        with reported(f"list {pattern}", access_fix(pattern)):
+            return sorted(found[0].glob("/".join(rest)))
+    for part in rest:  # Python's glob would pass over a directory that it cannot read.
+        found = [match for directory in found for match in _matches_in(directory, part)]
+    return sorted(found)
+
+
+def _matches_in(directory: Path, pattern: str) -> list[Path]:
+    if not set(pattern) & set("*?["):
+        path = directory / pattern
+        return [path] if path.exists() or os.path.islink(path) else []
+    with reported(f"list {directory}", access_fix(directory)):
+        names = fnmatch.filter(os.listdir(directory), pattern) if directory.is_dir() else []
+    return [directory / name for name in names if name[0] != "." or pattern[0] == "."]
 
 
 @contextlib.contextmanager
 def reported(action: str, fix: str) -> Iterator[None]:
-    """Turns a failure of the file system into a user's error, or the machine's."""
+    """Turns an error of the file system into a `UserError`, a `Failure` or an `Outage`."""
     try:
         yield
     except BrokenPipeError:
@@ -103,29 +169,30 @@ def reported(action: str, fix: str) -> Iterator[None]:
     except Exception as error:
         if not (found := _diagnosis(error)):
             raise
-        cause, is_passing = found
-        kind = Failure if is_passing else UserError
+        cause, kind = found
         raise kind(f"Cannot {action}: {' '.join(cause.split()).rstrip('.')}. {fix}") from error
 
 
 def may_pass(error: Exception) -> bool:
     """Tells an outage or a full disk from a mistake."""
-    return (_diagnosis(error) or ("", False))[1]
+    found = _diagnosis(error)
+    return issubclass(found[1] if found else type(error), Failure)
 
 
-def _diagnosis(error: Exception) -> tuple[str, bool] | None:
-    """Returns the cause of a file system's error, and whether it may pass."""
+def _diagnosis(error: Exception) -> tuple[str, type[Exception]] | None:
+    """Returns the cause of a file system's error, and the kind of error to report it as."""
     return _of_gcsfs(error) or _of_the_system(error) or _of_tensorflow(error)
 
 
-def _of_the_system(error: Exception) -> tuple[str, bool] | None:
+def _of_the_system(error: Exception) -> tuple[str, type[Exception]] | None:
     if not isinstance(error, OSError):
         return None
-    is_down = isinstance(error, ConnectionError | TimeoutError) or error.errno in _UNREACHABLE
-    return error.strerror or str(error), is_down or error.errno in (*NO_ROOM, *_PASSING)
+    is_down = isinstance(error, ConnectionError | TimeoutError) or error.errno in _DOWN
+    is_full = error.errno in (*NO_ROOM, *_TOO_BUSY)
+    return error.strerror or str(error), Outage if is_down else Failure if is_full else UserError
 
 
-def _of_tensorflow(error: Exception) -> tuple[str, bool] | None:
+def _of_tensorflow(error: Exception) -> tuple[str, type[Exception]] | None:
     errors = getattr(sys.modules.get("tensorflow"), "errors", None)  # It may not be imported.
     if not (errors and isinstance(error, errors.OpError)):
         return None
@@ -134,18 +201,19 @@ def _of_tensorflow(error: Exception) -> tuple[str, bool] | None:
     # It is aborted after its last retry. A host's name that does not resolve is not retried.
     outages = errors.AbortedError | errors.DeadlineExceededError | errors.UnavailableError
     is_down = isinstance(error, outages) or "resolve host" in cause
-    return cause, no_room or is_down
+    return cause, Failure if no_room else Outage if is_down else UserError
 
 
-def _of_gcsfs(error: Exception) -> tuple[str, bool] | None:
+def _of_gcsfs(error: Exception) -> tuple[str, type[Exception]] | None:
     """Recognises an error of gcsfs by its traceback, since those errors share no type."""
     modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__))
     if not any(name.startswith("gcsfs.") for name in modules):
         return None
     if isinstance(error, FileNotFoundError):
-        return f"no such bucket or object ({error})", False
+        return f"no such bucket or object ({error})", UserError
     is_down = sys.modules["gcsfs.retry"].is_retriable(error) and getattr(error, "code", 0) != 401
-    return str(error) or type(error).__name__, is_down or _is_unreachable(error)
+    kind = Outage if is_down or _is_unreachable(error) else UserError
+    return str(error) or type(error).__name__, kind
 
 
 def _is_unreachable(error: Exception) -> bool:
@@ -227,6 +295,8 @@ def replacing(path: Path, *, private: bool = False) -> Iterator[IO[bytes]]:
         path = Path(os.path.realpath(path))
     partial = path.with_name(f".{path.name[:200]}.{os.getpid()}.partial")
     try:
+        if private and not is_remote(partial):
+            partial.unlink(missing_ok=True)  # One that a kill left would keep its permissions.
         with open_file(partial, "wb", private=private) as file:
             if os.path.isfile(path) and not private:
                 shutil.copymode(path, partial)

@@ -1,5 +1,9 @@
-"""Keeps credentials out of what a run records. They are known by their name or their form."""
+"""Keeps users' text and credentials out of what a run records.
 
+Credentials are known by their name or their form.
+"""
+
+import logging
 import os
 import re
 
@@ -31,6 +35,10 @@ _KNOWN_FORMS = re.compile(
 _SECRET_VARIABLE = re.compile(r"(?i)(^|_)(KEY|TOKEN|SECRET|PASSW(OR)?D|PASS|CREDENTIALS?)(_|$)")
 # A shorter value, such as "true", would blank ordinary words.
 _LEAST_SECRET_LENGTH = 8
+
+
+def quotes_data(record: logging.LogRecord) -> bool:
+    return getattr(record, "quotes_data", False)
 
 
 def is_secret(name: str, value: object) -> bool:

@@ -281,11 +281,124 @@ def test_an_outage_is_not_the_users_mistake(cloud, script):
     """)
 
 
+CLIENTS = [
+    pytest.param("0", id="gcsfs", marks=needs_jax),
+    pytest.param("1", id="tensorflow", marks=needs_tensorflow),
+]
+NO_RETRY = {"GCS_RETRY_CONFIG_MAX_RETRIES": 0}
+PRELUDE = """
+        import asyncio
+        import pytest
+        from pegasus.checkpoints.run_directory import RunDirectory
+        from pegasus.errors import NotThereYet, Outage, UserError
+
+        asyncio.sleep = lambda _, sleep=asyncio.sleep: sleep(0)  # Between gcsfs's tries.
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("use_tf", CLIENTS)
+def test_a_bucket_that_fails_is_not_an_empty_one(service, script, use_tf):
+    storage, _ = service
+    storage.put("top.csv", b"")
+
+    def refusal(method, path):
+        """A folder's name is the answer to it. Nobody may read the bucket's settings."""
+        if found := re.search(r"status(\d+)", path):
+            return int(found[1])
+        return is_started() and path.partition("?")[0].endswith("/b/bucket") and 403
+
+    def is_started():
+        return "started" in storage.objects
+
+    storage.refusal = refusal
+    code = f"""{PRELUDE}
+        from pegasus.checkpoints.store import find_checkpoint
+
+        def refuses(path, kind):
+            run = RunDirectory(path)
+            questions = [path.exists, path.is_dir, run.facts, run.best, run.metrics.read]
+            questions += [run.checkpoints.newest, run.checkpoints.steps]
+            questions += [lambda: files.under(path), lambda: files.matches(path / "*.csv")]
+            for question in [*questions, lambda: find_checkpoint(str(path), "--model_dir")]:
+                with pytest.raises(kind) as caught:
+                    question()
+                assert not isinstance(caught.value, NotThereYet)
+
+        (bucket / "started").write_bytes(b"now")
+        for status, kind in [(403, UserError), (429, Outage), (502, Outage), (503, Outage)]:
+            refuses(bucket / f"status{{status}}", kind)
+        assert files.named(bucket, "*.csv") == [bucket / "top.csv"]
+        assert RunDirectory(bucket / "new").checkpoints.newest() is None
+        with pytest.raises(NotThereYet):
+            find_checkpoint("gs://bucket/new", "--model_dir")
+
+        if {use_tf == "0"}:
+            import os, socket
+
+            with socket.socket() as closed:
+                closed.bind(("127.0.0.1", 0))
+                os.environ["STORAGE_EMULATOR_HOST"] = "http://%s:%d" % closed.getsockname()
+                refuses(bucket / "new", Outage)
+    """
+    script(code, EPATH_USE_TF=use_tf, **NO_RETRY)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("use_tf", CLIENTS)
+def test_a_checkpoint_that_cannot_be_fetched_is_not_damaged(service, script, use_tf):
+    storage, _ = service
+    if use_tf == "1":
+        source, part = support.ROOT / "tests/formats/1/run", ".data-"
+    else:
+        source, part = support.ROOT / "tests/formats/2/run", "/_METADATA"
+    for path, content in support.snapshot(source).items():
+        for folder in ("status403", "status503"):
+            storage.put(f"{folder}/{path.relative_to(source)}", content)
+
+    def refusal(method, path):
+        is_download = "alt=media" in path or "/storage/v1/" not in path
+        found = re.search(r"status(\d+)", path)
+        return found and is_download and part in path and int(found[1])
+
+    storage.refusal = refusal
+    code = f"""{PRELUDE}
+        from pegasus.checkpoints.store import Bundle
+
+        for status, kind in [(403, UserError), (503, Outage)]:
+            with pytest.raises(kind, match="^Cannot read"):
+                Bundle(bucket / f"status{{status}}/model.ckpt-200").verified()
+    """
+    script(code, EPATH_USE_TF=use_tf, **NO_RETRY)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("use_tf", CLIENTS)
+def test_a_run_in_a_bucket_is_locked(service, script, use_tf):
+    code = f"""{PRELUDE}
+        from pegasus import locks
+
+        locks._RENEWAL_SECONDS = 0.1
+        first, second = RunDirectory(bucket / "run"), RunDirectory(bucket / "run")
+        with first.locked(), pytest.raises(UserError, match="Another trainer"), second.locked():
+            pass
+
+        locks._LEASE_SECONDS, locks.Lock._keep_renewing = 0.2, lambda _: None  # As if paused.
+        with first.locked(), second.locked():
+            second.mark_best(dict(step=2))
+            with pytest.raises(UserError, match="has lost its lock"):
+                first.mark_best(dict(step=1))
+            assert second.best() == dict(step=2)
+    """
+    script(code, EPATH_USE_TF=use_tf)
+    assert list(service[0].objects) == ["run/best.json"]
+
+
 @pytest.mark.long
 @needs_tensorflow
-def test_nor_is_it_for_tensorflows_client(cloud):
+def test_an_outage_ends_a_command_with_status_1(cloud):
     storage, run_there = cloud
     storage.refusal = lambda _, path: "down" in path and 503
-    quick = {"GCS_RETRY_CONFIG_MAX_RETRIES": 1, "GCS_RETRY_CONFIG_INIT_DELAY_TIME_US": 1}
     flags = ["--params=small", "--param_overrides=train_pattern=gs://bucket/down.csv"]
-    assert_error(run_there("data", *flags, **quick), "Cannot reach gs://bucket/down.*503", status=1)
+    result = run_there("data", *flags, **NO_RETRY)
+    assert_error(result, "Cannot reach gs://bucket/down.*503", status=1)

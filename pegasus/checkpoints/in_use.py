@@ -10,7 +10,7 @@ from pegasus import files
 from pegasus.checkpoints.hub import PREFIX, is_hub_model
 from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.data import sources
-from pegasus.errors import UserError
+from pegasus.errors import Outage, UserError
 
 _FILE_PARAMS = ("vocab_filename", "parser_rouge_stopwords_filename")
 
@@ -55,8 +55,10 @@ def _own_files(location: str, directory: str) -> list[files.Path]:
     """Leaves out what that model's own params name, since two runs may name each other."""
     found = []
     for path in at([location.removeprefix(PREFIX)], directory):
-        run = RunDirectory(path if path.is_dir() else path.parent)
-        found += files.named(path, "*") if is_hub_model(location) else run.own_files()
+        # A run is used without its teacher, and no output can be written where nothing is reached.
+        with contextlib.suppress(UserError, Outage):
+            run = RunDirectory(path if path.is_dir() else path.parent)
+            found += files.named(path, "*") if is_hub_model(location) else run.own_files()
     return found
 
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
-from pegasus import files
+from pegasus import files, locks
 from pegasus.backend.device import remove_checkpoint_file
 from pegasus.checkpoints.store import BASE, CheckpointList
 from pegasus.errors import UserError
@@ -26,6 +26,7 @@ _RECORD_TYPES = {
     "global_batch_size": int,
     "warmup_steps": int,
     "data": dict,
+    "left_out": dict,
     "batch_size_since": list,
     "published": dict,
     "base_is_published": bool,
@@ -50,7 +51,7 @@ class StepLog:
     path: files.Path
 
     def read(self) -> list[dict[str, Any]]:
-        with files.reported(f"read {self.path}", "Check its permissions."):
+        with files.reported(f"read {self.path}", files.access_fix(self.path)):
             return [record for record in map(_parse, self._lines()) if record]
 
     def append(self, step: int, record: Mapping[str, Any]) -> None:
@@ -85,6 +86,7 @@ def _parse(line: bytes) -> dict[str, Any] | None:
 @dataclasses.dataclass(frozen=True)
 class RunDirectory:
     path: files.Path
+    _locks: list[locks.Lock] = dataclasses.field(default_factory=list, compare=False, repr=False)
 
     @classmethod
     def nowhere(cls) -> Self:
@@ -93,7 +95,7 @@ class RunDirectory:
 
     @property
     def checkpoints(self) -> CheckpointList:
-        return CheckpointList(self.path)
+        return CheckpointList(self.path, self.check_lock)
 
     def vocabulary_file(self) -> files.Path | None:
         return next((self.path / name for name in FILE_NAMES if (self.path / name).exists()), None)
@@ -228,7 +230,28 @@ class RunDirectory:
         checkpoints = [*files.named(self.path, "model.ckpt*"), *files.named(self.path, f"{BASE}*")]
         return [*self._records(), *(file for part in checkpoints for file in files.under(part))]
 
-    def writing(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other trainers out."""
+        with locks.locked(self.path, "trainer", "--model_dir", self._reported) as lock:
+            self._locks.append(lock)
+            try:
+                yield
+            finally:
+                self._locks.remove(lock)
+
+    def check_lock(self) -> None:
+        """Raises if the lock has been lost, after which nothing may be written or deleted."""
+        for lock in self._locks:
+            lock.check()
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        self.check_lock()
+        with self._reported():
+            yield
+
+    def _reported(self) -> contextlib.AbstractContextManager[None]:
         files.check_name(self.path)
         return files.reported(
             f"write to {self.path}", "--model_dir must be a writable directory with free space."
@@ -241,7 +264,7 @@ class RunDirectory:
 
     def _read_json(self, name: str, **required: type) -> dict[str, Any] | None:
         file = self.path / name
-        with files.reported(f"read {file}", "Check its permissions."):
+        with files.reported(f"read {file}", files.access_fix(file)):
             if not file.exists():
                 return None
             content = file.read_bytes()
@@ -265,8 +288,3 @@ def _has_types(record: object, types: Mapping[str, type]) -> bool:
     return isinstance(record, dict) and all(
         isinstance(record.get(key), kind) for key, kind in types.items()
     )
-
-
-def lock_run(run: RunDirectory) -> contextlib.AbstractContextManager[None]:
-    """Keeps other trainers out."""
-    return files.locked(run.path, "trainer", "--model_dir", run.writing)

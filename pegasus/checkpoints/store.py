@@ -8,14 +8,16 @@ import re
 import textwrap
 import time
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from typing import Protocol, Self
+from collections.abc import Callable, Iterable
+from typing import Protocol, Self, TypeVar
 
 import numpy as np
 
 from pegasus import environment, files
 from pegasus.backend.device import COMMITTED, INDEX, ORBAX, remove_checkpoint_file
 from pegasus.errors import Failure, NotThereYet, UserError, in_brief
+
+_T = TypeVar("_T")
 
 STEP = "global_step"
 EXAMPLES_SEEN = "examples_seen"
@@ -47,7 +49,7 @@ class Bundle:
     def __init__(self, prefix: files.Path) -> None:
         self.prefix = prefix
         last = commit_file(prefix)
-        if not _is_there(last):
+        if not last.exists():
             raise self._damaged(f"it has neither {INDEX} nor {ORBAX}/{COMMITTED}")
         is_orbax = last.name == COMMITTED
         (environment.require_jax if is_orbax else environment.require_tensorflow)(
@@ -55,8 +57,7 @@ class Bundle:
         )
         engine = "jax" if is_orbax else "tensorflow"
         self._store = store = importlib.import_module(f"pegasus.backend.{engine}.checkpoints")
-        with self._reading():
-            self._reader: Checkpoint = store.Reader(prefix)
+        self._reader: Checkpoint = self._reading(lambda: store.Reader(prefix))
         self.shapes = self._reader.shapes
         self._base = self._open_base() if BASE_CHECKSUM in self.shapes else None
         self.frozen = self._base.shapes.keys() - {OWN_CHECKSUM} if self._base else set()
@@ -69,8 +70,7 @@ class Bundle:
     def read(self, name: str) -> np.ndarray:
         if name not in self._reader.shapes and self._base:
             return self._base.read(name)
-        with self._reading():
-            return self._reader.read(name)
+        return self._reading(lambda: self._reader.read(name))
 
     def verified(self) -> Self:
         """Reads all of it, which compares each tensor with its checksum."""
@@ -79,8 +79,7 @@ class Bundle:
         return self
 
     def _open_base(self) -> "Bundle":
-        with self._reading():
-            wanted = self._reader.read(BASE_CHECKSUM)
+        wanted = self._reading(lambda: self._reader.read(BASE_CHECKSUM))
         base = Bundle(prefix) if exists(prefix := self.prefix.parent / BASE) else None
         if not (base and OWN_CHECKSUM in base.shapes and base.read(OWN_CHECKSUM) == wanted):
             raise DamagedCheckpoint(
@@ -90,13 +89,20 @@ class Bundle:
             )
         return base
 
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
+    def _reading(self, read: Callable[[], _T], is_repeated: bool = False) -> _T:
+        """Reports damage only if a read fails twice while the files can be reached.
+
+        Both engines give some outages and refusals the errors of a bad or missing file.
+        """
         try:
-            yield
+            return read()
         except (MemoryError, UserError, Failure):
             raise
         except Exception as error:  # Neither library has one type for what it cannot read.
+            if files.may_pass(error):
+                with files.reported(f"read {self.prefix}", files.access_fix(self.prefix)):
+                    raise
+            self._check_access()
             is_the_machines = isinstance(error, ImportError | OSError) and not isinstance(
                 error, FileNotFoundError | NotADirectoryError | IsADirectoryError
             )
@@ -105,7 +111,19 @@ class Bundle:
                     f"Cannot read {self.prefix} ({in_brief(error)}). That is no sign of damage, so "
                     "remove the cause and try again."
                 ) from error
-            raise self._damaged(textwrap.shorten(str(error), 300)) from error
+            if is_repeated:
+                raise self._damaged(textwrap.shorten(str(error), 300)) from error
+        return self._reading(read, is_repeated=True)
+
+    def _check_access(self) -> None:
+        for part in CheckpointList(self.prefix.parent).files_of(self.prefix.name):
+            for path in files.under(part):
+                with (
+                    files.reported(f"read {path}", files.access_fix(path)),
+                    contextlib.suppress(FileNotFoundError),
+                    path.open("rb") as file,
+                ):
+                    file.read(1)
 
     def _damaged(self, cause: str) -> DamagedCheckpoint:
         return DamagedCheckpoint(
@@ -124,16 +142,11 @@ def checksum(values: Iterable[np.ndarray], so_far: np.ndarray | int = 0) -> np.n
 def commit_file(prefix: files.Path) -> files.Path:
     """Returns the file that the checkpoint's engine writes last."""
     of_orbax = files.Path(f"{prefix}{ORBAX}") / COMMITTED
-    return of_orbax if _is_there(of_orbax) else files.Path(f"{prefix}{INDEX}")
+    return of_orbax if of_orbax.exists() else files.Path(f"{prefix}{INDEX}")
 
 
 def exists(prefix: files.Path) -> bool:
-    return _is_there(commit_file(prefix))
-
-
-def _is_there(file: files.Path) -> bool:
-    with files.reported(f"reach {file}", "Check your connection and your Google credentials."):
-        return bool(file.exists())
+    return bool(commit_file(prefix).exists())
 
 
 _PAUSES_TO_SHOW = (0, 1, 2, 4, 8)
@@ -161,6 +174,8 @@ class CheckpointList:
     """
 
     directory: files.Path
+    # Called before each change. It raises if the trainer has lost the run's lock.
+    check_lock: Callable[[], None] = lambda: None
 
     def at(self, step: int) -> files.Path:
         return self.directory / f"model.ckpt-{step}"
@@ -199,11 +214,7 @@ class CheckpointList:
         name, before = self.at(step).name, self.newest()
         listed = [*(other for other in self._kept() if other != name), name]
         self._write(before.name if before else None, listed[:-1], writing=name)
-        try:
-            write(self.at(step))
-        except Exception:
-            self.sweep()  # Gives a full disk its room back.
-            raise
+        self._write_whole(name, write)
         self._write(name, listed)
         staying = {*listed[-keep:], *(self.at(step).name for step in spared)}
         if old := [other for other in listed if other not in staying]:
@@ -211,6 +222,10 @@ class CheckpointList:
                 self._delete(other)
             self._write(name, [other for other in listed if other in staying])
         return self.at(step)
+
+    def add_base(self, write: Callable[[files.Path], None]) -> None:
+        self.delete_base()  # A killed start may have left another engine's.
+        self._write_whole(BASE, write)
 
     def delete_base(self) -> None:
         self._delete(BASE)
@@ -240,6 +255,7 @@ class CheckpointList:
         endings = (".tempstate*", ".orbax-checkpoint-tmp*")
         for start, ending in itertools.product(("model.ckpt-*", f"{BASE}*"), endings):
             for file in files.named(self.directory, start + ending):
+                self.check_lock()
                 files.remove(file)
         for name in self._listed(_KEPT, _WRITING):
             if not self._exists(name):
@@ -252,6 +268,21 @@ class CheckpointList:
         found = [f for f in found if f.is_dir() == (f.suffix == ORBAX)]
         return sorted(found, key=lambda file: file.suffix != INDEX)
 
+    def _write_whole(self, name: str, write: Callable[[files.Path], None]) -> None:
+        """Leaves nothing of a write that fails, which also gives a full disk its room back."""
+        was_there = self._exists(name)
+        self.check_lock()
+        try:
+            write(self.directory / name)
+        except Exception:
+            self.check_lock()
+            # If this fails too, the first error is the one to report, and the next start sweeps.
+            with contextlib.suppress(UserError, Failure), files.reported("clear up", ""):
+                self.sweep()
+                if not was_there:
+                    self._delete(name)  # It looks whole if only flushing it to disk has failed.
+            raise
+
     def _exists(self, name: str) -> bool:
         return exists(self.directory / name)
 
@@ -260,7 +291,7 @@ class CheckpointList:
 
     def _listed(self, *keys: str) -> list[str]:
         state = self.directory / "checkpoint"
-        with files.reported(f"read {state}", "Check its permissions."):
+        with files.reported(f"read {state}", files.access_fix(state)):
             text = state.read_bytes().decode("utf-8-sig", "replace") if state.exists() else ""
         return list({name: None for found, name in _STATE_LINE.findall(text) if found in keys})
 
@@ -268,10 +299,12 @@ class CheckpointList:
         lines = [f'{_NEWEST}: "{newest}"\n'] if newest else []
         lines += [f'{_KEPT}: "{other}"\n' for other in kept]
         lines += [f'{_WRITING}: "{writing}"\n'] if writing else []
+        self.check_lock()
         files.write_atomically(self.directory / "checkpoint", "".join(lines).encode())
 
     def _delete(self, name: str) -> None:
         for file in self.files_of(name):
+            self.check_lock()
             remove_checkpoint_file(file)
 
 
@@ -297,7 +330,9 @@ def find_checkpoint(location: str, flag: str) -> files.Path:
         raise UserError(
             f"{location} looks like a model of transformers'. Set {flag}=hf:{location}."
         )
-    nearby = CheckpointList(path.parent).newest()
+    nearby = None
+    with contextlib.suppress(UserError):  # It is only an example, and the parent may be closed.
+        nearby = CheckpointList(path.parent).newest()
     raise (UserError if path.is_file() else NotThereYet)(
         f"There is no checkpoint at {location}. Set {flag} to a run's directory or to a prefix "
         f"such as {nearby or 'DIR/model.ckpt-1000'}."

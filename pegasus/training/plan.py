@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Sequence
 from typing import Any, Self
 
-from pegasus import files
+from pegasus import files, locks
 from pegasus.checkpoints.hub import PREFIX
 from pegasus.checkpoints.loading import InitialCheckpoint, ResumeState
 from pegasus.checkpoints.run_directory import RunDirectory
@@ -151,7 +151,7 @@ def find_start(
     """
     if options.overwrite_output:
         others = [path for path in files.named(run.path, "*") if path.suffix != ".partial"]
-        if not run.facts() and others:
+        if not run.facts() and not all(map(locks.is_lock, others)):
             raise UserError(
                 f"--overwrite_output clears only a run, and {run.path} has no run.json. Empty it "
                 "yourself, or choose another --model_dir."

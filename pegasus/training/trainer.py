@@ -10,7 +10,7 @@ from pegasus import files, terminal
 from pegasus.backend.engines import open_device
 from pegasus.backend.loop import Loop
 from pegasus.checkpoints.loading import InitialCheckpoint, ResumeState, find_vocabulary
-from pegasus.checkpoints.run_directory import RunDirectory, lock_run
+from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.data import sources
 from pegasus.data.infeed import InputFn
 from pegasus.data.inspection import check_data
@@ -60,11 +60,12 @@ class Trainer:
         self._state: TrainState | None = None
 
     def train(self, input_fn: InputFn, segment_ends: list[int]) -> None:
-        hosts, log, signal = self.device.hosts, LogFile(), StopSignal()
+        hosts, signal = self.device.hosts, StopSignal()
+        log = LogFile(self.run, self._options.store_samples)
         with contextlib.ExitStack() as stack:
             with hosts.together():
                 if hosts.is_chief:
-                    stack.enter_context(lock_run(self.run))
+                    stack.enter_context(self.run.locked())
                 stack.enter_context(log.listening())
                 initial, resume = find_start(self.run, self._options)
                 context, input_fn = self._plan(input_fn, segment_ends, initial, resume)

@@ -4,9 +4,11 @@ import sys
 
 import pytest
 
-from pegasus import redaction
+from pegasus import files, redaction
 from pegasus.backend import tf
+from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.params import saved
+from pegasus.training.callbacks.provenance import LogFile, describe_checkout
 from tests import support
 from tests.support import PEGASUS, TINY, run
 
@@ -34,7 +36,7 @@ def test_a_start_is_explained_and_holds_no_secret(tmp_path):
     (tmp_path / ".env").write_text("X=dotenv-value\n")
     (tmp_path / "new.py").touch()
 
-    flags = [*support.train_flags("run", train_steps=2), "--verbosity=-2"]
+    flags = [*support.train_flags("run", train_steps=2), "--verbosity=-2", "--store_diff"]
     variables = {"SERVICE_PASSWORD": SECRET, "PLAIN": "plain-variable"}
     result = run(*PEGASUS, "train", *flags, cwd=tmp_path, **variables)
     assert (result.returncode, result.stderr) == (0, "")
@@ -53,10 +55,12 @@ def test_a_start_is_explained_and_holds_no_secret(tmp_path):
     assert about["git"] == {
         "commit": commit,
         "branch": "trial",
+        "dirty": True,
         "diff_is_whole": False,
         "left_out": [".env"],
         "untracked": ["new.py"],
     }
+    assert (start / "changes.diff").stat().st_mode & 0o077 == 0
     git(tmp_path, "checkout", ".")
     git(tmp_path, "apply", start / "changes.diff")
     assert (tmp_path / "notes.py").read_text() == "after\n"
@@ -67,12 +71,58 @@ def test_a_start_is_explained_and_holds_no_secret(tmp_path):
 
 
 @pytest.mark.long
+def test_a_run_and_its_export_hold_none_of_the_users_text(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    git(tmp_path, "init")
+    for name in ("note.txt", "data.jsonl"):
+        (tmp_path / name).touch()
+    git(tmp_path, "add", ".")
+    git(tmp_path, "commit", "--message=First")
+    (tmp_path / "note.txt").write_text("Quokka")
+    (tmp_path / "Quokka.txt").touch()
+    pairs = [(f"Quokka {text}", f"Quokka {summary}") for text, summary in support.dev_pairs()]
+    pattern = support.write_jsonl(tmp_path / "data.jsonl", pairs)
+    with open("data.jsonl", "a") as file:
+        file.write('{"Quokka": 1}\n')  # The reason to skip it lists its keys.
+    values = {"train_pattern": pattern, "dev_pattern": pattern, "max_bad_records": 1}
+    params = support.reference_params(**TINY, **values, eval_max_predictions=4)
+    support.train("run", params, 2, eval_every_steps=2, export_format=["huggingface"])
+
+    written = support.snapshot(tmp_path / "run")
+    assert any(path.parent.name == "validation_dev" for path in written)
+    quoting = {path.name: path for path, content in written.items() if b"Quokka" in content}
+    assert quoting.keys() <= {"data-index.json"}
+    for path in (*quoting.values(), tmp_path / "run/starts/0001/log.txt"):
+        assert path.stat().st_mode & 0o077 == 0
+    about = json.loads((tmp_path / "run/starts/0001/start.json").read_text())["git"]
+    assert (about["commit"], about["dirty"]) == (git(tmp_path, "rev-parse", "HEAD"), True)
+    git(tmp_path, "checkout", ".")
+    assert describe_checkout("run", with_diff=False).facts["dirty"] is False
+
+
+@pytest.mark.parametrize("store_samples", [False, True])
+def test_the_log_quotes_data_only_on_request(tmp_path, store_samples):
+    log, path = LogFile(RunDirectory(files.Path(tmp_path)), store_samples), tmp_path / "log.txt"
+    text = "Quokka"
+    with pytest.raises(KeyError), log.listening():
+        logging.getLogger("pegasus.any").info("Before %s", text, extra=redaction.QUOTES_DATA)
+        log.write_to(files.Path(path))
+        logging.getLogger("pegasus.any").warning("After %s", text, extra=redaction.QUOTES_DATA)
+        logging.getLogger("pegasus.any").info("A count")
+        raise KeyError(text)
+    assert path.read_text().count(text) == 3 * store_samples
+    assert all(part in path.read_text() for part in ("A count", "KeyError", "test_provenance.py"))
+
+
+@pytest.mark.long
 def test_a_library_call_keeps_its_log_and_shows_no_more_than_was_asked(
     tmp_path, caplog, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(tmp_path.parent))
-    support.train(tmp_path, support.reference_params(**TINY), 1, train_warmup_steps=5)
+    support.train(
+        tmp_path, support.reference_params(**TINY, max_target_len=64), 1, train_warmup_steps=5
+    )
     assert [record.levelno for record in caplog.records] == [logging.WARNING]
     assert " INFO Saved " in (tmp_path / "starts/0001/log.txt").read_text()
     assert json.loads((tmp_path / "starts/0001/start.json").read_text())["git"] is None

@@ -1,5 +1,6 @@
 """Checkpoints in Orbax's format: the directory PREFIX.orbax, with a flat dict of arrays."""
 
+import asyncio
 import contextlib
 import errno
 import functools
@@ -41,7 +42,7 @@ logging.getLogger("absl").addFilter(
 
 
 def _unless_a_late_write(report: Callable[[Any], object], unraisable: Any) -> None:
-    """After one write of a save has failed, each of the others finds Orbax's event loop closed."""
+    """After one write of a shard has failed, each of the others finds Orbax's event loop closed."""
     if unraisable.object is not None or str(unraisable.exc_value) != "Event loop is closed":
         report(unraisable)
 
@@ -88,8 +89,7 @@ class Reader:
         except Exception as error:
             if not (files.is_remote(self._directory) and (failure := _as_os_error(error))):
                 raise
-            fix = "Check your connection and your Google credentials."
-            with files.reported(f"read {self._directory}", fix):
+            with files.reported(f"read {self._directory}", files.access_fix(self._directory)):
                 raise failure from error
 
 
@@ -133,6 +133,28 @@ def _as_os_error(error: BaseException | None) -> OSError | None:
     return None
 
 
+class _NumpyHandler(ocp.type_handlers.NumpyHandler):
+    """Reports a failed write only when the others have ended.
+
+    Orbax's own abandons them, and they go on to make files after we have cleared up.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._writes: list[asyncio.Future[None]] = []
+        self._has_failed = False
+
+    async def _open_and_write(self, *arguments: Any) -> None:
+        self._writes.append(asyncio.ensure_future(super()._open_and_write(*arguments)))
+        try:
+            await self._writes[-1]
+        except Exception:
+            if not self._has_failed:  # The first error fails the save.
+                self._has_failed = True
+                await asyncio.wait(self._writes)
+                raise
+
+
 def _checkpointer(by_all_hosts: bool = False) -> Any:
     # Given the hosts, Orbax waits for them by JAX's coordinator. By default it would use the
     # devices, which are busy with the next steps.
@@ -144,7 +166,7 @@ def _checkpointer(by_all_hosts: bool = False) -> Any:
         use_compression=False,  # Weights hardly compress, and trying slows every save.
         multiprocessing_options=options,
         type_handler_registry=ocp.type_handlers.create_type_handler_registry(
-            (np.ndarray, ocp.type_handlers.NumpyHandler()), (jax.Array, of_shards)
+            (np.ndarray, _NumpyHandler()), (jax.Array, of_shards)
         ),
     )
     return ocp.Checkpointer(handler, multiprocessing_options=options)

@@ -53,6 +53,17 @@ class Exporting(Callback):
             exports.rotate(name, step, self._options.keep_export_max)
 
 
+class _InARun(Destination):
+    def __init__(self, path: files.Path, run: RunDirectory) -> None:
+        super().__init__(path, "--model_dir")
+        self._run = run
+
+    def check(self) -> None:
+        """An export checks when it begins, and again before it is put in place."""
+        self._run.check_lock()
+        super().check()
+
+
 class RunExports:
     """The exports in a run's directory."""
 
@@ -77,8 +88,8 @@ class RunExports:
             self._delete(name, self._steps(name))
 
     def _delete(self, name: str, steps: list[int]) -> None:
-        with self._run.writing():
-            for step in steps:
+        for step in steps:
+            with self._run.writing():
                 path = self._home(name) / str(step)
                 if others := self.at(name, step).foreign_files():
                     _log.warning("Keeping %s, since it holds %s.", path, others[0])
@@ -96,7 +107,7 @@ class RunExports:
         return sorted(int(found) for found in names if re.fullmatch("0|[1-9][0-9]*", found))
 
     def at(self, name: str, step: int) -> Destination:
-        return Destination(self._home(name) / str(step), "--model_dir")
+        return _InARun(self._home(name) / str(step), self._run)
 
     def _home(self, name: str) -> files.Path:
         return self._run.path / "export" / name

@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from pegasus import files, redaction
+from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.data.sources.blocks import Source, write_index_cache
 from pegasus.errors import Failure, UserError
 from pegasus.training.callbacks import Callback, RunContext
@@ -26,6 +27,8 @@ _log = logging.getLogger(__name__)
 
 _GIT_SECONDS = 30
 _MOST_BYTES = 2**20
+# Without the helpers that a checkout's settings may name.
+_PLAIN = ("--no-ext-diff", "--no-textconv", "--no-color", "--no-relative")
 _SECRET_FILES = (
     *(".env", ".env.*", "*.env", ".envrc", ".netrc", ".pypirc", ".npmrc", "id_rsa*", "id_e[cd]*"),
     *("*.pem", "*.key", "*.p12", "*credential*", "*secret*"),
@@ -63,7 +66,7 @@ class Recording(Callback):
 
 def _record_start(context: RunContext, log: "LogFile") -> None:
     run, device = context.run, context.device
-    git = describe_checkout(str(run.path))
+    git = describe_checkout(str(run.path), context.options.store_diff)
     about = {
         "time": timestamp(),
         "first_step": context.step,
@@ -90,7 +93,7 @@ def _record_start(context: RunContext, log: "LogFile") -> None:
         directory.mkdir(parents=True)
         files.write_atomically(directory / "start.json", json.dumps(whole, indent=2).encode())
         if git and git.diff:
-            files.write_atomically(directory / "changes.diff", git.diff.encode())
+            files.write_atomically(directory / "changes.diff", git.diff.encode(), private=True)
     log.write_to(directory / "log.txt")
 
 
@@ -99,32 +102,39 @@ class Checkout(NamedTuple):
     diff: str
 
 
-def describe_checkout(model_dir: str) -> Checkout | None:
+def describe_checkout(model_dir: str, with_diff: bool) -> Checkout | None:
     """Returns None outside a checkout, before its first commit, and without git."""
     commit, root = _git("rev-parse", "--verify", "HEAD"), _git("rev-parse", "--show-toplevel")
     if not (commit and root):
         return None
-    paths = [":/", *(f":(top,exclude,glob,icase)**/{name}" for name in _SECRET_FILES)]
+    paths = [":/"]
     inside = os.path.relpath(os.path.realpath(model_dir), root.removesuffix("\n"))
     if inside.split("/")[0] not in (".", ".."):
         paths.append(f":(top,exclude,literal){inside}")
-    # Without the helpers that a checkout's settings may name.
-    plain = ["--no-ext-diff", "--no-textconv", "--no-color", "--no-relative"]
-    diff = _git("diff", *plain, "--src-prefix=a/", "--dst-prefix=b/", "HEAD", "--", *paths)
+    changed = _git("diff", "--name-only", *_PLAIN, "HEAD", "--", *paths)
+    facts = {
+        "commit": commit.strip(),
+        "branch": (_git("branch", "--show-current") or "").strip(),
+        "dirty": None if changed is None else bool(changed),
+    }
+    return _with_diff(facts, paths) if with_diff else Checkout(facts, "")
+
+
+def _with_diff(facts: dict[str, Any], paths: list[str]) -> Checkout:
+    paths = [*paths, *(f":(top,exclude,glob,icase)**/{name}" for name in _SECRET_FILES)]
+    diff = _git("diff", *_PLAIN, "--src-prefix=a/", "--dst-prefix=b/", "HEAD", "--", *paths)
     secret = [f":(top,glob,icase)**/{name}" for name in _SECRET_FILES]
-    secret_names = _git("diff", "-z", "--name-only", *plain, "HEAD", "--", *secret) or ""
+    secret_names = _git("diff", "-z", "--name-only", *_PLAIN, "HEAD", "--", *secret) or ""
     left_out = secret_names.split("\0")[:-1]
     shown = redaction.redacted(diff or "")
     listing = ["--others", "--exclude-standard", "--directory", "--no-empty-directory"]
     untracked = _git("ls-files", "-z", *listing, "--full-name", "--", *paths) or ""
-    facts = {
-        "commit": commit.strip(),
-        "branch": (_git("branch", "--show-current") or "").strip(),
+    about_the_diff = {
         "diff_is_whole": shown == diff and len(shown.encode()) < _MOST_BYTES and not left_out,
         "left_out": left_out,
         "untracked": untracked.split("\0")[:-1][:100],
     }
-    return Checkout(facts, shown)
+    return Checkout(facts | about_the_diff, shown)
 
 
 def _git(*arguments: str) -> str | None:
@@ -149,10 +159,14 @@ _REMOTE_SECONDS = 60
 
 
 class LogFile(logging.Handler):
-    """Copies the log into a file, whatever the caller shows. Lines wait until it has a path."""
+    """Copies the log into a file, whatever the caller shows. Lines wait until it has a path.
 
-    def __init__(self) -> None:
+    The file is private, since a message may still name a column or repeat a library's words.
+    """
+
+    def __init__(self, run: RunDirectory, store_samples: bool) -> None:
         super().__init__()
+        self._run, self._store_samples = run, store_samples
         self._path: files.Path | None = None
         self._lines: list[str] = []
         self._written = 0.0
@@ -162,6 +176,8 @@ class LogFile(logging.Handler):
         self.flush()
 
     def emit(self, record: logging.LogRecord) -> None:
+        if redaction.quotes_data(record) and not self._store_samples:
+            return
         self._add(record.levelname, record.getMessage())
         is_remote = self._path and files.is_remote(self._path)
         if not is_remote or time.monotonic() > self._written + _REMOTE_SECONDS:
@@ -173,7 +189,9 @@ class LogFile(logging.Handler):
         with self.lock, contextlib.suppress(UserError, Failure), files.reported("log", ""):
             if self._path and self._lines:
                 self._written = time.monotonic()
-                files.append(self._path, "".join(self._lines).encode(errors="backslashreplace"))
+                self._run.check_lock()
+                text = "".join(self._lines).encode(errors="backslashreplace")
+                files.append(self._path, text, private=True)
                 self._lines.clear()
 
     @contextlib.contextmanager
@@ -195,8 +213,10 @@ class LogFile(logging.Handler):
         except KeyboardInterrupt:
             self._add("INFO", "Interrupted.")
             raise
-        except Exception:
-            self._add("ERROR", traceback.format_exc())
+        except Exception as error:
+            # The message of an unforeseen error may quote the text that caused it.
+            frames = [f"{type(error).__name__}\n", *traceback.format_tb(error.__traceback__)]
+            self._add("ERROR", traceback.format_exc() if self._store_samples else "".join(frames))
             raise
         finally:
             self.flush()

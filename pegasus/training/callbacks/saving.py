@@ -131,6 +131,7 @@ class Saving(Callback):
                 context.device.hosts.check()
                 with context.device.hosts.together():
                     self.wait()
+                    context.run.check_lock()  # The others write under the chief's lock.
             self.wait()
             # A finite gradient can still make an update that is not finite.
             if context.step and not context.state.is_finite():
@@ -189,8 +190,9 @@ def _write(
         if context.state and (base := context.state.unsaved_base):
             with run.writing():
                 if is_chief:
-                    run.checkpoints.delete_base()  # A killed start may have left another engine's.
-                write(run.path / BASE, tensors=base)
+                    run.checkpoints.add_base(functools.partial(write, tensors=base))
+                else:
+                    write(run.path / BASE, tensors=base)
             base.clear()
         if not is_chief:
             with run.writing():
