@@ -11,8 +11,7 @@ if not __package__:  # Run as a file: the checkout need not be installed.
 
 import dataclasses
 import itertools
-import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from absl import flags
 
@@ -21,19 +20,21 @@ from pegasus.bin import _flags, _program, _streams
 from pegasus.data import inspection, sources
 from pegasus.data.formats import TextPair
 from pegasus.data.inspection import DataStatistics
+from pegasus.data.overlap import TrainingData, named_sets
 from pegasus.data.sources.blocks import RawBlock, Source
 from pegasus.data.tokenizing import ExampleEncoder, new_vocabulary
 from pegasus.errors import UserError
+from pegasus.evaluation import sets
 from pegasus.params.schema import Params, PretrainParams
 from pegasus.terminal import Progress
 from pegasus.text.vocabulary import Vocabulary
-from pegasus.training.options import RunOptions
+from pegasus.training.options import RunOptions, ValidationOptions
 
 FLAGS = flags.FLAGS
-_log = logging.getLogger("pegasus.data")
 
 _flags.define_param_flags()
 _flags.define_options(RunOptions, "train_init_checkpoint")
+_flags.define_options(ValidationOptions, "eval_sets")
 flags.DEFINE_integer(
     "limit", None, "Print this many examples from the start, as JSON lines.", lower_bound=0
 )
@@ -46,13 +47,15 @@ def main(_: list[str]) -> None:
     run = _flags.new_run()
     params, vocabulary = run.params, run.vocabulary
     output = _flags.output("results", params)
-    source = sources.open_source(params.train_pattern, params)
+    eval_sets = sets.parse(FLAGS.eval_sets)
+    whole = sources.open_source(params.train_pattern, params)
+    data = TrainingData.of_new_run(whole, params.train_pattern, params, eval_sets)
     if FLAGS.limit is None:
-        run = run.fitted(source)
-        _report(source, run.params, run.vocabulary, output)
+        others = _other_sets(params, eval_sets)
+        _report(whole, data, others, run.fitted(data.source), output)
         return
     pair = None
-    for pair in itertools.islice(_examples(source, params, vocabulary), FLAGS.limit):
+    for pair in itertools.islice(_examples(data.source, params, vocabulary), FLAGS.limit):
         _streams.answer(terminal.json_line(pair._asdict()))
     if FLAGS.limit and not pair:
         raise UserError("No document gives an example. Lower pretrain_target_filter_min.")
@@ -76,21 +79,29 @@ def _encoder(source: Source, params: Params, vocabulary: Vocabulary | None) -> E
     return ExampleEncoder.from_params(params, vocabulary or new_vocabulary(source, params))
 
 
+def _other_sets(params: Params, eval_sets: Mapping[str, str | None]) -> dict[str, Source]:
+    held_out = sources.held_out_pattern(params)
+    opened = {
+        name: sources.open_held_out(params) if own == held_out else sources.open_source(own, params)
+        for name, own in named_sets(params.train_pattern, params, eval_sets).items()
+    }
+    return {name: source for name, source in opened.items() if source}
+
+
 def _report(
-    source: Source, params: Params, vocabulary: Vocabulary | None, output: files.Output | None
+    whole: Source,
+    data: TrainingData,
+    others: Mapping[str, Source],
+    run: _flags.NewRun,
+    output: files.Output | None,
 ) -> None:
-    named = {"dev": params.dev_pattern, "test": params.test_pattern}
-    others = {name: sources.open_source(p, params) for name, p in named.items() if p}
-    if not params.dev_pattern and (held_out := sources.open_held_out(params)):
-        others = {"dev": held_out} | others
-    encoder = _encoder(source, params, vocabulary)
+    source = data.source
+    encoder = _encoder(source, run.params, run.vocabulary)
     with Progress("example", len(source), fleeting=True) as progress:
         statistics = DataStatistics(_counted(source, progress), encoder)
-    found = inspection.report_figures(source, statistics, others)
+    found = inspection.report_figures(whole, data, statistics, others)
     _streams.say("\n".join(inspection.report_lines(found)))
-    shares = [(name, s["also_in_train"] / s["examples"]) for name, s in found["sets"].items()]
-    for warning in statistics.warnings(shares):
-        _log.warning(warning)
+    statistics.warn(run.params)
     if output:
         output.write(files.json_text(found))
 

@@ -6,15 +6,16 @@ import dataclasses
 import itertools
 import logging
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from pegasus import redaction
 from pegasus.data import shuffling
 from pegasus.data.formats import TextPair
-from pegasus.data.sources import patterns
-from pegasus.data.sources.blocks import RawBlock, Source, content_key
+from pegasus.data.overlap import TrainingData, input_key, input_keys
+from pegasus.data.sources.blocks import RawBlock, Source
 from pegasus.data.tokenizing import ExampleEncoder, Item
 from pegasus.errors import UserError
 from pegasus.params import overrides
@@ -89,7 +90,7 @@ class DataStatistics:
                 rows = block.texts()
                 for row in rows:
                     self._count_characters(row.targets)
-            keys.extend(content_key(row.inputs) for row in rows)
+            keys.extend(input_key(row.inputs) for row in rows)
             self.copies += sum(row.inputs.strip() == row.targets.strip() for row in rows)
         self._keys = np.unique(np.frombuffer(keys, np.uint64))
         self.examples, self.duplicates = len(keys), len(keys) - len(self._keys)
@@ -132,17 +133,43 @@ class DataStatistics:
 
     def overlap(self, other: Source) -> int:
         """Counts the examples of `other` whose input is here too."""
-        keys = np.fromiter((content_key(pair.inputs) for pair in other.texts()), np.uint64)
-        return int(np.isin(keys, self._keys).sum())
+        return int(np.isin(input_keys(other), self._keys).sum())
 
-    def warnings(self, overlaps: Sequence[tuple[str, float]]) -> Iterator[str]:
-        """Yields the warnings. `overlaps` has each evaluation set's share in the training data."""
-        inputs, targets = self.inputs, self.targets
-        if lost := self.unwritable(targets):
+    def warn(self, params: Params, suffix: str = "") -> None:
+        # These list characters of the texts.
+        for warning in self._of_the_vocabulary():
+            _log.warning("%s%s", warning, suffix, extra=redaction.QUOTES_DATA)
+        # A document that is cut loses nothing that its target needs.
+        has_targets = 2 * self.documents < self.inputs.counts.total()
+        for name, side, most in (("input", self.inputs, 0.5), ("target", self.targets, 0.01)):
+            if (share := side.truncated_share) and (has_targets or name == "target"):
+                advice = _coverage(name, _side(side))
+                if side.limit == params.learned_positions:
+                    advice = "The model has no more positions."
+                _log.log(
+                    logging.WARNING if share > most else logging.INFO,
+                    f"{share:.{int(share < 0.1)}%} of the {name}s are cut at max_{name}_len="
+                    f"{side.limit}. {advice}{suffix}",
+                )
+        for warning in self._of_the_rows():
+            _log.warning("%s%s", warning, suffix)
+
+    def _of_the_vocabulary(self) -> Iterator[str]:
+        inputs = self.inputs
+        if lost := self.unwritable(self.targets):
             yield (
                 "The vocabulary cannot write these characters, so summaries will lack them: "
                 f"{_listed(lost)} in {self.examples:,} targets. {self._remedy(lost)}"
             )
+        if inputs.unknown_share > 0.02 and inputs.counts.total() >= _LEAST_TO_JUDGE:
+            lost = self.unwritable(inputs)
+            yield (
+                f"The vocabulary lacks {inputs.unknown_share:.0%} of the inputs' ids, for "
+                f"{_listed(lost)}. {self._remedy(lost)}"
+            )
+
+    def _of_the_rows(self) -> Iterator[str]:
+        inputs, targets = self.inputs, self.targets
         if inputs.counts.total() < _LEAST_TO_JUDGE:
             return
         measured = inputs.counts.total()
@@ -155,32 +182,12 @@ class DataStatistics:
             yield f"Of {share:.0%} of the rows, only one sentence fits. Raise max_input_len."
         if (share := self.filtered / measured) > 0.5:
             yield f"{share:.0%} of the rows give no example. Lower pretrain_target_filter_min."
-        # A document that is cut loses nothing that its target needs.
-        most_inputs = 0.5 + self.documents / measured
-        for name, side, most in (("input", inputs, most_inputs), ("target", targets, 0.2)):
-            if side.truncated_share > most:
-                yield (
-                    f"{side.truncated_share:.0%} of the {name}s are cut at max_{name}_len="
-                    f"{side.limit}. {_coverage(name, _side(side))}"
-                )
-        if inputs.unknown_share > 0.02:
-            lost = self.unwritable(inputs)
-            yield (
-                f"The vocabulary lacks {inputs.unknown_share:.0%} of the inputs' ids, for "
-                f"{_listed(lost)}. {self._remedy(lost)}"
-            )
         if not self.documents and targets.percentile(50) > inputs.percentile(50):
             yield "The targets are longer than the inputs. Check input_field and target_field."
         if (share := self.copies / self.examples) > 0.1:
             yield f"{share:.0%} of the targets equal their input, which teaches copying."
         if (share := self.duplicates / self.examples) > 0.2:
             yield f"{share:.0%} of the inputs repeat an earlier one. Remove the duplicates."
-        for name, share in overlaps:
-            if share > 0.1:
-                yield (
-                    f"{share:.0%} of the inputs of {name} are in the training data, so its scores "
-                    "will be too good. Remove them from one of the two."
-                )
 
     def _remedy(self, lost: Mapping[str, int]) -> str:
         vocabulary = self._encoder.vocabulary
@@ -206,13 +213,13 @@ def _listed(counts: Mapping[str, int]) -> str:
 
 def check_data(
     source: Source,
-    datasets: Sequence[tuple[str, str, Source]],
+    datasets: Mapping[str, Source],
     params: Params,
     vocabulary: Vocabulary,
 ) -> None:
-    """Warns of what a sample of a new run's data shows. `datasets` are (name, pattern, source)."""
+    """Warns of what a sample of a new run's data shows."""
     encoder = ExampleEncoder.from_params(params, vocabulary)
-    for name, _, other in datasets:
+    for name, other in datasets.items():
         if not any(encoder.kept_items(other)):
             raise UserError(
                 f"No document of {name} gives an example. Lower "
@@ -230,16 +237,7 @@ def check_data(
             "The data has targets, so no gaps are made. To pre-train on its inputs, set "
             "input_field and no target_field."
         )
-    overlaps, own_files = [], {part.file.name for part in source.parts}
-    for name, pattern, other in datasets:
-        if name != "train" and not pattern.startswith(patterns.HELD_OUT):
-            # The sample would miss most of a file that train_pattern's glob takes in.
-            shared = [p for p in other.parts if p.file.name in own_files and not p.file.stamp]
-            some = other.first(1000)
-            share = len(Source(shared)) / len(other)
-            overlaps.append((name, max(share, statistics.overlap(some) / len(some))))
-    for warning in statistics.warnings(overlaps):
-        _log.warning("%s `pegasus data` tells more.", warning)
+    statistics.warn(params, " `pegasus data` tells more.")
 
 
 _PERCENTILES = (0, 5, 25, 50, 75, 95, 99, 100)
@@ -247,12 +245,14 @@ _BAR_WIDTH = 40
 
 
 def report_figures(
-    source: Source, statistics: DataStatistics, others: Mapping[str, Source]
+    whole: Source, data: TrainingData, statistics: DataStatistics, others: Mapping[str, Source]
 ) -> dict[str, Any]:
-    skipped = [part.file.index.skipped for part in source.parts]
+    """`whole` still has the rows that `data` leaves out."""
+    source, skipped = data.source, [part.file.index.skipped for part in whole.parts]
     total = sum(member.weight for member in source.members)
     return {
         "examples": statistics.examples,
+        "left_out": len(whole) - len(source),
         "skipped_empty": sum(one.empty for one in skipped),
         "skipped_bad": sum(one.bad for one in skipped),
         "mixture": [{"examples": len(m.source), "share": m.weight / total} for m in source.members],
@@ -263,7 +263,11 @@ def report_figures(
         "documents_without_punctuation": statistics.unpunctuated,
         "filtered": statistics.filtered,
         "sets": {
-            name: {"examples": len(other), "also_in_train": statistics.overlap(other)}
+            name: {
+                "examples": len(other),
+                "left_out": data.left_out.by_set.get(name, 0),
+                "also_in_train": statistics.overlap(other),
+            }
             for name, other in others.items()
         },
         "inputs": _side(statistics.inputs),
@@ -288,8 +292,12 @@ def report_lines(found: Mapping[str, Any]) -> Iterator[str]:
         yield counted("  filtered out in epoch 1", found["filtered"])
     yield f"{'Skipped as empty':32}{found['skipped_empty']:>11,}"
     yield f"{'Skipped as malformed':32}{found['skipped_bad']:>11,}"
+    if found["left_out"]:
+        yield f"{'Left out for the sets below':32}{found['left_out']:>11,}"
     for name, other in found["sets"].items():
         yield f"{f'Examples in {name}':32}{other['examples']:>11,}"
+        if other["left_out"]:
+            yield f"{'  left out of train for it':32}{other['left_out']:>11,}"
         yield counted("  overlap with train", other["also_in_train"], other["examples"])
 
     sides = {"input": found["inputs"], "target": found["targets"]}
@@ -304,13 +312,13 @@ def report_lines(found: Mapping[str, Any]) -> Iterator[str]:
         for bounds, share in side["histogram"].items():
             yield f"{bounds:>13} {share:6.1%} {'#' * round(_BAR_WIDTH * share / tallest)}".rstrip()
     yield ""
-    known = {n: s for n, s in sides.items() if s["percentiles"]["95"] <= s["longest_measured"]}
+    known = {n: s for n, s in sides.items() if s["percentiles"]["99"] <= s["longest_measured"]}
     yield from (_coverage(name, side) for name, side in sides.items() if name not in known)
     if known:
-        cover = ",".join(f"max_{n}_len={side['percentiles']['95']}" for n, side in known.items())
+        cover = ",".join(f"max_{n}_len={side['percentiles']['99']}" for n, side in known.items())
         now = " and ".join(str(side["limit"]) for side in known.values())
         they_are = " of each. They are" if len(known) > 1 else ". It is"
-        yield f"{cover} would cover 95%{they_are} {now}."
+        yield f"{cover} would cover 99%{they_are} {now}."
 
 
 def _side(lengths: Lengths) -> dict[str, Any]:
@@ -334,8 +342,10 @@ def _side(lengths: Lengths) -> dict[str, Any]:
 
 
 def _coverage(name: str, side: Mapping[str, Any]) -> str:
-    if (enough := side["percentiles"]["95"]) <= side["longest_measured"]:
-        return f"{enough} would cover 95%."
+    if (enough := side["percentiles"]["99"]) <= side["limit"]:
+        return f"The longest has {_length(side['percentiles']['100'], side)} ids."
+    if enough <= side["longest_measured"]:
+        return f"{enough} would cover 99%."
     return (
         f"{side['longer_share']:.0%} of the {name}s are longer than {side['longest_measured']:,} "
         "ids, where measuring stops."

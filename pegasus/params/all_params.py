@@ -87,12 +87,13 @@ _register(
 )
 
 _DEV_SHARE = 0.01  # A corpus of documents is large.
+_C4 = "tfds_transformed:common_crawl"
 
 
 _register(
     "pegasus_large",
     PretrainParams(
-        **_split_patterns("tfds_transformed:common_crawl"),
+        **_split_patterns(_C4),
         max_input_len=512,
         max_target_len=256,
         max_decode_len=256,
@@ -136,6 +137,7 @@ _CORPORA = {
     "wikihow_all": ("tfds:wikihow/all", 1024, 256, 180_000, 1e-4, 8),
     "xsum": ("tfds:xsum", 1024, 64, 30_000, 1e-4, 8),
 }
+PUBLIC_CORPORA = (_C4, *(source for source, *_ in _CORPORA.values()))
 
 
 for _name, (_source, *_row) in _CORPORA.items():

@@ -30,6 +30,7 @@ _FOR_NEW_RUNS = {
     "end_cut_targets": (False, (True,)),
     "parser_sentence_end": ("unicode", ("pegasus",)),
 }
+_COLUMN_NAMES = ("input_field", "input_template", "target_field", "reference_fields")
 # What a run with fit_to_data chooses when it begins.
 _FITTED = (
     *(*LENGTHS, "no_repeat_ngram_size", "search_rules", "force_eos"),
@@ -61,6 +62,8 @@ def upgraded(values: Mapping[str, Any], format_version: int) -> dict[str, Any]:
     values = dict(values)
     if format_version < 3:
         values.setdefault("end_cut_targets", True)
+        if any(map(values.get, _COLUMN_NAMES)):
+            values["field_fallback"] = True
         if values.get("target_lists", "auto") == "auto":
             values["target_lists"] = "sentences"
         # 1000 was the default rather than a user's limit, and 0 meant all in the trainer too.
@@ -105,6 +108,10 @@ def with_own_defaults(params: Params, saved: Mapping[str, Any]) -> Params:
         is_presets = getattr(params, name, None) == of_presets and name not in params.assigned
         if is_presets and (own := saved.get(name, params.field(name).default)) in kept:
             vars(params)[name] = own
+    if saved.get("field_fallback") and "field_fallback" not in params.assigned:
+        # A column that is named anew has to be there.
+        is_same = all(getattr(params, name) == saved.get(name, "") for name in _COLUMN_NAMES)
+        vars(params)["field_fallback"] = is_same
     return params
 
 

@@ -61,6 +61,13 @@ class Params:
         "shared", "", "Makes an input of several columns, as in {query} {turns.content}."
     )
     target_field: str = param("shared", "", "The column of the targets.")
+    field_fallback: bool = param(
+        "shared",
+        False,
+        "The dev set, or a set of the training mixture, is read by well-known columns if it has "
+        "none of the named ones.",
+        free=True,
+    )
     target_lists: str = param(
         "shared",
         "auto",

@@ -13,8 +13,12 @@ from pegasus import files, locks
 from pegasus.checkpoints.hub import PREFIX
 from pegasus.checkpoints.loading import InitialCheckpoint, ResumeState
 from pegasus.checkpoints.run_directory import RunDirectory
-from pegasus.data.sources.blocks import Source
+from pegasus.data import sources
+from pegasus.data.infeed import InputFn
+from pegasus.data.overlap import LeftOut, TrainingData
+from pegasus.data.sources.blocks import Source, read_index_cache
 from pegasus.errors import UserError
+from pegasus.evaluation import sets
 from pegasus.optim.schedule import Schedule
 from pegasus.params import overrides, saved
 from pegasus.params.schema import Params, PretrainParams
@@ -46,6 +50,7 @@ class RunPlan:
     global_batch_size: int
     batch_size_since: list[int]  # The step at which this size began, and the examples before it.
     data: dict[str, Any]  # The size and fingerprint of the training data.
+    left_out: LeftOut
     earlier: dict[str, Any]  # The run.json of the run that is resumed, or {}.
     published: dict[str, Any] | None  # The hub model that the run descends from.
     base_is_published: bool  # LoRA is added to that model, just as it is on the hub.
@@ -55,7 +60,7 @@ class RunPlan:
         cls,
         params: Params,
         options: RunOptions,
-        source: Source,
+        data: TrainingData,
         ends: list[int],
         initial: InitialCheckpoint | None,
         resume: ResumeState | None,
@@ -66,7 +71,7 @@ class RunPlan:
         earlier, size = facts if resume else {}, options.device.global_batch_size(params)
         since_step, since_examples = _batch_size_since(resume, earlier, size)
         # Rounded first, or 0.07 epochs of 100 examples would be more than 7 of them.
-        examples = round(params.num_epochs * len(source), 6)
+        examples = round(params.num_epochs * len(data.source), 6)
         of_epochs = examples and since_step + math.ceil(max(examples - since_examples, 0) / size)
         planned_steps = params.train_steps or int(of_epochs) or max(ends, default=0)
         if not planned_steps:
@@ -80,7 +85,8 @@ class RunPlan:
             warmup_steps=_warmup_steps(params, options, earlier, planned_steps),
             global_batch_size=size,
             batch_size_since=[since_step, since_examples],
-            data=_describe_data(params, source),
+            data=_describe_data(params, data.source),
+            left_out=data.left_out,
             earlier=earlier,
             published=facts.get("published"),
             base_is_published=bool(params.lora_rank and is_published),
@@ -115,6 +121,7 @@ class RunPlan:
             "batch_size_since": self.batch_size_since,
             "warmup_steps": self.warmup_steps,
             "data": self.data,
+            "left_out": dataclasses.asdict(self.left_out),
             **({} if self.published is None else {"published": self.published}),
             **({"base_is_published": True} if self.base_is_published else {}),
         }
@@ -169,6 +176,19 @@ def find_start(
             "--overwrite_output would delete --train_init_checkpoint. Choose another --model_dir."
         )
     return initial, None
+
+
+def open_data(
+    input_fn: InputFn, options: RunOptions, run: RunDirectory, earlier: dict[str, Any] | None
+) -> TrainingData:
+    """A resumed run has `earlier` facts, and keeps its rows whichever sets are named now."""
+    pattern, params = input_fn.pattern, input_fn.params
+    indexes = {} if earlier is None else read_index_cache(run.data_index_file)
+    whole = sources.open_source(pattern, params, indexes)
+    if earlier is not None and (same := TrainingData.as_recorded(whole, earlier)):
+        return same
+    data = TrainingData.of_new_run(whole, pattern, params, sets.parse(options.validation.eval_sets))
+    return data.continuing(earlier) if earlier else data
 
 
 def check_resume(plan: RunPlan, options: RunOptions, run: RunDirectory) -> None:

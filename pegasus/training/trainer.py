@@ -11,10 +11,10 @@ from pegasus.backend.engines import open_device
 from pegasus.backend.loop import Loop
 from pegasus.checkpoints.loading import InitialCheckpoint, ResumeState, find_vocabulary
 from pegasus.checkpoints.run_directory import RunDirectory
-from pegasus.data import sources
 from pegasus.data.infeed import InputFn
 from pegasus.data.inspection import check_data
-from pegasus.data.sources.blocks import Source, read_index_cache
+from pegasus.data.overlap import TrainingData
+from pegasus.data.sources.blocks import Source
 from pegasus.data.tokenizing import ExampleEncoder, ExampleReader, HostShare, new_vocabulary
 from pegasus.errors import UserError
 from pegasus.export import load_writer
@@ -31,7 +31,7 @@ from pegasus.training.callbacks.provenance import LogFile, Recording
 from pegasus.training.callbacks.saving import DivergenceGuard, Saving, StopSignal
 from pegasus.training.fitting import fit
 from pegasus.training.options import RunOptions
-from pegasus.training.plan import MOST_SUMMARY_STEPS, RunPlan, check_resume, find_start
+from pegasus.training.plan import MOST_SUMMARY_STEPS, RunPlan, check_resume, find_start, open_data
 from pegasus.training.step import Step, TrainState
 from pegasus.training.teacher import open_teacher, teacher_for_device
 
@@ -55,7 +55,7 @@ class Trainer:
         with self.device.hosts.together():
             for name in options.exports.export_format if self.device.hosts.is_chief else ():
                 load_writer(name)  # A library that is missing is reported before any work.
-        self._sources: dict[str, Source] = {}
+        self._data: dict[str, TrainingData] = {}
         self._validation_sets: ValidationSets | None = None
         self._state: TrainState | None = None
 
@@ -70,7 +70,7 @@ class Trainer:
                 initial, resume = find_start(self.run, self._options)
                 context, input_fn = self._plan(input_fn, segment_ends, initial, resume)
                 check_resume(context.plan, self._options, self.run)
-                self._add_callbacks(context, self._sources[input_fn.pattern], log, signal)
+                self._add_callbacks(context, self._data[input_fn.pattern].source, log, signal)
             self._check_that_hosts_agree(context)
             try:
                 # Registered callbacks come first here, so that they miss none of the events.
@@ -215,15 +215,15 @@ class Trainer:
             _log.warning("vocab_size is for a new vocabulary, and this model has its own.")
         if known and initial:
             initial.check(params, known, whole=bool(resume))
-        if pattern not in self._sources:
-            indexes = read_index_cache(self.run.data_index_file) if resume else {}
-            self._sources = {pattern: sources.open_source(pattern, input_fn.params, indexes)}
-        source = self._sources[pattern]
+        if pattern not in self._data:
+            earlier = initial.facts if initial and resume else None
+            self._data = {pattern: open_data(input_fn, options, self.run, earlier)}
+        source = self._data[pattern].source
         if params.fit_to_data and not resume:
             facts = initial.facts if initial else {}
             params, known = fit(params, source, known or new_vocabulary(source, params), facts)
             self.params, input_fn = params, input_fn.with_own_defaults(params.values())
-        plan = RunPlan.make(params, options, source, ends, initial, resume)
+        plan = RunPlan.make(params, options, self._data[pattern], ends, initial, resume)
         vocabulary = functools.cache(lambda: known or new_vocabulary(source, params))
         context = RunContext(options, plan, self.run, self.device, resume, vocabulary)
         if resume:
@@ -286,7 +286,7 @@ class Trainer:
             return int(min(segment_end, step + most, *(c.next_pause(step) for c in callbacks)))
 
         encoder = ExampleEncoder.from_params(input_fn.params, context.get_vocabulary())
-        source = self._sources[input_fn.pattern]
+        source = self._data[input_fn.pattern].source
         with ExampleReader(source, encoder, input_fn.parallelism) as reader:
             # Every host, and every resume, must find the same shape, so all take the same sample.
             with device.hosts.together():
@@ -339,8 +339,8 @@ class Trainer:
 
     def _check_new_data(self, context: RunContext, input_fn: InputFn) -> None:
         if not context.step and context.is_chief and self._validation_sets:
-            source = self._sources[input_fn.pattern]
-            datasets = [(s.name, s.pattern, s.source) for s in self._validation_sets.datasets]
+            source = self._data[input_fn.pattern].source
+            datasets = {s.name: s.source for s in self._validation_sets.datasets}
             check_data(source, datasets, input_fn.params, context.get_vocabulary())
 
 

@@ -150,8 +150,8 @@ def test_limit_prints_rows_as_they_were_read(tmp_path):
 def test_the_report(tmp_path):
     pairs = [(" ".join(["budget"] * n), "budget") for n in range(1, 100)]
     pairs += [("BUDGET  budget", "Ꙫ"), ("a", "")]
-    write_jsonl(tmp_path / "train.jsonl", pairs)
-    write_jsonl(tmp_path / "dev.jsonl", [("budget", "x"), ("new", "x"), ("news", "x"), ("n", "x")])
+    write_jsonl(tmp_path / "train.jsonl", [("plan", "a"), ("Plan", "b"), *pairs])
+    write_jsonl(tmp_path / "dev.jsonl", [("plan", "x"), ("new", "x"), ("news", "x"), ("n", "x")])
     changes = (
         f"train_pattern=train.jsonl,dev_pattern=dev.jsonl,vocab_filename={REFERENCE}/vocab.model"
     )
@@ -164,7 +164,7 @@ def test_the_report(tmp_path):
     found = json.loads((tmp_path / "r").read_text())
     counts = ("examples", "skipped_empty", "duplicates", "targets_equal_to_inputs")
     assert [found[name] for name in counts] == [100, 1, 1, 1]
-    assert found["sets"] == {"dev": {"examples": 4, "also_in_train": 1}}
+    assert found["sets"] == {"dev": {"examples": 4, "left_out": 2, "also_in_train": 0}}
     assert found["inputs"]["percentiles"] == {
         str(percent): lengths[max(percent - 1, 0)] for percent in (0, 5, 25, 50, 75, 95, 99, 100)
     }
@@ -172,9 +172,10 @@ def test_the_report(tmp_path):
     assert found["inputs"]["histogram"]["33-64"] == sum(32 < n <= 64 for n in lengths) / 100
     assert sum(found["inputs"]["histogram"].values()) == pytest.approx(1)
     assert found["targets"]["unknown_share"] == 1 / sum(len(ids) - 1 for ids in targets)
-    assert f"max_input_len={lengths[94]},max_target_len={len(targets[0])} would" in result.stdout
+    assert f"max_input_len={lengths[98]},max_target_len={len(targets[0])} would" in result.stdout
     assert found["unwritable_characters"] == {"Ꙫ": 1}
-    assert "Warning: 25% of the inputs of dev are in the training data" in result.stderr
+    assert "Warning: Leaving 2 examples of train.jsonl out of training" in result.stderr
+    assert re.search("(?m)^Left out for the sets below +2$", result.stdout)
     assert "of the inputs are cut at max_input_len=40" in result.stderr
 
 
@@ -207,9 +208,25 @@ def test_no_length_is_advised_that_was_not_measured(tmp_path):
     assert "1638" not in result.stdout.replace("16384", "")
 
 
+@pytest.mark.parametrize(
+    ("rows", "cut", "level", "message"),
+    [
+        (200, 1, "INFO", r"0.5% of the targets are cut at max_target_len=16. The longest has \d+"),
+        (200, 6, "WARNING", r"3.0% of the targets are cut at .* \d+ would cover 99%"),
+        (4, 1, "WARNING", "25% of the targets are cut"),
+    ],
+)
+def test_any_share_of_cut_targets_is_told(tmp_path, log, rows, cut, level, message):
+    pairs = [(f"{n} the budget is due", "budget " * (30 if n < cut else 1)) for n in range(rows)]
+    source = sources.open_source(write_jsonl(tmp_path / "x", pairs))
+    inspection.check_data(source, {}, support.reference_params(), support.reference_vocabulary())
+    assert [r.levelname for r in log.records if re.match(message, r.getMessage())] == [level]
+
+
 def test_characters_that_cannot_be_written_are_named_however_few_the_rows(tmp_path, log):
     pattern = write_jsonl(tmp_path / "x", [("budget", "{a} m²\n{b}")])
     params = support.reference_params(train_pattern=pattern, encoder_type="sentencepiece")
     vocabulary = support.reference_vocabulary("sentencepiece")
-    inspection.check_data(sources.open_source(pattern, params), [], params, vocabulary)
+    inspection.check_data(sources.open_source(pattern, params), {}, params, vocabulary)
     assert "'{' (2), '}' (2), '²' (1), the line feed (1) in 1 targets. Replace them" in log.text
+    assert [record.quotes_data for record in log.records] == [True]

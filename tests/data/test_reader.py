@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from pegasus.data import shuffling
 from pegasus.data.sources import open_source
-from pegasus.data.sources.blocks import Block, DataFile, Part, Source
+from pegasus.data.sources.blocks import Block, DataFile, Member, Part, Source
 from pegasus.data.tokenizing import ExampleEncoder, ExampleReader, HostShare, is_here
 from pegasus.params import registry
 from tests import support
@@ -43,13 +43,54 @@ def test_each_epoch_has_every_example_once_and_any_position_can_be_entered(sizes
     assert order(source, 3, position, 2 * size - position) == two_epochs[position:]
 
 
+def places(source):
+    return [(block.file.name, n) for block in source.blocks() for n in block.examples]
+
+
+@settings(max_examples=30)
+@given(file_sizes, st.integers(1, 3), st.sampled_from([0, 0.01, 0.5, 0.99]), st.integers(0, 99))
+def test_any_examples_can_be_kept_or_left_out(sizes, shard, share, seed):
+    source = fake_source([size // 8 + 1 for size in sizes]).subset(shard, None)
+    every = places(source)
+    numbers = np.flatnonzero(np.random.default_rng(seed).random(len(every)) < share)
+    assert places(source.at(numbers)) == [every[n] for n in numbers]
+    rest, expected = (
+        source.without(numbers),
+        [every[n] for n in sorted({*range(len(every))} - {*numbers})],
+    )
+    assert (places(rest), len(rest)) == (expected, len(expected))
+    assert places(rest.subset(2, 90)) == expected[::2][:90]
+    assert (rest.fingerprint() == source.fingerprint()) == (not len(numbers))
+    if rest:
+        assert sorted(order(rest, seed, 0, len(rest))) == expected
+
+
+@settings(max_examples=30)
+@given(file_sizes, st.sampled_from([None, 2]), st.integers(0, 900), st.integers(0, 99))
+def test_a_sample_has_its_size_and_repeats_nothing(sizes, at_once, count, seed):
+    source = fake_source(sizes, at_once)
+    every, numbers = places(source), source.sample_numbers(count, seed)
+    assert list(numbers) == sorted(set(numbers))
+    assert places(source.sample(count, seed)) == [every[n] for n in numbers]
+    assert len(numbers) == min(count, len(source))
+
+
+def test_a_sample_is_even_and_follows_the_seed_and_the_weights():
+    source = fake_source([1000] * 10)
+    numbers = source.sample_numbers(2000, 0)
+    np.testing.assert_allclose(np.bincount(numbers // 1000), 200, atol=50)
+    assert (
+        list(source.sample_numbers(2000, 0))
+        == list(numbers)
+        != list(source.sample_numbers(2000, 1))
+    )
+    assert len(fake_source([1000] * 10, 3).sample(500, 0).parts) == 3
+    mixture = Source.mixture([Member(source, 1), Member(source, 3), Member(fake_source([5]), 9)])
+    assert [len(member.source) for member in mixture.sample(45, 0).members] == [10, 30, 5]
+
+
 @given(file_sizes, st.integers(1, 400), st.none() | st.integers(1, 3000))
 def test_subsets(sizes, shard, take):
-    def places(source):
-        return [
-            (b.file.name, n) for part in source.parts for b in part.blocks() for n in b.examples
-        ]
-
     source = fake_source(sizes)
     assert places(source.subset(shard, take)) == places(source)[::shard][:take]
 

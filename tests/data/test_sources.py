@@ -189,5 +189,6 @@ def test_a_cached_index_saves_the_scan_until_the_file_changes(tmp_path, monkeypa
     assert (all_texts(again), again.fingerprint()) == (texts, fingerprint)
     write_jsonl(tmp_path / "x.jsonl", [(f"other {n}", "t") for n in range(300)])
     assert open_source(pattern, None, known).fingerprint() != fingerprint
-    (tmp_path / "index").write_text("[1")
-    assert read_index_cache(tmp_path / "index") == {}
+    for damaged in ((tmp_path / "index").read_text().replace("[0,128,", "[0,127,"), "[1"):
+        (tmp_path / "index").write_text(damaged)
+        assert read_index_cache(tmp_path / "index") == {}

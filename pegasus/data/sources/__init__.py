@@ -9,7 +9,7 @@ import re
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from pegasus import files
+from pegasus import files, redaction
 from pegasus.data.formats import Document, TextPair
 from pegasus.data.formats.fields import Fields
 from pegasus.data.sources import patterns, synthetic, tfds, unpacking, user_files
@@ -43,22 +43,39 @@ def open_source(
     return source
 
 
+def open_quietly(pattern: str, params: Params, known: Mapping[str, Index] | None = None) -> Source:
+    """Opens examples, of which there may be none, and does not log what was skipped."""
+    return _Request(pattern, params, known or {}, labelled=True, is_quiet=True).open()
+
+
+def open_for_its_inputs(pattern: str, params: Params) -> Source:
+    """Opens a set as an evaluation would. If its targets are lacking, opens its inputs alone."""
+    with contextlib.suppress(UserError):
+        if source := open_quietly(pattern, params):
+            return source
+    return _Request(pattern, params, {}, labelled=False, is_quiet=True).open()
+
+
 def open_inputs(pattern: str, params: Params | None = None, kept: Sequence[str] = ()) -> Source:
     """Opens texts to be read once, so they may come from a pipe, and need no targets."""
     params = params or Params()
     if kept and not all(map(_has_fields_to_keep, patterns.leaves(patterns.parse(pattern)))):
         raise UserError(f'"{pattern}" has no fields. Remove --keep_fields.')
-    return for_task(_Request(pattern, params, {}, labelled=False, kept=kept).open(), params)
+    source = _Request(pattern, params, {}, labelled=False, kept=kept).open()
+    return for_task(source, params).in_natural_order()
 
 
-def open_references(pattern: str, params: Params) -> Source:
+def open_references(pattern: str, params: Params, labels: str = "") -> Source:
     """Opens targets that need no inputs. Empty rows stay, so that predictions line up with them."""
-    return for_task(_Request(pattern, params, {}, labelled=True, scores=True).open(), params)
+    source = _Request(pattern, params, {}, labelled=True, scores=True, labels=labels).open()
+    return for_task(source, params).in_natural_order()
 
 
-def open_column(pattern: str, name: str, encoding: str) -> Source:
+def open_column(pattern: str, name: str, encoding: str, labels: str = "") -> Source:
     """Opens lines of text, or one field of a table, as inputs."""
-    return _Request(pattern, Params(text_encoding=encoding), {}, labelled=False, column=name).open()
+    params = Params(text_encoding=encoding)
+    request = _Request(pattern, params, {}, labelled=False, column=name, labels=labels)
+    return request.open().in_natural_order()
 
 
 def held_out_pattern(params: Params) -> str:
@@ -98,18 +115,35 @@ def check_fields(
 
 def files_of(pattern: str, directory: str = "") -> list[files.Path]:
     """Returns the existing files that a pattern names. Relative paths start at `directory`."""
-    globs, found = [], []
+    found = []
     with contextlib.suppress(UserError), contextlib.chdir(directory or "."):
-        for leaf in patterns.leaves(patterns.parse(pattern)):
-            if isinstance(leaf, patterns.FilePattern):
-                globs += [leaf.glob, leaf.targets]
-            elif isinstance(leaf, patterns.RegisteredPattern):
-                globs.append(leaf.rest)
-        for glob in filter(None, globs):
+        for glob in _globs(pattern):
             with contextlib.suppress(UserError):
                 matches = _match(glob, with_directories=True)
                 found += [path if files.is_remote(path) else path.resolve() for path in matches]
     return [file for path in found for file in files.under(path)]
+
+
+def has_its_files(pattern: str) -> bool:
+    """Tells whether a pattern names files, and none of them is missing."""
+    with contextlib.suppress(UserError):
+        return bool([_match(glob, with_directories=True) for glob in _globs(pattern)])
+    return False
+
+
+def needs_no_download(pattern: str) -> bool:
+    leaves = patterns.leaves(patterns.parse(pattern))
+    return all(tfds.is_prepared(leaf) for leaf in leaves if isinstance(leaf, patterns.TfdsPattern))
+
+
+def _globs(pattern: str) -> list[str]:
+    globs = []
+    for leaf in patterns.leaves(patterns.parse(pattern)):
+        if isinstance(leaf, patterns.FilePattern):
+            globs += [leaf.glob, leaf.targets]
+        elif isinstance(leaf, patterns.RegisteredPattern):
+            globs.append(leaf.rest)
+    return list(filter(None, globs))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,6 +155,8 @@ class _Request:
     kept: Sequence[str] = ()
     scores: bool = False
     column: str = ""
+    labels: str = ""
+    is_quiet: bool = False
 
     def open(self) -> Source:
         parsed, params = patterns.parse(self.pattern), self.params
@@ -139,7 +175,7 @@ class _Request:
 
     def _open(self, parsed: patterns.Pattern, share: float, held_out: bool) -> Source:
         members = patterns.leaves(parsed)
-        own = {at: self._files(m, share) for at, m in enumerate(members) if _is_the_users(m)}
+        own = {at: self._files(m, share) for at, m in enumerate(members) if is_the_users(m)}
         if share and self.params.dev_group_field and not all(map(_has_fields, members)):
             raise UserError(
                 f'dev_group_field needs files with fields, and "{self.pattern}" names other data. '
@@ -169,7 +205,8 @@ class _Request:
 
     def _whole(self, parsed: patterns.Pattern, data_files: list[DataFile] | None) -> Source:
         if isinstance(parsed, patterns.TfdsPattern):
-            return tfds.open_source(parsed, self._fields(parsed.fields, 0))
+            refuses_lists = self.params.target_lists == "auto"
+            return tfds.open_source(parsed, self._fields(parsed.fields, 0), refuses_lists)
         if isinstance(parsed, patterns.SyntheticPattern):
             return spooled(self.pattern, synthetic.generate(parsed.split))
         assert data_files
@@ -224,22 +261,32 @@ class _Request:
         params = self.params
         if self.column:
             fix = f"Name the column, as in {self.pattern.partition('#')[0]}#NAME."
-            return Fields(own or (self.column, ""), labelled=False, fix=fix)
+            return Fields(own or (self.column, ""), labelled=False, fix=fix, labels=self.labels)
         has_references = self.labelled and not (own and own[1])
-        # The params' names are those of the training file, and other data may have its own.
-        is_trainings = self.pattern == params.train_pattern and not self.pattern.startswith("mix:")
+        trains = self.pattern in (params.train_pattern, held_out_pattern(params))
+        is_dev = self.pattern == params.dev_pattern
+        is_training_file = trains and not params.train_pattern.startswith("mix:")
+        if self.labelled:
+            may_differ = params.field_fallback and (trains or is_dev)
+        else:  # A file to be summarized need not be laid out like the one that the run trained on.
+            may_differ = not params.assigned & {"input_field", "input_template"}
+        insists = bool(own) or is_training_file or not may_differ
+        # Often only the test set has several references, and the dev set has the usual target.
+        may_lack_references = trains or (is_dev and bool(params.test_pattern or may_differ))
         return Fields(
             own or (params.input_field, params.target_field),
             self.labelled,
-            insists=bool(own) or is_trainings,
+            insists=insists,
             takes_documents=self._pretrains,
             template="" if own else params.input_template,
             group=params.dev_group_field if share else "",
             takes_first_target=params.target_lists == "references",
             references=params.reference_names if has_references else (),
-            trains=self.pattern in (params.train_pattern, held_out_pattern(params)),
+            needs_references=not may_lack_references,
+            trains=trains,
             may_lack_inputs=self.scores,
             kept=tuple(self.kept),
+            labels=self.labels,
         )
 
     def _report(self, data_files: list[DataFile]) -> None:
@@ -251,24 +298,25 @@ class _Request:
             raise UserError(
                 f"{name} has {bad:,} bad records, such as {reasons[0]} {over_the_limit(most)}"
             )
-        if bad:
-            _log.warning(
-                f"Skipped {bad:,} bad records of {name}, first:\n  " + "\n  ".join(reasons)
-            )
-        if empty := sum(one.empty for one in skipped):
-            _log.warning(f"Skipped {empty:,} rows of {name} whose input or target is empty.")
         lists = sum(file.index.lists_of_targets for file in data_files)
         if lists and self.params.target_lists == "auto":
-            _log.warning(
-                f"In {lists:,} rows of {name} the target is a list, whose texts are joined. If "
-                "they are the sentences of one summary, set target_lists=sentences. If each is a "
-                "summary of its own, set target_lists=references."
+            raise UserError(
+                f"In {lists:,} rows of {name} the target is a list. If its texts are the sentences "
+                "of one summary, set target_lists=sentences. If each is a summary of its own, set "
+                "target_lists=references."
             )
+        if self.is_quiet:
+            return
+        if bad:
+            _log.warning(f"Skipped {bad:,} bad records of {name}.")
+            _log.warning("The first:\n  " + "\n  ".join(reasons), extra=redaction.QUOTES_DATA)
+        if empty := sum(one.empty for one in skipped):
+            _log.warning(f"Skipped {empty:,} rows of {name} whose input or target is empty.")
         if held := sum(file.index.held_out.examples for file in data_files):
             _log.info(f"Holding {held:,} examples of {name} out of training, to be scored.")
 
 
-def _is_the_users(parsed: patterns.Pattern) -> bool:
+def is_the_users(parsed: patterns.Pattern) -> bool:
     return isinstance(parsed, patterns.FilePattern | patterns.RegisteredPattern)
 
 

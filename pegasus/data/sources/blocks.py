@@ -15,6 +15,7 @@ import io
 import itertools
 import json
 import math
+import re
 import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -247,8 +248,8 @@ class RawBlock:
         if not pairs or functools.reduce(_checksum, pairs, 0) != self.checksum:
             if self.copy:
                 raise UserError(
-                    f"The cached copy of {self.file_name} is damaged. Delete {self.copy}, and "
-                    "start again."
+                    f"The cached copy of {self.file_name} in {self.copy} is damaged. Start again, "
+                    "and it is rebuilt."
                 )
             raise UserError(
                 f"{self.file_name} changed while it was being read. Put it back, or start again "
@@ -289,7 +290,7 @@ class Part:
     """The examples of one file that a source uses."""
 
     file: DataFile
-    examples: "range | array.array[int]"  # Their numbers in the file, in rising order.
+    examples: Sequence[int]  # Their numbers in the file, in rising order.
 
     def blocks(self) -> Iterator[Block]:
         start, examples = 0, self.examples
@@ -302,20 +303,33 @@ class Part:
         return Part(self.file, array.array("I", (self.examples[at] for at in places)))
 
     def without(self, places: np.ndarray) -> "Part":
-        if not len(places):
-            return self
-        is_kept = np.ones(len(self.examples), bool)
-        is_kept[places] = False
-        return Part(self.file, array.array("I", itertools.compress(self.examples, is_kept)))
+        return Part(self.file, _WithGaps(self.examples, places)) if len(places) else self
 
-    @property
-    def mark(self) -> tuple[object, object]:
-        """What the fingerprint takes from this part. Stored runs depend on its `repr`."""
-        numbers = self.examples
-        return (
-            self.file.stamp or self.file.index.kept.checksums,
-            numbers if isinstance(numbers, range) else zlib.crc32(numbers),
-        )
+
+class _WithGaps(Sequence[int]):
+    """Some numbers but for those at certain places. It takes memory only for the gaps."""
+
+    def __init__(self, whole: Sequence[int], gaps: np.ndarray) -> None:
+        self._whole = whole
+        self._kept_before = array.array("I", gaps - np.arange(len(gaps)))  # For each gap.
+
+    def __len__(self) -> int:
+        return len(self._whole) - len(self._kept_before)
+
+    def __repr__(self) -> str:
+        """Stored runs depend on this text, for their fingerprint."""
+        return f"{self._whole!r} without {zlib.crc32(self._kept_before)}"
+
+    def __getitem__(self, key: Any) -> Any:
+        kept = range(len(self))[key]
+        if isinstance(kept, int):
+            return self._whole[self._place(kept)]
+        if kept and (first := self._place(kept[0])) + len(kept) - 1 == self._place(kept[-1]):
+            return self._whole[first : first + len(kept)]
+        return array.array("I", (self._whole[self._place(at)] for at in kept))
+
+    def _place(self, kept: int) -> int:
+        return kept + bisect.bisect_right(self._kept_before, kept)
 
 
 class Member(NamedTuple):
@@ -339,7 +353,10 @@ class Source:
 
     def fingerprint(self) -> str:
         """Returns a hash of the texts and their order, however and wherever they are stored."""
-        marks: list[object] = [part.mark for part in self.parts]
+        marks: list[object] = [
+            (part.file.stamp or part.file.index.kept.checksums, part.examples)
+            for part in self.parts
+        ]
         marks += [(len(member.source), member.weight) for member in self.members]
         return hashlib.sha256(repr(marks).encode()).hexdigest()[:16]
 
@@ -360,28 +377,39 @@ class Source:
             return self
         if not self.members:
             return self.subset(len(self) // max(count, 1) if spread else 1, count)
-        return self._by_weight(count, lambda source, share: source.first(share, spread))
+        each = zip(self.members, self._shares(count), strict=True)
+        return Source.mixture([Member(m.source.first(n, spread), m.weight) for m, n in each])
 
     def sample(self, count: int, seed: int) -> "Source":
-        """Returns `count` examples that the seed chooses, in the order of the files.
+        """Returns `count` examples that the seed chooses, in the order of the files."""
+        return self if len(self) <= count else self.at(self.sample_numbers(count, seed))
 
-        Each data set of a mixture contributes by its weight.
-        """
+    def sample_numbers(self, count: int, seed: int) -> np.ndarray:
+        """Returns their numbers, rising. Each data set of a mixture contributes by its weight."""
         if len(self) <= count:
-            return self
+            return np.arange(len(self))
         if self.members:
-            return self._by_weight(count, lambda source, share: source.sample(share, seed))
-        rng, source = np.random.default_rng([seed, 3]), self
+            firsts = np.cumsum([0, *(len(member.source) for member in self.members)])
+            each = zip(self.members, self._shares(count), firsts, strict=False)
+            return np.concatenate([at + m.source.sample_numbers(n, seed) for m, n, at in each])
+        rng = np.random.default_rng([seed, 3])
+        sizes = np.array([len(part.examples) for part in self.parts])
+        drawn_on = sizes.copy()
         if self.files_at_once:
             # TFDS shuffles as it writes, so a few files stand for all, and the rest need no index.
-            order = rng.permutation(len(self.parts))
-            reached = np.cumsum([len(self.parts[at].examples) for at in order])
-            needed = max(int(np.searchsorted(reached, count)) + 1, self.files_at_once)
-            source = Source([self.parts[at] for at in sorted(order[:needed])])
-        return source.at(np.sort(rng.choice(len(source), count, replace=False)))
+            order = rng.permutation(len(sizes))
+            needed = int(np.searchsorted(np.cumsum(sizes[order]), count)) + 1
+            drawn_on[order[max(needed, self.files_at_once) :]] = 0
+        chosen = np.sort(rng.choice(drawn_on.sum(), count, replace=False))
+        parts = np.searchsorted(np.cumsum(drawn_on), chosen, side="right")
+        return np.asarray(chosen + np.cumsum(sizes - drawn_on)[parts])
 
     def at(self, numbers: Sequence[int] | np.ndarray) -> "Source":
         """Keeps the examples with these numbers, which must be in rising order."""
+        if self.members:
+            places = _split(numbers, [len(member.source) for member in self.members])
+            each = zip(self.members, places, strict=True)
+            return Source.mixture([Member(m.source.at(own), m.weight) for m, own in each])
         places = _split(numbers, [len(part.examples) for part in self.parts])
         return Source([p.at(own) for p, own in zip(self.parts, places, strict=True) if len(own)])
 
@@ -392,8 +420,11 @@ class Source:
         """
         if self.members:
             places = _split(numbers, [len(member.source) for member in self.members])
-            members = zip(self.members, places, strict=True)
-            return Source.mixture([Member(m.source.without(own), m.weight) for m, own in members])
+            each = [m.source.without(own) for m, own in zip(self.members, places, strict=True)]
+            weights = [member.weight for member in self.members]
+            if weights == [len(member.source) for member in self.members]:
+                weights = [max(len(source), 1) for source in each]  # They still count by size.
+            return Source.mixture(list(map(Member, each, weights)))
         places = _split(numbers, [len(part.examples) for part in self.parts])
         parts = [
             part.without(own)
@@ -402,16 +433,29 @@ class Source:
         ]
         return dataclasses.replace(self, parts=parts)
 
-    def _by_weight(self, count: int, take: Callable[["Source", int], "Source"]) -> "Source":
-        taken, weight_left = {}, sum(member.weight for member in self.members)
+    def in_natural_order(self) -> "Source":
+        """Puts part-2 before part-10. The files of TFDS keep the order of their split."""
+        if self.members:
+            return Source.mixture([Member(s.in_natural_order(), w) for s, w in self.members])
+        if any(part.file.stamp for part in self.parts):
+            return self
+
+        def key(part: Part) -> list[int | str]:
+            pieces = re.split(r"([0-9]+)", part.file.name)
+            return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)]
+
+        return dataclasses.replace(self, parts=sorted(self.parts, key=key))
+
+    def _shares(self, count: int) -> list[int]:
+        """Divides `count` examples among the members by their weights."""
+        shares, weight_left = [0] * len(self.members), sum(m.weight for m in self.members)
         # The members that run out come first, so that the others make up for them.
         for at, (source, weight) in sorted(
             enumerate(self.members), key=lambda m: len(m[1][0]) / m[1][1]
         ):
-            share = min(math.ceil(count * weight / weight_left - 1e-9), count)
-            taken[at] = Member(take(source, share), weight)
-            count, weight_left = count - len(taken[at].source), weight_left - weight
-        return Source.mixture([taken[at] for at in sorted(taken)])
+            shares[at] = min(math.ceil(count * weight / weight_left - 1e-9), count, len(source))
+            count, weight_left = count - shares[at], weight_left - weight
+        return shares
 
     def between(self, start: int, stop: int) -> "Source":
         """Keeps the examples with these numbers, in the order of the files."""
@@ -444,18 +488,23 @@ def _split(numbers: Sequence[int] | np.ndarray, sizes: Sequence[int]) -> list[np
 
 
 def read_index_cache(path: files.Path) -> dict[str, Index]:
-    """Returns indexes by `DataFile.identity`. A cache that cannot be read counts as empty.
+    """Returns indexes by `DataFile.identity`. A cache that is damaged counts as empty.
 
     Every block is checked against its index when it is read, so a stale entry is always noticed.
     """
     with contextlib.suppress(OSError, ValueError, TypeError, AttributeError, KeyError):
-        entries = json.loads(path.read_bytes()) if path.exists() else {}
-        return {identity: Index.from_json(entry) for identity, entry in entries.items()}
+        stored = json.loads(path.read_bytes()) if path.exists() else {}
+        if stored["checksum"] == zlib.crc32(_compact(stored["files"])):
+            return {name: Index.from_json(entry) for name, entry in stored["files"].items()}
     return {}
 
 
 def write_index_cache(path: files.Path, source: Source) -> None:
     entries = {part.file.identity: part.file.index for part in source.parts if part.file.identity}
     if entries and entries.keys() != read_index_cache(path).keys():
-        text = json.dumps(entries, default=vars, separators=(",", ":"))
-        files.write_atomically(path, text.encode())
+        stored = {"checksum": zlib.crc32(_compact(entries)), "files": entries}
+        files.write_atomically(path, _compact(stored))
+
+
+def _compact(value: object) -> bytes:
+    return json.dumps(value, default=vars, separators=(",", ":")).encode()
