@@ -19,7 +19,8 @@ NAMED = ("train.jsonl", "dev.jsonl", "test.jsonl", "extra.jsonl", "vocab.model",
 def home(tmp_path_factory):
     """A run that was trained from here, with relative paths."""
     home = tmp_path_factory.mktemp("home")
-    for name in NAMED[:4]:
+    support.write_jsonl(home / "train.jsonl", [("budget due", "budget")])
+    for name in NAMED[1:4]:
         shutil.copyfile(REFERENCE / "dev.jsonl", home / name)
     shutil.copyfile(REFERENCE / "vocab.model", home / "vocab.model")
     values = support.REFERENCE_VALUES | support.TINY | {"vocab_filename": "vocab.model"}
