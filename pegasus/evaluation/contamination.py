@@ -10,7 +10,6 @@ from pegasus.data import overlap, sources
 from pegasus.data.overlap import LeftOut, TrainingData
 from pegasus.data.sources.blocks import Source, read_index_cache
 from pegasus.errors import Failure, UserError
-from pegasus.evaluation.run_data import located
 from pegasus.params import saved
 from pegasus.params.schema import Params
 
@@ -23,7 +22,7 @@ def count_trained_on(
     """Returns None if that cannot be known. `source` may be a sample of the fingerprint's set.
 
     A run stores none of its inputs, so its training data is read again, unless it kept this very
-    set out. `params.train_pattern` may say where that data has been moved to.
+    set out. `params.train_pattern` says where that data is now.
     """
     facts = run.facts()
     if "data" not in facts:
@@ -43,7 +42,7 @@ def count_trained_on(
 
 
 def _training_data(run: RunDirectory, facts: Mapping[str, Any], given: str) -> Source:
-    params = located(saved.restored(facts["params"]), run)
+    params = saved.restored(facts["params"])
     own, known = params.train_pattern, read_index_cache(run.data_index_file)
     vars(params).update(dev_share=params.held_out_share, dev_pattern="")
     for pattern in dict.fromkeys([given, own]):
