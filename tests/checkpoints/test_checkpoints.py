@@ -93,7 +93,7 @@ def test_a_partial_warm_start_and_its_report(tmp_path, log):
 
 @pytest.mark.long
 def test_a_warm_start_from_our_own_run(our_run, tmp_path, log):
-    params = reference_params(**TINY, vocab_filename="")
+    params = reference_params(**TINY, vocab_filename="", max_target_len=64)
     train(tmp_path, params, 1, train_init_checkpoint=our_run, train_warmup_steps=0)
     first, source = tensors(tmp_path / "model.ckpt-0"), tensors(our_run / "model.ckpt-2")
     np.testing.assert_array_equal(first["embeddings/weights"], source["embeddings/weights"])

@@ -300,7 +300,8 @@ def test_a_bad_record_stops_the_run_unless_it_is_allowed(read, log, name, conten
     with pytest.raises(UserError, match=f"{name}, {message}.*set max_bad_records"):
         read(name, content)
     assert read(name, content, max_bad_records=1) == [("é", "b")] * 2
-    assert f"Skipped 1 bad records of {name}, first:\n  {name}, {message}" in log.text
+    assert f"Skipped 1 bad records of {name}." in log.text
+    assert f"The first:\n  {name}, {message}" in log.text
 
 
 def test_the_rows_that_an_open_quote_swallows_all_count(read):

@@ -77,7 +77,7 @@ def test_schedules(name, shares):
 @pytest.mark.long
 def test_an_adamw_run_resumes_exactly_and_can_be_made_longer(tmp_path, log):
     values = {"optimizer_name": "adamw", "learning_rate": 1e-3, "learning_rate_schedule": "linear"}
-    values |= {"train_pattern": DEV, "num_epochs": 2.0, "warmup_ratio": 0.25}
+    values |= {"train_pattern": DEV, "num_epochs": 2.0, "warmup_ratio": 0.25, "max_target_len": 64}
     params = reference_params(**TINY, **values)
     whole, parts = tmp_path / "whole", tmp_path / "parts"
     support.train(whole, params, None, save_summary_steps=1)

@@ -503,7 +503,8 @@ def write_index_cache(path: files.Path, source: Source) -> None:
     entries = {part.file.identity: part.file.index for part in source.parts if part.file.identity}
     if entries and entries.keys() != read_index_cache(path).keys():
         stored = {"checksum": zlib.crc32(_compact(entries)), "files": entries}
-        files.write_atomically(path, _compact(stored))
+        # The reasons for bad records may quote them.
+        files.write_atomically(path, _compact(stored), private=True)
 
 
 def _compact(value: object) -> bytes:
