@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from absl import app, flags
 
 from pegasus import environment
-from pegasus.bin import _streams
+from pegasus.bin import _flag_files, _streams
 from pegasus.errors import Failure, LostContact, UserError, suggest
 from pegasus.params import transformers_names
 from pegasus.params.schema import PretrainParams
@@ -102,8 +102,8 @@ def _parse_flags(argv: list[str]) -> list[str]:
         print(sys.modules["__main__"].__doc__, flag_help, sep="\n")
         sys.exit(0)
     try:
-        return flags.FLAGS(argv)
-    except flags.Error as error:
+        return flags.FLAGS([argv[0], *_flag_files.expanded(argv[1:])])
+    except (flags.Error, UserError, Failure) as error:
         unknown = isinstance(error, flags.UnrecognizedFlagError) and _meant_by(error.flagname)
         _streams.complain(f"Error: {unknown or error}\nPass --help to see the flags.")
         sys.exit(BAD_INPUT)

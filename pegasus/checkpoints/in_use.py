@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from pegasus import files
+from pegasus import files, text_files
 from pegasus.checkpoints.hub import PREFIX, is_hub_model
 from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.data import sources
@@ -94,7 +94,8 @@ def of_command(arguments: Iterable[str], directory: str = "") -> list[files.Path
         elif (named := at([value], directory)) and named[0] not in found:
             found += named
             if flag == "flagfile" and os.path.isfile(named[0]):
-                rest += map(str.strip, named[0].read_bytes().decode(errors="replace").splitlines())
+                text, _ = text_files.text_and_encoding(named[0].read_bytes(), "")
+                rest += map(str.strip, text.splitlines())
     return found
 
 

@@ -100,6 +100,15 @@ def test_a_run_and_its_resume_are_one_mlflow_run(tmp_path, mlflow):
     assert sorted(each["status"] for each in logged(mlflow)) == ["FINISHED", "KILLED"]
 
 
+def test_a_later_start_sends_what_mlflow_lacks(tmp_path, mlflow):
+    flags = command(tmp_path / "run", 4, "--eval_every_steps=4")
+    for callbacks in ("", "mlflow"):
+        result = run(*PEGASUS, *flags, f"--callbacks={callbacks}", cwd=tmp_path, **mlflow)
+        assert result.returncode == 0, result.stderr
+    (only,) = logged(mlflow)
+    assert [[step for step, _ in only[name]] for name in ("loss", "dev/rouge1-F")] == [[2, 4], [4]]
+
+
 def test_an_outage_does_not_stop_training(tmp_path, mlflow):
     with support.started(*command(tmp_path / "run", 10**6), **mlflow) as process:
         support.read_until(process, "step 2/")

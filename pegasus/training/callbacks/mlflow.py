@@ -44,6 +44,7 @@ class MlflowCallback(Callback):
                 self._run_id, self._sender = run.info.run_id, _Sender()
                 self._client.update_run(self._run_id, "RUNNING")
                 self._log_params(context, run.data.params)
+                self._catch_up(context)
         except Exception as error:  # Each kind of store has errors of its own.
             raise (Outage if _is_outage(error) else UserError)(
                 f"Cannot start logging to MLflow ({_cause(error)}). Check MLFLOW_TRACKING_URI and "
@@ -54,8 +55,7 @@ class MlflowCallback(Callback):
         self._log_metrics(context.step, metrics)
 
     def on_evaluate(self, context: RunContext, results: Mapping[str, Mapping[str, Any]]) -> None:
-        scores = {f"{name}/{k}": r[k] for name, r in results.items() for k in score_names.ALL}
-        self._log_metrics(context.step, scores)
+        self._log_metrics(context.step, _scores(results))
 
     def on_train_end(self, context: RunContext) -> None:
         self._end("FINISHED")
@@ -93,6 +93,22 @@ class MlflowCallback(Callback):
             ],
         )
 
+    def _catch_up(self, context: RunContext) -> None:
+        """Sends the figures of earlier starts that an outage or a kill has kept from MLflow."""
+        if not context.resume:
+            return
+
+        @functools.cache
+        def logged_steps(name: str) -> set[int]:
+            return {metric.step for metric in self._client.get_metric_history(self._run_id, name)}
+
+        figures = [(line.pop("step"), line) for line in context.run.metrics.read()]
+        for line in context.run.evaluations.read():
+            figures.append((line["step"], _scores(line.get("results", {}))))
+        for step, values in figures:
+            if values and step <= context.step and step not in logged_steps(min(values)):
+                self._log_metrics(step, values)
+
     def _log_metrics(self, step: int, values: Mapping[str, float]) -> None:
         now = int(1000 * time.time())
         batch = [self._mlflow.entities.Metric(k, value, now, step) for k, value in values.items()]
@@ -104,6 +120,10 @@ class MlflowCallback(Callback):
         if sender:
             sender.send(functools.partial(self._client.set_terminated, self._run_id, status))
             sender.close()
+
+
+def _scores(results: Mapping[str, Mapping[str, Any]]) -> dict[str, float]:
+    return {f"{name}/{k}": r[k] for name, r in results.items() for k in score_names.ALL if k in r}
 
 
 class _Sender:
@@ -133,7 +153,7 @@ class _Sender:
             self._abandoned.set()
             _log.warning(
                 "MLflow does not answer, so it lacks this run's last figures and its status. The "
-                "figures are in metrics.jsonl and evaluations.jsonl."
+                "same command sends them, even if no step is left."
             )
 
     def _work(self) -> None:
