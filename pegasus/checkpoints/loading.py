@@ -124,9 +124,14 @@ class InitialCheckpoint:
 
     def is_published(self, params: Params) -> bool:
         """Tells whether a model with these params starts as one of the hub, but for new tokens."""
+        if not (isinstance(self.tensors, HubModel) and self.tensors.is_on_the_hub):
+            return False
+        # An adapter with new tokens holds whole tables, which must mean the same to the base.
+        tables = (name for name in self.tensors.shapes if name.endswith("/weights"))
+        if params.added_tokens and any(map(self.tensors.is_rescaled, tables)):
+            return False
         names = set(ARCHITECTURE) - {"add_tokens"}
-        is_same = all(self.saved_params.get(name) == getattr(params, name) for name in names)
-        return isinstance(self.tensors, HubModel) and self.tensors.is_on_the_hub and is_same
+        return all(self.saved_params.get(name) == getattr(params, name) for name in names)
 
     def shrunk(self, params: Params) -> Self:
         """Chooses evenly spaced layers from the first to the last (Shleifer and Rush, 2020)."""

@@ -157,10 +157,9 @@ def test_a_pegasus_checkpoint_warm_starts_pegasus_x(tmp_path, log):
     distances = np.abs(new[GLOBAL_EMBEDDING][:, None] / 32**0.5 - old["embeddings/weights"])
     assert distances.max(2).min(1).max() < 1e-6
     assert metrics(tmp_path / "x")[0]["loss"] < np.log(454)
-    with pytest.raises(UserError, match=r"Set .*model_name=pegasus_x"):
-        support.train(
-            tmp_path / "back", reference_params(), 1, train_init_checkpoint=tmp_path / "x"
-        )
+    back = reference_params(model_name="transformer")
+    with pytest.raises(UserError, match="model_name=pegasus_x"):
+        support.train(tmp_path / "back", back, 1, train_init_checkpoint=tmp_path / "x")
     with pytest.raises(UserError, match=r"Set .*model_name=transformer"):
         support.train(tmp_path / "bart", reference_params(model_name="bart"), 1, **options)
 

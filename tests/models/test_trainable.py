@@ -15,7 +15,7 @@ from pegasus.errors import UserError
 from pegasus.models.architectures import build_model
 from pegasus.models.interface import Rows
 from pegasus.models.pegasus import Transformer
-from pegasus.models.trainable import TrainableSet, lora_names
+from pegasus.models.trainable import NEW_ROWS, TrainableSet, lora_names
 from pegasus.training.step import Replica, Step
 from tests import support
 from tests.models.test_architectures import PACKED, VALUES, assert_close
@@ -140,6 +140,37 @@ def test_lora_has_the_loss_and_the_gradients_of_the_merged_model(name, engine, r
     for kernel, (a, b) in pairs.items():
         assert_close(own[a], 2 * whole[kernel] @ state[b].T)
         assert_close(own[b], 2 * state[a].T @ whole[kernel])
+
+
+@pytest.mark.parametrize(
+    ("name", "engine", "pieces"),
+    [
+        ("t5", "tensorflow", 2),
+        ("bart", "tensorflow", 1),
+        ("subclass", "tensorflow", 2),
+        pytest.param("t5", "jax", 2, marks=[support.needs_jax, pytest.mark.long]),
+    ],
+)
+def test_new_rows_have_the_gradient_of_the_whole_table(name, engine, pieces):
+    built_in, count = name.replace("subclass", "transformer"), 200
+    plain, state = made(built_in)
+    tables = [name for name in state if name.endswith("/weights")]
+    step = dataclasses.replace(
+        made(built_in, lora_rank=2)[0], new_rows={n: state[n][-count:].shape for n in tables}
+    )
+    if name == "subclass":
+        step = dataclasses.replace(step, model=Subclass.from_params(step.params, 454))
+    apart = {name: np.zeros(s.shape, np.float32) for name, s in step.trainable.trained.items()}
+    apart |= state | {name + NEW_ROWS: state[name][-count:] for name in tables}
+    # The frozen table keeps the values that the rows started with.
+    apart |= {name: np.concatenate([state[name][:-count], state[name][:count]]) for name in tables}
+    expected_loss, whole = support.gradients(plain, state, BATCH)
+    loss, own = support.gradients(step, apart, BATCH, pieces, engine)
+    assert loss == pytest.approx(expected_loss, rel=1e-5)
+    assert not own.keys() & state.keys()
+    for name in tables:
+        assert whole[name][-count:].any()
+        assert_close(own[name + NEW_ROWS], whole[name][-count:])
 
 
 def test_frozen_kernels_in_bfloat16_change_no_result():

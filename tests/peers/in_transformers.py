@@ -59,12 +59,17 @@ def ids(path, texts, max_len):
     return tokenizer(texts, truncation=True, max_length=max_len).input_ids
 
 
+def round_trip(path, texts):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(path)
+    return tokenizer.batch_decode(tokenizer(texts).input_ids, skip_special_tokens=True)
+
+
 def make_adapter(base, path, config, safetensors=True):
     torch.manual_seed(0)
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(base)
     model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_2_SEQ_LM", **config))
     for name, weight in model.named_parameters():
-        if "lora_B" in name:
+        if "lora_B" in name or "modules_to_save" in name:
             weight += torch.randn_like(weight) * 0.1
     model.save_pretrained(path, safe_serialization=safetensors)
 

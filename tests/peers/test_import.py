@@ -71,6 +71,7 @@ def assert_same_summaries(peer, path, pairs, tmp_path, prefix="", max_input_len=
     changes = f"--param_overrides=max_input_len={max_input_len},max_decode_len=16,force_eos=0"
     texts = [prefix + text for text, _ in pairs]
     theirs = peer("greedy", path=path, texts=texts, max_input_len=max_input_len, max_decode_len=16)
+    theirs = [text.replace("<n>", "\n") for text in theirs]  # It leaves that to its user.
     for engine in ENGINES:
         result = run(*PEGASUS, "summarize", *flags, changes, f"--engine={engine}")
         assert result.returncode == 0, result.stderr

@@ -9,24 +9,25 @@ import tempfile
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pegasus
 from pegasus import files
 from pegasus.checkpoints.hub import Repository, tokenizer
+from pegasus.checkpoints.loading import InitialCheckpoint
 from pegasus.data.tokenizing import ExampleEncoder
 from pegasus.errors import UserError
 from pegasus.params import registry
 from pegasus.text.gaps import Masker
-from pegasus.text.vocabulary import convert, parse_vocabulary
+from pegasus.text.vocabulary import convert, missing_tokens, parse_vocabulary, spell_tokens
 from tests import support
 from tests.support import REFERENCE, TINY, reference_params
 
 ADDED = "< { } \\n ñ ⁶ [Ann]:"
 BART_IDS = {"pad_id": 1, "eos_id": 2, "start_id": 2}
 T5 = {"vocab_convention": "t5", "vocab_rows": 460, "encoder_type": "sentencepiece"}
-KINDS = {"pegasus": {}, "t5": T5, "unigram": T5, "bpe": BART_IDS}
+KINDS = {"pegasus": {}, "t5": T5, "unigram": T5, "t5_json": T5, "bpe": BART_IDS}
 each_kind = pytest.mark.parametrize("kind", KINDS)
 
 
@@ -40,6 +41,12 @@ def in_directory(path, **values):
 def file_of(kind):
     if kind == "unigram":
         return json.dumps(convert.to_json(opened("t5"))).encode()
+    if kind == "t5_json":  # As transformers writes a T5's.
+        whole = convert.to_json(opened("t5"))
+        charsmap, spaces = whole["normalizer"]["normalizers"][0], whole["decoder"]["decoders"][0]
+        words = {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, spaces]}
+        steps = {"normalizer": charsmap, "pre_tokenizer": words, "decoder": spaces}
+        return json.dumps(whole | steps).encode()
     if kind == "bpe":
         with tempfile.TemporaryDirectory() as path:
             return in_directory(support.write_byte_level_bpe(pathlib.Path(path)), **BART_IDS).model
@@ -75,6 +82,34 @@ def test_added_tokens_are_written_to_the_letter_and_exported(kind, text):
     assert as_exported(kind).decode(ids) == text
 
 
+@each_kind
+def test_more_tokens_go_with_those_of_an_export(kind):
+    vocabulary, text = as_exported(kind).with_tokens(["²", "Zoë"]), "⁶ ² Zoë²⁶\n<"
+    assert vocabulary.tokens()[: as_exported(kind).num_ids] == as_exported(kind).tokens()
+    assert vocabulary.decode(vocabulary.encode(text, 99)) == text
+
+
+targets = st.lists(st.text("ab<>{}\\n\n~ñÅ²½…™ﬁ語😀，", min_size=1), min_size=1, max_size=4)
+
+
+@each_kind
+@settings(max_examples=25)
+@given(targets.map(" ".join).map(str.strip).filter(lambda text: "<n>" not in text))
+def test_the_missing_tokens_are_enough_and_each_is_needed(kind, text):
+    plain = opened(kind)
+    tokens = missing_tokens(plain, [text])
+    assert reference_params(add_tokens=spell_tokens(tokens)).added_tokens == tokens
+    assert not any(map(plain.can_write, tokens))
+    grown = plain.with_tokens(tokens)
+    assert grown.decode(grown.encode(text, 1000)) == text
+    assert missing_tokens(grown, [text]) == []
+
+
+def test_what_is_no_missing_token():
+    texts = ["a\tb\u00a0c\u200b\n", "\u2581 \ufffd", "n\u0303"]
+    assert missing_tokens(opened("t5"), texts) == ["ñ"]
+
+
 @pytest.mark.parametrize(
     ("kind", "first"), [("pegasus", 454), ("t5", 460), ("unigram", 460), ("bpe", 272)]
 )
@@ -100,6 +135,14 @@ def test_the_name_of_a_special_token_stays_text(kind):
     vocabulary = opened(kind, add_tokens="< > /")
     text = "a <s>b</s> <pad> <mask> <unk>"
     assert vocabulary.decode(vocabulary.encode(text, 99)) == text
+
+
+@pytest.mark.parametrize("kind", ["unigram", "t5_json"])
+def test_a_name_stays_text_even_if_its_characters_are_unknown(kind):
+    text = "due </s> a<pad>"
+    assert not opened(kind).can_write("<")
+    ours, theirs = (opened(each, add_tokens="/") for each in ("t5", kind))
+    assert theirs.encode(text, 99) == ours.encode(text, 99)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("tensorflow_text"), reason="needs saved-model")
@@ -207,8 +250,8 @@ def test_a_warm_start_grows_the_embedding_and_learns_the_new_tokens(tmp_path):
     with pytest.raises(UserError, match="To add tokens, pass the model as --train_init_checkpoint"):
         support.opened(f"hf:{output}", "add_tokens=Bo:")
     params.add_tokens = "Bo:"
-    with pytest.raises(UserError, match=r"is another model. Set add_tokens="):
-        support.train(tmp_path / "other", params, 1, train_init_checkpoint=tmp_path / "run")
+    more = InitialCheckpoint.open(str(tmp_path / "run")).adopt_architecture(params)
+    assert more.added_tokens == [*sorted(lost), "Bo:"]
 
 
 @pytest.mark.long

@@ -78,7 +78,6 @@ def test_a_base_that_is_missing_or_of_another_run(home):
         ({"lora_rank": 2}, {}, "lora_rank needs a model to start from"),
         ({"lora_alpha": 8}, START, "lora_alpha would do nothing. Set lora_rank"),
         ({"freeze": "embedding"}, START, "nearest names are embeddings"),
-        ({"lora_rank": 2, "add_tokens": "<a>"}, START, "new rows, which would stay random"),
         ({}, {"export_format": "peft"}, "peft is for a run that has lora_rank"),
     ],
 )
@@ -165,9 +164,23 @@ def test_an_exported_adapter_is_the_model(finished, adapter, tmp_path):
             np.testing.assert_allclose(imported[name], weight, atol=1e-6)
 
 
+@pytest.mark.parametrize("beside", [["config.json"], ["config.json", "model.safetensors"]])
+def test_an_adapter_goes_on_the_base_that_it_names(finished, adapter, tmp_path, beside):
+    merged = support.exported(opened(finished), "huggingface", tmp_path / "merged")
+    expected = arrays(opened(f"hf:{adapter}"))
+    for name in beside:
+        shutil.copy(merged / name, adapter)
+    np.testing.assert_equal(arrays(opened(f"hf:{adapter}")), expected)
+    change_config(adapter, base_model_name_or_path="/moved/since")
+    with pytest.raises(UserError, match="base model is missing") as error:
+        opened(f"hf:{adapter}")
+    assert ("If they have the adapter merged in" in str(error.value)) == (len(beside) > 1)
+
+
 @pytest.mark.parametrize(
     ("values", "message"),
     [
+        ({"modules_to_save": ["shared"]}, "has 'shared' in modules_to_save"),
         ({"peft_type": "IA3"}, "the peft_type 'IA3', and only plain LoRA"),
         ({"use_dora": True}, "has use_dora.*merge_and_unload"),
         ({"init_lora_weights": "pissa"}, "has init_lora_weights='pissa'"),

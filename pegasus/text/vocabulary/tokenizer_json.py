@@ -58,6 +58,8 @@ class JsonVocabulary(Vocabulary):
         bare, whole = self._encode("a"), self._run("a", add_special_tokens=True).ids
         self.leading_ids = tuple(whole[: whole.index(bare[0])])
         self._trailing_ids = whole[len(self.leading_ids) + len(bare) :]
+        if not (self.leading_ids or self._trailing_ids):
+            self.tokenizer["post_processor"] = None  # An export needs one that adds the EOS.
 
     def check(self, name: str) -> None:
         if (found := self._trailing_ids) and found != [self.eos_id]:
