@@ -211,6 +211,9 @@ def define_score_file_flags() -> None:
     flags.DEFINE_bool(
         "enable_logging", True, "Write the inputs, references and summaries, and the report."
     )
+    flags.DEFINE_bool(
+        "store_samples", False, "Put a few inputs, references and summaries into TensorBoard."
+    )
 
 
 def define_faithfulness_flag() -> None:

@@ -25,6 +25,7 @@ from pegasus.checkpoints import in_use, store
 from pegasus.checkpoints.hub import is_hub_model
 from pegasus.data import sources
 from pegasus.errors import UserError
+from pegasus.evaluation import sets
 from pegasus.params.schema import Params
 
 if TYPE_CHECKING:
@@ -46,7 +47,8 @@ _LEAD = "lead"
 
 def main(names: list[str]) -> None:
     options = _flags.device_options()
-    from pegasus.evaluation import comparison, report, scoring
+    from pegasus.checkpoints.loading import run_of
+    from pegasus.evaluation import comparison, metrics, report, run_data, scoring
     from pegasus.evaluation.evaluator import score_settings
     from pegasus.evaluation.selector import CheckpointSelector
 
@@ -64,7 +66,10 @@ def main(names: list[str]) -> None:
     }
     _check_flags(has_models=bool(selectors))
     places = {name: selector.find() for name, selector in selectors.items()}
-    of_models = {name: selectors[name].params_at(place) for name, place in places.items()}
+    of_models = {
+        name: run_data.located(selectors[name].params_at(place), run_of(place))
+        for name, place in places.items()
+    }
     params = next(iter(of_models.values()), None) or _flags.chosen_params(FLAGS.params, "fine_tune")
     read = in_use.of_patterns(name for name in names if name not in selectors)
     read += [file for name in selectors for file in in_use.of_model(name)]
@@ -80,15 +85,21 @@ def main(names: list[str]) -> None:
         comparison.require_same_settings(
             {n: score_settings(own, examples[n].dataset, False) for n, own in of_models.items()}
         )
-    summaries = {n: _read(n, references, params) for n in names if n not in selectors}
+    reading = sets.for_named_data(params)
+    found = {n: references.summaries_in(n, reading) for n in names if n not in (*selectors, _LEAD)}
+    # A limit that a run has stored was meant for its training.
+    limit = params.eval_max_predictions if "eval_max_predictions" in params.assigned else 0
+    dataset, summaries = references.lined_up(found, limit)
+    if _LEAD in names:
+        summaries[_LEAD] = [metrics.lead(*row) for row in dataset.source.texts()]
     if selectors:
         device = open_device(options)
         for name, selector in selectors.items():
-            summaries[name] = _summarize(selector.open(places[name], device), device, references)
+            summaries[name] = _summarize(selector.open(places[name], device), device, dataset)
 
-    settings = scoring.settings_of(params, references.dataset)
+    settings = scoring.settings_of(params, dataset)
     with terminal.busy("scoring"):
-        outcome = comparison.Comparison(references, settings, {n: summaries[n] for n in names})
+        outcome = comparison.Comparison(dataset, settings, {n: summaries[n] for n in names})
     _streams.say(terminal.printable(outcome.table()))
     if results:
         results.write(files.json_text(outcome.results()))
@@ -123,21 +134,15 @@ def _references(params: Params) -> "References":
         pattern = sources.held_out_pattern(params)
     if not pattern:
         raise UserError(f"There is no {name} set to compare on. Name one with --references.")
-    return References.open(pattern, params, "references" if FLAGS.references else name)
+    if FLAGS.references:
+        name, params = "references", sets.for_named_data(params, pattern)
+    return References.open(pattern, params, name)
 
 
-def _read(name: str, references: "References", params: Params) -> list[str]:
-    from pegasus.evaluation import metrics
-
-    if name == _LEAD:
-        return [metrics.lead(*row) for row in references.dataset.source.texts()]
-    return references.summaries_in(name, params)
-
-
-def _summarize(trained: "TrainedModel", device: Device, references: "References") -> list[str]:
+def _summarize(trained: "TrainedModel", device: Device, dataset: sets.EvalSet) -> list[str]:
     from pegasus.inference.predictor import LengthCounts, Predictor
 
-    source, counts = references.dataset.source, LengthCounts()
+    source, counts = dataset.source, LengthCounts()
     _log.info("Summarizing with %s.", trained)
     with terminal.Progress("input", len(source), fleeting=True) as progress:
         inputs = (row.inputs for row in source.texts())

@@ -36,7 +36,9 @@ def main(_: list[str]) -> None:
     from pegasus.evaluation.jobs import ContinuousEvaluator
     from pegasus.evaluation.outputs import format_table
 
-    evaluator = ContinuousEvaluator(selector, open_device(options), entries, FLAGS.enable_logging)
+    evaluator = ContinuousEvaluator(
+        selector, open_device(options), entries, FLAGS.enable_logging, FLAGS.store_samples
+    )
     for evaluation in evaluator.follow(FLAGS.min_interval_secs, FLAGS.timeout_secs):
         _streams.say(format_table(evaluation))
 

@@ -1,6 +1,6 @@
 """Scores a checkpoint's summaries against references, and writes a report.
 
-Usage: pegasus evaluate --model_dir=DIR [--full] [--eval_sets=dev,NAME=PATTERN] [--results=FILE]
+Usage: pegasus evaluate --model_dir=DIR [--eval_sets=dev,NAME=PATTERN] [--results=FILE]
 """
 
 import os
@@ -30,7 +30,7 @@ _flags.define_checkpoint_flags()
 _flags.define_options(DeviceOptions)
 _flags.define_score_file_flags()
 flags.DEFINE_bool("evaluate_test", False, "Score the test set instead of dev.")
-flags.DEFINE_bool("full", False, "Score every example, however low eval_max_predictions is.")
+flags.DEFINE_bool("full", False, "Score every example, even if the run has eval_max_predictions.")
 flags.DEFINE_bool("wait", False, "Wait until there is a checkpoint.")
 flags.DEFINE_string("eval_tag", "", "Goes into the names of the files.")
 flags.DEFINE_string(
@@ -48,6 +48,7 @@ def main(_: list[str]) -> None:
         best=FLAGS.best, text_metrics_pattern=FLAGS.text_metrics_pattern, eval_dir=FLAGS.eval_dir
     )
     from pegasus.checkpoints.loading import run_of
+    from pegasus.evaluation import run_data
     from pegasus.evaluation.jobs import EvaluationJob
     from pegasus.evaluation.outputs import ScoreFiles, format_table
 
@@ -61,22 +62,29 @@ def main(_: list[str]) -> None:
     if FLAGS.eval_dir or selector.is_of_a_run:
         score_files = ScoreFiles(selector.output_directory(run_of(place).path))
         score_files.check_writable()
-    params = selector.params_at(place)
+    params = run_data.located(selector.params_at(place), run_of(place))
     results = _flags.output("results", params)
     report = _flags.output("report", params, results)
     per_example = _flags.output("per_example", params, results, report)
-    named = sets.parse(entries).items()
-    _flags.check_fields((own or getattr(params, f"{name}_pattern") for name, own in named), params)
+    for name, own in sets.parse(entries).items():
+        if own:
+            _flags.check_fields([own], sets.for_named_data(params, own))
+        else:
+            run_data.require_files(params, name)
+            _flags.check_fields([getattr(params, f"{name}_pattern")], params)
     device = open_device(options)
     if selector.is_of_a_run:  # A trainer may have saved while the engine started.
         place = selector.find()
     # The weights are read first, since a trainer may delete them while the sets are opened.
     trained = selector.open(place, device)
-    cap = 0 if FLAGS.full else trained.params.eval_max_predictions
-    datasets = [dataset.capped(cap) for dataset in sets.open_all(entries, trained.params)]
+    params = run_data.located(trained.params, trained.run)
+    cap = 0 if FLAGS.full else params.eval_max_predictions
+    datasets = [dataset.capped(cap) for dataset in sets.open_all(entries, params)]
 
     evaluations = []
-    job = EvaluationJob(trained, device, score_files, FLAGS.enable_logging, FLAGS.faithfulness)
+    job = EvaluationJob(
+        trained, device, score_files, FLAGS.enable_logging, FLAGS.store_samples, FLAGS.faithfulness
+    )
     with writing.rows_into(per_example) if per_example else contextlib.nullcontext() as write:
         for dataset in datasets:
             evaluations.append(job.evaluate(trained, dataset, _tag(dataset.name), write))
@@ -85,7 +93,7 @@ def main(_: list[str]) -> None:
         results.write(files.json_text({e.dataset.name: e.results() for e in evaluations}))
     job.write_report(trained, evaluations, _tag("+".join(sets.parse(entries))[:100]), report)
     if any(len(dataset.source) < dataset.available for dataset in datasets):
-        _log.info("eval_max_predictions=%d left examples out. Pass --full to score them all.", cap)
+        _log.info("eval_max_predictions=%d took a sample. Pass --full to score every example.", cap)
 
 
 def _entries() -> list[str]:

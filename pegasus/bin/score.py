@@ -44,15 +44,16 @@ def main(_: list[str]) -> None:
     params.validate()
     from pegasus.evaluation import report, scoring
     from pegasus.evaluation.outputs import format_table
-    from pegasus.evaluation.predictions import References
+    from pegasus.evaluation.predictions import References, paired
     from pegasus.inference.faithfulness import FaithfulnessChecker
 
     results = _flags.output("results", params)
     page = _flags.output("report", params, results)
     per_example = _flags.output("per_example", params, results, page)
     references = References.open(FLAGS.references, params, "predictions")
-    dataset, checker = references.dataset, None
-    pairs = references.paired(references.summaries_in(FLAGS.predictions, params))
+    found = {FLAGS.predictions: references.summaries_in(FLAGS.predictions, params)}
+    dataset, summaries = references.lined_up(found, params.eval_max_predictions)
+    pairs, checker = paired(dataset, summaries[FLAGS.predictions]), None
     if FLAGS.faithfulness:
         if not dataset.has_inputs:
             raise UserError("--faithfulness needs the inputs. Set input_field to their column.")

@@ -12,8 +12,9 @@ from pegasus.data.formats import references_of
 from pegasus.errors import UserError
 from pegasus.evaluation import metrics, scoring
 from pegasus.evaluation.metrics import COMBINED_ROUGE
-from pegasus.evaluation.predictions import References
+from pegasus.evaluation.predictions import paired
 from pegasus.evaluation.scoring import Evaluation
+from pegasus.evaluation.sets import EvalSet
 from pegasus.params.schema import INPUT_FORM
 
 MOST_SYSTEMS = len(string.ascii_uppercase)
@@ -52,7 +53,8 @@ class Difference(NamedTuple):
 
 
 class Case(NamedTuple):
-    number: int
+    place: int  # Among the examples that were scored.
+    number: int  # In the whole set.
     margin: float  # The largest difference from the baseline in the combined score, with its sign.
     inputs: str
     references: Sequence[str]
@@ -65,12 +67,11 @@ class Comparison:
     }
 
     def __init__(
-        self, references: References, settings: dict[str, Any], summaries: Mapping[str, list[str]]
+        self, dataset: EvalSet, settings: dict[str, Any], summaries: Mapping[str, list[str]]
     ) -> None:
         """`summaries` has each system's, by its name."""
-        dataset = references.dataset
         self.systems = [
-            System(letter, name, own, scoring.score(dataset, settings, references.paired(own)))
+            System(letter, name, own, scoring.score(dataset, settings, paired(dataset, own)))
             for letter, (name, own) in zip(string.ascii_uppercase, summaries.items(), strict=False)
         ]
         self.baseline, *others = self.systems
@@ -103,10 +104,11 @@ class Comparison:
         margins = gains[np.abs(gains).argmax(axis=0), np.arange(gains.shape[1])]
         order = np.argsort(-np.abs(margins), kind="stable")[:_MOST_SHOWN].tolist()
         cases: dict[int, Any] = dict.fromkeys(order)
-        for number, row in enumerate(self.baseline.evaluation.dataset.source.texts()):
-            if number in cases:
+        dataset = self.baseline.evaluation.dataset
+        for at, row in enumerate(dataset.source.texts()):
+            if at in cases:
                 inputs = scoring.clipped(row.inputs, scoring.LONGEST_TEXT)
-                cases[number] = Case(number, margins[number], inputs, references_of(row))
+                cases[at] = Case(at, dataset.numbers[at], margins[at], inputs, references_of(row))
         return list(cases.values())
 
     def results(self) -> dict[str, Any]:

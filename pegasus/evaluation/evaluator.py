@@ -165,15 +165,24 @@ def score_settings(params: Params, dataset: EvalSet, averaged: bool) -> dict[str
 
 def are_comparable(results: dict[str, Any], settings: dict[str, Any], metric: str = "") -> bool:
     """Tells whether stored results are what these settings would give, in one metric or in all."""
+    stored = comparable_part(results, metric)
+    return bool(stored) and stored == comparable_part({"settings": settings}, metric)
 
-    def telling(stored: dict[str, Any]) -> list[object]:
+
+def comparable_part(results: dict[str, Any], metric: str = "") -> list[object]:
+    """Returns the settings that the scores depend on, or nothing if the record is damaged."""
+    try:
+        stored = results["settings"]
         # Scores that are older than a param were made with its default.
         names = (*_OTHER_SETTINGS, *SearchSettings.__dataclass_fields__)
         params = {name: getattr(Params, name) for name in names} | stored["params"]
         if "masking" in params:
             params["masking"] = PretrainParams().masking() | params["masking"]
-        data = stored["data"]
         decoding = params if params["temperature"] else params | {"seed": 0}
+        data = stored["data"]
+        # Up to format 2 a limit took the first examples, and not a sample.
+        first = data.get("first", data["of"])
+        examples = data.get("scored", first) if first == data["of"] else f"the first {first}"
         rouge = dict(stored["rouge"])
         if rouge["tokenizer"] == "auto":  # Format 1 chose for each example, and counted.
             chosen = {0: "ascii", results["examples"]: "unicode"}
@@ -182,17 +191,7 @@ def are_comparable(results: dict[str, Any], settings: dict[str, Any], metric: st
             rouge = {key: value for key, value in rouge.items() if not key.startswith("sentence_")}
         if metric in metrics.LIKELIHOOD:
             rouge.clear()
-        return [
-            data["fingerprint"],
-            data["first"],
-            decoding,
-            rouge,
-            stored["weights"],
-            stored["bleu"],
-            stored.get("references"),
-        ]
-
-    try:
-        return telling(results["settings"]) == telling(settings)
-    except (KeyError, TypeError):
-        return False
+        others = stored["weights"], stored["bleu"], stored.get("references")
+        return [data["fingerprint"], examples, decoding, rouge, *others]
+    except (KeyError, TypeError, AttributeError):
+        return []

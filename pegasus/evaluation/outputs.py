@@ -6,10 +6,12 @@ import itertools
 import json
 import os
 import re
+import shutil
 import socket
+import tempfile
 import textwrap
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 # These parts of TensorBoard import no TensorFlow. Its own writers do, wherever that is installed.
@@ -21,6 +23,8 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from pegasus import files
 from pegasus.checkpoints.loading import TrainedModel
 from pegasus.checkpoints.store import commit_file
+from pegasus.data.sources.spool import spooling
+from pegasus.errors import UserError
 from pegasus.evaluation import metrics
 from pegasus.evaluation.evaluator import are_comparable, score_settings
 from pegasus.evaluation.scoring import Evaluation, ScoredExample, clipped
@@ -29,6 +33,27 @@ from pegasus.inference import faithfulness
 from pegasus.terminal import one_line
 
 _LIKE_A_SEPARATOR = re.compile(r"(?<![^\n\r])(?=-----:\d)")
+# Scores that differ in these are comparable, but their files do not hold the same.
+_ALSO_IN_FILES = ("precision", "bootstrap", faithfulness.NAME)
+
+
+class Dumps:
+    """Holds the texts of an evaluation in temporary files, until their names are chosen."""
+
+    def __init__(self) -> None:
+        kinds = ("inputs", "targets", "predictions")
+        with spooling():
+            self.files = {kind: tempfile.TemporaryFile() for kind in kinds}  # noqa: SIM115
+
+    def add(self, example: ScoredExample) -> None:
+        texts = f"[0]:\n{example.inputs}", example.targets, example.prediction.text
+        with spooling():
+            for file, text in zip(self.files.values(), texts, strict=True):
+                file.write(f"-----:{example.number}\n{_LIKE_A_SEPARATOR.sub(' ', text)}\n".encode())
+
+    def close(self) -> None:
+        for file in self.files.values():
+            file.close()
 
 
 class ScoreFiles:
@@ -49,29 +74,46 @@ class ScoreFiles:
         with self.writing():
             files.check_writable(self.directory)
 
-    @contextlib.contextmanager
-    def dumps(
-        self, step: int, tag: str, enabled: bool
-    ) -> Iterator[Callable[[ScoredExample], None]]:
-        """Yields a function that adds an example. The files appear only if the block succeeds."""
-        with self.writing(), contextlib.ExitStack() as stack:
+    def suffix_for(self, evaluation: Evaluation, step: int, tag: str) -> str:
+        """Returns what the tag needs, such as .2, so that no other settings' files are replaced."""
+        ours = evaluation.settings
+
+        def is_the_same(results: dict[str, Any]) -> bool:
+            return are_comparable(results, ours) and all(
+                results["settings"].get(key) == ours.get(key) for key in _ALSO_IN_FILES
+            )
+
+        filed = self._filed(step, tag, evaluation.dataset.name)
+        return next(suffix for suffix, results in filed if results is None or is_the_same(results))
+
+    def _filed(self, step: int, tag: str, name: str) -> Iterator[tuple[str, dict[str, Any] | None]]:
+        """Yields each suffix in use with its results, and then the first free one with None."""
+        for number in itertools.count(1):
+            suffix = f".{number}" * (number > 1)
+            with self._reading():
+                if not self.path("text_metrics", step, tag + suffix).exists():
+                    break
+                path = self.path("results", step, tag + suffix, "json")
+                content = path.read_bytes() if path.exists() else b""  # The original writes none.
+            yield suffix, _parsed(content).get(name) or {}
+        yield suffix, None
+
+    def _reading(self) -> contextlib.AbstractContextManager[None]:
+        return files.reported(f"read the scores in {self.directory}", "Check their permissions.")
+
+    def write_dumps(self, dumps: Dumps, step: int, tag: str) -> None:
+        with self.writing():
             self.directory.mkdir(parents=True, exist_ok=True)
-            kinds = ("inputs", "targets", "predictions") if enabled else ()
-            opened = {
-                k: stack.enter_context(files.replacing(self.path(k, step, tag))) for k in kinds
-            }
+            for kind, texts in dumps.files.items():
+                texts.seek(0)
+                with files.replacing(self.path(kind, step, tag), private=True) as file:
+                    shutil.copyfileobj(texts, file)
 
-            def add(example: ScoredExample) -> None:
-                texts = {
-                    "inputs": f"[0]:\n{example.inputs}",
-                    "targets": example.targets,
-                    "predictions": example.prediction.text,
-                }
-                for kind, file in opened.items():
-                    text = _LIKE_A_SEPARATOR.sub(" ", texts[kind])
-                    file.write(f"-----:{example.number}\n{text}\n".encode())
-
-            yield add
+    def write_report(self, page: str, step: int, tag: str) -> files.Path:
+        path = self.path("report", step, tag, "html")
+        with self.writing():
+            files.write_atomically(path, page.encode(), private=True)
+        return path
 
     def plot(
         self,
@@ -97,21 +139,28 @@ class ScoreFiles:
     def has_scores(self, trained: TrainedModel, dataset: EvalSet, tag: str) -> bool:
         """Tells whether this very checkpoint has been scored, under the same settings."""
         wanted = score_settings(trained.params, dataset, trained.averaged)
-        lines = self.path("text_metrics", trained.step, tag)
-        results = self.path("results", trained.step, tag, "json")
         checkpoint = commit_file(trained.run.checkpoints.at(trained.step))
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            if lines.stat().mtime >= checkpoint.stat().mtime:
-                with results.open("rb") as file:
-                    stored = json.load(file)[dataset.name]
-                return are_comparable(stored, wanted)
+        for suffix, results in self._filed(trained.step, tag, dataset.name):
+            if results and are_comparable(results, wanted):
+                lines = self.path("text_metrics", trained.step, tag + suffix)
+                # The trainer may have deleted the checkpoint.
+                with contextlib.suppress(UserError), self._reading():
+                    if lines.stat().mtime >= checkpoint.stat().mtime:
+                        return True
         return False
 
     def earlier_results(self) -> Iterable[dict[str, Any]]:
         """Yields the results filed here. They only feed curves, so a bad file is passed over."""
         for path in files.named(self.directory, "results-*.json"):
-            with contextlib.suppress(OSError, ValueError):
-                yield json.loads(path.read_bytes())
+            with contextlib.suppress(UserError), self._reading():
+                yield _parsed(path.read_bytes())
+
+
+def _parsed(content: bytes) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):
+        if isinstance(record := json.loads(content), dict):
+            return record
+    return {}
 
 
 def format_headline(evaluation: Evaluation) -> str:
@@ -161,6 +210,9 @@ def format_table(evaluation: Evaluation) -> str:
             f"  Faithfulness {scores[faithfulness.NAME]:.3f}; {doubtful:.1%} of the summaries are "
             f"doubtful, below {faithfulness.DOUBTFUL}"
         )
+    if (count := evaluation.trained_on) is not None:
+        so = ", so these scores are too good" * (count > 0 and evaluation.dataset.name != "train")
+        lines.append(f"  The run trained on {count:,} of these inputs{so}")
     return "\n".join(lines)
 
 
@@ -184,7 +236,7 @@ def tensorboard_values(
     scores: Mapping[str, float], samples: Sequence[ScoredExample] = ()
 ) -> dict[str, float | str]:
     tags = (_TAGS.get(name, f"text_eval/{name.removesuffix('-token')}") for name in scores)
-    texts = {f"samples/{example.number}": _markdown(example) for example in samples}
+    texts = {f"samples/{at}": _markdown(example) for at, example in enumerate(samples)}
     return {**dict(zip(tags, scores.values(), strict=True)), **texts}
 
 

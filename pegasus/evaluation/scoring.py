@@ -50,13 +50,13 @@ class ExampleSample:
     """Keeps the worst examples and an even spread of the rest. Of a small set it keeps all."""
 
     def __init__(self, total: int) -> None:
-        self._stride = math.ceil(total / _KEPT_OF_EACH_KIND)
+        self._stride, self._places = math.ceil(total / _KEPT_OF_EACH_KIND), itertools.count()
         self.spread: list[ScoredExample] = []
         self._worst: list[tuple[float, int, ScoredExample]] = []
 
     def add(self, example: ScoredExample) -> None:
         example = example._replace(inputs=clipped(example.inputs, LONGEST_TEXT))
-        if example.number % self._stride == 0:
+        if next(self._places) % self._stride == 0:
             self.spread.append(example)
             return
         heapq.heappush(
@@ -90,6 +90,7 @@ class Evaluation:
     # Known only if a model of ours wrote the summaries.
     step: int | None = None
     counts: LengthCounts | None = None
+    trained_on: int | None = None  # How many of the inputs are in the run's training data.
 
     @functools.cached_property
     def intervals(self) -> dict[str, list[float]]:
@@ -104,6 +105,7 @@ class Evaluation:
             **({} if self.step is None else {"step": self.step}),
             **self.scores,
             **(cut or {}),
+            **({} if self.trained_on is None else {"trained_on": self.trained_on}),
             "scored_as_unicode": examples * (self.settings["rouge"]["tokenizer"] == "unicode"),
             "settings": self.settings,
             "libraries": metrics.library_versions(),
@@ -123,7 +125,7 @@ def settings_of(params: Params, dataset: EvalSet) -> dict[str, Any]:
         "data": {
             "pattern": dataset.shown_pattern,
             "fingerprint": dataset.fingerprint,
-            "first": len(dataset.source),
+            "scored": len(dataset.source),
             "of": dataset.available,
         },
         **metrics.scorer_settings(tokenizer, params.rouge_sentence_end),
@@ -154,8 +156,8 @@ def score(
         settings = settings | {faithfulness.NAME: {"model": checker.location}}
         predictions, ahead = itertools.tee(predictions)
         checked = _shown(checker.check((row.inputs, p.text) for row, p in ahead), dataset)
-    for number, (sentences, (row, prediction)) in enumerate(
-        zip(checked, predictions, strict=False)
+    for sentences, (row, prediction), number in zip(
+        checked, predictions, dataset.numbers, strict=False
     ):
         references = references_of(row)
         scores = scorer.score_against(

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import logging
-import re
 import time
 
 from pegasus import files, terminal
@@ -15,7 +14,7 @@ from pegasus.checkpoints.loading import Place, TrainedModel, saved_params
 from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.checkpoints.store import find_checkpoint, step_in_name
 from pegasus.errors import NotThereYet, UserError
-from pegasus.evaluation import metrics
+from pegasus.evaluation import ranking
 from pegasus.params import overrides, registry
 from pegasus.params.config import Config
 from pegasus.params.schema import Params
@@ -23,12 +22,6 @@ from pegasus.params.schema import Params
 _log = logging.getLogger(__name__)
 
 POLL_SECONDS = 10
-# What continuous_eval writes, and then what evaluate does.
-_DEV_SCORES = (
-    "text_metrics-*-eval_decode_dev.txt",
-    "text_metrics-*-.dev.full.txt",
-    "text_metrics-*-.dev.txt",
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,11 +71,14 @@ class CheckpointSelector:
         if self.best or not isinstance(place, files.Path):
             return
         run = RunDirectory(place.parent)
-        best = run.best()
-        if best and best["step"] != step_in_name(place) and run.checkpoints.has(best["step"]):
+        try:
+            step = best["step"] if (best := run.best()) else self._best_beside(run, place)
+        except UserError:
+            return  # The run has no best, which this command does not need.
+        if step is not None and step != step_in_name(place) and run.checkpoints.has(step):
             _log.warning(
                 "This is %s, but step %d scored best. To use that, pass --model_dir=%s --best.",
-                *(place.name, best["step"], run.path),
+                *(place.name, step, run.path),
             )
 
     def wait(self) -> None:
@@ -117,30 +113,21 @@ class CheckpointSelector:
     def output_directory(self, model_dir: files.Path) -> files.Path:
         return files.user_path(self.eval_dir) if self.eval_dir else model_dir
 
-    def _best_by_text_metrics(self, run: RunDirectory) -> files.Path:
+    def _rank(self, run: RunDirectory) -> ranking.Ranking:
         directory = self.output_directory(run.path)
-        patterns = [self.text_metrics_pattern] if self.text_metrics_pattern else _DEV_SCORES
-        found: list[files.Path] = next(
-            filter(None, (files.named(directory, p) for p in patterns)), []
-        )
-        scores = {
-            int(step[1]): metrics.combined_rouge(metrics.read_text_metrics(file))
-            for file in found
-            if (step := re.search(r"-(\d+)-", file.name))
-        }
-        if not scores:
-            raise NotThereYet(
-                f"--best needs scores, and {directory} has none ({patterns[0]}). Train with "
-                "--eval_every_steps, run evaluate or continuous_eval, or remove --best."
-            )
-        ranked = sorted(scores, key=lambda step: (-scores[step], step))
-        left = [step for step in ranked if run.checkpoints.has(step)]
-        if not left:
-            raise NotThereYet(
-                f"Every checkpoint of {run.path} that was scored has been deleted. Remove --best."
-            )
-        if left[0] != ranked[0]:
+        return ranking.rank(run.checkpoints, directory, self.text_metrics_pattern)
+
+    def _best_beside(self, run: RunDirectory, prefix: files.Path) -> int | None:
+        """Returns None unless the checkpoint was ranked too, since it may be better still."""
+        ranked = self._rank(run).steps
+        return ranked[0] if step_in_name(prefix) in ranked else None
+
+    def _best_by_text_metrics(self, run: RunDirectory) -> files.Path:
+        (best, *_), best_of_all, left_out = self._rank(run)
+        if left_out:
+            _log.warning("Steps %s were scored under other settings, and are not ranked.", left_out)
+        if best != best_of_all:
             _log.warning(
-                "Step %d scored best but was deleted, so step %d it is.", ranked[0], left[0]
+                "Step %d scored best but was deleted, so step %d it is.", best_of_all, best
             )
-        return run.checkpoints.at(left[0])
+        return run.checkpoints.at(best)

@@ -1,8 +1,9 @@
 """Evaluation sets by name, as --eval_sets lists them."""
 
+import copy
 import dataclasses
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Self
 
 from pegasus.data import sources
@@ -13,6 +14,9 @@ from pegasus.params import saved
 from pegasus.params.schema import Params
 
 _OWN = ("train", "dev", "test")
+# Not the param `seed`, so that all runs and all systems are scored on the same sample.
+_SAMPLE_SEED = 0
+SAMPLE_WHILE_TRAINING = 1000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,20 +27,35 @@ class EvalSet:
     available: int  # Examples before the cap.
     fingerprint: str  # Of the examples before the cap.
     has_inputs: bool = True  # References alone can score a file of predictions.
+    sampled: Sequence[int] = ()  # The numbers of the examples that a cap has kept.
+
+    @property
+    def numbers(self) -> Sequence[int]:
+        """The number of each example in the whole set."""
+        return self.sampled or range(self.available)
 
     @property
     def shown_pattern(self) -> str:
         return saved.without_credentials(self.pattern)
 
     def capped(self, most: int) -> Self:
-        """Keeps the first `most` examples, or all if that is not above 0."""
+        """Keeps a sample of `most` examples, or all if that is not above 0."""
         if not 0 < most < len(self.source):
             return self
-        if not self.pattern.startswith(f"{patterns.HELD_OUT}:"):
-            return dataclasses.replace(self, source=self.source.first(most))
-        # The training file may be sorted, so these come from all over it. They are read once.
-        some = self.source.first(most, spread=True).texts()
-        return dataclasses.replace(self, source=sources.spooled(self.pattern, some))
+        numbers = self.source.sample_numbers(most, _SAMPLE_SEED)
+        # Each of them may lie in a block of its own, so they are read once and copied.
+        some = sources.spooled(self.pattern, self.source.at(numbers).texts())
+        return dataclasses.replace(self, source=some, sampled=numbers.tolist())
+
+
+def for_named_data(params: Params, pattern: str = "") -> Params:
+    """Returns the params to read data with that a command names, rather than the run."""
+    params = copy.copy(params)
+    if not pattern.startswith(f"{patterns.HELD_OUT}:"):
+        vars(params)["train_pattern"] = ""  # The training file is then read whole.
+        if "text_encoding" not in params.assigned:
+            vars(params)["text_encoding"] = ""
+    return params
 
 
 def parse(entries: Iterable[str]) -> dict[str, str | None]:
@@ -62,7 +81,8 @@ def open_all(entries: Iterable[str], params: Params) -> list[EvalSet]:
     opened = []
     for name, own_pattern in parse(entries).items():
         if pattern := own_pattern or getattr(params, f"{name}_pattern"):
-            source = sources.for_task(sources.open_source(pattern, params), params)
+            reading = for_named_data(params, pattern) if own_pattern else params
+            source = sources.for_task(sources.open_source(pattern, reading), params)
         else:
             pattern = sources.held_out_pattern(params)
             source = sources.open_held_out(params) if name == "dev" else Source([])
@@ -71,5 +91,7 @@ def open_all(entries: Iterable[str], params: Params) -> list[EvalSet]:
                 f"There is no {name} set to evaluate. Set {name}_pattern, as in "
                 f"--param_overrides={name}_pattern={name}.csv."
             )
-        opened.append(EvalSet(name, pattern, source, len(source), source.fingerprint()))
+        # The fingerprint goes by training's order of files, as it does in stored scores.
+        ordered = source.in_natural_order()
+        opened.append(EvalSet(name, pattern, ordered, len(source), source.fingerprint()))
     return opened

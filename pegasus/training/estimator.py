@@ -83,10 +83,11 @@ class Estimator:
     def evaluate(
         self, input_fn: InputFn, *, checkpoint_path: str | os.PathLike[str] | None = None
     ) -> dict[str, Any]:
-        """Scores every example, with the newest checkpoint unless one is named. Writes nothing."""
+        """Scores the newest checkpoint, unless one is named. Writes nothing."""
         _require_mode(input_fn, "eval")
         trained, of_input = self._open(checkpoint_path, input_fn)
         (dataset,) = sets.open_all([f"eval={input_fn.pattern}"], of_input)
+        dataset = dataset.capped(of_input.eval_max_predictions)
         return Evaluator(trained, self._trainer.device).evaluate(trained, dataset).results()
 
     def predict(

@@ -24,7 +24,9 @@ def references():
 
 
 def compared(references, **summaries):
-    return Comparison(references, scoring.settings_of(Params(), references.dataset), summaries)
+    return Comparison(
+        references.dataset, scoring.settings_of(Params(), references.dataset), summaries
+    )
 
 
 def damaged(rng, share):

@@ -1,5 +1,6 @@
 """`pegasus evaluate` and `pegasus continuous_eval`."""
 
+import errno
 import json
 import os
 import re
@@ -10,10 +11,12 @@ import pytest
 from pegasus import files
 from pegasus.checkpoints.loading import TrainedModel
 from pegasus.checkpoints.run_directory import RunDirectory
+from pegasus.checkpoints.store import CheckpointList
 from pegasus.data import infeed
-from pegasus.errors import UserError
-from pegasus.evaluation import metrics
+from pegasus.errors import Outage, UserError
+from pegasus.evaluation import jobs, metrics
 from pegasus.evaluation.jobs import ContinuousEvaluator
+from pegasus.evaluation.outputs import ScoreFiles
 from pegasus.evaluation.selector import CheckpointSelector
 from tests import support
 from tests.support import (
@@ -63,6 +66,12 @@ def test_the_originals_files_with_raw_references(evaluated):
     assert (directory / "inputs-1500-.dev.txt").read_text().startswith(first)
 
 
+def test_files_with_texts_are_for_their_owner_alone(evaluated):
+    for kind in ("inputs", "targets", "predictions", "report"):
+        (path,) = evaluated[0].glob(f"{kind}-1500-.dev.*")
+        assert path.stat().st_mode & 0o777 == 0o600
+
+
 def test_every_output_has_the_same_scores(evaluated):
     directory, result = evaluated
     results = json.loads((directory / "results.json").read_text())
@@ -78,6 +87,7 @@ def test_every_output_has_the_same_scores(evaluated):
     assert board["text_eval/rouge1-F"] == {1500: pytest.approx(dev["rouge1-F"])}
     assert board["text_eval/regs1-P"] == {1500: 0}
     assert re.search(rf"ROUGE-1 +{100 * dev['rouge1-F']:.2f} ", result.stdout)
+    assert not [tag for tag in board if tag.startswith("samples")]
     assert "ROUGE ignores the words in other scripts than Latin that 2 of" in result.stderr
 
 
@@ -110,6 +120,19 @@ def test_the_likelihood_is_that_of_the_originals_logits(tmp_path, xla):
 
 
 @pytest.mark.long
+def test_an_estimator_scores_every_example_unless_there_is_a_limit(tmp_path):
+    pattern = support.write_jsonl(tmp_path / "many", [("Budget due.", "budget")] * 1001)
+
+    def examples(**values):
+        params = support.reference_params(max_decode_len=2, batch_size=512, **values)
+        input_fn = infeed.get_input_fn(params.parser, pattern, "eval")
+        estimator = support.make_estimator(tmp_path / "run", params)
+        return estimator.evaluate(input_fn, checkpoint_path=CHECKPOINT)["examples"]
+
+    assert (examples(train_pattern=pattern), examples(eval_max_predictions=7)) == (1001, 7)
+
+
+@pytest.mark.long
 def test_an_estimators_input_is_read_by_its_own_params(tmp_path):
     file = tmp_path / "other.jsonl"
     rows = ({"a": text, "b": title} for text, title in support.dev_pairs()[:4])
@@ -130,6 +153,7 @@ def test_named_sets_caps_and_tags(tmp_path):
     model_dir = reference_run(tmp_path / "run", eval_max_predictions=3)
     tricky = support.write_jsonl(tmp_path / "x", [("a\n-----:1\nb", "budget"), ("", "due")])
     flags = [f"--eval_sets=test,mine={tricky}", "--eval_tag=v2", "--eval_dir=out", "--results=r"]
+    flags.append("--store_samples")
     before, result = support.snapshot(model_dir), evaluate(model_dir, *flags, cwd=tmp_path)
     assert "Pass --full" in result.stderr
     assert support.snapshot(model_dir) == before
@@ -138,6 +162,7 @@ def test_named_sets_caps_and_tags(tmp_path):
     assert "Skipped 1 rows" in result.stderr
     assert dump(tmp_path / "out/inputs-1500-v2.mine.txt") == ["a\n -----:1\nb\n"]
     assert (tmp_path / "out/report-1500-v2.test+mine.html").exists()
+    assert support.board(tmp_path / "out/v2.mine")["samples/0"]
 
     RunDirectory(files.Path(model_dir)).mark_best({"step": 1500})
     support.copy_checkpoint(model_dir, 1600)
@@ -246,7 +271,9 @@ def test_continuous_eval_follows_a_run_to_its_end(tmp_path):
             "metrics/perplexity_pad_masked",
         }
         assert list(board["loss"]) == [10, 20]
-    assert "dev, first 6, step 10: " in (model_dir / "report-20-eval_decode_final.html").read_text()
+    assert (
+        "dev, scored 6, step 10: " in (model_dir / "report-20-eval_decode_final.html").read_text()
+    )
 
 
 def follow(model_dir, timeout_secs=0):
@@ -281,6 +308,34 @@ def test_a_restart_scores_only_what_has_changed(tmp_path):
     assert len(follow(tmp_path)) == 1
     os.utime(tmp_path / "model.ckpt-1500.index", (2**33, 2**33))  # As if trained again.
     assert len(follow(tmp_path)) == 2
+
+
+def failing(function, times):
+    """As the function behaves while a network disk is away."""
+    failures = iter(range(times))
+
+    def call(*arguments, **keywords):
+        if next(failures, None) is not None:
+            raise OSError(errno.EHOSTUNREACH, os.strerror(errno.EHOSTUNREACH))
+        return function(*arguments, **keywords)
+
+    return call
+
+
+@pytest.mark.long
+def test_following_outlasts_an_outage(tmp_path, monkeypatch, log):
+    reference_run(tmp_path, test_pattern="", train_pattern="", eval_max_predictions=2)
+    monkeypatch.setattr(jobs, "_OUTAGE_SECONDS", 0)
+    monkeypatch.setattr(CheckpointList, "newest", failing(CheckpointList.newest, 3))
+    monkeypatch.setattr(ScoreFiles, "write_report", failing(ScoreFiles.write_report, 1))
+    follower = ContinuousEvaluator(CheckpointSelector(str(tmp_path)), support.cpu(), ["dev"], True)
+    assert list(follower.follow(0, 0))
+    assert (tmp_path / "report-1500-eval_decode_final.html").exists()
+    assert log.text.count("No route to host") == 1
+
+    monkeypatch.setattr(CheckpointList, "newest", failing(CheckpointList.newest, 10**9))
+    with pytest.raises(Outage):
+        follow(tmp_path, timeout_secs=0.01)
 
 
 def test_following_gives_up(tmp_path):

@@ -10,7 +10,7 @@ from pegasus.errors import UserError
 from pegasus.evaluation import scoring
 from pegasus.evaluation.evaluator import are_comparable, score_settings
 from pegasus.evaluation.metrics import TextScorer
-from pegasus.evaluation.predictions import References
+from pegasus.evaluation.predictions import References, paired
 from pegasus.params.schema import Params
 from tests import support
 from tests.support import NO_ENGINE, PEGASUS, json_lines, run
@@ -30,8 +30,10 @@ def write_rows(path, rows):
 def scored(references, predictions, **values):
     params = Params(**values)
     opened = References.open(str(references), params, "set")
-    pairs = opened.paired(opened.summaries_in(str(predictions), params))
-    return scoring.score(opened.dataset, scoring.settings_of(params, opened.dataset), pairs)
+    found = {"system": opened.summaries_in(str(predictions), params)}
+    dataset, summaries = opened.lined_up(found, params.eval_max_predictions)
+    pairs = paired(dataset, summaries["system"])
+    return scoring.score(dataset, scoring.settings_of(params, dataset), pairs)
 
 
 @pytest.mark.long
@@ -87,7 +89,10 @@ def test_reference_fields_that_a_file_lacks(tmp_path, log):
     for names in ("a,c", "c"):
         with pytest.raises(UserError, match=r'no column "c".*Correct reference_fields'):
             sources.open_source(path, Params(reference_fields=names))
-    assert sources.open_source(support.DEV, Params(reference_fields="a,b"))
+    with pytest.raises(UserError, match=r'no column "a".*#INPUT:TARGET'):
+        sources.open_source(support.DEV, Params(reference_fields="a,b"))
+    params = Params(reference_fields="a,b", dev_pattern=support.DEV, test_pattern=path)
+    assert sources.open_source(support.DEV, params)
     assert "has no a or b, so its inputs and targets will be read" in log.text
 
 
@@ -105,9 +110,10 @@ def test_scores_by_other_references_are_not_comparable(tmp_path):
     ("name", "content"),
     [
         ("out.txt", "lift is out\nanything\ncanteen opens\n\n\n"),
-        ("test.hypo", "\ufefflift is out\r\ncanteen opens"),
+        ("test.hypo", "\ufefflift is out\r\n\r\ncanteen opens"),
         ("out.csv", "id;Summary\n1;lift is out\n2;\n3;canteen opens\n"),
-        ("out.jsonl", '{"summary": "lift is out"}\n{"summary": "canteen opens"}\n'),
+        ("each.csv", "set,example,summary\ndev,1,canteen opens\ndev,0,lift is out\n"),
+        ("predictions-9-.txt", "-----:0\nlift is out\n-----:1\nx\n-----:2\ncanteen opens\n"),
         ("predictions-9-.dev.txt", "-----:0\nlift is\nout\n-----:1\ncanteen opens\n"),
     ],
 )

@@ -10,6 +10,7 @@ import pegasus
 from pegasus.checkpoints.store import AVERAGE
 from pegasus.data import infeed
 from pegasus.errors import UserError
+from pegasus.evaluation import sets
 from pegasus.params import extensions, registry
 from pegasus.training.callbacks import Callback
 from pegasus.training.callbacks.evaluation import Validation
@@ -62,10 +63,13 @@ def test_the_command_scores_prints_and_keeps_the_best(first_run):
     assert final == evaluations(model_dir)[-1]["results"]
     assert {name: scores["examples"] for name, scores in final.items()} == {"dev": 12, "other": 12}
     assert "Scored dev at step 6, 12 of 32 examples: loss" in log
-    assert log.count("Reference: budget approved") == 3
+    (dev,) = sets.open_all(["dev"], reference_params(**VALUES))
+    reference = next(dev.capped(12).source.texts()).targets
+    assert log.count(f"Reference: {reference}") >= 3
     board = support.board(model_dir / "validation_dev")
     assert board["loss"][7] == pytest.approx(final["dev"]["loss"])
-    assert b"\n    budget approved\n" in board["samples/0"][3]
+    assert not [tag for tag in board if tag.startswith("samples")]
+    assert reference not in (model_dir / "starts/0001/log.txt").read_text()
     assert pegasus.load(model_dir, best=True)._trained.step == 3
 
 
@@ -82,8 +86,7 @@ def test_evaluating_changes_no_weight_and_scores_the_average(first_run, tmp_path
         np.testing.assert_array_equal(weights[name], saved[-1][name + suffix])
 
     params = reference_params(**VALUES)
-    rows = [row.values() for row in support.json_lines(support.REFERENCE / "dev.jsonl")[:12]]
-    input_fn = infeed.get_input_fn(params.parser, support.write_jsonl(tmp_path / "x", rows), "eval")
+    input_fn = infeed.get_input_fn(params.parser, DEV, "eval")
     afterwards = support.make_estimator(tmp_path, params).evaluate(input_fn)
     assert afterwards["settings"]["weights"] == "averaged"
     assert afterwards["loss"] == evaluations(first_run[0])[-1]["results"]["dev"]["loss"]
@@ -176,9 +179,30 @@ def test_averaging_can_begin_late_and_is_no_part_of_a_warm_start(tmp_path, log):
 
 @pytest.mark.long
 def test_results_alone_scores_the_last_step(tmp_path):
-    train(tmp_path, 2, results=tmp_path / "r.json")
+    train(tmp_path, 2, results=tmp_path / "r.json", store_samples=True)
+    assert b"**Reference**" in support.board(tmp_path / "validation_dev")["samples/0"][2]
+    assert "Reference: " in (tmp_path / "starts/0001/log.txt").read_text()
     assert json.loads((tmp_path / "r.json").read_text())["dev"]["step"] == 2
     assert not (tmp_path / "best.json").exists()
+
+
+@pytest.mark.parametrize(("limit", "expected"), [(0, 1000), (-1, 1200), (1100, 1100)])
+def test_training_scores_a_sample_of_the_whole_set(tmp_path, monkeypatch, limit, expected):
+    monkeypatch.setattr(extensions.CALLBACKS, "_registered", {})
+    scored = []
+
+    @registry.register_callback("look")
+    class Look(Callback):
+        def on_train_begin(self, context):
+            (validation,) = (c for c in context.built_in if isinstance(c, Validation))
+            scored.extend(row.targets for row in validation._sets.datasets[0].source.texts())
+            context.request_stop()
+
+    dev = support.write_jsonl(tmp_path / "dev", [(f"Item {n}.", str(n)) for n in range(1200)])
+    values = {"dev_pattern": dev, "eval_max_predictions": limit}
+    train(tmp_path / "run", 5, values, eval_every_steps=2, callbacks=["look"])
+    assert len(set(scored)) == expected
+    assert max(map(int, scored)) > 1150
 
 
 @pytest.mark.parametrize(("steps", "every"), [(20, 50), (3000, 300)])

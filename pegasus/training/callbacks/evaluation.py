@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from pegasus import files
+from pegasus import files, redaction
 from pegasus.checkpoints import in_use
 from pegasus.checkpoints.loading import TrainedModel
 from pegasus.data import sources
@@ -43,9 +43,8 @@ class ValidationSets:
         self.is_periodic = _is_periodic(params, context.options)
         results = options.results if context.is_chief else ""
         wanted = options.entries if self.is_periodic or options.results else []
-        self.datasets = [
-            s.capped(params.eval_max_predictions) for s in sets.open_all(wanted, params)
-        ]
+        cap = params.eval_max_predictions or sets.SAMPLE_WHILE_TRAINING * self.is_periodic
+        self.datasets = [dataset.capped(cap) for dataset in sets.open_all(wanted, params)]
         self.results_file = None
         if results:
             named = [
@@ -144,8 +143,10 @@ class Validation(Callback):
             return
         with self._run.writing():
             for e in evaluations:
-                _log.info("Scored %s\n%s", format_headline(e), format_samples(e))
-                values = tensorboard_values(e.scores, e.sample.samples())
+                _log.info("Scored %s", format_headline(e))
+                _log.info("%s", format_samples(e), extra=redaction.QUOTES_DATA)
+                samples = e.sample.samples() if context.options.store_samples else ()
+                values = tensorboard_values(e.scores, samples)
                 self._tensorboard.write(f"validation_{e.dataset.name}", step, values)
             self._run.evaluations.drop_after(step)
             self._run.evaluations.append(step, {"results": results})
