@@ -16,6 +16,7 @@ from absl import flags
 from pegasus import files
 from pegasus.bin import _flags, _program
 from pegasus.data import sources, writing
+from pegasus.data.overlap import TrainingData
 from pegasus.data.tokenizing import new_vocabulary
 from pegasus.errors import UserError
 
@@ -46,7 +47,10 @@ def main(_: list[str]) -> None:
         raise UserError(
             f"{output.path} exists, and a model may depend on it. Name another --output."
         )
-    vocabulary = new_vocabulary(sources.open_source(params.train_pattern, params), params)
+    source = sources.open_source(params.train_pattern, params)
+    if FLAGS.input is None:
+        source = TrainingData.of_new_run(source, params.train_pattern, params).source
+    vocabulary = new_vocabulary(source, params)
     with output.open() as file:
         file.write(vocabulary.model)
     pieces = len(vocabulary.text_ids) + 2  # With pad and EOS.

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from pegasus import files
+from pegasus import files, locks
 from pegasus.backend.device import Device
 from pegasus.checkpoints.loading import TrainedModel
 from pegasus.data.formats import TextPair
@@ -88,14 +88,15 @@ class SavedWork:
     def resumed(self) -> Iterator[None]:
         """Surrounds the job. If that succeeds, nothing of this is left."""
         output = self._output
-        with files.locked(self._directory, "job", "--output", output.writing):
+        with locks.locked(self._directory, "job", "--output", output.writing) as self._lease:
             with output.writing():
                 self._clear_stale_work()
             yield
             with output.writing():
                 self._clear()
-                if self._directory.exists():
-                    self._directory.rmtree()
+        if not self._is_remote:
+            with contextlib.suppress(OSError):  # It may be gone, or hold the next job's lock.
+                os.rmdir(self._directory)
 
     def window(self, number: int, work: Callable[[Remember], list[Any]]) -> list[Any]:
         saved = self._read(number)
@@ -132,19 +133,23 @@ class SavedWork:
             self._clear()
 
     def _clear(self) -> None:
-        for file in files.named(self._directory, "*"):
+        self._lease.check()
+        for file in itertools.filterfalse(locks.is_lock, files.named(self._directory, "*")):
             files.remove(file)
 
     def _read(self, number: int, of_any_job: bool = False) -> dict[str, Any]:
         """A damaged file counts as empty, since its work can be done again."""
         file = self._directory / f"{number}.json"
-        with self._output.writing(), contextlib.suppress(ValueError, KeyError, TypeError):
-            saved: dict[str, Any] = json.loads(file.read_bytes()) if file.exists() else {}
+        with self._output.writing():
+            data = file.read_bytes() if file.exists() else b""
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            saved: dict[str, Any] = json.loads(data)
             if saved["job"] == self._job or of_any_job:
                 return saved
         return {}
 
     def _write(self, number: int, **content: Any) -> None:
+        self._lease.check()
         with self._output.writing():
             data = json.dumps({"job": self._job, **content}).encode()
             files.write_atomically(self._directory / f"{number}.json", data, private=True)
