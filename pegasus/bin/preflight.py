@@ -22,6 +22,7 @@ from pegasus.backend.engines import check_tpu_params
 from pegasus.backend.options import DeviceOptions
 from pegasus.bin import _flags, _program, _streams
 from pegasus.data import sources
+from pegasus.data.overlap import TrainingData
 from pegasus.errors import UserError, require_at_least
 from pegasus.models.architectures import failures_blamed
 from pegasus.params import extensions, overrides
@@ -125,7 +126,8 @@ def _with_its_lengths(run: _flags.NewRun) -> _flags.NewRun:
         _log.info("Checking %s. Set train_pattern for the lengths that your data needs.", lengths)
         return run
     try:
-        source = sources.open_source(params.train_pattern, params)
+        whole = sources.open_source(params.train_pattern, params)
+        source = TrainingData.of_new_run(whole, params.train_pattern, params).source
     except UserError as error:
         raise UserError(f"{error} Or set {' and '.join(names)}, to do without the data.") from None
     return run.fitted(source)

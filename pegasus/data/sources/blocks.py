@@ -368,18 +368,6 @@ class Source:
         for block in self.blocks():
             yield from block.read().texts()
 
-    def first(self, count: int, spread: bool = False) -> "Source":
-        """Returns the first `count` examples, or with `spread` as many from all over the source.
-
-        Each data set of a mixture contributes by its weight.
-        """
-        if len(self) <= count:
-            return self
-        if not self.members:
-            return self.subset(len(self) // max(count, 1) if spread else 1, count)
-        each = zip(self.members, self._shares(count), strict=True)
-        return Source.mixture([Member(m.source.first(n, spread), m.weight) for m, n in each])
-
     def sample(self, count: int, seed: int) -> "Source":
         """Returns `count` examples that the seed chooses, in the order of the files."""
         return self if len(self) <= count else self.at(self.sample_numbers(count, seed))
