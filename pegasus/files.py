@@ -2,10 +2,8 @@
 
 import contextlib
 import errno
-import fcntl
 import fnmatch
 import importlib.util
-import itertools
 import json
 import logging
 import os
@@ -13,7 +11,7 @@ import shutil
 import stat
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from traceback import walk_tb
 from typing import IO, Any
 
@@ -21,8 +19,6 @@ from etils.epath.gpath import PosixGPath
 
 from pegasus import environment
 from pegasus.errors import Failure, Outage, UserError
-
-_log = logging.getLogger(__name__)
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _TOO_BUSY = (errno.ENOMEM, errno.ENFILE)
@@ -328,57 +324,6 @@ def append(path: Path, data: bytes, *, private: bool = False) -> None:
     else:
         with open_file(path, "ab", private=private) as file:
             file.write(data)
-
-
-@contextlib.contextmanager
-def locked(
-    directory: Path,
-    holder: str,
-    flag: str,
-    writing: Callable[[], contextlib.AbstractContextManager[None]],
-) -> Iterator[None]:
-    """Keeps another `holder` out. The kernel holds the lock, so it ends with its process.
-
-    Makes the directory, and removes it again if nothing has been put in it.
-    """
-    if is_remote(directory):
-        yield
-        return
-    upwards = (directory, *directory.parents)
-    new = list(itertools.takewhile(lambda path: not os.path.lexists(path), upwards))
-    with writing():
-        check_writable(directory)
-        descriptor = _lock(directory, holder, flag)
-    try:
-        yield
-    finally:
-        with contextlib.suppress(OSError):
-            for path in new:
-                os.rmdir(path)
-        os.close(descriptor)
-
-
-def _lock(directory: Path, holder: str, flag: str) -> int:
-    while True:
-        directory.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(directory, os.O_RDONLY)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(descriptor)
-            raise UserError(
-                f"Another {holder} is running in {directory}. Wait for it, stop it (`lsof "
-                f"{directory}` finds it), or choose another {flag}."
-            ) from None
-        except OSError as error:
-            _log.warning(
-                f"%s cannot be locked (%s). Start no other {holder} there.", directory, error
-            )
-            return descriptor
-        # The last holder may have removed it between our opening and our locking.
-        if directory.exists() and os.path.samestat(os.fstat(descriptor), os.stat(directory)):
-            return descriptor
-        os.close(descriptor)
 
 
 def is_among(path: Path, others: Iterable[Path]) -> bool:

@@ -177,9 +177,9 @@ class _Sender:
 
 
 def _is_outage(error: Exception) -> bool:
-    """MLflow raises its own error in place of that of requests, whose errors are OSErrors."""
-    status = getattr(error, "get_http_status_code", lambda: None)()
-    return isinstance(error.__context__, OSError) or status in (429, 502, 503, 504)
+    """MLflow's errors have an HTTP status, which is 500 if no answer came."""
+    status: int = getattr(error, "get_http_status_code", lambda: 0)()
+    return status == 429 or status >= 500
 
 
 @contextlib.contextmanager
