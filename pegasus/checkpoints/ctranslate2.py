@@ -1,6 +1,5 @@
 """Reads what is needed to run a CTranslate2 export of ours: its params and its vocabulary."""
 
-import contextlib
 import copy
 import functools
 import hashlib
@@ -31,9 +30,7 @@ _WITHOUT_SAMPLING = {"top_k": 0, "top_p": 0}
 
 
 def is_export(location: str) -> bool:
-    with contextlib.suppress(OSError):  # Looking for a checkpoint there explains it.
-        return all((files.user_path(location) / n).exists() for n in (EXPORT_RECORD, WEIGHTS))
-    return False
+    return all((files.user_path(location) / name).exists() for name in (EXPORT_RECORD, WEIGHTS))
 
 
 class CTranslate2Export:

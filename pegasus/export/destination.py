@@ -107,9 +107,10 @@ class Destination:
                 shutil.copyfileobj(source, copy, _UPLOAD_BYTES)
 
     def _listed(self) -> list[str]:
-        with contextlib.suppress(ValueError, KeyError, TypeError):
-            if (file := self.path / EXPORT_RECORD).exists():
-                record = json.loads(file.read_bytes())
+        if (file := self.path / EXPORT_RECORD).exists():
+            content = file.read_bytes()
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                record = json.loads(content)
                 return list(map(str, record["files"])) if record["export_version"] else []
         return []
 

@@ -10,7 +10,7 @@ from huggingface_hub.utils._xet_progress_reporting import XetDownloadProgressRep
 
 from pegasus import terminal
 from pegasus.checkpoints import hub
-from pegasus.errors import Failure, UserError
+from pegasus.errors import Outage, UserError
 from tests import mock_hub
 
 NAME, SETTINGS = "hf:owner/tiny", "generation_config.json"
@@ -53,7 +53,7 @@ def test_a_file_that_was_never_fetched_still_exists(fail):
     repository = hub.open_repository(NAME)
     assert repository.read("model.safetensors") == b"weights"
     assert (repository.revision, repository.json("absent.json")) == (mock_hub.COMMIT, {})
-    with pytest.raises(Failure, match=f"Cannot download {SETTINGS}"):
+    with pytest.raises(Outage, match=f"Cannot download {SETTINGS}"):
         repository.json(SETTINGS)
 
 
@@ -61,7 +61,7 @@ def test_a_cache_without_the_list_of_files_is_not_the_model(fail):
     for name in ("config.json", "model.safetensors"):
         hf_api.api.hf_hub_download("owner/tiny", name)
     fail()
-    with pytest.raises(Failure, match=r"the list of files.*(429|offline mode)"):
+    with pytest.raises(Outage, match=r"the list of files.*(429|offline mode)"):
         hub.open_repository(NAME).json(SETTINGS)
 
 
@@ -90,7 +90,7 @@ def test_the_hub_explains_a_refusal(errors):
 def test_a_refusal_of_one_file_is_not_its_absence(errors):
     repository = hub.open_repository(NAME)
     errors[SETTINGS] = BUSY
-    with pytest.raises(Failure, match=f"Cannot download {SETTINGS}.*429"):
+    with pytest.raises(Outage, match=f"Cannot download {SETTINGS}.*429"):
         repository.json(SETTINGS)
 
 

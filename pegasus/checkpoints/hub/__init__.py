@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pegasus import environment, files, redaction, terminal
-from pegasus.errors import Failure, UserError
+from pegasus.errors import Failure, Outage, UserError
 
 _log = logging.getLogger(__name__)
 
@@ -156,7 +156,8 @@ class _OnTheHub(Repository):
                     f"{self.location} is no directory here, and the hub does not give {what} "
                     f"({cause}). Check the name; for a private or gated model, set HF_TOKEN."
                 ) from error
-            raise Failure(
+            is_local = getattr(root, "errno", None)  # Such as a full disk.
+            raise (Failure if is_local else Outage)(
                 f"Cannot download {what} of {self.location} ({cause}). Check the network, "
                 f"HF_HUB_OFFLINE and the room in HF_HOME, or name a copy as {PREFIX}DIRECTORY."
             ) from error
