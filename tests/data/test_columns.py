@@ -79,7 +79,7 @@ def test_a_system_prompt_is_not_taken_by_its_position():
 @pytest.mark.parametrize(
     ("pattern", "dataset", "split", "take"),
     [
-        ("tfds:wikipedia/20230601.zh-yue-train", "wikipedia/20230601.zh-yue", "train", None),
+        ("tfds:wikiann/zh-yue-train", "wikiann/zh-yue", "train", None),
         ("tfds:wiki/zh-min-nan:1.0.0-dev-take_5", "wiki/zh-min-nan:1.0.0", "dev", 5),
         ("tfds:billsum-ca_test-shard_2-take_5", "billsum", "ca_test", 5),
         ("tfds:a/b-fold_1", "a/b", "fold_1", None),

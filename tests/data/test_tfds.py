@@ -140,7 +140,8 @@ def test_newsroom_is_filtered_before_it_is_cut(builders):
     [
         ("tfds:aeslk-train", 'Did you mean "aeslc"'),
         ("tfds:aeslc-test", "Use one of: train, validation"),
-        ("tfds:wikipedia/20230601.zh-yue#text:title", "as in wikipedia/20230601.zh-yue-train"),
+        ("tfds:wikiann/zh-yue", "as in wikiann/zh-yue-train"),
+        ("tfds:wikiann/zh-yue-train#body", 'of TFDS "wikiann/zh-yue", no column "body"'),
         ("tfds:reddit_tifu/longest-train", "Check its config"),
         ("tfds:mnist-train", r"no well-known columns .*found: none"),
         ("tfds:billsum-train#body", r'no column "body" \(found: text, summary, title\)'),

@@ -53,6 +53,12 @@ def is_prepared(pattern: TfdsPattern) -> bool:
 
 def open_source(pattern: TfdsPattern, wanted: Fields, refuses_lists: bool = False) -> Source:
     builder = _builder(pattern.dataset)
+    split_name, config = pattern.split.partition("[")[0], pattern.dataset.partition("/")[2]
+    if f"{config}-{split_name}" in builder.builder_configs:  # Or we would download another one.
+        raise UserError(
+            f'"{config}-{split_name}" is a config, and the pattern needs a split after it, as in '
+            f"{pattern.dataset}-{split_name}-train."
+        )
     selection = _text_fields(pattern.dataset, builder.info, wanted)
     is_a_list = dict(_text_features(builder.info.features))
     if refuses_lists and any(map(is_a_list.get, [selection.target or "", *selection.references])):
@@ -60,12 +66,6 @@ def open_source(pattern: TfdsPattern, wanted: Fields, refuses_lists: bool = Fals
             f'The target of TFDS "{pattern.dataset}" is a list. If its texts are the sentences of '
             "one summary, set target_lists=sentences. If each is a summary of its own, set "
             "target_lists=references."
-        )
-    split_name, config = pattern.split.partition("[")[0], pattern.dataset.partition("/")[2]
-    if f"{config}-{split_name}" in builder.builder_configs:  # Or we would download another one.
-        raise UserError(
-            f'"{config}-{split_name}" is a config, and the pattern needs a split after it, as in '
-            f"{pattern.dataset}-{split_name}-train."
         )
     _prepare(pattern.dataset, builder)
     splits = builder.info.splits
