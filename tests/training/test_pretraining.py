@@ -120,7 +120,9 @@ def test_a_mixed_run_is_evaluated_and_resumes_exactly(corpus, tmp_path):
 
     result = run(*PEGASUS, "evaluate", f"--model_dir={parts}", f"--results={tmp_path}/r")
     assert result.returncode == 0, result.stderr
-    assert json.loads((tmp_path / "r").read_text()) == support.evaluations(whole)[0]["results"]
+    results = json.loads((tmp_path / "r").read_text())
+    assert results["dev"].pop("trained_on") >= results["dev"]["examples"]
+    assert results == support.evaluations(whole)[0]["results"]
     assert "<mask_1>" in (parts / "inputs-9-.dev.txt").read_text()
     references = (parts / "targets-9-.dev.txt").read_text().splitlines()[1::2]
     assert 0 < len(references) < 30 and all(reference.endswith(".") for reference in references)
