@@ -1,9 +1,11 @@
 """`pegasus evaluate` and `pegasus continuous_eval`."""
 
 import errno
+import importlib.util
 import json
 import os
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -18,7 +20,7 @@ from pegasus.evaluation import jobs, metrics
 from pegasus.evaluation.jobs import ContinuousEvaluator
 from pegasus.evaluation.outputs import ScoreFiles
 from pegasus.evaluation.selector import CheckpointSelector
-from tests import support
+from tests import mock_gcs, support
 from tests.support import (
     CHECKPOINT,
     PEGASUS,
@@ -336,6 +338,25 @@ def test_following_outlasts_an_outage(tmp_path, monkeypatch, log):
     monkeypatch.setattr(CheckpointList, "newest", failing(CheckpointList.newest, 10**9))
     with pytest.raises(Outage):
         follow(tmp_path, timeout_secs=0.01)
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not importlib.util.find_spec("gcsfs"), reason="needs gcsfs")
+def test_following_outlasts_a_buckets_503(tmp_path):
+    script = """
+import asyncio
+from pegasus import files
+from pegasus.evaluation import jobs, selector
+
+asyncio.sleep = lambda _, sleep=asyncio.sleep: sleep(0)  # Between gcsfs's tries.
+jobs._sleep = lambda _: files.user_path("gs://bucket/up").write_bytes(b"")
+choice = selector.CheckpointSelector("gs://bucket/run")
+list(jobs.ContinuousEvaluator(choice, None, ["dev"], False).follow(0, 0.01))
+"""
+    with mock_gcs.serving(tmp_path) as (storage, variables):
+        storage.refusal = lambda _, path: "run" in path and "up" not in storage.objects and 503
+        result = run(sys.executable, "-c", script, **variables | {"EPATH_USE_TF": "0"})
+    assert re.search(r"(?s)503.*Trying again.*has had no new checkpoint", result.stderr)
 
 
 def test_following_gives_up(tmp_path):

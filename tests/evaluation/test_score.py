@@ -154,6 +154,7 @@ def test_score_gives_what_evaluate_does_without_an_engine(tmp_path):
     path = write_rows(tmp_path / "rows.jsonl", rows)
     support.reference_run(tmp_path / "run", dev_pattern=path)
     values = '--param_overrides=reference_fields="a,b",rouge_sentence_end=punctuation'
+    values += ",rouge_tokenizer=auto"
     flags = ["--model_dir=run", "--results=ours.json", "--per_example=ours.csv", values]
     result = run(*PEGASUS, "evaluate", *flags, cwd=tmp_path)
     assert "by the mean of up to 2 references" in result.stdout, result.stderr

@@ -129,7 +129,7 @@ def test_each_example_trains_and_is_evaluated_by_its_eval_section(example, tmp_p
     during, after = (
         json.loads((tmp_path / name).read_text())["dev"] for name in ("during", "after")
     )
-    assert during == after
+    assert during | {"trained_on": 2} == after
     used = after["settings"]["params"]
     lengths = {
         "aeslc_small": 128,
