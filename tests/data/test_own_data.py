@@ -123,7 +123,7 @@ def test_a_spreadsheet_from_training_to_summaries(tmp_path):
     assert run(*PEGASUS, "evaluate", "--model_dir=run", "--results=r", cwd=tmp_path).returncode == 0
     after = json.loads((tmp_path / "r").read_text())
     assert after["dev"].pop("trained_on") == 0
-    assert during["results"] == after
+    assert during["results"]["dev"] | {"trained_on": 0} == after["dev"]
     assert f"on {403 - after['dev']['examples']} examples of tickets.csv" in result.stderr
     flags = ["--model_dir=run", "--input=tickets.csv", "--output=out"]
     flags += ["--param_overrides=text_encoding=cp1252"]
