@@ -17,10 +17,10 @@ TPU_TESTS := --numprocesses=2 --dist=loadfile \
   tests/test_reference.py tests/test_gcs.py tests/preflight tests/models tests/export \
   tests/backend/test_tpu.py tests/backend/test_distribution.py tests/inference/test_search.py \
   tests/training/test_estimator.py tests/checkpoints/test_hub.py
-# What depends on the version of JAX: its kernels, its results, and its sharding and checkpoints.
+# What depends on the version of JAX: its kernels, its results, its sharding, checkpoints and hosts.
 NEWEST_TESTS := tests/preflight/test_gpu.py tests/backend/test_attention.py tests/test_reference.py \
-  tests/backend/test_sharding.py \
-  -k "test_gpu or splash or offsets_pair or (test_reference and jax) or test_fsdp_with"
+  tests/backend/test_sharding.py tests/backend/test_distribution.py \
+  -k "test_gpu or splash or offsets_pair or (test_reference and jax) or test_fsdp_with or named_addresses"
 
 .PHONY: install demo test test-all test-slow test-peers test-newest test-tpu test-tpu-build lint bench
 

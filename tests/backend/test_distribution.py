@@ -134,7 +134,7 @@ def test_a_host_that_is_stopped_before_the_first_step_holds_up_no_other(tmp_path
 @needs_jax
 @pytest.mark.long
 def test_a_preemption_during_an_evaluation_is_no_failure(tmp_path):
-    slow = {"dev_pattern": "synthetic:train", "eval_max_predictions": 0, "train_steps": 10**6}
+    slow = {"dev_pattern": "synthetic:train", "eval_max_predictions": -1, "train_steps": 10**6}
     own = [*flags(tmp_path, 2, **slow), "--eval_every_steps=2"]
     with two_hosts(own, own) as hosts:
         support.read_until(hosts[0], "model.ckpt-2.")

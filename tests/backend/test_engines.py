@@ -134,7 +134,7 @@ def test_a_jax_run_imports_no_tensorflow(tmp_path):
         assert result.stdout.splitlines()[-1] == "jax"
         return result
 
-    flags = [*support.train_flags("run", **VALUES), "--eval_every_steps=6"]
+    flags = [*support.train_flags("run", **VALUES), "--eval_every_steps=6", "--store_samples"]
     log = pegasus_("train", *flags, "--engine=jax", "--export_format=huggingface").stderr
     assert re.match(r"Using CPU:0, with JAX [\d.]+ and XLA\.\n", log)
     assert support.board(tmp_path / "run")["loss"] == {
