@@ -71,9 +71,10 @@ def for_device(model: Model, params: Params, device: Device, *, training: bool =
     """
     engines = extensions.MODELS.find(params.model_name).engines
     if device.engine not in engines:
+        alone = " on one host" if len(device.hosts) > 1 else ""
         raise UserError(
             f'The model "{params.model_name}" is registered for {engines[0]} alone. Pass '
-            f"--engine={engines[0]}, or write it for both as docs/extending.md describes."
+            f"--engine={engines[0]}{alone}, or write it for both as docs/extending.md describes."
         )
     params = device.resolved(params)
     if not training:
