@@ -393,13 +393,15 @@ class TrainedModel:
         bundle = place if isinstance(place, HubModel) else Bundle(place)
         initial, run = InitialCheckpoint(bundle), run_of(place)
         params = saved.with_own_defaults(initial.adopt_architecture(params), initial.saved_params)
+        before = run.saved_params() or initial.saved_params
+        params = params.with_unset({name: before[name] for name in INPUT_FORM if name in before})
         params.validate()
         vocabulary = find_vocabulary(params, initial, run)
         assert vocabulary  # There is always one, or an error, where there is a checkpoint.
         initial.check(params, vocabulary, whole=True)
         model = build_model(params, vocabulary.num_ids)
         specs = model.weight_specs()
-        _warn_of_other_inputs(params, run.saved_params() or initial.saved_params)
+        _warn_of_other_inputs(params, before)
         frozen = bundle.frozen if isinstance(bundle, Bundle) else set()
         trained = (specs.keys() - frozen) | {
             n for n in bundle.shapes if n.endswith((LORA_A, NEW_ROWS))

@@ -18,7 +18,7 @@ from pegasus.backend import ops
 from pegasus.backend.ops import Tensor
 from pegasus.errors import UserError
 from pegasus.models import layers
-from pegasus.models.interface import Axis, WeightSpec
+from pegasus.models.interface import Axis, Model, WeightSpec
 from pegasus.params.schema import Params
 
 # The last parts of the names of a dense layer's weights: [in, out], [in, rank] and [rank, out].
@@ -77,6 +77,16 @@ class TrainableSet:
 def lora_names(kernel: str) -> tuple[str, str]:
     scope = kernel.removesuffix(KERNEL)
     return scope + LORA_A, scope + LORA_B
+
+
+def most_new_rows(model: Model, params: Params) -> dict[str, tuple[int, ...]]:
+    """Returns the `new_rows` of a run whose checkpoint has none of its added tokens."""
+    shapes = {name: spec.shape for name, spec in model.weight_specs().items()}
+    return {
+        name: (len(params.added_tokens), shape[1])
+        for name, shape in shapes.items()
+        if params.added_tokens and len(shape) == 2 and shape[0] == model.num_ids
+    }
 
 
 def last_rows(shape: tuple[int, ...]) -> tuple[slice, ...]:

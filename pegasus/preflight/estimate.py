@@ -20,7 +20,7 @@ from pegasus.errors import UserError
 from pegasus.models import loss
 from pegasus.models.architectures import build_model, for_device
 from pegasus.models.interface import Model, weight_signature
-from pegasus.models.trainable import count
+from pegasus.models.trainable import count, most_new_rows
 from pegasus.params import overrides
 from pegasus.params.fields import Value
 from pegasus.params.schema import Params
@@ -163,7 +163,8 @@ class Estimate:
             teacher = build_model(self.teacher, self.num_ids)
             teacher = teacher_for_device(teacher, self.teacher, params, device)
         model = for_device(build_model(params, self.num_ids), params, device, training=True)
-        return Step(model, params, self.options.global_batch_size(params), teacher)
+        size = self.options.global_batch_size(params)
+        return Step(model, params, size, teacher, most_new_rows(model, params))
 
     def replica(self, step: Step) -> Replica:
         replicas = self.devices // self.options.model_shards

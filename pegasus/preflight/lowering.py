@@ -12,7 +12,7 @@ from pegasus.backend.tensorflow.loop import tensor_specs
 from pegasus.inference.search import Search
 from pegasus.models.architectures import build_model, decoding_signature, for_decoding
 from pegasus.models.interface import Model
-from pegasus.models.trainable import count
+from pegasus.models.trainable import count, most_new_rows
 from pegasus.params import extensions, saved
 from pegasus.params.schema import Params
 from pegasus.preflight import padded_layout
@@ -31,7 +31,9 @@ def training(
     teacher: Model | None = None,
 ) -> Program:
     """Returns the training step, in the largest shape that a run with these params can have."""
-    step = Step(model, params, params.batch_size * num_shards, teacher)
+    step = Step(
+        model, params, params.batch_size * num_shards, teacher, most_new_rows(model, params)
+    )
     replica = Replica(step, padded_layout(params, step.global_batch_size, devices), devices)
 
     def all_reduce(tensor: tf.Tensor) -> tf.Tensor:

@@ -7,6 +7,7 @@ from pegasus import files
 from pegasus.checkpoints.loading import InitialCheckpoint
 from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.errors import UserError
+from pegasus.evaluation.selector import CheckpointSelector
 from pegasus.models.architectures import build_model
 from pegasus.params import registry
 from tests import support
@@ -44,6 +45,13 @@ def test_a_preset_takes_the_architecture_of_a_run(tmp_path, preset):
     params = started(run, preset=preset)
     assert (shape(params), params.model_name, params.gated_ffn) == ([32, 128, 4, 1, 1], "t5", True)
     assert params.input_prefix == ("" if preset == "aeslc_transformer" else "due:")
+
+
+def test_a_run_that_is_used_with_a_preset_keeps_its_shape_and_its_prefix(tmp_path):
+    run = stored_run(tmp_path / "run", input_prefix="due:")
+    selector = CheckpointSelector(str(run), "aeslc_transformer")
+    params = selector.open(selector.find()).params
+    assert (shape(params), params.input_prefix) == ([32, 128, 4, 1, 1], "due:")
 
 
 def test_only_the_user_sets_another_depth(tmp_path):

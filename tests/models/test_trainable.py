@@ -15,7 +15,7 @@ from pegasus.errors import UserError
 from pegasus.models.architectures import build_model
 from pegasus.models.interface import Rows
 from pegasus.models.pegasus import Transformer
-from pegasus.models.trainable import NEW_ROWS, TrainableSet, lora_names
+from pegasus.models.trainable import NEW_ROWS, TrainableSet, lora_names, most_new_rows
 from pegasus.training.step import Replica, Step
 from tests import support
 from tests.models.test_architectures import PACKED, VALUES, assert_close
@@ -171,6 +171,15 @@ def test_new_rows_have_the_gradient_of_the_whole_table(name, engine, pieces):
     for name in tables:
         assert whole[name][-count:].any()
         assert_close(own[name + NEW_ROWS], whole[name][-count:])
+
+
+@pytest.mark.parametrize(("freeze", "apart"), [("", []), ("logits", ["logits/weights"])])
+def test_only_a_frozen_table_has_its_new_rows_apart(freeze, apart):
+    params = reference_params(**MODELS["t5"], add_tokens="< {", freeze=freeze)
+    model = build_model(params, 456)
+    found = TrainableSet.choose(model.weight_specs(), params, most_new_rows(model, params))
+    assert found.with_new_rows == apart
+    assert [found.trained[name + NEW_ROWS].shape for name in apart] == [(2, 32)] * len(apart)
 
 
 def test_frozen_kernels_in_bfloat16_change_no_result():

@@ -148,7 +148,7 @@ def test_the_example_of_the_docs(tmp_path):
 
 def test_what_t5_cannot_write_is_named():
     flags = ["--params=fine_tune", "--train_init_checkpoint=hf:google/flan-t5-small"]
-    changes = f"--param_overrides=train_pattern={support.CASES / 't5_cannot_write.jsonl'}"
+    changes = f"--param_overrides=add_tokens=,train_pattern={support.CASES}/t5_cannot_write.jsonl"
     shown = run(*PEGASUS, "data", *flags, changes)
     assert "'<' (2), the line feed (2), 'ñ' (1) in 2 targets. Repl" in shown.stdout + shown.stderr
     assert 'add_tokens="< \\n ñ".' in shown.stdout + shown.stderr
