@@ -83,6 +83,7 @@ def test_a_run_lives_in_a_bucket(cloud, tmp_path):
     values = IN_THE_BUCKET
     flags = [*support.train_flags("gs://bucket/run", **values), "--keep_checkpoint_max=1"]
     flags += ["--eval_every_steps=2", "--best_metric=loss", "--best_direction=max"]
+    flags += ["--save_summary_steps=100"]
     for steps in (2, 5):
         result = pegasus("train", *flags, f"--train_steps_overrides={steps}")
         assert result.returncode == 0, result.stderr
