@@ -53,8 +53,8 @@ def test_the_held_out_share_depends_on_the_inputs_alone(tmp_path):
 def test_a_capped_share_comes_from_all_over_and_is_never_trained_on(tmp_path):
     pattern = write_jsonl(tmp_path / "a.jsonl", NUMBERED)
     (dev,) = sets.open_all(["dev"], Params(train_pattern=pattern))
-    thirds = [int(pair.targets.split()[1]) // 1000 for pair in dev.capped(9).source.texts()]
-    assert (len(thirds), set(thirds)) == (9, {0, 1, 2})
+    thirds = [int(pair.targets.split()[1]) // 1000 for pair in dev.capped(30).source.texts()]
+    assert (len(thirds), set(thirds)) == (30, {0, 1, 2})
 
     assert split(pattern, dev_pattern=f"heldout:{pattern}") == split(pattern)
     small = write_jsonl(tmp_path / "b.jsonl", NUMBERED[:99])
@@ -123,7 +123,7 @@ def test_a_spreadsheet_from_training_to_summaries(tmp_path):
     assert run(*PEGASUS, "evaluate", "--model_dir=run", "--results=r", cwd=tmp_path).returncode == 0
     after = json.loads((tmp_path / "r").read_text())
     assert after["dev"].pop("trained_on") == 0
-    assert during["results"]["dev"] | {"trained_on": 0} == after["dev"]
+    assert during["results"] == after
     assert f"on {403 - after['dev']['examples']} examples of tickets.csv" in result.stderr
     flags = ["--model_dir=run", "--input=tickets.csv", "--output=out"]
     flags += ["--param_overrides=text_encoding=cp1252"]
