@@ -15,7 +15,7 @@ from tests.support import PEGASUS, ROOT, run
 VERSIONS = range(1, FORMAT_VERSION + 1)
 
 
-@pytest.fixture(params=[*VERSIONS, "2-lora"])
+@pytest.fixture(params=[*VERSIONS, "2-lora", "3-lora"])
 def home(request, tmp_path):
     return shutil.copytree(ROOT / f"tests/formats/{request.param}", tmp_path, dirs_exist_ok=True)
 

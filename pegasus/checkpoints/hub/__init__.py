@@ -168,7 +168,7 @@ def _download_shown(what: str, hubs_bar: Any) -> Iterator[type]:
     """Yields a class of progress bar, which feeds the status where there is no terminal."""
     counts = {"done": 0, "total": 0}
 
-    class Bar(hubs_bar):  # type: ignore[misc]
+    class Bar(hubs_bar):
         def __init__(self, *arguments: Any, **options: Any) -> None:
             counts.update(done=options.get("initial") or 0, total=options.get("total") or 0)
             options.update(disable=None, leave=False, delay=2)
