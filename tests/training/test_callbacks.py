@@ -45,7 +45,7 @@ def test_a_callback_sees_every_event_in_order(tmp_path):
             events.append(("end", saved_steps(tmp_path), exported))
 
     options = {"callbacks": "spy", "eval_every_steps": 4, "export_format": "huggingface"}
-    support.train(tmp_path, params(train_steps=4), None, **options)
+    support.train(tmp_path, params(train_steps=4), None, save_summary_steps=4, **options)
     (logged,), (scored,) = support.metrics(tmp_path), support.evaluations(tmp_path)
     assert events == [
         ("begin", 0, 4, str(tmp_path)),

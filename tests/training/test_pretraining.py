@@ -134,7 +134,7 @@ def data(changes, *flags):
 
 
 def test_limit_shows_the_masks(tmp_path):
-    (tmp_path / "x.txt").write_text("The plan is late. budget")
+    (tmp_path / "x.txt").write_text("The plan is late.[SEP]budget")
     changes = (
         "parser_strategy=lead,parser_masked_words_ratio=1,parser_mask_word_by_msk_token_prob=1"
     )
