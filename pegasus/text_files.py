@@ -8,8 +8,6 @@ import io
 import re
 from typing import IO
 
-import webencodings
-
 from pegasus.errors import UserError
 
 CHUNK = 2**20
@@ -24,6 +22,8 @@ _OR_NAME_IT = "Save it as UTF-8, or name its encoding, as in text_encoding=cp125
 
 def text_and_encoding(data: bytes, named: str) -> tuple[str, str]:
     """Returns the text, with any bad bytes marked, and the name of the encoding that applied."""
+    import webencodings  # Preflight's toolchain imports this module, and reads no text.
+
     # Python's own names, since it knows encodings that the web does not.
     unmarked = webencodings.Encoding(named, codecs.lookup(named or "utf-8"))
     text, applied = webencodings.decode(data, unmarked, _MARK_BAD_BYTES)
