@@ -21,7 +21,6 @@ from pegasus.params.config import Config
 from pegasus.params.fields import Options
 from pegasus.params.schema import Params
 from pegasus.text.vocabulary import Vocabulary, load_vocabulary
-from pegasus.training.fitting import fit
 from pegasus.training.options import ValidationOptions
 
 if TYPE_CHECKING:
@@ -150,6 +149,8 @@ class NewRun(NamedTuple):
     def fitted(self, source: Source) -> "NewRun":
         if not self.params.fit_to_data:
             return self
+        from pegasus.training.fitting import fit
+
         vocabulary = self.vocabulary or new_vocabulary(source, self.params)
         return NewRun(*fit(self.params, source, vocabulary, self.facts), self.facts)
 

@@ -18,6 +18,7 @@ from pegasus.params import overrides
 from pegasus.params.fields import Value
 from pegasus.params.schema import Params
 from pegasus.text.vocabulary import Vocabulary, missing_tokens, parse_vocabulary, spell_tokens
+from pegasus.training.teacher import teacher_params
 
 _log = logging.getLogger(__name__)
 
@@ -71,14 +72,17 @@ def fit(
     if chosen:
         _log.info("Chosen from the data: %s.", overrides.join(chosen))
     if tokens:
-        _log.info("Adding the tokens that the targets need: %.200s", spell_tokens(tokens))
+        reason = "the teacher has" if params.teacher else "the targets need"
+        _log.info("Adding the tokens that %s: %.200s", reason, spell_tokens(tokens))
     return params.with_unset(chosen), vocabulary
 
 
 def _needed_tokens(params: Params, source: Source, vocabulary: Vocabulary) -> list[str]:
-    is_declined = "add_tokens" in params.assigned and not params.add_tokens
-    if is_declined or params.teacher:  # A student must keep its teacher's vocabulary.
+    if "add_tokens" in params.assigned and not params.add_tokens:
         return []
+    if params.teacher:  # A student needs its teacher's vocabulary, and no more.
+        own = params.added_tokens
+        return [token for token in teacher_params(params).added_tokens if token not in own]
     tokens = missing_tokens(vocabulary, (row.targets for row in source.texts()))
     wants_spaces = "encoder_type" in params.assigned and params.encoder_type == "sentencepiece"
     return [token for token in tokens if not (token == "\n" and wants_spaces)]

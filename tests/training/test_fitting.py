@@ -98,7 +98,6 @@ def test_references_that_repeat_a_name_may_do_so(tmp_path):
         ({}, "{ ŧ"),
         ({"add_tokens": "<hl>"}, "<hl> { ŧ"),
         ({"add_tokens": ""}, ""),
-        ({"teacher": "t"}, ""),
     ],
 )
 def test_the_tokens_that_any_target_needs_are_added(tmp_path, values, tokens):
@@ -106,6 +105,15 @@ def test_the_tokens_that_any_target_needs_are_added(tmp_path, values, tokens):
     params, vocabulary = fitted(tmp_path, pairs, **values)
     assert params.add_tokens == tokens
     assert (vocabulary.decode(vocabulary.encode("the {ŧ", 20)) == "the {ŧ") == bool(tokens)
+
+
+@pytest.mark.parametrize(("its", "own"), [("", ""), ("þ <hl>", ""), ("þ <hl>", "þ")])
+def test_a_student_takes_its_teachers_tokens_and_no_others(tmp_path, its, own):
+    teacher = support.reference_run(tmp_path / "teacher", add_tokens=its)
+    values = {"teacher": str(teacher)} | ({"add_tokens": own} if own else {})
+    params, vocabulary = fitted(tmp_path, [(text(5), "the {ŧ")], **values)
+    assert params.add_tokens == its
+    assert vocabulary.tokens() == VOCABULARY.with_tokens(its.split()).tokens()
 
 
 def test_only_a_run_from_a_hub_model_searches_as_transformers_does(tmp_path):
