@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import pegasus
-from pegasus.checkpoints.run_directory import FORMAT_VERSION
+from pegasus import files
+from pegasus.checkpoints.run_directory import FORMAT_VERSION, RunDirectory
 from tests import support
 from tests.support import PEGASUS, ROOT, run
 
@@ -28,6 +29,11 @@ def test_its_last_checkpoint_is_read(home):
     trained = support.opened(home / "run")
     assert trained.step == support.saved_steps(home / "run")[-1]
     assert all(np.isfinite(weight).all() for weight in support.arrays(trained).values())
+
+
+def test_a_run_of_format_1_keeps_the_originals_words_for_rouge():
+    stored = RunDirectory(files.Path(ROOT / "tests/formats/1/run"))
+    assert stored.saved_params()["rouge_tokenizer"] == "pegasus"
 
 
 @pytest.mark.long
