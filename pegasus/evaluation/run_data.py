@@ -24,6 +24,10 @@ def located(params: Params, run: RunDirectory) -> Params:
     A pattern that the user has set for this command starts at the current folder, as usual.
     """
     params, stored = copy.copy(params), run.saved_params() or {}
+    # The run's encoding is that of its own files, and would garble UTF-8 without an error.
+    names_data = params.assigned & {"dev_pattern", "test_pattern"}
+    if names_data and _is_inherited(params, "text_encoding", stored.get("text_encoding", "")):
+        vars(params)["text_encoding"] = ""
     own = {
         name: pattern
         for name in _PATTERNS
@@ -38,8 +42,8 @@ def located(params: Params, run: RunDirectory) -> Params:
     return params
 
 
-def _is_inherited(params: Params, name: str, pattern: str) -> bool:
-    return name not in params.assigned and getattr(params, name) == pattern
+def _is_inherited(params: Params, name: str, stored: str) -> bool:
+    return name not in params.assigned and getattr(params, name) == stored
 
 
 def require_files(params: Params, set_name: str) -> None:

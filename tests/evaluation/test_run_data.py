@@ -69,6 +69,15 @@ def test_data_that_the_command_names_is_in_the_current_folder(elsewhere):
     assert targets(model_dir, overrides="dev_pattern=data.jsonl") == {"other"}
 
 
+def test_the_runs_encoding_is_for_its_own_files(elsewhere):
+    model_dir = trained_in(elsewhere / "home", dev_pattern="own.csv", text_encoding="cp1252")
+    for path, encoding in (("home/own.csv", "cp1252"), ("new.csv", "utf-8")):
+        (elsewhere / path).write_text("text,summary\nAt the café.,café\n", encoding)
+    assert targets(model_dir) == targets(model_dir, "mine=new.csv") == {"café"}
+    assert targets(model_dir, overrides="dev_pattern=new.csv") == {"café"}
+    assert targets(model_dir, overrides="dev_pattern=home/own.csv,text_encoding=cp1252") == {"café"}
+
+
 def test_a_run_that_is_moved_with_its_data_or_without(elsewhere):
     trained_in(elsewhere / "home", dev_pattern="data.jsonl")
     shutil.move(elsewhere / "home", elsewhere / "moved")
