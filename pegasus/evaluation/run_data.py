@@ -35,8 +35,9 @@ def located(params: Params, run: RunDirectory) -> Params:
     }
     folders = _folders(run) if own else []
     for name, pattern in own.items() if folders else ():
-        having = (f for f in folders if os.path.isdir(f) and sources.files_of(pattern, f))
-        folder = next(having, folders[0])
+        # The command may not need this data, so no bucket is asked for it.
+        local = [] if files.is_remote(pattern) else list(filter(os.path.isdir, folders))
+        folder = next((f for f in local if sources.files_of(pattern, f)), folders[0])
         if folder != os.getcwd():
             vars(params)[name] = _starting_at(folder, pattern)
     return params

@@ -5,8 +5,9 @@ import shutil
 
 import pytest
 
+from pegasus import files
 from pegasus.checkpoints.loading import run_of
-from pegasus.errors import UserError
+from pegasus.errors import Outage, UserError
 from pegasus.evaluation import run_data, sets
 from pegasus.evaluation.selector import CheckpointSelector
 from tests import support
@@ -85,6 +86,19 @@ def test_a_run_that_is_moved_with_its_data_or_without(elsewhere):
     shutil.move(elsewhere / "moved/runs/a", elsewhere / "alone")
     with pytest.raises(UserError, match=r"home/data.jsonl.*--param_overrides=dev_pattern=FILE"):
         targets("alone")
+
+
+def test_a_bucket_that_is_not_needed_is_not_asked(elsewhere, monkeypatch):
+    model_dir = trained_in(elsewhere / "home", train_pattern="gs://b/a.csv", dev_pattern="a.source")
+    user_path = files.user_path
+
+    def offline(location):
+        if files.is_remote(location):
+            raise Outage("The bucket does not answer.")
+        return user_path(location)
+
+    monkeypatch.setattr(files, "user_path", offline)
+    assert targets(model_dir) == {"own"}
 
 
 def test_a_folder_whose_name_would_change_the_pattern(elsewhere):
