@@ -215,7 +215,8 @@ class ContinuousEvaluator:
             return None
 
     def _evaluate(self, trained: TrainedModel, is_last: bool) -> Iterator[Evaluation]:
-        job, step, cap = self._job_for(trained), trained.step, trained.params.eval_max_predictions
+        job, step = self._job_for(trained), trained.step
+        cap = trained.params.eval_max_predictions or sets.SAMPLE_WHILE_TRAINING
         redo, self._was_cut_short = self._was_cut_short, True
 
         def is_due(dataset: EvalSet, tag: str) -> bool:

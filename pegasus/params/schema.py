@@ -454,7 +454,7 @@ class Params:
     eval_max_predictions: int = param(
         "evaluation",
         0,
-        "Above 0, score a sample of this size. If 0: every example, but 1,000 in the trainer. "
+        "Above 0, score a sample of this size. If 0: every example, but 1,000 during training. "
         "If -1: every example.",
         at_least=-1,
         limit=_ANY,

@@ -16,7 +16,7 @@ from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.checkpoints.store import CheckpointList
 from pegasus.data import infeed
 from pegasus.errors import Outage, UserError
-from pegasus.evaluation import jobs, metrics
+from pegasus.evaluation import jobs, metrics, sets
 from pegasus.evaluation.jobs import ContinuousEvaluator
 from pegasus.evaluation.outputs import ScoreFiles
 from pegasus.evaluation.selector import CheckpointSelector
@@ -310,6 +310,15 @@ def test_a_restart_scores_only_what_has_changed(tmp_path):
     assert len(follow(tmp_path)) == 1
     os.utime(tmp_path / "model.ckpt-1500.index", (2**33, 2**33))  # As if trained again.
     assert len(follow(tmp_path)) == 2
+
+
+@pytest.mark.long
+def test_following_scores_a_sample_and_at_the_end_all(tmp_path, monkeypatch):
+    dev = support.write_jsonl(tmp_path / "dev.jsonl", [(f"Text {n}.", "text") for n in range(3)])
+    reference_run(tmp_path, dev_pattern=str(dev), test_pattern="", train_pattern="")
+    monkeypatch.setattr(sets, "SAMPLE_WHILE_TRAINING", 2)
+    follower = ContinuousEvaluator(CheckpointSelector(str(tmp_path)), support.cpu(), ["dev"], False)
+    assert [e.results()["examples"] for e in follower.follow(0, 0)] == [2, 3]
 
 
 def failing(function, times):
