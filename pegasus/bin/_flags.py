@@ -109,7 +109,9 @@ def output(
     file = files.Output(str(FLAGS[flag].value), f"--{flag}", taken)
     if flag in _CONTENTS:
         writing.check_ending(file, *_CONTENTS[flag])
-    elif flag in ("output", "per_example"):
+    elif flag == "per_example":
+        writing.check_columns(file, ("set", "example"))
+    elif flag == "output":
         writing.format_of(file)
     return file
 

@@ -59,11 +59,9 @@ def test_what_the_name_says_is_written_and_read_again(tmp_path, name):
 def test_plain_text_has_a_line_for_each_row(tmp_path):
     rows = [{"summary": text} for text in ("a\nb", "", "c")]
     assert written(tmp_path / "out.txt", rows).read_text() == "a b\n\nc\n"
-    with pytest.raises(UserError, match="cannot hold 2 columns"):
-        written(tmp_path / "two.txt", [{"id": 1, "summary": "a"}])
 
 
-@pytest.mark.parametrize("name", ["a.xls", "a.html", "a.tfrecord", "a.csv.zip", "a.parquet.gz"])
+@pytest.mark.parametrize("name", ["a.xls", "a.html", "a.tfrecord", "a.csv.zip", "a.pq.gz", "a.gz"])
 def test_a_format_that_cannot_be_written_is_refused(tmp_path, name):
     with pytest.raises(UserError, match=rf"Cannot write .*{name} as .*End its name in \.jsonl"):
         written(tmp_path / name, [{"summary": "a"}])
@@ -74,6 +72,7 @@ def test_a_format_that_cannot_be_written_is_refused(tmp_path, name):
     ("command", "message"),
     [
         ("data --params=demo --results=r.csv", "would hold JSON, which .csv does not say"),
+        ("score --predictions=a --references=b --per_example=e.txt", "cannot hold several columns"),
         ("vocab --input=synthetic:test --output=tokenizer.json", r"End its name in \.model"),
     ],
 )
@@ -81,8 +80,9 @@ def test_other_outputs_keep_to_their_names_too(tmp_path, command, message):
     support.assert_error(support.run(*support.PEGASUS, *command.split(), cwd=tmp_path), message)
 
 
-def test_a_name_without_an_ending_gets_json_lines_and_is_read_as_that(tmp_path):
-    path = written(tmp_path / "rate-0.01", [{"summary": "a"}])
+@pytest.mark.parametrize("name", ["rate-0.01", "tmp.Xq3LbT0aZk"])
+def test_a_name_without_an_ending_gets_json_lines_and_is_read_as_that(tmp_path, name):
+    path = written(tmp_path / name, [{"summary": "a"}])
     assert patterns.or_text_file(str(path)) == f"jsonl:{path}"
     path.write_text("{a} b\n")
     assert patterns.or_text_file(str(path)) == f"text:{path}"

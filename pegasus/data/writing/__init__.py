@@ -54,8 +54,8 @@ _COMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
 
 
 def _ending(name: str) -> str:
-    """What follows the dot in rate-0.01 or out.jsonl-2 names no format."""
-    found = re.search(r"(?<=.)\.([a-z][a-z0-9]*|7z)$", name.lower())
+    """What follows the dot in rate-0.01, out.jsonl-2 or a name from mktemp names no format."""
+    found = re.search(r"(?<=.)\.([a-z][a-z0-9]{0,8}|7z)$", name.lower())
     return found[0] if found else ""
 
 
@@ -73,7 +73,7 @@ def format_of(output: files.Output) -> tuple[Format, str]:
     name, compression = output.path.name, ""
     if (ending := _ending(name)) in _COMPRESSORS:
         compression, ending = ending, _ending(name[: -len(ending)])
-    if ending not in _FORMATS or (compression and _FORMATS[ending].check):
+    if ending not in _FORMATS or (compression and (not ending or _FORMATS[ending].check)):
         raise UserError(
             f"Cannot write {output.path} as {ending}{compression}. End its name in .jsonl, .json, "
             ".csv, .tsv or .txt, with .gz, .bz2, .xz or .zst after it if you like, or in .parquet, "
@@ -83,10 +83,10 @@ def format_of(output: files.Output) -> tuple[Format, str]:
 
 
 def check_columns(output: files.Output, columns: Sequence[str]) -> None:
-    if len(columns) > 1 and format_of(output)[0].open is text.lines:
+    if format_of(output)[0].open is text.lines and len(columns) > 1:
         raise UserError(
-            f"{output.path} is plain text, which cannot hold {len(columns)} columns. End its name "
-            "in .jsonl or .csv."
+            f"{output.path} is plain text, which cannot hold several columns. End its name in "
+            ".jsonl or .csv."
         )
 
 
@@ -107,8 +107,6 @@ def rows_into(output: files.Output, columns: Sequence[str] = ()) -> Iterator[Wri
         write = stack.enter_context(file_format.open(file, columns))
 
         def add(row: Row) -> None:
-            if file_format.open is text.lines:
-                check_columns(output, list(row))
             write(row)
             if output.is_stream and not compression:
                 file.flush()
