@@ -82,6 +82,7 @@ class References:
         elif shared := sorted(_names(ids) & _names(self.ids)):
             found = self._by_id(pattern, shared, zip(ids, texts, strict=True))
         else:
+            self._refuse_another_order(pattern, ids)
             found = self._by_place(pattern, texts)
         if not is_named and self._are_read_again(readable, found):
             raise UserError(
@@ -121,6 +122,18 @@ class References:
                 "files an id column. In a text file, a summary is one line."
             )
         return dict(enumerate(itertools.compress(texts, self.is_scored)))
+
+    def _refuse_another_order(self, pattern: str, ids: Sequence[Labels]) -> None:
+        """Columns of different names may hold the same ids, or one may only count the rows."""
+        for name, other in itertools.product(sorted(_names(ids)), sorted(_names(self.ids))):
+            given = [row.get(name, "") for row in ids]
+            wanted = [row.get(other, "") for row in self.ids]
+            if given != wanted and sorted(given) == sorted(wanted):
+                raise UserError(
+                    f"The column {name} of {pattern} holds the {other} of {self.dataset.pattern} "
+                    "in another order. Give both columns one name to pair by them, or remove one "
+                    "to pair by order."
+                )
 
     def _by_number(self, pattern: str, numbered: Summaries) -> Summaries:
         if max(numbered) < self.dataset.available:

@@ -46,6 +46,14 @@ def test_files_with_ids_are_paired_by_them(tmp_path, name, seed):
     assert scored(dev, tmp_path / "out.csv").scores["rouge1-F"] == 1
 
 
+def test_ids_under_two_names_are_not_paired_by_place(tmp_path):
+    dev = write_rows(tmp_path / "dev.jsonl", [row | {"fname": row["text"]} for row in ROWS])
+    rows = [{"id": row["text"], "summary": row["summary"]} for row in ROWS]
+    assert scored(dev, write_rows(tmp_path / "same.jsonl", rows)).scores["rouge1-F"] == 1
+    with pytest.raises(UserError, match=r"column id of .* holds the fname of .* in another order"):
+        scored(dev, write_rows(tmp_path / "other.jsonl", rows[::-1]))
+
+
 def test_rows_that_share_an_id_are_paired_in_order(tmp_path):
     rows = [row | {"user_id": n % 2} for n, row in enumerate(ROWS)]
     out = write_rows(tmp_path / "out.jsonl", summaries(rows[1::2] + rows[::2], "user_id"))
