@@ -172,3 +172,8 @@ def test_hosts_share_the_examples_and_agree_on_every_position(tmp_path, least):
         assert {after for after, _ in of_hosts} == {position}
         np.testing.assert_equal([own for _, own in of_hosts if is_here(own)], [example])
     assert all(100 < sum(is_here(own) for _, own in share) < 167 for share in shares)
+
+
+def test_a_mixture_that_loses_nothing_keeps_its_fingerprint():
+    mixture = Source.mixture([Member(fake_source([3]), 3.0), Member(fake_source([2]), 2.0)])
+    assert mixture.without([]).fingerprint() == mixture.fingerprint()

@@ -406,6 +406,8 @@ class Source:
 
         A file that loses no example is read as before, and one that loses all is dropped.
         """
+        if not len(numbers):
+            return self
         if self.members:
             places = _split(numbers, [len(member.source) for member in self.members])
             each = [m.source.without(own) for m, own in zip(self.members, places, strict=True)]
