@@ -250,8 +250,8 @@ def _report(source: Source, pattern: str, count: int, sets: Mapping[str, tuple[s
             what = f"set {number} of " * bool(source.members) + shown(pattern)
             raise UserError(
                 f"Every input of {what} is also in {where}, which leaves nothing to train on. "
-                "Evaluate on other data. To score the training data itself, set dev_pattern to "
-                "the same text as train_pattern, or pass --eval_sets=train."
+                "Name other data for that set, or none. To score the training data itself, set "
+                "dev_pattern to the same text as train_pattern, or pass --eval_sets=train."
             )
     if count:
         each = ", ".join(f"{n:,} in {name}" for name, (_, n) in sets.items())
