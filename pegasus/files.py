@@ -152,6 +152,8 @@ def _matches_in(directory: Path, pattern: str) -> list[Path]:
         return [path] if path.exists() or os.path.islink(path) else []
     with reported(f"list {directory}", access_fix(directory)):
         names = fnmatch.filter(os.listdir(directory), pattern) if directory.is_dir() else []
+    # The top of a mounted disk has a lost+found, which only root can read.
+    names = [name for name in names if name != "lost+found"]
     return [directory / name for name in names if name[0] != "." or pattern[0] == "."]
 
 

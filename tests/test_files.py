@@ -72,6 +72,14 @@ def test_patterns_match_as_pythons_do(tree, parts):
     assert sorted(map(str, files.matches(files.Path(pattern)))) == sorted(glob.glob(pattern))
 
 
+def test_a_wildcard_does_not_enter_a_disks_lost_and_found(tmp_path):
+    for name in ("data", "lost+found"):
+        (tmp_path / name).mkdir(mode=0o700)
+        (tmp_path / name / "a.csv").touch()
+    home = files.Path(tmp_path)
+    assert files.matches(home / "*/a.csv") == [home / "data/a.csv"]
+
+
 def test_a_private_file_is_so_whatever_it_replaces(tmp_path):
     path = files.Path(tmp_path / "text")
     for old in (path, path.with_name(f".text.{os.getpid()}.partial")):
