@@ -30,6 +30,7 @@ LONGEST_MEASURED = 16_384
 _BLOCKS_TO_COMPARE, _MOST_ROWS_TOKENISED, _MOST_CHARACTERS = 160, 1000, 3_000_000
 _LEAST_TO_JUDGE = 20
 _MOST_CHARACTERS_LISTED = 12
+STRAY_LINE_FEEDS = 0.01  # In no more of the targets than this, they may as well be spaces.
 _NAMED = {"\n": "the line feed"}
 
 
@@ -156,7 +157,10 @@ class DataStatistics:
 
     def _of_the_vocabulary(self) -> Iterator[str]:
         inputs = self.inputs
-        if lost := self.unwritable(self.targets):
+        lost = self.unwritable(self.targets)
+        if lost.get("\n", 0) <= STRAY_LINE_FEEDS * self.examples:
+            lost.pop("\n", None)
+        if lost:
             yield (
                 "The vocabulary cannot write these characters, so summaries will lack them: "
                 f"{_listed(lost)} in {self.examples:,} targets. {self._remedy(lost)}"

@@ -10,7 +10,8 @@ import numpy as np
 
 from pegasus import terminal
 from pegasus.checkpoints.hub.generation import with_transformers_search
-from pegasus.data.formats import Document
+from pegasus.data.formats import Document, TextPair
+from pegasus.data.inspection import STRAY_LINE_FEEDS
 from pegasus.data.sources.blocks import Source
 from pegasus.data.tokenizing import ExampleEncoder
 from pegasus.errors import UserError
@@ -43,15 +44,13 @@ def fit(
         rows = list(source.sample(_SAMPLE_ROWS, params.seed).texts())
         if any(isinstance(row, Document) for row in rows):
             raise UserError("fit_to_data is for data with targets. Set it to false to pre-train.")
-        if tokens := _needed_tokens(params, source, vocabulary):
+        if tokens := _needed_tokens(params, source, rows, vocabulary):
             params = copy.copy(params)
             vars(params)["add_tokens"] = spell_tokens([*params.added_tokens, *tokens])
             vocabulary = parse_vocabulary(vocabulary.model, params, "The vocabulary")
         # A hub model's own limit is the length that it was trained on.
-        its_limit = (
-            max(before["max_input_len"], params.max_input_len) if facts.get("published") else 0
-        )
-        most_input = params.learned_positions or its_limit or _LONGEST
+        its_limit = before["max_input_len"] if "published" in facts else _LONGEST
+        most_input = params.learned_positions or max(its_limit, params.max_input_len)
         most_target = params.learned_positions or _LONGEST
         targets = [vocabulary.encode(row.targets, most_target) for row in rows]
         found: dict[str, Value] = {
@@ -77,7 +76,9 @@ def fit(
     return params.with_unset(chosen), vocabulary
 
 
-def _needed_tokens(params: Params, source: Source, vocabulary: Vocabulary) -> list[str]:
+def _needed_tokens(
+    params: Params, source: Source, sample: Sequence[TextPair], vocabulary: Vocabulary
+) -> list[str]:
     if "add_tokens" in params.assigned and not params.add_tokens:
         return []
     if params.teacher:  # A student needs its teacher's vocabulary, and no more.
@@ -85,7 +86,9 @@ def _needed_tokens(params: Params, source: Source, vocabulary: Vocabulary) -> li
         return [token for token in teacher_params(params).added_tokens if token not in own]
     tokens = missing_tokens(vocabulary, (row.targets for row in source.texts()))
     wants_spaces = "encoder_type" in params.assigned and params.encoder_type == "sentencepiece"
-    return [token for token in tokens if not (token == "\n" and wants_spaces)]
+    # Its token would also stand between the lines of every input, where the model knows a space.
+    is_stray = np.mean(["\n" in row.targets.strip() for row in sample]) <= STRAY_LINE_FEEDS
+    return [token for token in tokens if token != "\n" or not (wants_spaces or is_stray)]
 
 
 def _covering(lengths: Sequence[int], least: int, most: int) -> int:

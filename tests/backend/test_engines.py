@@ -137,9 +137,8 @@ def test_a_jax_run_imports_no_tensorflow(tmp_path):
     flags = [*support.train_flags("run", **VALUES), "--eval_every_steps=6", "--store_samples"]
     log = pegasus_("train", *flags, "--engine=jax", "--export_format=huggingface").stderr
     assert re.match(r"Using CPU:0, with JAX [\d.]+ and XLA\.\n", log)
-    assert support.board(tmp_path / "run")["loss"] == {
-        12: pytest.approx(losses(tmp_path / "run")[0])
-    }
+    curve = dict(enumerate(losses(tmp_path / "run"), 1))
+    assert support.board(tmp_path / "run")["loss"] == pytest.approx(curve)
     assert support.board(tmp_path / "run/validation_dev")["samples/0"]
     pegasus_("continuous_eval", "--model_dir=run", "--engine=jax")
     pegasus_("export", "--model_dir=run", "--format=ctranslate2", "--output=shipped")

@@ -131,7 +131,7 @@ def test_bad_data_gets_one_line_and_writes_nothing(tmp_path):
 )
 def test_a_staged_run_logs_plain_lines_and_no_noise(tmp_path, flags, kernels):
     flags = [*flags, "--train_steps_overrides=0,3,7", "--save_summary_steps=2"]
-    flags += ["--train_warmup_steps=10", *train_flags("run")]
+    flags += ["--train_warmup_steps=10", *train_flags("run", max_target_len=128)]
     result = run(*WAYS_TO_START["file"]("train"), *flags, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert re.match(rf"Using CPU:0, with TensorFlow [\d.]+ and {kernels}", result.stderr)

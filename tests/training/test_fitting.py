@@ -116,6 +116,16 @@ def test_a_student_takes_its_teachers_tokens_and_no_others(tmp_path, its, own):
     assert vocabulary.tokens() == VOCABULARY.with_tokens(its.split()).tokens()
 
 
+@pytest.mark.parametrize(("lists", "tokens"), [(1, ""), (5, "\\n")])
+def test_a_stray_line_feed_stays_a_space(tmp_path, lists, tokens):
+    pairs = [(text(5, n), "the\nplan" if n < lists else "the plan") for n in range(200)]
+    params = small(support.write_jsonl(tmp_path / "data.jsonl", pairs))
+    params = params.with_unset({"encoder_type": "sentencepiece"})  # As a hub model brings it.
+    source = sources.open_source(params.train_pattern, params)
+    vocabulary = support.reference_vocabulary("sentencepiece")
+    assert fitting.fit(params, source, vocabulary, {})[0].add_tokens == tokens
+
+
 def test_only_a_run_from_a_hub_model_searches_as_transformers_does(tmp_path):
     facts = {"published": {"location": "hf:x"}, "params": {"max_input_len": 512}}
     assert fitted(tmp_path, [("a", "b")], facts)[0].search_rules == "transformers"
