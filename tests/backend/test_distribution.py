@@ -172,7 +172,7 @@ def test_a_mistake_that_one_host_meets_ends_all_alike(tmp_path):
 
     data = tmp_path / "data.jsonl"
     data.write_bytes((support.REFERENCE / "dev.jsonl").read_bytes())
-    chiefs = flags(tmp_path / "b", 2, train_pattern=str(data), train_steps=10**6)
+    chiefs = flags(tmp_path / "b", 2, train_pattern=str(data), dev_pattern="", train_steps=10**6)
     with two_hosts(chiefs, chiefs) as hosts:
         support.read_until(hosts[0], "step 3/")
         data.unlink()
