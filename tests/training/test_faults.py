@@ -284,7 +284,7 @@ def test_steps_that_are_not_finite_are_skipped_until_there_are_too_many(tmp_path
     assert all(np.isfinite(value).all() for value in weights.values())
 
     support.write_jsonl(tmp_path / "data.jsonl", [bad])
-    succeeds(tmp_path, *flags, steps=30, **values)
+    succeeds(tmp_path, *flags, "--overwrite_params", steps=30, **values)
     # The streak began before this start.
     assert_error(train(tmp_path, *flags, steps=45, **values), "finite. Lower learning_rate")
     assert saved_steps(tmp_path / "run")[-1] == 36
