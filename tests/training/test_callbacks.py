@@ -75,7 +75,7 @@ def test_a_callback_stops_a_run_which_is_saved_scored_and_can_go_on(tmp_path):
     run, results = tmp_path / "run", tmp_path / "results.json"
     support.train(run, params(**{"stop.at": 3}), 6, callbacks=["stop"], results=results)
     assert saved_steps(run) == [0, 3]
-    assert [line["step"] for line in support.metrics(run)] == [3]
+    assert [line["step"] for line in support.metrics(run)] == [1, 2, 3]
     assert json.loads(results.read_text())["dev"]["step"] == 3
     assert json.loads((run / "run.json").read_text())["last_step"] == 3
 

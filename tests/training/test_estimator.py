@@ -88,11 +88,12 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, monkeypatch, twelve_step
     # Calls that are cut short for their size change nothing either.
     monkeypatch.setattr(batches, "_MOST_BYTES", 1)
     params = reference_params(**TINY, train_pattern=DEV)
-    support.train(tmp_path, params, 5)
+    support.train(tmp_path, params, 5, save_summary_steps=100)
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"step": 6, "loss": 0}\n{"step": 7, "lo')  # As a kill leaves it.
     params.vocab_filename = ""
-    support.train(tmp_path, params, 12, save_checkpoints_steps=2, keep_checkpoint_max=2)
+    saving = {"save_checkpoints_steps": 2, "keep_checkpoint_max": 2}
+    support.train(tmp_path, params, 12, save_summary_steps=100, **saving)
     assert_same_checkpoint(tmp_path / "model.ckpt-12", twelve_steps / "model.ckpt-12")
     assert [line["step"] for line in metrics(tmp_path)] == [5, 12]
     assert saved_steps(tmp_path) == [5, 10, 12]  # The first is the end of a segment.
@@ -203,7 +204,7 @@ def test_progress_counts_a_step_only_when_it_is_done(tmp_path, monkeypatch):
         return state, tf.ensure_shape(seen, figures.shape)
 
     monkeypatch.setattr(Replica, "update", watched)
-    support.train(tmp_path, reference_params(**TINY), 3)
+    support.train(tmp_path, reference_params(**TINY), 3, save_summary_steps=100)
     assert counts == [0, 0, 1]  # The first step is a call of its own.
 
 
