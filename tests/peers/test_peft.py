@@ -36,7 +36,7 @@ def test_peft_loads_our_adapter(peer, name, tmp_path):
     is_real = name not in RANDOM
     base = name if is_real else random_model(peer, name, tmp_path)
     changes = f"train_pattern={DEV},batch_size=2,max_input_len=48,max_target_len=16,beam_size=1"
-    changes += ",lora_rank=4,eval_every_ratio=0" + (
+    changes += ",lora_rank=4,add_tokens=,eval_every_ratio=0" + (
         ",lora_targets=q_proj ffn,input_prefix=Explain:,min_decode_len=24,max_decode_len=26"
         * is_real
     )
