@@ -84,11 +84,11 @@ class ReplicaStep(Hashable, Protocol):
         state: State,
         shares: ReplicaBatches,
         scalars: StepScalars,
-        as_the_state: Callable[[State], State],
+        shard_like_weights: Callable[[State], State],
     ) -> Totals:
         """For sharded state: takes the stacked shares of all replicas, and returns their totals.
 
-        `as_the_state` splits gradients over the devices as their weights are split.
+        `shard_like_weights` splits gradients over the devices as their weights are split.
         """
 
     def update(self, state: State, totals: Totals, scalars: StepScalars) -> tuple[State, Tensor]:

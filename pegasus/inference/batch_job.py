@@ -21,7 +21,7 @@ from pegasus.data.sources.blocks import Source
 from pegasus.data.writing import Row
 from pegasus.errors import UserError
 from pegasus.inference import faithfulness
-from pegasus.inference.decoders import Remember
+from pegasus.inference.decoders import ResultCache
 from pegasus.inference.faithfulness import FaithfulnessChecker
 from pegasus.inference.predictor import LengthCounts, Prediction, Predictor
 from pegasus.params.schema import Params
@@ -98,14 +98,14 @@ class SavedWork:
             with contextlib.suppress(OSError):  # It may be gone, or hold the next job's lock.
                 os.rmdir(self._directory)
 
-    def window(self, number: int, work: Callable[[Remember], list[Any]]) -> list[Any]:
+    def window(self, number: int, work: Callable[[ResultCache], list[Any]]) -> list[Any]:
         saved = self._read(number)
         if "results" in saved:
             return list(saved["results"])
         batches, last_save = saved.get("batches", {}), time.monotonic()
         interval = _SECONDS_BETWEEN_UPLOADS if self._is_remote else _SECONDS_BETWEEN_SAVES
 
-        def remember(key: str, batch_work: Callable[[], Any]) -> Any:
+        def cached(key: str, batch_work: Callable[[], Any]) -> Any:
             nonlocal last_save
             if key not in batches:
                 value = batch_work()
@@ -116,7 +116,7 @@ class SavedWork:
                         last_save = time.monotonic()
             return batches[key]
 
-        results = work(remember)
+        results = work(cached)
         self._write(number, results=results)
         return results
 
@@ -207,18 +207,18 @@ class BatchJob:
                 yield self._columns.row(record, prediction, support)
 
     def _results(
-        self, window: list[TextPair], on_progress: Callable[[int], object], remember: Remember
+        self, window: list[TextPair], on_progress: Callable[[int], object], cached: ResultCache
     ) -> list[Any]:
         texts, checker = [record.inputs for record in window], self._checker
         # Checking takes longer than summarizing, so the progress is then that of the checks.
         decoded = on_progress if not checker else lambda count: None
         predictions = list(
-            self._predictor.predict(self._weights, texts, LengthCounts(), decoded, remember)
+            self._predictor.predict(self._weights, texts, LengthCounts(), decoded, cached)
         )
         if not checker:
             return [(prediction, None) for prediction in predictions]
         results = []
-        checked = checker.check(zip(texts, (p.text for p in predictions), strict=True), remember)
+        checked = checker.check(zip(texts, (p.text for p in predictions), strict=True), cached)
         for prediction, sentences in zip(predictions, checked, strict=True):
             results.append((prediction, faithfulness.score(sentences)))
             on_progress(1)

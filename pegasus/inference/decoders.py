@@ -34,7 +34,7 @@ class Decoded(NamedTuple):
 
 
 # Takes a key and the work that gives its value, and may return that of an earlier start instead.
-Remember = Callable[[str, Callable[[], Any]], Any]
+ResultCache = Callable[[str, Callable[[], Any]], Any]
 
 
 class Decoder(Protocol):
@@ -44,10 +44,10 @@ class Decoder(Protocol):
         """Each `draw` samples differently."""
 
 
-def remembering(decoder: Decoder, remember: Remember) -> Decoder:
+def with_result_cache(decoder: Decoder, cached: ResultCache) -> Decoder:
     def decode(weights: Weights, inputs: list[np.ndarray], draw: int = 0) -> Decoded:
         key = hashlib.sha256(repr([draw, *(ids.tolist() for ids in inputs)]).encode()).hexdigest()
-        parts = remember(key, lambda: [part.tolist() for part in decoder(weights, inputs, draw)])
+        parts = cached(key, lambda: [part.tolist() for part in decoder(weights, inputs, draw)])
         return Decoded(*map(np.array, parts))
 
     return decode
@@ -98,10 +98,10 @@ class _StagedDecoder:
         self._most_steps = device.options.iterations_per_loop
         weights = decoding_signature(search.model, params.decoding_type)
         compile_ = functools.partial(device.compile, precision=params.decoding_precision)
-        self._remember = compile_(search.remember, weights, _IDS, _LENGTHS)
+        self._encode = compile_(search.encode_inputs, weights, _IDS, _LENGTHS)
         projections = [
             Spec((None, output.shape[1], None, output.shape[3]), output.dtype.name)
-            for output in _outputs(self._remember).projections
+            for output in _outputs(self._encode).projections
         ]
         memory = Cache(projections, Spec((None, 1, None), "bool"))
         self._start = compile_(search.start, memory, _KEYS)
@@ -134,7 +134,7 @@ class _StagedDecoder:
                 rows = rows[kept]
 
     def _memory(self, weights: Weights, inputs: list[np.ndarray]) -> Cache:
-        parts = [self._remember(weights, *_padded(group)) for group in self._groups(inputs)]
+        parts = [self._encode(weights, *_padded(group)) for group in self._groups(inputs)]
         width = parts[0].visible.shape[2]
 
         def widened(part: Tensor) -> Tensor:

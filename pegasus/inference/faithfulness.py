@@ -19,7 +19,7 @@ from pegasus.data.packing import bucket_size
 from pegasus.data.tokenizing import ExampleEncoder
 from pegasus.errors import UserError
 from pegasus.inference import chunking
-from pegasus.inference.decoders import Remember
+from pegasus.inference.decoders import ResultCache
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Rows, Weights, weight_signature
 from pegasus.params import overrides
@@ -75,7 +75,7 @@ class FaithfulnessChecker:
         )
 
     def check(
-        self, pairs: Iterable[tuple[str, str]], remember: Remember = lambda key, work: work()
+        self, pairs: Iterable[tuple[str, str]], cached: ResultCache = lambda key, work: work()
     ) -> Iterator[list[Sentence]]:
         """Takes inputs with their summaries, and yields each summary's sentences."""
         rest = iter(pairs)
@@ -83,7 +83,7 @@ class FaithfulnessChecker:
             drafts = [list(self._questions(*pair)) for pair in some]
             asked = list(dict.fromkeys(q for own in drafts for _, each in own for q in each))
             with self._device.failures_explained("Name a smaller faithfulness_model."):
-                answers = self._pool.map(functools.partial(self._ask, remember), asked)
+                answers = self._pool.map(functools.partial(self._ask, cached), asked)
                 odds = dict(zip(asked, answers, strict=True))
             for own in drafts:
                 yield [
@@ -100,14 +100,14 @@ class FaithfulnessChecker:
             questions = [_QUESTION.format(t, sentence.strip()) for t in (context, passage) if t]
             yield Sentence(sentence, 0.0, passage, source.lacks(sentence)), questions
 
-    def _ask(self, remember: Remember, weights: Weights, question: str) -> float:
+    def _ask(self, cached: ResultCache, weights: Weights, question: str) -> float:
         def answer() -> float:
             ids, _ = self._encoder.encode_input(question, 1)
             row = np.stack([ids, np.ones_like(ids), np.arange(len(ids), dtype=np.int32)])
             padding = bucket_size(len(ids), _LEAST_WIDTH) - len(ids)
             return float(self._odds(weights, np.pad(row, [(0, 0), (0, padding)])[:, None]))
 
-        return float(remember(hashlib.sha256(question.encode()).hexdigest(), answer))
+        return float(cached(hashlib.sha256(question.encode()).hexdigest(), answer))
 
     def _odds_of_yes(self, weights: Weights, side: Tensor) -> Tensor:
         inputs, ids, model = Rows(side[0], side[1], side[2]), self._answer, self._model

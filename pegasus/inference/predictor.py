@@ -16,7 +16,13 @@ from pegasus.data.tokenizing import ExampleEncoder, Side
 from pegasus.errors import UserError
 from pegasus.inference import chunking
 from pegasus.inference.ctranslate2 import CTranslate2Decoder
-from pegasus.inference.decoders import Decoder, Remember, decode_all, make_decoder, remembering
+from pegasus.inference.decoders import (
+    Decoder,
+    ResultCache,
+    decode_all,
+    make_decoder,
+    with_result_cache,
+)
 from pegasus.inference.search import IMPOSSIBLE, Search
 from pegasus.models.architectures import decoding_signature, for_device, for_rows
 from pegasus.models.interface import Weights
@@ -87,11 +93,11 @@ class Predictor:
         texts: Iterable[Side],
         counts: "LengthCounts",
         on_progress: Callable[[int], object] = lambda count: None,
-        remember: Remember | None = None,
+        cached: ResultCache | None = None,
     ) -> Iterator[Prediction]:
         """Yields a prediction for each text, in order. A blank text gets an empty summary."""
         pool, rest = DevicePool(self._device, self.rounded(weights), self._hosts), iter(texts)
-        decoder = remembering(self._decoder, remember) if remember else self._decoder
+        decoder = with_result_cache(self._decoder, cached) if cached else self._decoder
         predict = functools.partial(self._predict, decoder, pool)
         while window := list(itertools.islice(rest, self.window)):
             with self._device.failures_explained(_MEMORY_FIX):

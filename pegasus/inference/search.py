@@ -101,11 +101,11 @@ class Search:
         """Runs the whole search on padded inputs. Its shapes are static, as XLA needs."""
         length = self.settings.max_decode_len
         state = self.with_room(
-            self.start(self.remember(weights, ids_BxI, lengths_B), keys_B), length
+            self.start(self.encode_inputs(weights, ids_BxI, lengths_B), keys_B), length
         )
         return self.result(self.advance(weights, state, ops.asarray(0), ops.asarray(length)))
 
-    def remember(self, weights: Weights, ids_BxI: Tensor, lengths_B: Tensor) -> Cache:
+    def encode_inputs(self, weights: Weights, ids_BxI: Tensor, lengths_B: Tensor) -> Cache:
         positions = ops.broadcast_to(ops.arange(ops.shape(ids_BxI)[1]), ops.shape(ids_BxI))
         real_BxI = positions < lengths_B[:, None]
         inputs = Rows(ids_BxI, ops.cast(real_BxI, "int32"), positions)

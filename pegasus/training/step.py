@@ -296,11 +296,11 @@ class Replica:
         state: State,
         shares: ReplicaBatches,
         scalars: StepScalars,
-        as_the_state: Callable[[State], State],
+        shard_like_weights: Callable[[State], State],
     ) -> Totals:
         # A replica that has fewer micro-batches works on padding, which adds nothing.
         micro_batch, count = functools.partial(self._joined, shares), ops.max(shares.count)
-        total, gradients = self._summed(state, micro_batch, count, 0, scalars, as_the_state)
+        total, gradients = self._summed(state, micro_batch, count, 0, scalars, shard_like_weights)
         return ops.stack([total, ops.sum(scalars.wants_to_stop)]), gradients
 
     def _summed(
@@ -310,7 +310,7 @@ class Replica:
         count: Tensor,
         replica: Tensor,
         scalars: StepScalars,
-        as_the_state: Callable[[State], State] = dict,
+        shard_like_weights: Callable[[State], State] = dict,
     ) -> tuple[Tensor, Weights]:
         # XLA decides for itself whether the copy is worth its memory.
         read = state if self._fixed else self._step.rounded(state)
@@ -320,7 +320,9 @@ class Replica:
             key = dropout.key_for(self._step.params.seed, scalars.step, number)
             inputs, targets = micro_batch(index)
             loss, new = self._step.gradients(read, inputs, targets, key, self._loss_pieces)
-            return loss, as_the_state({name: ops.cast(x, "float32") for name, x in new.items()})
+            return loss, shard_like_weights(
+                {name: ops.cast(x, "float32") for name, x in new.items()}
+            )
 
         def add(index: Tensor, total: Tensor, gradients: Weights) -> tuple[Any, ...]:
             loss, new = of_micro_batch(index)
@@ -330,7 +332,7 @@ class Replica:
             return of_micro_batch(0)
         zeros = {name: ops.zeros_like(state[name]) for name in self._step.trainable.trained}
         _, total, gradients = ops.while_loop(
-            lambda index, *_: index < count, add, (0, 0.0, as_the_state(zeros)), self._at_once
+            lambda index, *_: index < count, add, (0, 0.0, shard_like_weights(zeros)), self._at_once
         )
         return total, gradients
 

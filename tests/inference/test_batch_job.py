@@ -86,10 +86,10 @@ def test_a_job_notices_what_has_changed(model_dir, tmp_path, log, what):
         for each in (opened(model_dir), other)
     )
     with pytest.raises(UserError, match="Another job is running"), before.resumed():
-        before.window(0, lambda remember: ["old"])
+        before.window(0, lambda cached: ["old"])
         after.resumed().__enter__()
     with after.resumed():
-        assert after.window(0, lambda remember: ["new"]) == ["new"]
+        assert after.window(0, lambda cached: ["new"]) == ["new"]
     assert f"since {what} changed" in log.text
 
 

@@ -57,14 +57,14 @@ def traced_step(
         changed, figures = step.update(state, jax.lax.psum(totals, REPLICA), scalars)
         return {**state, **changed}, figures
 
-    def as_the_state(values: State) -> State:
+    def shard_like_weights(values: State) -> State:
         return {n: jax.lax.with_sharding_constraint(x, of_state[n]) for n, x in values.items()}
 
     def sharded(
         state: State, shares: ReplicaBatches, scalars: StepScalars
     ) -> tuple[State, jax.Array]:
         with jax.sharding.use_abstract_mesh(partitioner.mesh.abstract_mesh):
-            totals = step.accumulate_together(state, shares, scalars, as_the_state)
+            totals = step.accumulate_together(state, shares, scalars, shard_like_weights)
             changed, figures = step.update(state, totals, scalars)
         return {**state, **changed}, figures
 
