@@ -134,6 +134,11 @@ def run(*command, cwd=None, timeout=600, stdin="", keeps_status=False, **variabl
     return result
 
 
+def pegasus(*arguments, cwd=None, stdin="", **variables):
+    """Runs a verb, and returns its status and output as `run` does."""
+    return run(*PEGASUS, *arguments, cwd=cwd, stdin=stdin, **variables)
+
+
 def first_example(page, language):
     return re.search(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
 
