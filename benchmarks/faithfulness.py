@@ -14,7 +14,9 @@ import time
 import numpy as np
 
 from benchmarks import workloads
-from pegasus.evaluation import metrics
+from pegasus.evaluation.table import (
+    RESAMPLES,
+)
 from pegasus.inference.faithfulness import DOUBTFUL
 from pegasus.params.schema import Params
 
@@ -46,7 +48,7 @@ def measure(data: pathlib.Path, model: str) -> None:
         rows, seconds = read(output), time.monotonic() - began
     labels = np.array([all(row["supported"]) for row in read(data)])
     print(f"{data.name}: {len(rows)} summaries, {seconds / len(rows):.1f} s each")
-    samples = np.random.default_rng(0).integers(len(rows), size=(metrics.RESAMPLES, len(rows)))
+    samples = np.random.default_rng(0).integers(len(rows), size=(RESAMPLES, len(rows)))
     for name in _SCORES:
         scores = np.array([row[name] for row in rows])
         areas = [area_under_the_curve(scores[at], labels[at]) for at in samples]
@@ -63,7 +65,7 @@ def measure(data: pathlib.Path, model: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", required=True, nargs="+", type=pathlib.Path)
-    parser.add_argument("--model", default=Params.faithfulness_model)
+    parser.add_argument("--model", default=Params()["faithfulness_model"])
     args = parser.parse_args()
     for data in args.data:
         measure(data, args.model)

@@ -18,7 +18,7 @@ from benchmarks import workloads
 from pegasus import files
 from pegasus.data import sources
 from pegasus.data.tokenizing import ExampleEncoder, ExampleReader
-from pegasus.params.schema import PretrainParams
+from pegasus.params.schema import Params
 from pegasus.text import gaps
 from pegasus.text.gaps import SentenceSelector
 from pegasus.text.vocabulary import load_vocabulary
@@ -36,7 +36,7 @@ def documents(data: str, words: int) -> Iterator[str]:
 
 def documents_a_second(path: str, vocab: str, workers: int) -> float:
     """From the start of the workers on. Inputs are long enough to hold every sentence."""
-    params = PretrainParams(max_input_len=1024, max_target_len=256)
+    params = Params(pretrains=True, max_input_len=1024, max_target_len=256)
     source = sources.open_source(path, params)
     vocabulary = load_vocabulary(files.Path(vocab), params)
     began = time.perf_counter()
@@ -47,7 +47,7 @@ def documents_a_second(path: str, vocab: str, workers: int) -> float:
 
 def microseconds_a_word(strategy: str, data: str, words: int) -> float:
     chooser, rng = (
-        SentenceSelector(PretrainParams(), gaps.load_stop_words("english")),
+        SentenceSelector(Params(pretrains=True), gaps.load_stop_words("english")),
         np.random.default_rng(0),
     )
     texts = list(gaps.split_sentences(next(documents(data, words))))

@@ -26,9 +26,8 @@ def load(
     from pegasus.backend.options import DeviceOptions
     from pegasus.evaluation.selector import CheckpointSelector
     from pegasus.inference.summarizer import Summarizer
-    from pegasus.params import overrides
 
-    param_overrides = overrides.as_text(param_overrides)
     selector = CheckpointSelector(os.fspath(model_dir), params, param_overrides, best, averaged)
-    opened = open_device(DeviceOptions(device=device, engine=engine))
-    return Summarizer(selector.open(selector.find(), opened), opened)
+    params_at = selector.params_at(place := selector.find())
+    opened = open_device(DeviceOptions(device=device, engine=engine), params=params_at)
+    return Summarizer(selector.open(place, opened), opened)

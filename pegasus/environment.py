@@ -121,12 +121,3 @@ def require_jax(purpose: str) -> None:
 
 def has_tensorflow() -> bool:
     return is_installed("tensorflow")
-
-
-def require_tensorflow(purpose: str) -> None:
-    """Imports TensorFlow tuned and quiet, before another library imports it otherwise."""
-    if not has_tensorflow():
-        raise UserError(
-            f"{purpose} needs TensorFlow, which is not installed. Run `pip install tensorflow`."
-        )
-    importlib.import_module("pegasus.backend.tensorflow")

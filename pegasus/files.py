@@ -17,7 +17,7 @@ from typing import IO, Any
 
 from etils.epath.gpath import PosixGPath
 
-from pegasus import environment
+from pegasus import environment, quiet_tensorflow
 from pegasus.errors import Failure, Outage, UserError
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -90,7 +90,7 @@ def user_path(text: str) -> Path:
     if not text.startswith("gs://"):
         raise UserError(f"Cannot use {text}. Name a local path or one that begins with gs://.")
     if not _uses_gcsfs():
-        environment.require_tensorflow("gs://")  # Before epath imports it, untuned and noisily.
+        quiet_tensorflow.load("gs://")  # Before epath imports it, untuned and noisily.
     else:
         _set_up_gcsfs(text)
     path = Path(text)

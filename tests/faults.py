@@ -30,7 +30,7 @@ def assert_survives(directory, kills, stops, seed, engine="tensorflow"):
     flags += ["--eval_every_steps=93", "--best_metric=loss", f"--engine={engine}"]
     calm, rough = directory / "calm", directory / "rough"
     commands = {d: ["train", *support.train_flags(d, **values), *flags] for d in (calm, rough)}
-    assert support.run(*support.PEGASUS, *commands[calm]).returncode == 0
+    assert support.pegasus(*commands[calm]).returncode == 0
 
     moments = itertools.cycle([_while_writing, _while_training, _while_listing, _while_starting])
     faults = [(signal.SIGKILL, moment) for moment in itertools.islice(moments, kills)]
@@ -42,7 +42,7 @@ def assert_survives(directory, kills, stops, seed, engine="tensorflow"):
             moment(process, rough, count * STEPS_A_KILL + rng.randrange(STEPS_A_KILL), rng)
             process.send_signal(number)
             assert process.wait(120) == (-9 if number == signal.SIGKILL else 128 + number)
-    result = support.run(*support.PEGASUS, *commands[rough])
+    result = support.pegasus(*commands[rough])
     assert result.returncode == 0, result.stderr
 
     np.testing.assert_equal(*(support.tensors(d / f"model.ckpt-{last}") for d in (rough, calm)))

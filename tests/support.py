@@ -23,6 +23,7 @@ import numpy as np
 import pytest
 
 from pegasus import environment
+from pegasus.__main__ import VERBS
 from pegasus.backend import ops
 from pegasus.data import infeed
 from pegasus.data.packing import Example
@@ -134,9 +135,26 @@ def run(*command, cwd=None, timeout=600, stdin="", keeps_status=False, **variabl
     return result
 
 
-def pegasus(*arguments, cwd=None, stdin="", **variables):
-    """Runs a verb, and returns its status and output as `run` does."""
-    return run(*PEGASUS, *arguments, cwd=cwd, stdin=stdin, **variables)
+# What a process can choose only once: its devices, its registered names, and TensorFlow's log.
+_NEEDS_A_PROCESS = re.compile(
+    r"--(cpu_replicas|use_tpu|import_modules|verbosity|\w+_type|gpu_memory)"
+)
+
+
+def pegasus(*arguments, cwd=None, stdin="", timeout=600, keeps_status=False, **variables):
+    """Runs a verb as `run` would, but in this process unless it needs a new one."""
+    verb, *flags = arguments = list(map(str, arguments))
+    if variables or keeps_status or verb not in VERBS or any(map(_NEEDS_A_PROCESS.match, flags)):
+        own = {"cwd": cwd, "stdin": stdin, "timeout": timeout, "keeps_status": keeps_status}
+        return run(*PEGASUS, *arguments, **own, **variables)
+    streams = {"stdin": io.BufferedReader(io.BytesIO(stdin.encode()))}
+    streams |= {"stdout": io.BytesIO(), "stderr": io.BytesIO()}
+    with pytest.MonkeyPatch.context() as patch, contextlib.chdir(cwd or "."):
+        for name, stream in streams.items():
+            patch.setattr(sys, name, io.TextIOWrapper(stream, "utf-8", write_through=True))
+        status = importlib.import_module(f"pegasus.bin.{verb}").main(flags)
+        output = [streams[name].getvalue().decode() for name in ("stdout", "stderr")]
+    return subprocess.CompletedProcess(arguments, status, output[0], _STATUS.sub("", output[1]))
 
 
 def first_example(page, language):
@@ -231,7 +249,7 @@ def computed(engine, function, *arguments):
 
 
 def decode(model, weights, inputs, batch_size, xla=None, most_steps=1000, engine="auto", **values):
-    from pegasus.backend.device import DevicePool
+    from pegasus.backend.pool import DevicePool
     from pegasus.inference.decoders import decode_all, make_decoder
     from pegasus.inference.search import Search
 
@@ -503,7 +521,7 @@ def gradients(step, weights, batches, pieces=1, engine="tensorflow"):
 
     sides = [tuple(Rows(*side) for side in batch) for batch in batches]
     losses, each = zip(*computed(engine, of_all, weights, np.int32([1, 2]), sides), strict=True)
-    return sum(losses), {name: sum(own[name] for own in each) for name in each[0]}
+    return sum(losses)[0], {name: sum(own[name] for own in each) for name in each[0]}
 
 
 def flat(arrays):

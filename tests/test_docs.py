@@ -7,11 +7,11 @@ import sys
 import pytest
 
 from pegasus.data.sources import patterns
-from pegasus.params import overrides, registry
-from pegasus.params.config import Config
+from pegasus.params import overrides, resolver
+from pegasus.params.config import load
 from pegasus.training.options import GROUPS, RunOptions
+from tests import support
 from tests.support import (
-    PEGASUS,
     ROOT,
     evaluations,
     first_example,
@@ -59,7 +59,7 @@ def test_the_examples_of_data_summarizing_and_evaluation(checkout):
 
 def test_the_flag_file(checkout):
     (checkout / "flags").write_text("--config=params/aeslc_small.yaml\n")
-    assert "hidden_size=128" in run(*PEGASUS, "params", "--flagfile=flags", cwd=checkout).stdout
+    assert "hidden_size=128" in support.pegasus("params", "--flagfile=flags", cwd=checkout).stdout
 
 
 def test_the_reference_tables_are_current():
@@ -80,7 +80,7 @@ def test_the_callback_example(checkout):
     (command,) = [
         c for c in commands_in((ROOT / "docs/callbacks.md").read_text()) if "runs/enough" in c[2]
     ]
-    result = run(*PEGASUS, *command, cwd=checkout)
+    result = support.pegasus(*command, cwd=checkout)
     assert result.returncode == 0, result.stderr
     scores = [e["results"]["dev"]["rouge1-F"] for e in evaluations(checkout / "runs/enough")]
     assert scores[-1] >= 0.5 > max(scores[:-1], default=0)
@@ -91,7 +91,7 @@ def test_the_callback_example(checkout):
 def test_the_readme_on_your_own_data(checkout):
     blocks = re.findall(r"(?s)```sh\n(.*?)```", (ROOT / "README.md").read_text())
     (command,) = [block for block in blocks if "runs/mine" in block]
-    result = run(*PEGASUS, *commands_in(command)[0], cwd=checkout)
+    result = support.pegasus(*commands_in(command)[0], cwd=checkout)
     assert result.returncode == 0, result.stderr
     assert saved_steps(checkout / "runs/mine")[-1] > 0
 
@@ -109,7 +109,7 @@ def commands_in(text):
 def test_commands_parse(page):
     """Most of the commands need a download or hardware, so they go no further than their flags."""
     for command in commands_in(page.read_text()):
-        result = run(*PEGASUS, *command, "--only_check_args")
+        result = support.pegasus(*command, "--only_check_args")
         assert result.returncode == 0, (command, result.stderr)
 
 
@@ -122,9 +122,9 @@ def test_the_params_of_commands_are_sound(page, monkeypatch):
         overrides.parse(changes)
         if "import_modules" in given:  # Importing them here would register their names for good.
             continue
-        config = Config.load(given.get("config"))
-        preset = registry.get_params(given.get("params") or config.base or "small")
-        params = config.resolve(preset, changes)
+        config = load(given.get("config"))
+        preset = given.get("params") or config.base or "small"
+        params = resolver.requested(preset, overrides.parse(changes), config)
         for pattern in filter(None, (params.train_pattern, params.dev_pattern, given.get("input"))):
             patterns.parse(pattern)
         if command[0] == "train" and "train_init_checkpoint" not in given:

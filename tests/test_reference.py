@@ -6,16 +6,18 @@ import json
 import numpy as np
 import pytest
 
-from pegasus.checkpoints.loading import InitialCheckpoint
+from pegasus.checkpoints.initial import InitialCheckpoint
 from pegasus.data import packing, shuffling, sources
 from pegasus.data.tokenizing import ExampleReader
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Rows
-from pegasus.models.loss import summed_loss
-from pegasus.optim import Adafactor
+from pegasus.models.loss import Forward
+from pegasus.objectives.likelihood import Likelihood
+from pegasus.optim.adafactor import Adafactor
 from pegasus.optim.schedule import Schedule
 from pegasus.training.batches import make_batches
-from pegasus.training.step import Replica, Step, TrainState
+from pegasus.training.state import TrainState
+from pegasus.training.step import Replica, Step
 from tests.support import (
     CHECKPOINT,
     JAX,
@@ -121,9 +123,10 @@ def test_logits_of_packed_rows(engine):
 def test_loss(smoothing, name, engine):
     inputs, targets = padded_rows(FORWARD["inputs"]), padded_rows(FORWARD["targets"])
     model, weights = reference_model()
+    params = reference_params(label_smoothing=smoothing)
     loss = computed(
         engine,
-        lambda *all_: summed_loss(model, *all_, smoothing, Dropout()),
+        lambda *all_: Likelihood().sums(Forward.of(model, *all_, Dropout()), params).loss,
         weights,
         inputs,
         targets,

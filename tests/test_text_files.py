@@ -5,7 +5,7 @@ import json
 import pytest
 
 from pegasus import text_files
-from pegasus.bin import _flag_files
+from pegasus.bin import _program
 from pegasus.errors import UserError
 from tests import support
 
@@ -34,7 +34,7 @@ def test_flag_files_that_cannot_be_read(tmp_path):
     (tmp_path / "a").write_text(f"--flagfile={tmp_path}/a")
     for name, message in [("a", "includes itself"), ("b", "Cannot read --flagfile")]:
         with pytest.raises(UserError, match=message):
-            list(_flag_files.expanded([f"--flagfile={tmp_path / name}"]))
+            list(_program._expanded([f"--flagfile={tmp_path / name}"]))
 
 
 @pytest.mark.long

@@ -3,17 +3,17 @@
 Usage: python -m tools.reference
 """
 
-import dataclasses
+import importlib
 import pathlib
-import subprocess
-import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
-from xml.etree import ElementTree
+
+from absl import flags
 
 from pegasus.__main__ import VERBS
-from pegasus.params import overrides, transformers_names
-from pegasus.params.schema import Params, PretrainParams
+from pegasus.backend.options import DeviceOptions
+from pegasus.params import extensions, overrides, schema, transformers_names
+from pegasus.params.fields import Param
 
 _DIRECTORY = pathlib.Path(__file__).parent.parent / "docs/reference"
 _NOTE = "`python -m tools.reference` writes this page from the declarations in the code."
@@ -37,7 +37,7 @@ A name with two dashes is a flag. Any other is a param, which goes into `--param
 _USES = {
     "architecture": ("Architecture", "They define the weights, so a resume cannot change them."),
     "shared": ("Data and vocabulary", "Training and evaluation must agree on these."),
-    "either": ("Training and evaluation", "`eval.NAME` sets one for evaluation alone."),
+    "eval_may_override": ("Training and evaluation", "`eval.NAME` sets one for evaluation alone."),
     "training": ("Training", "Only training reads these."),
     "evaluation": ("Decoding and evaluation", "A resume may change any of these."),
 }
@@ -54,44 +54,67 @@ def pages() -> dict[pathlib.Path, str]:
 def _flags_page() -> Iterator[str]:
     yield f"# Flags\n\n{_NOTE}"
     yield "`pegasus VERB --help` prints the same. Turn a true-or-false flag off with `--noNAME`.\n"
-    for verb, purpose in VERBS.items():
-        yield f"## pegasus {verb}\n\n{purpose}\n"
-        command = [sys.executable, "-m", "pegasus", verb, "--helpxml"]
-        flags = ElementTree.fromstring(subprocess.run(command, capture_output=True).stdout)
-        yield from _table("Flag", map(_flag_row, flags.findall("flag[key='yes']")))
+    rows = {verb: _flag_rows(verb) for verb in VERBS}
+    # A flag that several verbs share is listed once, under the verbs that take it.
+    takers = {
+        row: [verb for verb in rows if row in rows[verb]] for own in rows.values() for row in own
+    }
+    devices = {f"--{field.name}" for field in DeviceOptions.declared()}
+    shared = {
+        "Devices": [row for row in rows["train"] if row[0] in devices],
+        "Params": [row for row in takers if len(takers[row]) == len(VERBS)],
+    }
+    yield "## Devices\n"
+    yield "`train`, `evaluate`, `continuous_eval`, `summarize` and `compare` take them.\n"
+    yield from _table("Flag", shared["Devices"])
+    yield "## Every verb\n"
+    yield from _table("Flag", shared["Params"])
+    listed = {*shared["Devices"], *shared["Params"]}
+    for verb, own in rows.items():
+        yield f"## pegasus {verb}\n\n{VERBS[verb]}\n"
+        has_devices = set(shared["Devices"]) <= set(own)
+        again = [row for row in own if row in listed and row not in shared["Params"]]
+        if names := [f"`{row[0]}`" for row in again if not (has_devices and row[0] in devices)]:
+            yield f"As above: {', '.join(names)}.\n"
+        if new := [row for row in own if row not in listed]:
+            yield from _table("Flag", new)
+        listed |= set(own)
 
 
-def _flag_row(flag: ElementTree.Element) -> tuple[str, str, str]:
-    meaning = flag.findtext("meaning", "")
-    if choices := [f"`{choice.text}`" for choice in flag.findall("enum_value")]:
+def _flag_rows(verb: str) -> list[tuple[str, str, str]]:
+    with importlib.import_module(f"pegasus.bin.{verb}").main.flags_defined() as names:
+        return [_flag_row(flags.FLAGS[name]) for name in names]
+
+
+def _flag_row(flag: Any) -> tuple[str, str, str]:
+    meaning, default = flag.help, "" if flag.default in (None, []) else str(flag.default)
+    if choices := [f"`{choice}`" for choice in getattr(flag.parser, "enum_values", ())]:
         meaning = f"{meaning.partition(': ')[2]} One of {', '.join(choices)}."
-    return f"--{flag.findtext('name')}", flag.findtext("default", "").replace("None", ""), meaning
+    return f"--{flag.name}", default.lower() if flag.boolean else default, meaning
 
 
 def _params_page() -> Iterator[str]:
     yield f"# Params\n\n{_NOTE}"
-    yield "A [preset](../params.md) changes the defaults; `pegasus params NAME` shows its values.\n"
-    common = dataclasses.fields(Params)
+    yield "A [preset](../params.md) changes the defaults. `pegasus params NAME` shows its values."
+    yield "An error names the range of a number.\n"
+    params = [p for name, p in schema.declarations().items() if "." not in name]
     for use, (title, rule) in _USES.items():
         yield f"## {title}\n\n{rule}\n"
-        yield from _table("Param", (_param_row(f) for f in common if f.metadata["use"] == use))
+        own = (p for p in params if p.use == use and p.name not in schema.PRETRAINING)
+        yield from _table("Param", map(_param_row, own))
     yield "## Pre-training\n\nOnly the [pre-training presets](../pretraining.md) have these.\n"
-    yield from _table("Param", map(_param_row, dataclasses.fields(PretrainParams)[len(common) :]))
+    yield from _table("Param", map(_param_row, schema.PRETRAINING.values()))
 
 
-def _param_row(field: dataclasses.Field[Any]) -> tuple[str, str, str]:
-    about, notes = field.metadata, []
-    if about["choices"]:
-        notes.append(f"One of {', '.join(f'`{choice}`' for choice in about['choices'])}.")
-    if limits := " and ".join(f"{name} {limit:,}" for name, limit in about["bounds"].items()):
-        notes.append(f"{limits.capitalize()}.")
-    if about["limit"]:
-        notes.append(f"Limit: {about['limit']:,}.".replace("1" + ",000" * 6, "10^18"))
-    if about["of"]:
-        notes.append(f"Only for {', '.join(f'`{model}`' for model in about['of'])}.")
-    default = getattr(PretrainParams, field.name)
-    shown = "" if default == "" else overrides.spell(default)
-    return field.name, shown, " ".join([about["meaning"], *notes])
+def _param_row(param: Param) -> tuple[str, str, str]:
+    notes = [f"One of {', '.join(f'`{choice}`' for choice in param.choices)}."] * bool(
+        param.choices
+    )
+    entries = [pair for registry in extensions.CHOSEN for pair in registry.built_in().items()]
+    if owners := [f"`{name}`" for name, entry in entries if param.name in entry.params]:
+        notes.append(f"For {', '.join(owners)}.")
+    shown = "" if param.default == "" else overrides.spell(param.default)
+    return param.name, shown, " ".join([param.meaning, *notes])
 
 
 def _transformers_page() -> Iterator[str]:

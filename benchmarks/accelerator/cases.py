@@ -5,7 +5,7 @@ import sys
 from typing import NamedTuple
 
 from benchmarks.accelerator.job import Job
-from pegasus.params import overrides, registry
+from pegasus.params import overrides, registry, resolver
 from pegasus.params.fields import Value
 
 OURS, PEER = SIDES = ("ours", "peer")
@@ -124,12 +124,12 @@ def in_order(args: argparse.Namespace) -> list[Case]:
 def _job(row: Row, args: argparse.Namespace) -> Job:
     values = _COMMON | row.values | (_TINY if args.tiny else {})
     # All that a row does not set is as a user of the preset has it.
-    params = overrides.apply(
-        registry.get_params("large")(overrides.join(values)), args.param_overrides
+    params = resolver.override(
+        registry.get_params("large")(values), overrides.parse(args.param_overrides)
     )
     # Random weights would end anywhere, so every output is forced to the full length.
-    params.min_decode_len = params.max_decode_len
-    params.precision = params.on_device("GPU", True).training_precision  # The peer reads this.
+    params = params.replace(min_decode_len=params.max_decode_len)
+    params = resolver.on_device(params, "GPU", True)  # The peer reads the precision.
     params.validate()
     batches = min(row.batches, 2) if args.tiny else row.batches
     return Job(row.task, row.lengths, batches, args.device, args.tiny, params.values())

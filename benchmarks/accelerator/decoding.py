@@ -5,7 +5,7 @@ import numpy as np
 from benchmarks import timing
 from benchmarks.accelerator import examples, ours
 from benchmarks.accelerator.job import Figures, Job, serve
-from pegasus.backend.device import DevicePool
+from pegasus.backend.pool import DevicePool
 from pegasus.inference.decoders import decode_all, make_decoder
 from pegasus.inference.search import Search
 from pegasus.models.architectures import build_model, decoding_signature, for_device, for_rows
@@ -15,7 +15,7 @@ from pegasus.params.schema import Params
 def measure(job: Job) -> Figures:
     params, device = Params(**job.values), ours.open_device(job)
     model = for_rows(for_device(build_model(params, params.vocab_rows), params, device), 1)
-    kept_as = decoding_signature(model, params.decoding_type)
+    kept_as = decoding_signature(model, params.compute_type)
     rng, weights = np.random.default_rng(params.seed), {}
     for name, spec in model.weight_specs().items():
         weights[name] = np.asarray(spec.initializer(rng, spec.shape), kept_as[name].dtype)

@@ -7,7 +7,7 @@ import time
 from benchmarks.accelerator import examples
 from benchmarks.accelerator.cases import OURS, PEER, ROWS, Case, Target
 from benchmarks.accelerator.job import Figures, Job
-from pegasus.backend.device import peak_flops
+from pegasus.backend.peaks import peak_flops
 from pegasus.data.packing import Example
 from pegasus.models.architectures import build_model
 from pegasus.params.schema import Params

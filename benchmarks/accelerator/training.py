@@ -12,7 +12,8 @@ from pegasus.data.packing import Example
 from pegasus.models.architectures import build_model, for_device
 from pegasus.params.schema import Params
 from pegasus.training.batches import LoopInput, Prefetcher, packed_steps
-from pegasus.training.step import Step, TrainState
+from pegasus.training.state import TrainState
+from pegasus.training.step import Step
 
 _LEAST_SECONDS = 4
 

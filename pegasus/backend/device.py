@@ -6,12 +6,8 @@ docs/benchmarks.md has the measurements behind these choices.
 import abc
 import contextlib
 import dataclasses
-import functools
-import re
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -22,10 +18,12 @@ from pegasus.backend.hosts import Hosts
 from pegasus.backend.loop import Variables
 from pegasus.backend.ops import Tensor
 from pegasus.backend.options import DeviceOptions
+from pegasus.backend.peaks import peak_flops
 from pegasus.data import packing
 from pegasus.data.packing import Example
 from pegasus.environment import usable_cores
 from pegasus.errors import UserError
+from pegasus.params import resolver
 from pegasus.params.schema import Params
 
 # A CPU is fastest on two micro-batches at a time: each fills the other's serial stretches.
@@ -105,13 +103,13 @@ class Device(abc.ABC):
 
     def resolved(self, params: Params) -> Params:
         """Returns a copy whose `precision` is the one that is used here."""
-        return params.on_device(self.kind, self.has_bfloat16)
+        return resolver.on_device(params, self.kind, self.has_bfloat16)
 
     def peak_flops_per_sec(self, params: Params) -> float | None:
         """Returns the peak of all the replicas together, or None for an unknown device."""
         is_own_tpu = self.kind == "TPU" and not self.options.is_remote
         name = f"TPU {tpu_chips.generation()}" if is_own_tpu else self.descriptions[0]
-        peak = peak_flops(name, self.resolved(params).training_precision)
+        peak = peak_flops(name, self.resolved(params).matmul_precision)
         return peak and peak * self.replicas * self.options.model_shards
 
     def slots(self, params: Params) -> int:
@@ -194,98 +192,3 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def _is_out_of_memory(self, error: Exception) -> bool: ...
-
-
-Task = TypeVar("Task")
-Result = TypeVar("Result")
-
-
-class DevicePool:
-    """Deals independent tasks out to a process's devices, each with its copy of the weights.
-
-    With sharded weights, all the devices of all hosts work on one task after another.
-    """
-
-    def __init__(
-        self, device: Device, weights: Mapping[str, Tensor], hosts: Hosts | None = None
-    ) -> None:
-        """`hosts` are those that give the same tasks to a pool of their own."""
-        is_sharded = device.options.is_sharded
-        self._device, count = device, 1 if is_sharded else len(device.descriptions)
-        self._hosts = hosts or Hosts()
-        # Two threads on one device other than CPU:0 can be handed each other's small arguments.
-        self._numbers = [0] * device.batches_at_once if count == 1 else list(range(count))
-        self._weights_on = functools.cache(lambda _: {k: device.put(w) for k, w in weights.items()})
-
-    def map_over_hosts(
-        self, work: Callable[[dict[str, Tensor], Task], Iterable[np.ndarray]], tasks: Sequence[Task]
-    ) -> Iterator[Iterable[np.ndarray]]:
-        """As `map`, but each host does its share of the tasks, and gets the results of all."""
-        hosts = self._hosts
-        if len(hosts) == 1:
-            return self.map(work, tasks)
-        hosts.check()
-        if self._device.options.is_sharded:
-            return iter(list(self.map(work, tasks)))
-        own = self.map(work, tasks[hosts.index :: len(hosts)])
-        lists = [[part.tolist() for part in result] for result in own]
-        hosts.check()
-        each = hosts.exchange(lists)
-        return (map(np.array, each[n % len(hosts)][n // len(hosts)]) for n in range(len(tasks)))
-
-    def map(
-        self, work: Callable[[dict[str, Tensor], Task], Result], tasks: Iterable[Task]
-    ) -> Iterator[Result]:
-        """Yields results in order. A task goes to whichever place is free first."""
-        # A thread keeps to one place, so that a device never holds more tasks than it should.
-        free, own = list(self._numbers), threading.local()
-
-        def take_place() -> None:
-            own.number = free.pop(0)
-
-        def run(task: Task) -> Result:
-            with self._device.using(own.number):
-                return work(self._weights_on(own.number), task)
-
-        threads = ThreadPoolExecutor(len(free), "pegasus-device", take_place)
-        try:
-            yield from threads.map(run, tasks)
-        finally:
-            threads.shutdown(cancel_futures=True)
-
-
-# The makers' figures for dense matrix products, against which utilisation is measured:
-# TFLOP/s in 16 bits, in TensorFloat-32 and in float32. A TPU multiplies float32 in six passes of
-# bfloat16. The first pattern that a device's name matches counts.
-_PEAKS = {
-    "TPU v3": (61.5, 0, 61.5 / 6),  # A device is one of the chip's two cores.
-    "TPU v4": (275, 0, 275 / 6),
-    "TPU v5e": (197, 0, 197 / 6),
-    "TPU v5p": (459, 0, 459 / 6),
-    "TPU v6e": (918, 0, 918 / 6),
-    "H100 PCIe": (756, 378, 51),
-    "H[12]00(?! NVL)": (989, 495, 67),
-    "A100": (312, 156, 19.5),
-    "L4": (121, 60, 30.3),
-    "T4": (65, 0, 8.1),
-    "V100-SXM2": (125, 0, 15.7),
-}
-
-
-def peak_flops(name: str, precision: str) -> float | None:
-    for pattern, peaks in _PEAKS.items():
-        if re.search(rf"\b{pattern}\b", name):
-            return 1e12 * peaks[{"tensorfloat32": 1, "float32": 2}.get(precision, 0)]
-    return None
-
-
-# After a checkpoint's prefix come TensorFlow's index file, or the directory that Orbax writes.
-INDEX, ORBAX = ".index", ".orbax"
-COMMITTED = "commit_success.txt"  # Orbax writes this file last.
-
-
-def remove_checkpoint_file(part: files.Path) -> None:
-    """Deletes a file or Orbax's directory, in an order that a kill can safely interrupt."""
-    if files.is_own_directory(part):
-        (part / COMMITTED).unlink(missing_ok=True)
-    files.remove(part)

@@ -7,13 +7,13 @@ import logging
 import os
 import sys
 
-from pegasus import environment
+from pegasus import environment, quiet_tensorflow
 from pegasus.backend import tpu, tpu_chips
 from pegasus.backend.device import Device
 from pegasus.backend.hosts import Hosts
 from pegasus.backend.options import DeviceOptions, HostOptions, slurm_tasks
 from pegasus.errors import UserError
-from pegasus.params import extensions
+from pegasus.params.extensions import MODELS
 from pegasus.params.schema import Params
 
 _log = logging.getLogger(__name__)
@@ -21,15 +21,20 @@ _log = logging.getLogger(__name__)
 _NVIDIA_DEVICES = "/dev/nvidia[0-9]*"
 
 
-def choose_engine(options: DeviceOptions, join: HostOptions | None = None) -> DeviceOptions:
+def choose_engine(
+    options: DeviceOptions, join: HostOptions | None = None, params: Params | None = None
+) -> DeviceOptions:
     """Returns the options with `auto` replaced by an engine, and readies the process for that.
 
     With a TPU, this must come before anything imports TensorFlow. Only training `join`s hosts.
+    Without the `params`, the engine must suit every model that is registered.
     """
     if join:
         options = _for_hosts(options, join)
     if options.engine == "auto":
-        takes_jax = options.is_sharded or _suits_jax(options)
+        models = [MODELS.find(params.model_name)] if params else MODELS.all().values()
+        able = {"tensorflow", "jax"}.intersection(*(model.engines for model in models))
+        takes_jax = options.is_sharded or able == {"jax"} or ("jax" in able and _suits_jax(options))
         options = dataclasses.replace(options, engine="jax" if takes_jax else "tensorflow")
     if options.use_tpu and not options.is_remote and not tpu_chips.generation():
         raise UserError(
@@ -45,13 +50,15 @@ def choose_engine(options: DeviceOptions, join: HostOptions | None = None) -> De
     else:
         tpu.prepare(options)
         if not environment.has_tensorflow():
-            environment.require_tensorflow("This run")
+            quiet_tensorflow.load("This run")
     return options
 
 
-def open_device(options: DeviceOptions, join: HostOptions | None = None) -> Device:
+def open_device(
+    options: DeviceOptions, join: HostOptions | None = None, params: Params | None = None
+) -> Device:
     """Opens the devices. Call it before making any tensor, which would fix them."""
-    options = choose_engine(options, join)
+    options = choose_engine(options, join, params)
     engine = importlib.import_module(f"pegasus.backend.{options.engine}.device")
     device: Device = (
         engine.open_device(options, join)
@@ -74,7 +81,7 @@ def open_device(options: DeviceOptions, join: HostOptions | None = None) -> Devi
 
 
 def check_tpu_params(params: Params) -> None:
-    if "float16" in (params.compute_type, params.for_evaluation().decoding_type):
+    if "float16" in (params.compute_type, params.for_evaluation().compute_type):
         raise UserError("A TPU has no float16. Set precision=bfloat16 in its place.")
 
 
@@ -125,7 +132,8 @@ def _suits_jax(options: DeviceOptions) -> bool:
 
 
 def gpu_advice(options: DeviceOptions) -> str:
-    if options.engine != "jax" and not _jax_can_serve(options):
+    is_barred = any("jax" not in model.engines for model in MODELS.all().values())
+    if options.engine != "jax" and (is_barred or not _jax_can_serve(options)):
         return "In a clone of pegasus-trainer, run `pip install '.[gpu]'`, or check nvidia-smi."
     if not (environment.has_jax() and environment.is_installed("jax_plugins")):
         return f"{environment.CUDA_ADVICE} Then leave --engine out."
@@ -135,8 +143,7 @@ def gpu_advice(options: DeviceOptions) -> str:
 
 
 def _jax_can_serve(options: DeviceOptions) -> bool:
-    has_other_models = any("jax" not in entry.engines for entry in extensions.MODELS.all().values())
-    return not (options.is_remote or options.xla is False or has_other_models)
+    return not (options.is_remote or options.xla is False)
 
 
 def _has_nvidia_gpu() -> bool:

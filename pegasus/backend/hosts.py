@@ -7,7 +7,7 @@ import os
 import threading
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,7 @@ _KNOWN_TO_ALL = "_known_to_all_hosts"  # An attribute of an error that `together
 _LEAST_WORDS = 512
 _LEAVING_SECONDS = 10
 
+Item = TypeVar("Item")
 has_joined = threading.Event()  # Set once this process has met other hosts.
 
 
@@ -89,6 +90,15 @@ class Hosts:
                     self.part()
             raise
         self.check()
+
+    def in_step(self, items: Iterator[Item]) -> Iterator[Item]:
+        """Yields the items, each of which the hosts make `together`."""
+        while True:
+            with self.together():
+                item = next(items, None)
+            if item is None:
+                return
+            yield item
 
     def check(self) -> None:
         """Fails if another host has. Within `together`, it must come before any joint work."""

@@ -8,7 +8,7 @@ import numpy as np
 from pegasus.backend.ops import Spec, Tensor
 
 State = Mapping[str, Tensor]
-# The summed loss stacked with the votes to stop, and the summed gradients.
+# A vector of the votes to stop, the loss, its divisor and the figures; and the gradients.
 Totals = tuple[Tensor, Mapping[str, Tensor]]
 
 
@@ -45,19 +45,25 @@ class StepScalars(NamedTuple):
     """The numbers that every replica needs for a step."""
 
     step: Tensor  # int32: how many came before.
-    target_tokens: Tensor
     learning_rate: Tensor
     wants_to_stop: Tensor  # float32, since it is summed over hosts with the loss.
 
 
-SCALARS_SPEC = StepScalars(Spec((), "int32"), Spec((), "int32"), Spec(()), Spec(()))
+SCALARS_SPEC = StepScalars(Spec((), "int32"), Spec(()), Spec(()))
 
 
 class StepResults(NamedTuple):
-    """The loss and the gradient norm of each step that was taken."""
+    """What each step that was taken has given. The losses and figures are yet to be divided."""
 
-    summed_losses: np.ndarray
     gradient_norms: np.ndarray  # NaN for a step that was skipped.
+    summed_losses: np.ndarray
+    divisors: np.ndarray
+    figures: np.ndarray  # [S, the objective's figures]
+
+    @classmethod
+    def of_rows(cls, rows: np.ndarray) -> "StepResults":
+        """Takes what `ReplicaStep.update` gave for each step."""
+        return cls(rows[:, 0], rows[:, 2], rows[:, 3], rows[:, 4:])
 
     @property
     def steps(self) -> int:
@@ -92,7 +98,7 @@ class ReplicaStep(Hashable, Protocol):
         """
 
     def update(self, state: State, totals: Totals, scalars: StepScalars) -> tuple[State, Tensor]:
-        """Returns what changes of the state, and the loss, the gradient's norm and the votes."""
+        """Returns what changes of the state, and the gradient's norm followed by the sums."""
 
 
 class Loop(Protocol):

@@ -1,9 +1,8 @@
 """The flags that several verbs share, so that each has one name and one meaning."""
 
 import logging
-import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, get_args
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, get_args
 
 from absl import flags
 
@@ -12,21 +11,19 @@ from pegasus.backend import engines
 from pegasus.backend.options import DeviceOptions, HostOptions
 from pegasus.checkpoints import in_use
 from pegasus.checkpoints.hub import is_hub_model
+from pegasus.checkpoints.initial import InitialCheckpoint
 from pegasus.data import sources, writing
-from pegasus.data.sources.blocks import Source
-from pegasus.data.tokenizing import new_vocabulary
 from pegasus.errors import UserError
-from pegasus.params import extensions, overrides, registry
-from pegasus.params.config import Config
+from pegasus.evaluation.selector import CheckpointSelector
+from pegasus.params import config, extensions, overrides, resolver
 from pegasus.params.fields import Options
+from pegasus.params.resolver import Config
 from pegasus.params.schema import Params
-from pegasus.text.vocabulary import Vocabulary, load_vocabulary
 from pegasus.training.options import ValidationOptions
-
-if TYPE_CHECKING:
-    from pegasus.evaluation.selector import CheckpointSelector
+from pegasus.training.start import Start
 
 FLAGS = flags.FLAGS
+command: list[str] = []  # The arguments, before any flag file is expanded.
 
 flags.disclaim_key_flags()  # So that --help lists them as the caller's own.
 
@@ -63,15 +60,13 @@ def option_values(*groups: type[Options]) -> dict[str, Any]:
 def device_options(join: HostOptions | None = None) -> DeviceOptions:
     """Reads the device flags and imports the user's modules. Call it before anything else."""
     options = DeviceOptions(**option_values(DeviceOptions))
-    # The user's modules may import TensorFlow, which must know of a TPU first. Otherwise they
-    # come first, since `auto` depends on their models.
+    # The user's modules may import TensorFlow, which must know of a TPU first.
     if options.use_tpu:
         options = engines.choose_engine(options, join)
-    extensions.import_modules(FLAGS.import_modules)
-    # The engine decides which client reaches a bucket. Otherwise the choice can wait, as it may
-    # have to import JAX.
-    is_local = "gs://" not in repr(FLAGS.flag_values_dict()) and "gs://" not in repr(load_config())
-    return options if is_local else engines.choose_engine(options, join)
+    # The engine decides which client reaches a bucket. Otherwise the choice waits for the model.
+    if "gs://" in repr((load_config(), FLAGS.flag_values_dict())):
+        engines.choose_engine(options, join)
+    return options
 
 
 def check_fields(
@@ -90,7 +85,7 @@ def files_in_use(params: Params) -> list[files.Path]:
     """Returns every file that this command, its params or its run names."""
     named = FLAGS.flag_values_dict()
     return [
-        *in_use.of_command(sys.argv[1:]),
+        *in_use.of_command(command),
         *in_use.of_params(params.values()),
         *in_use.of_patterns(named.get(flag) for flag in ("input", "predictions", "references")),
         *in_use.of_model(named.get("model_dir") or ""),
@@ -130,46 +125,23 @@ def define_param_flags(params: str = "A preset; `pegasus params` lists them.") -
 def load_config() -> Config:
     """Imports the modules first, since the config may set their params."""
     extensions.import_modules(FLAGS.import_modules)
-    return Config.load(FLAGS.config)
+    return config.load(FLAGS.config)
 
 
 def chosen_params(name: str | None, default: str = "") -> Params:
-    config = load_config()
-    if not (name := name or config.base or default):
+    loaded = load_config()
+    if not (name := name or loaded.base or default):
         raise UserError(
             "No preset is named. Pass --params=NAME, or a --config with a base. "
             "`pegasus params` lists the presets."
         )
-    return config.resolve(registry.get_params(name), FLAGS.param_overrides)
+    return resolver.requested(name, overrides.parse(FLAGS.param_overrides), loaded)
 
 
-class NewRun(NamedTuple):
-    params: Params
-    vocabulary: Vocabulary | None  # Without one, it would train one.
-    facts: Mapping[str, Any]  # Of the checkpoint that it starts from.
-
-    def fitted(self, source: Source) -> "NewRun":
-        if not self.params.fit_to_data:
-            return self
-        from pegasus.training.fitting import fit
-
-        vocabulary = self.vocabulary or new_vocabulary(source, self.params)
-        return NewRun(*fit(self.params, source, vocabulary, self.facts), self.facts)
-
-
-def new_run() -> NewRun:
+def new_run() -> Start:
     """Returns what a new run with these flags would have before it reads its data."""
-    params = chosen_params(FLAGS.params)
-    if not FLAGS.train_init_checkpoint:
-        params.validate()
-        path = params.vocab_filename and files.user_path(params.vocab_filename)
-        return NewRun(params, load_vocabulary(path, params) if path else None, {})
-    from pegasus.checkpoints.loading import InitialCheckpoint, find_vocabulary
-
-    initial = InitialCheckpoint.open(FLAGS.train_init_checkpoint)
-    params = initial.adopt_architecture(params)
-    params.validate()
-    return NewRun(params, find_vocabulary(params, initial), initial.facts)
+    params, location = chosen_params(FLAGS.params), FLAGS.train_init_checkpoint
+    return Start.of(params, InitialCheckpoint.open(location) if location else None)
 
 
 def define_model_flags(model_dir: str) -> None:
@@ -186,24 +158,22 @@ def define_checkpoint_flags(takes_exports: bool = True) -> None:
     flags.DEFINE_bool("best", False, "Take the run's best checkpoint instead of its newest.")
 
 
-def checkpoint_selector(**others: Any) -> "CheckpointSelector":
+def checkpoint_selector(**others: Any) -> CheckpointSelector:
     """Reads the flags that choose a model, and reports the mistakes that need no checkpoint."""
     if not FLAGS.model_dir:
         raise UserError("--model_dir is empty. Name the directory of the run.")
-    config = load_config()
-    if name := FLAGS.params or config.base:
-        params = config.resolve(registry.get_params(name), FLAGS.param_overrides)
+    loaded = load_config()
+    if name := FLAGS.params or loaded.base:
+        params = chosen_params(name)
         if not is_hub_model(FLAGS.model_dir):  # A hub model completes the params later.
             params.for_evaluation().validate()
     overrides.parse(FLAGS.param_overrides or "")
-    from pegasus.evaluation.selector import CheckpointSelector
-
     return CheckpointSelector(
         FLAGS.model_dir,
         FLAGS.params,
         FLAGS.param_overrides,
         averaged=FLAGS.averaged,
-        config=config,
+        config=loaded,
         **others,
     )
 
@@ -219,10 +189,13 @@ def define_score_file_flags() -> None:
     )
 
 
-def define_faithfulness_flag() -> None:
-    flags.DEFINE_bool(
-        "faithfulness", False, "Score how well each input supports its summary, from 0 to 1."
-    )
+def define_metric_flags() -> None:
+    define_options(ValidationOptions, "metrics")
+    flags.DEFINE_bool("faithfulness", False, "Short for --metrics=faithfulness.")
+
+
+def metric_names() -> list[str]:
+    return [*FLAGS.metrics, *["faithfulness"] * FLAGS.faithfulness]
 
 
 def define_result_flags(report: str) -> None:

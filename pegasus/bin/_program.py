@@ -2,45 +2,78 @@
 
 import atexit
 import contextlib
+import dataclasses
 import gc
 import os
 import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NoReturn, Self
 
 from absl import app, flags
 
-from pegasus import environment
-from pegasus.bin import _flag_files, _streams
+from pegasus import environment, files, text_files
+from pegasus.backend.hosts import leaving_promptly
+from pegasus.bin import _flags, _streams
 from pegasus.errors import Failure, LostContact, UserError, suggest
-from pegasus.params import transformers_names
-from pegasus.params.schema import PretrainParams
+from pegasus.params import resolver, schema, transformers_names
 
+FLAGS = flags.FLAGS
 FAILURE = 1
 BAD_INPUT = 2
 
 
-def run(main: Callable[[list[str]], None], max_arguments: int = 0) -> NoReturn:
-    """Calls `main` with the arguments that are not flags."""
-    _streams.set_up()
-    signals = _Signals()
+@dataclasses.dataclass(frozen=True)
+class Program:
+    define_flags: Callable[[], None]
+    run: Callable[[list[str]], None]  # Takes the arguments that are not flags.
+    max_arguments: int = 0
 
-    def guarded(argv: list[str]) -> int:
-        signals.listen()
+    def __call__(self, arguments: Sequence[str]) -> int:
+        """Runs the verb in this process, and returns its exit status."""
+        with self.flags_defined():
+            try:
+                return self._status(self._parse(["pegasus", *arguments]), _Signals())
+            except SystemExit as error:
+                return int(error.code or 0)
+
+    @contextlib.contextmanager
+    def flags_defined(self) -> Iterator[list[str]]:
+        """The verbs share absl's one set of flags, so each removes its own afterwards."""
+        others = set(FLAGS)
+        self.define_flags()
+        own = [name for name in FLAGS if name not in others]
         try:
-            if extra := argv[1 + max_arguments :]:
+            yield own
+        finally:
+            FLAGS.remove_flag_values(own)
+
+    def run_as_process(self) -> NoReturn:
+        """Also takes over the process's streams and signals."""
+        _streams.set_up()
+        self.define_flags()
+        # An engine and its traces are many objects that stay, which each collection would walk.
+        gc.set_threshold(50_000)
+        atexit.register(
+            gc.freeze
+        )  # Or Python would spend a second collecting the engine's objects.
+        with leaving_promptly():
+            app.run(lambda argv: self._status(argv, _Signals().listen()), flags_parser=self._parse)
+
+    def _status(self, argv: list[str], signals: "_Signals") -> int:
+        try:
+            if extra := argv[1 + self.max_arguments :]:
                 raise UserError(
                     f'Unexpected argument "{extra[0]}". Write each flag as --name=value, '
                     "and quote a value that holds spaces."
                 )
             with signals.kept_apart(), _streams.logged():
-                main(argv[1:])
+                self.run(argv[1:])
             _streams.check_output()
         except (UserError, Failure) as error:
-            if flags.FLAGS.verbosity > 0:
+            if FLAGS.verbosity > 0:
                 traceback.print_exc()
             _streams.complain(f"Error: {error}")
             if isinstance(error, LostContact):
@@ -54,10 +87,21 @@ def run(main: Callable[[list[str]], None], max_arguments: int = 0) -> NoReturn:
             return 128 + signal.SIGPIPE
         return 0
 
-    # Importing an engine and tracing make many objects that stay, which each collection would walk.
-    gc.set_threshold(50_000)
-    atexit.register(gc.freeze)  # Or Python would spend a second collecting the engine's objects.
-    app.run(guarded, flags_parser=_parse_flags)
+    def _parse(self, argv: list[str]) -> list[str]:
+        module, _flags.command[:] = sys.modules[self.run.__module__], argv[1:]
+        # absl's own --help exits with status 1, and heads the flags with a file's path.
+        if {"-h", "--help"} & set(argv):
+            print(module.__doc__, FLAGS.module_help(module).strip().partition("\n")[2], sep="\n")
+            sys.exit(0)
+        try:
+            return FLAGS([argv[0], *_expanded(argv[1:])])
+        except (flags.Error, UserError, Failure) as error:
+            own = [flag.name for flag in FLAGS.get_key_flags_for_module(module)]
+            unknown = isinstance(error, flags.UnrecognizedFlagError) and _meant_by(
+                error.flagname, own
+            )
+            _streams.complain(f"Error: {unknown or error}\nPass --help to see the flags.")
+            sys.exit(BAD_INPUT)
 
 
 class _Signals:
@@ -66,12 +110,13 @@ class _Signals:
     def __init__(self) -> None:
         self.received = 0
 
-    def listen(self) -> None:
+    def listen(self) -> Self:
         for number in (*environment.STOP_SIGNALS, *environment.WARNING_SIGNALS):
             # nohup and a shell's background jobs ask for a signal to be ignored.
             if number == signal.SIGTERM or signal.getsignal(number) is not signal.SIG_IGN:
                 signal.signal(number, self._interrupt)
         sys.unraisablehook = self._try_again
+        return self
 
     @contextlib.contextmanager
     def kept_apart(self) -> Iterator[None]:
@@ -95,23 +140,33 @@ class _Signals:
             sys.__unraisablehook__(unraisable)
 
 
-def _parse_flags(argv: list[str]) -> list[str]:
-    # absl's own --help exits with status 1, and heads the flags with a file's path.
-    if {"-h", "--help"} & set(argv):
-        _, _, flag_help = flags.FLAGS.main_module_help().strip().partition("\n")
-        print(sys.modules["__main__"].__doc__, flag_help, sep="\n")
-        sys.exit(0)
-    try:
-        return flags.FLAGS([argv[0], *_flag_files.expanded(argv[1:])])
-    except (flags.Error, UserError, Failure) as error:
-        unknown = isinstance(error, flags.UnrecognizedFlagError) and _meant_by(error.flagname)
-        _streams.complain(f"Error: {unknown or error}\nPass --help to see the flags.")
-        sys.exit(BAD_INPUT)
-
-
-def _meant_by(name: str) -> str:
-    if PretrainParams.has(name):
+def _meant_by(name: str, own: list[str]) -> str:
+    if name in schema.declarations() or name in resolver.SPELLINGS:
         return f"{name} is a param, not a flag. Write --param_overrides={name}=VALUE."
-    own = [flag.name for flag in flags.FLAGS.get_key_flags_for_module(sys.argv[0])]
     advice = transformers_names.advice(name) or suggest(name, own)
     return f"Unknown command line flag '{name}'. {advice}"
+
+
+def _expanded(arguments: Iterable[str], within: Sequence[str] = ()) -> Iterator[str]:
+    """Yields the arguments, with each flag file's in its place. They came from those `within`.
+
+    absl would decode such a file by the locale, and without a byte-order mark.
+    """
+    rest = iter(arguments)
+    for argument in rest:
+        flag, equals, location = argument.partition("=")
+        if flag not in ("--flagfile", "-flagfile"):
+            yield argument
+        elif not (equals or (location := next(rest, ""))):
+            raise UserError("--flagfile names no file. Write --flagfile=FILE.")
+        elif location := os.path.expanduser(location):
+            if os.path.realpath(location) in within:
+                raise UserError(f"{location} includes itself. Remove that --flagfile from it.")
+            yield from _expanded(_lines(location), [*within, os.path.realpath(location)])
+
+
+def _lines(location: str) -> list[str]:
+    with files.reported(f"read --flagfile={location}", "Name a file with one flag a line."):
+        data = files.Path(location).read_bytes()
+    lines = text_files.decode(data, location, fix=text_files.SAVE_AS_UTF8).split("\n")
+    return [line for line in map(str.strip, lines) if line and not line.startswith(("#", "//"))]

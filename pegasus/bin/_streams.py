@@ -63,17 +63,21 @@ def say(text: str) -> None:
 def answer(text: str) -> None:
     """Like `say`, for lines that are all that the work yields. If nobody reads them, it ends."""
     say(text)
-    if isinstance(error := _streams["stdout"].error, BrokenPipeError):
+    if isinstance(error := _output_error(), BrokenPipeError):
         raise error
     check_output()
 
 
 def check_output() -> None:
     """Raises if lines were lost for another reason than that their reader had left."""
-    error = _streams["stdout"].error
+    error = _output_error()
     if error and not isinstance(error, BrokenPipeError) and error.errno in files.NO_ROOM:
         with files.reported("write to standard output", "Check where it goes."):
             raise error
+
+
+def _output_error() -> OSError | None:
+    return _streams["stdout"].error if _streams else None
 
 
 def complain(text: str) -> None:
@@ -96,11 +100,12 @@ def logged() -> Iterator[None]:
         logging.getLogger("tensorflow").setLevel(level)
     else:
         absl_logging.set_verbosity(absl_logging.ERROR)  # TFDS narrates every file that it opens.
-    ours.addHandler(_AboveTheBar(level))
+    handler, before = _AboveTheBar(level), (ours.level, ours.propagate)
+    ours.addHandler(handler)
     ours.setLevel(min(level, logging.INFO))
     ours.propagate = False
     is_over = threading.Event()
-    if level <= logging.INFO:
+    if level <= logging.INFO and _streams:
         # With a descriptor of its own, since standard error is held back while TensorFlow starts.
         stream = _Stream(os.dup(2), "w")
         threading.Thread(target=_show_status, args=(stream, is_over), daemon=True).start()
@@ -108,6 +113,9 @@ def logged() -> Iterator[None]:
         yield
     finally:
         is_over.set()
+        ours.removeHandler(handler)
+        ours.setLevel(before[0])
+        ours.propagate = before[1]
 
 
 def _show_status(stream: _Stream, is_over: threading.Event) -> None:

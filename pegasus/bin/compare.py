@@ -5,14 +5,12 @@ Usage: pegasus compare A B ... [--references=PATTERN] [--results=FILE] [--report
 Each is a run, a checkpoint, hf:NAME, a file of predictions, or the word lead for that baseline.
 """
 
-import os
-import sys
-
-if not __package__:  # Run as a file: the checkout need not be installed.
-    sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
+if not __package__:
+    __import__("_checkout")
 
 import logging
-from typing import TYPE_CHECKING
+import os
+import sys
 
 from absl import flags
 
@@ -23,35 +21,37 @@ from pegasus.backend.options import DeviceOptions
 from pegasus.bin import _flags, _program, _streams
 from pegasus.checkpoints import in_use, store
 from pegasus.checkpoints.hub import is_hub_model
+from pegasus.checkpoints.run_directory import run_of
+from pegasus.checkpoints.trained import OpenModel
 from pegasus.data import sources
 from pegasus.errors import UserError
-from pegasus.evaluation import sets
+from pegasus.evaluation import comparison, metrics, report, run_data, sets
+from pegasus.evaluation.evaluator import score_settings
+from pegasus.evaluation.metrics import text as text_metric
+from pegasus.evaluation.predictions import References
+from pegasus.evaluation.selector import CheckpointSelector
+from pegasus.inference.predictor import LengthCounts, Predictor
 from pegasus.params.schema import Params
-
-if TYPE_CHECKING:
-    from pegasus.checkpoints.loading import TrainedModel
-    from pegasus.evaluation.predictions import References
 
 FLAGS = flags.FLAGS
 _log = logging.getLogger("pegasus.compare")
 
-flags.DEFINE_string("references", None, "The examples. If not given: the runs' dev set.")
-flags.DEFINE_bool("evaluate_test", False, "Compare on the runs' test set instead of dev.")
-flags.DEFINE_bool("best", False, "Take each run's best checkpoint instead of its newest.")
-_flags.define_param_flags("A preset. If not given: each run's params, and fine_tune for files.")
-_flags.define_result_flags("An HTML report, with the summaries side by side.")
-_flags.define_options(DeviceOptions)
 
 _LEAD = "lead"
 
 
-def main(names: list[str]) -> None:
-    options = _flags.device_options()
-    from pegasus.checkpoints.loading import run_of
-    from pegasus.evaluation import comparison, metrics, report, run_data, scoring
-    from pegasus.evaluation.evaluator import score_settings
-    from pegasus.evaluation.selector import CheckpointSelector
+def define_flags() -> None:
+    flags.DEFINE_string("references", None, "The examples. If not given: the runs' dev set.")
+    flags.DEFINE_bool("evaluate_test", False, "Compare on the runs' test set instead of dev.")
+    flags.DEFINE_bool("best", False, "Take each run's best checkpoint instead of its newest.")
+    _flags.define_param_flags("A preset. If not given: each run's params, and fine_tune for files.")
+    _flags.define_result_flags("An HTML report, with the summaries side by side.")
+    _flags.define_metric_flags()
+    _flags.define_options(DeviceOptions)
 
+
+def run(names: list[str]) -> None:
+    options = _flags.device_options()
     if not 2 <= len(set(names)) == len(names) <= comparison.MOST_SYSTEMS:
         raise UserError(
             f"Name from 2 to {comparison.MOST_SYSTEMS} different systems, as in: pegasus compare "
@@ -64,13 +64,15 @@ def main(names: list[str]) -> None:
         )
         for name in filter(_is_a_model, names)
     }
-    _check_flags(has_models=bool(selectors))
     places = {name: selector.find() for name, selector in selectors.items()}
     of_models = {
         name: run_data.located(selectors[name].params_at(place), run_of(place))
         for name, place in places.items()
     }
     params = next(iter(of_models.values()), None) or _flags.chosen_params(FLAGS.params, "fine_tune")
+    chosen = metrics.build(_flags.metric_names(), params)
+    needs_device = bool(selectors) or any(metric.runs_a_model for metric in chosen.values())
+    _check_flags(bool(selectors), needs_device)
     read = in_use.of_patterns(name for name in names if name not in selectors)
     read += [file for name in selectors for file in in_use.of_model(name)]
     results = _flags.output("results", params, read=read)
@@ -85,21 +87,21 @@ def main(names: list[str]) -> None:
         comparison.require_same_settings(
             {n: score_settings(own, examples[n].dataset, False) for n, own in of_models.items()}
         )
+    metrics.require_inputs(chosen, references.dataset.has_inputs)
     reading = sets.for_named_data(params)
     found = {n: references.summaries_in(n, reading) for n in names if n not in (*selectors, _LEAD)}
     # A limit that a run has stored was meant for its training.
     limit = params.eval_max_predictions if "eval_max_predictions" in params.assigned else 0
     dataset, summaries = references.lined_up(found, limit)
     if _LEAD in names:
-        summaries[_LEAD] = [metrics.lead(*row) for row in dataset.source.texts()]
-    if selectors:
-        device = open_device(options)
+        summaries[_LEAD] = [text_metric.lead(*row) for row in dataset.source.texts()]
+    if needs_device:
+        device = open_device(options, params=params if len(selectors) < 2 else None)
         for name, selector in selectors.items():
             summaries[name] = _summarize(selector.open(places[name], device), device, dataset)
-
-    settings = scoring.settings_of(params, dataset)
+        metrics.opened(chosen, device)
     with terminal.busy("scoring"):
-        outcome = comparison.Comparison(dataset, settings, {n: summaries[n] for n in names})
+        outcome = comparison.Comparison(dataset, params, chosen, {n: summaries[n] for n in names})
     _streams.say(terminal.printable(outcome.table()))
     if results:
         results.write(files.json_text(outcome.results()))
@@ -117,17 +119,16 @@ def _is_a_model(name: str) -> bool:
     return bool(path.is_dir()) or store.exists(path) or path.name.startswith("model.ckpt")
 
 
-def _check_flags(has_models: bool) -> None:
+def _check_flags(has_models: bool, needs_device: bool) -> None:
     if FLAGS.references and FLAGS.evaluate_test:
         raise UserError("--references and --evaluate_test both name the examples. Keep one.")
-    for name in () if has_models else ("best", *_flags.option_values(DeviceOptions)):
+    idle = [] if needs_device else list(_flags.option_values(DeviceOptions))
+    for name in idle + ["best"] * (not has_models):
         if FLAGS[name].value != FLAGS[name].default:
             raise UserError(f"--{name} is for runs, and none is named. Remove it.")
 
 
-def _references(params: Params) -> "References":
-    from pegasus.evaluation.predictions import References
-
+def _references(params: Params) -> References:
     name = "test" if FLAGS.evaluate_test else "dev"
     pattern = FLAGS.references or getattr(params, f"{name}_pattern")
     if not pattern and name == "dev" and sources.open_held_out(params):
@@ -139,18 +140,18 @@ def _references(params: Params) -> "References":
     return References.open(pattern, params, name)
 
 
-def _summarize(trained: "TrainedModel", device: Device, dataset: sets.EvalSet) -> list[str]:
-    from pegasus.inference.predictor import LengthCounts, Predictor
-
+def _summarize(trained: OpenModel, device: Device, dataset: sets.EvalSet) -> list[str]:
     source, counts = dataset.source, LengthCounts()
     _log.info("Summarizing with %s.", trained)
     with terminal.Progress("input", len(source), fleeting=True) as progress:
         inputs = (row.inputs for row in source.texts())
-        found = Predictor(trained, device).predict(trained.weights, inputs, counts, progress.add)
+        predictor = Predictor(trained, device)
+        found = predictor.predict(predictor.weights_of(trained), inputs, counts, progress.add)
         summaries = [prediction.text for prediction in found]
     _log.info(counts.describe(trained.params))
     return summaries
 
 
+main = _program.Program(define_flags, run, max_arguments=sys.maxsize - 1)
 if __name__ == "__main__":
-    _program.run(main, max_arguments=sys.maxsize - 1)
+    main.run_as_process()

@@ -3,11 +3,8 @@
 Usage: pegasus data --params=NAME [--param_overrides=name=value,...] [--limit=N]
 """
 
-import os
-import sys
-
-if not __package__:  # Run as a file: the checkout need not be installed.
-    sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
+if not __package__:
+    __import__("_checkout")
 
 import dataclasses
 import itertools
@@ -25,23 +22,26 @@ from pegasus.data.sources.blocks import RawBlock, Source
 from pegasus.data.tokenizing import ExampleEncoder, new_vocabulary
 from pegasus.errors import UserError
 from pegasus.evaluation import sets
-from pegasus.params.schema import Params, PretrainParams
+from pegasus.params.schema import Params
 from pegasus.terminal import Progress
 from pegasus.text.vocabulary import Vocabulary
 from pegasus.training.options import RunOptions, ValidationOptions
+from pegasus.training.start import Start
 
 FLAGS = flags.FLAGS
 
-_flags.define_param_flags()
-_flags.define_options(RunOptions, "train_init_checkpoint")
-_flags.define_options(ValidationOptions, "eval_sets")
-flags.DEFINE_integer(
-    "limit", None, "Print this many examples from the start, as JSON lines.", lower_bound=0
-)
-flags.DEFINE_string("results", None, "A JSON file for the figures of the report.")
+
+def define_flags() -> None:
+    _flags.define_param_flags()
+    _flags.define_options(RunOptions, "train_init_checkpoint")
+    _flags.define_options(ValidationOptions, "eval_sets")
+    flags.DEFINE_integer(
+        "limit", None, "Print this many examples from the start, as JSON lines.", lower_bound=0
+    )
+    flags.DEFINE_string("results", None, "A JSON file for the figures of the report.")
 
 
-def main(_: list[str]) -> None:
+def run(_: list[str]) -> None:
     if FLAGS.limit is not None and FLAGS.results is not None:
         raise UserError("--limit prints examples in place of the report. Remove it, or --results.")
     run = _flags.new_run()
@@ -62,7 +62,7 @@ def main(_: list[str]) -> None:
 
 
 def _examples(source: Source, params: Params, vocabulary: Vocabulary | None) -> Iterator[TextPair]:
-    if not isinstance(params, PretrainParams):
+    if not params.pretrains:
         yield from source.texts()
         return
     first = _encoder(source, params, vocabulary)
@@ -92,7 +92,7 @@ def _report(
     whole: Source,
     data: TrainingData,
     others: Mapping[str, Source],
-    run: _flags.NewRun,
+    run: Start,
     output: files.Output | None,
 ) -> None:
     source = data.source
@@ -112,5 +112,6 @@ def _counted(source: Source, progress: Progress) -> Iterator[RawBlock]:
         progress.add(len(block.examples))
 
 
+main = _program.Program(define_flags, run)
 if __name__ == "__main__":
-    _program.run(main)
+    main.run_as_process()

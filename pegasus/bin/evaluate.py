@@ -3,11 +3,8 @@
 Usage: pegasus evaluate --model_dir=DIR [--eval_sets=dev,NAME=PATTERN] [--results=FILE]
 """
 
-import os
-import sys
-
-if not __package__:  # Run as a file: the checkout need not be installed.
-    sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
+if not __package__:
+    __import__("_checkout")
 
 import contextlib
 import logging
@@ -19,39 +16,41 @@ from pegasus import files
 from pegasus.backend.engines import open_device
 from pegasus.backend.options import DeviceOptions
 from pegasus.bin import _flags, _program, _streams
+from pegasus.checkpoints.run_directory import run_of
 from pegasus.data import writing
 from pegasus.errors import UserError
-from pegasus.evaluation import sets
+from pegasus.evaluation import metrics, run_data, sets
+from pegasus.evaluation.jobs import EvaluationJob
+from pegasus.evaluation.outputs import ScoreFiles, format_table
 
 FLAGS = flags.FLAGS
 _log = logging.getLogger("pegasus.evaluate")
 
-_flags.define_checkpoint_flags()
-_flags.define_options(DeviceOptions)
-_flags.define_score_file_flags()
-flags.DEFINE_bool("evaluate_test", False, "Score the test set instead of dev.")
-flags.DEFINE_bool("full", False, "Score every example, even if the run has eval_max_predictions.")
-flags.DEFINE_bool("wait", False, "Wait until there is a checkpoint.")
-flags.DEFINE_string("eval_tag", "", "Goes into the names of the files.")
-flags.DEFINE_string(
-    "text_metrics_pattern", None, "Files whose scores --best chooses by, in place of the run's."
-)
-_flags.define_result_flags("The HTML report. If not given: among the other files.")
-_flags.define_per_example_flag()
-_flags.define_faithfulness_flag()
+
+def define_flags() -> None:
+    _flags.define_checkpoint_flags()
+    _flags.define_options(DeviceOptions)
+    _flags.define_score_file_flags()
+    flags.DEFINE_bool("evaluate_test", False, "Score the test set instead of dev.")
+    flags.DEFINE_bool(
+        "full", False, "Score every example, even if the run has eval_max_predictions."
+    )
+    flags.DEFINE_bool("wait", False, "Wait until there is a checkpoint.")
+    flags.DEFINE_string("eval_tag", "", "Goes into the names of the files.")
+    flags.DEFINE_string(
+        "text_metrics_pattern", None, "Files whose scores --best chooses by, in place of the run's."
+    )
+    _flags.define_result_flags("The HTML report. If not given: among the other files.")
+    _flags.define_per_example_flag()
+    _flags.define_metric_flags()
 
 
-def main(_: list[str]) -> None:
+def run(_: list[str]) -> None:
     options = _flags.device_options()
     entries = _entries()
     selector = _flags.checkpoint_selector(
         best=FLAGS.best, text_metrics_pattern=FLAGS.text_metrics_pattern, eval_dir=FLAGS.eval_dir
     )
-    from pegasus.checkpoints.loading import run_of
-    from pegasus.evaluation import run_data
-    from pegasus.evaluation.jobs import EvaluationJob
-    from pegasus.evaluation.outputs import ScoreFiles, format_table
-
     if FLAGS.eval_tag and not (selector.is_of_a_run or FLAGS.eval_dir):
         raise UserError("--eval_tag names the files of --eval_dir. Add that, or remove the tag.")
     if FLAGS.wait and not selector.is_of_a_run:
@@ -63,6 +62,7 @@ def main(_: list[str]) -> None:
         score_files = ScoreFiles(selector.output_directory(run_of(place).path))
         score_files.check_writable()
     params = run_data.located(selector.params_at(place), run_of(place))
+    metrics.build(_flags.metric_names(), params)  # Reports a wrong name early.
     results = _flags.output("results", params)
     report = _flags.output("report", params, results)
     per_example = _flags.output("per_example", params, results, report)
@@ -72,7 +72,7 @@ def main(_: list[str]) -> None:
         else:
             run_data.require_files(params, name)
             _flags.check_fields([getattr(params, f"{name}_pattern")], params)
-    device = open_device(options)
+    device = open_device(options, params=params)
     if selector.is_of_a_run:  # A trainer may have saved while the engine started.
         place = selector.find()
     # The weights are read first, since a trainer may delete them while the sets are opened.
@@ -83,7 +83,12 @@ def main(_: list[str]) -> None:
 
     evaluations = []
     job = EvaluationJob(
-        trained, device, score_files, FLAGS.enable_logging, FLAGS.store_samples, FLAGS.faithfulness
+        trained,
+        device,
+        score_files,
+        FLAGS.enable_logging,
+        FLAGS.store_samples,
+        _flags.metric_names(),
     )
     with writing.rows_into(per_example) if per_example else contextlib.nullcontext() as write:
         for dataset in datasets:
@@ -113,5 +118,6 @@ def _tag(set_name: str) -> str:
     return f"{FLAGS.eval_tag}{weights}.{set_name}{'.full' * FLAGS.full}"
 
 
+main = _program.Program(define_flags, run)
 if __name__ == "__main__":
-    _program.run(main)
+    main.run_as_process()

@@ -3,11 +3,10 @@
 Usage: pegasus export --model_dir=DIR --format=FORMAT --output=DIR [--best]
 """
 
-import os
-import sys
+if not __package__:
+    __import__("_checkout")
 
-if not __package__:  # Run as a file: the checkout need not be installed.
-    sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
+import os
 
 from absl import flags
 
@@ -15,21 +14,22 @@ from pegasus import files
 from pegasus.bin import _flags, _program
 from pegasus.errors import UserError
 from pegasus.export import FORMATS, load_writer
+from pegasus.export.destination import Destination, export
 
 FLAGS = flags.FLAGS
 
-_flags.define_checkpoint_flags(takes_exports=False)
-flags.DEFINE_enum("format", None, FORMATS, "What to write.", required=True)
-flags.DEFINE_string("output", None, "A new directory, or an export to replace.", required=True)
+
+def define_flags() -> None:
+    _flags.define_checkpoint_flags(takes_exports=False)
+    flags.DEFINE_enum("format", None, FORMATS, "What to write.", required=True)
+    flags.DEFINE_string("output", None, "A new directory, or an export to replace.", required=True)
 
 
-def main(_: list[str]) -> None:
+def run(_: list[str]) -> None:
     if not FLAGS.output:
         raise UserError("--output is empty. Name a directory.")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # A trainer may be using them, and none is needed.
     selector = _flags.checkpoint_selector(best=FLAGS.best)
-    from pegasus.export.destination import Destination, export
-
     path = files.user_path(FLAGS.output)
     Destination(path, "--output").check()
     load_writer(FLAGS.format)
@@ -40,5 +40,6 @@ def main(_: list[str]) -> None:
     )
 
 
+main = _program.Program(define_flags, run)
 if __name__ == "__main__":
-    _program.run(main)
+    main.run_as_process()

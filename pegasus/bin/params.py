@@ -1,44 +1,53 @@
-"""Lists the presets, or shows one with the meaning of each param.
+"""Lists the presets, or shows one with the origin and the meaning of each param.
 
 Usage: pegasus params [NAME] [--config=FILE.yaml] [--param_overrides=name=value,...]
 """
 
-import os
-import sys
-
-if not __package__:  # Run as a file: the checkout need not be installed.
-    sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
+if not __package__:
+    __import__("_checkout")
 
 from absl import flags
 
 from pegasus import terminal
 from pegasus.bin import _flags, _program, _streams
+from pegasus.checkpoints.initial import InitialCheckpoint
 from pegasus.errors import UserError
-from pegasus.params import extensions, overrides, registry
+from pegasus.params import extensions, overrides, registry, schema
 from pegasus.params.schema import Params
+from pegasus.training.options import RunOptions
 
 FLAGS = flags.FLAGS
 
-_flags.define_param_flags("The preset, in place of NAME.")
+
+def define_flags() -> None:
+    _flags.define_param_flags("The preset, in place of NAME.")
+    _flags.define_options(RunOptions, "train_init_checkpoint")
 
 
-def main(names: list[str]) -> None:
+def run(names: list[str]) -> None:
     if names and FLAGS.params:
         raise UserError(f"Two presets are named. Remove {names[0]} or --params.")
     if names or FLAGS.params or FLAGS.config:
         params = _flags.chosen_params(names[0] if names else FLAGS.params)
+        if FLAGS.train_init_checkpoint:
+            params = InitialCheckpoint.open(FLAGS.train_init_checkpoint).adopt_architecture(params)
         params.validate()
         rows = [
-            [f"{name}={overrides.spell(value)}", f"# {params.field(name).metadata['meaning']}"]
+            [
+                f"{name}={overrides.spell(value)}",
+                f"# {params.origins.get(name, schema.DEFAULT)}",
+                schema.declaration(name).meaning,
+            ]
             for name, value in params.values().items()
         ]
-    elif FLAGS.param_overrides:
-        raise UserError("--param_overrides needs a preset to change, as in `pegasus params small`.")
+    elif FLAGS.param_overrides or FLAGS.train_init_checkpoint:
+        raise UserError("No preset is named. Name the one to change, as in `pegasus params small`.")
     else:
         rows = [["PRESET", "WIDTH", "LAYERS", "IN/OUT", "LENGTH", "TRAIN_PATTERN"]]
         extensions.import_modules(FLAGS.import_modules)
         rows += [
-            _overview(name, registry.get_params(name)(None)) for name in registry.preset_names()
+            _overview(name, registry.get_params(name)(None))
+            for name in sorted(extensions.PRESETS.all())
         ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
@@ -56,5 +65,6 @@ def _overview(name: str, params: Params) -> list[str]:
     ]
 
 
+main = _program.Program(define_flags, run, max_arguments=1)
 if __name__ == "__main__":
-    _program.run(main, max_arguments=1)
+    main.run_as_process()

@@ -5,14 +5,12 @@ Usage: pegasus preflight --params=NAME --tpu_type=v5e-8 [--param_overrides=name=
        pegasus preflight --setup
 """
 
-import os
-import sys
-
-if not __package__:  # Run as a file: the checkout need not be installed.
-    sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
+if not __package__:
+    __import__("_checkout")
 
 import dataclasses
 import logging
+import sys
 from typing import TYPE_CHECKING, Any
 
 from absl import flags
@@ -25,7 +23,7 @@ from pegasus.data import sources
 from pegasus.data.overlap import TrainingData
 from pegasus.errors import UserError, require_at_least
 from pegasus.models.architectures import failures_blamed
-from pegasus.params import extensions, overrides
+from pegasus.params import extensions, overrides, resolver
 from pegasus.params.fields import Value
 from pegasus.params.schema import Params
 from pegasus.preflight import (
@@ -39,6 +37,8 @@ from pegasus.preflight import (
 )
 from pegasus.preflight.gpu_types import GPU_TYPES, JAX_SHARE
 from pegasus.training.options import RunOptions
+from pegasus.training.start import Start
+from pegasus.training.teacher import teacher_params
 
 if TYPE_CHECKING:
     from pegasus.preflight.estimate import Estimate
@@ -48,50 +48,52 @@ _log = logging.getLogger("pegasus.preflight")
 
 DOES_NOT_FIT = 3
 
-_flags.define_param_flags()
-_flags.define_options(RunOptions, "train_init_checkpoint")
-flags.DEFINE_string("tpu_type", None, "An accelerator type, such as v4-8 or v5e-8.")
-flags.DEFINE_enum(
-    "gpu_type",
-    None,
-    list(GPU_TYPES),
-    "In place of --tpu_type: the GPU to compile the step for.",
-    case_sensitive=False,
-)
-flags.DEFINE_integer("gpus", None, "How many GPUs, on all hosts together. If not given: 1.")
-flags.DEFINE_float(
-    "gpu_memory_gib",
-    None,
-    "The memory that JAX may use on each GPU. If not given: 75% of --gpu_type's. Without "
-    "--gpu_type, a formula takes the compiler's place.",
-)
-flags.DEFINE_enum(
-    "engine",
-    "auto",
-    ["auto", "tensorflow", "jax"],
-    "For a TPU, TensorFlow's step is compiled and JAX's is estimated. `auto` takes JAX for GPUs or "
-    "sharding.",
-)
-_flags.define_options(DeviceOptions, "sharding", "model_shards")
-flags.DEFINE_integer("num_shards", None, "As for train. If not given: the number of replicas.")
-flags.DEFINE_enum("step", "training", ["training", "decoding"], "What to check.")
-flags.DEFINE_bool("suggest", True, "If it does not fit, try smaller settings until one does.")
-flags.DEFINE_string("results", None, "A JSON file for fits, peak_bytes and flops.")
-flags.DEFINE_string("hlo", None, "With --gpu_type: a file for the compiled program, as text.")
-flags.DEFINE_bool("setup", False, "Install the TPU's compiler, in the user's cache directory.")
+
+def define_flags() -> None:
+    _flags.define_param_flags()
+    _flags.define_options(RunOptions, "train_init_checkpoint")
+    flags.DEFINE_string("tpu_type", None, "An accelerator type, such as v4-8 or v5e-8.")
+    flags.DEFINE_enum(
+        "gpu_type",
+        None,
+        list(GPU_TYPES),
+        "In place of --tpu_type: the GPU to compile the step for.",
+        case_sensitive=False,
+    )
+    flags.DEFINE_integer("gpus", None, "How many GPUs, on all hosts together. If not given: 1.")
+    flags.DEFINE_float(
+        "gpu_memory_gib",
+        None,
+        "The memory that JAX may use on each GPU. If not given: 75% of --gpu_type's. Without "
+        "--gpu_type, a formula takes the compiler's place.",
+    )
+    flags.DEFINE_enum(
+        "engine",
+        "auto",
+        ["auto", "tensorflow", "jax"],
+        "For a TPU, TensorFlow's step is compiled and JAX's is estimated.",
+    )
+    _flags.define_options(DeviceOptions, "sharding", "model_shards")
+    flags.DEFINE_integer("num_shards", None, "As for train. If not given: the number of replicas.")
+    flags.DEFINE_enum("step", "training", ["training", "decoding"], "What to check.")
+    flags.DEFINE_bool("suggest", True, "If it does not fit, try smaller settings until one does.")
+    flags.DEFINE_string("results", None, "A JSON file for fits, peak_bytes and flops.")
+    flags.DEFINE_string("hlo", None, "With --gpu_type: a file for the compiled program, as text.")
+    flags.DEFINE_bool("setup", False, "Install the TPU's compiler, in the user's cache directory.")
 
 
-def main(_argv: list[str]) -> None:
+def run(_argv: list[str]) -> None:
     if FLAGS.setup:
         install_toolchain()
         if not (FLAGS.params or FLAGS.config or FLAGS.tpu_type):
             return
     require_at_least(FLAGS, num_shards=1, gpus=1, gpu_memory_gib=1)
     target, options = _target()
-    params, vocabulary, _ = _with_its_lengths(_flags.new_run())
+    start = _with_its_lengths(_flags.new_run())
+    params, vocabulary = start.params, start.vocabulary
     if FLAGS.step == "decoding":
         params = params.for_evaluation()
-    params = params.on_device("TPU" if FLAGS.tpu_type else "GPU", has_bfloat16=True)
+    params = resolver.on_device(params, "TPU" if FLAGS.tpu_type else "GPU", has_bfloat16=True)
     params.validate()
     if FLAGS.tpu_type:
         check_tpu_params(params)
@@ -99,8 +101,6 @@ def main(_argv: list[str]) -> None:
     num_ids = vocabulary.num_ids if vocabulary else most_ids(params)
     teacher = None
     if params.teacher and FLAGS.step == "training":
-        from pegasus.training.teacher import teacher_params
-
         teacher = teacher_params(params)
     check = _on_gpus if FLAGS.gpu_type else _estimated if options.engine == "jax" else _compiled
     results = check(params, target, options, num_ids, teacher)
@@ -116,7 +116,7 @@ def main(_argv: list[str]) -> None:
         sys.exit(DOES_NOT_FIT)
 
 
-def _with_its_lengths(run: _flags.NewRun) -> _flags.NewRun:
+def _with_its_lengths(run: Start) -> Start:
     """Memory depends on the lengths, which a run may choose from its data."""
     params, names = run.params, ("max_input_len", "max_target_len")
     if not (params.fit_to_data and any(map(params.is_unset, names))):
@@ -286,5 +286,6 @@ def _described(verdict: Verdict, target: TpuType, work: str) -> str:
     )
 
 
+main = _program.Program(define_flags, run)
 if __name__ == "__main__":
-    _program.run(main)
+    main.run_as_process()

@@ -3,11 +3,8 @@
 Usage: pegasus score --predictions=FILE --references=PATTERN [--results=FILE] [--report=FILE]
 """
 
-import os
-import sys
-
-if not __package__:  # Run as a file: the checkout need not be installed.
-    sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
+if not __package__:
+    __import__("_checkout")
 
 import contextlib
 import logging
@@ -20,45 +17,45 @@ from pegasus.backend.options import DeviceOptions
 from pegasus.bin import _flags, _program, _streams
 from pegasus.data import writing
 from pegasus.errors import UserError
+from pegasus.evaluation import metrics, report, scoring
+from pegasus.evaluation.outputs import format_table
+from pegasus.evaluation.predictions import References, paired
 from pegasus.terminal import Progress
 
 FLAGS = flags.FLAGS
 _log = logging.getLogger("pegasus.score")
 
-flags.DEFINE_string(
-    "predictions", None, "Lines of text, or a table with a summary field.", required=True
-)
-flags.DEFINE_string("references", None, "The examples, or lines of references.", required=True)
-_flags.define_param_flags("A preset. If not given: the config's base, or fine_tune.")
-_flags.define_result_flags("An HTML report.")
-_flags.define_per_example_flag()
-_flags.define_faithfulness_flag()
-_flags.define_options(DeviceOptions, "engine", "device")
+
+def define_flags() -> None:
+    flags.DEFINE_string(
+        "predictions", None, "Lines of text, or a table with a summary field.", required=True
+    )
+    flags.DEFINE_string("references", None, "The examples, or lines of references.", required=True)
+    _flags.define_param_flags("A preset. If not given: the config's base, or fine_tune.")
+    _flags.define_result_flags("An HTML report.")
+    _flags.define_per_example_flag()
+    _flags.define_metric_flags()
+    _flags.define_options(DeviceOptions, "engine", "device")
 
 
-def main(_: list[str]) -> None:
-    for name in ("engine", "device"):
-        if FLAGS[name].present and not FLAGS.faithfulness:
-            raise UserError(f"--{name} would do nothing. Pass --faithfulness, or remove it.")
+def run(_: list[str]) -> None:
     params = _flags.chosen_params(FLAGS.params, "fine_tune").for_evaluation()
     params.validate()
-    from pegasus.evaluation import report, scoring
-    from pegasus.evaluation.outputs import format_table
-    from pegasus.evaluation.predictions import References, paired
-    from pegasus.inference.faithfulness import FaithfulnessChecker
-
+    chosen = metrics.build(_flags.metric_names(), params)
+    needs_device = any(metric.runs_a_model for metric in chosen.values())
+    for name in ("engine", "device"):
+        if FLAGS[name].present and not needs_device:
+            raise UserError(f"--{name} would do nothing. Pass --faithfulness, or remove it.")
     results = _flags.output("results", params)
     page = _flags.output("report", params, results)
     per_example = _flags.output("per_example", params, results, page)
     references = References.open(FLAGS.references, params, "predictions")
     found = {FLAGS.predictions: references.summaries_in(FLAGS.predictions, params)}
     dataset, summaries = references.lined_up(found, params.eval_max_predictions)
-    pairs, checker = paired(dataset, summaries[FLAGS.predictions]), None
-    if FLAGS.faithfulness:
-        if not dataset.has_inputs:
-            raise UserError("--faithfulness needs the inputs. Set input_field to their column.")
-        device = open_device(DeviceOptions(engine=FLAGS.engine, device=FLAGS.device))
-        checker = FaithfulnessChecker(params.faithfulness_model, device)
+    pairs = paired(dataset, summaries[FLAGS.predictions])
+    metrics.require_inputs(chosen, dataset.has_inputs)
+    if needs_device:
+        metrics.opened(chosen, open_device(DeviceOptions(engine=FLAGS.engine, device=FLAGS.device)))
     with (
         writing.rows_into(per_example) if per_example else contextlib.nullcontext() as write,
         Progress("example", len(dataset.source), fleeting=True) as progress,
@@ -69,8 +66,8 @@ def main(_: list[str]) -> None:
             if write:
                 write(example.row(dataset.name))
 
-        settings = scoring.settings_of(params, dataset)
-        evaluation = scoring.score(dataset, settings, pairs, checker, keep)
+        settings = scoring.settings_of(params, dataset, chosen)
+        evaluation = scoring.score(dataset, settings, pairs, chosen, keep)
     _streams.say(format_table(evaluation))
     if results:
         results.write(files.json_text({dataset.name: evaluation.results()}))
@@ -79,5 +76,6 @@ def main(_: list[str]) -> None:
         _log.info("The report is %s.", page.path)
 
 
+main = _program.Program(define_flags, run)
 if __name__ == "__main__":
-    _program.run(main)
+    main.run_as_process()

@@ -3,17 +3,14 @@
 Usage: pegasus summarize --model_dir=DIR [--text=TEXT | --input=PATTERN] [--output=FILE]
 """
 
-import os
-import sys
-
-if not __package__:  # Run as a file: the checkout need not be installed.
-    sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
+if not __package__:
+    __import__("_checkout")
 
 import contextlib
-import copy
 import io
 import logging
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from typing import cast
 
@@ -27,58 +24,67 @@ from pegasus.data import sources, writing
 from pegasus.data.formats import Document, TextPair
 from pegasus.data.sources.blocks import Source
 from pegasus.errors import UserError
+from pegasus.evaluation.sets import with_named_encoding
+from pegasus.inference.batch_job import BatchJob, Columns
+from pegasus.inference.predictor import check_candidates
+from pegasus.inference.summarizer import warn_if_only_pretrained
 from pegasus.params.schema import Params
 from pegasus.terminal import Progress
 
 FLAGS = flags.FLAGS
 _log = logging.getLogger("pegasus.summarize")
 
-_flags.define_checkpoint_flags()
-_flags.define_options(DeviceOptions)
-flags.DEFINE_string("text", None, "One document.")
-flags.DEFINE_string("input", None, "A file or pattern of documents. It needs no targets.")
-flags.DEFINE_bool("interactive", False, "Answer each line of standard input as it arrives.")
-flags.DEFINE_string(
-    "output", None, "A file with a row for each input, in the format that its ending names."
-)
-flags.DEFINE_list("keep_fields", [], "Fields of --input to put into each row as they are.")
-flags.DEFINE_bool("keep_inputs", False, "Put each input into its row, so that train can read it.")
-flags.DEFINE_integer(
-    "candidates", 0, "Above 0, give this many summaries of each input, with their scores.", 0, 256
-)
-flags.DEFINE_string("shard", None, "K/N: summarize part K of N parts of --input. K counts from 0.")
-_flags.define_faithfulness_flag()
+
+def define_flags() -> None:
+    _flags.define_checkpoint_flags()
+    _flags.define_options(DeviceOptions)
+    flags.DEFINE_string("text", None, "One document.")
+    flags.DEFINE_string("input", None, "A file or pattern of documents. It needs no targets.")
+    flags.DEFINE_bool("interactive", False, "Answer each line of standard input as it arrives.")
+    flags.DEFINE_string(
+        "output", None, "A file with a row for each input, in the format that its ending names."
+    )
+    flags.DEFINE_list("keep_fields", [], "Fields of --input to put into each row as they are.")
+    flags.DEFINE_bool(
+        "keep_inputs", False, "Put each input into its row, so that train can read it."
+    )
+    flags.DEFINE_integer(
+        "candidates",
+        0,
+        "Above 0, give this many summaries of each input, with their scores.",
+        0,
+        256,
+    )
+    flags.DEFINE_string(
+        "shard", None, "K/N: summarize part K of N parts of --input. K counts from 0."
+    )
+    flags.DEFINE_bool("faithfulness", False, "Add how well each input supports its summary.")
 
 
-def main(_: list[str]) -> None:
+def run(_: list[str]) -> None:
     options = _flags.device_options()
     _check_flags()
     shard = _shard()
     selector = _flags.checkpoint_selector(best=FLAGS.best)
-    from pegasus.inference.batch_job import BatchJob, Columns
-    from pegasus.inference.predictor import check_candidates
-    from pegasus.inference.summarizer import warn_if_only_pretrained
-
     params = selector.params_at(place := selector.find())
     output, kept = _flags.output("output", params), FLAGS.keep_fields
     columns = Columns(params, kept, FLAGS.keep_inputs, FLAGS.candidates, FLAGS.faithfulness)
     check_candidates(FLAGS.candidates, params)
     if output:
         writing.check_columns(output, columns.names)
-    # A run's text_encoding is that of its own files, and would garble UTF-8 without an error.
-    encoding = params.text_encoding if "text_encoding" in params.assigned else ""
-    _flags.check_fields([FLAGS.input], _with_encoding(params, encoding), labelled=False, kept=kept)
-    device = open_device(options)
+    reading = with_named_encoding(params)
+    _flags.check_fields([FLAGS.input], reading, labelled=False, kept=kept)
+    device = open_device(options, params=params)
     if selector.is_of_a_run:  # A trainer may have saved while the engine started.
         place = selector.find()
     # The weights are read first, since a trainer may delete them while we wait for input.
     trained = selector.open(place, device)
     selector.say_if_another_is_best(trained.place)
     warn_if_only_pretrained(trained)
-    source = _source(_with_encoding(trained.params, encoding), *shard) if FLAGS.input else None
+    source = _source(with_named_encoding(trained.params), *shard) if FLAGS.input else None
     if source and output:
         writing.check_rows(output, map(columns.copied, source.texts()))
-    groups = [source.texts()] if source is not None else _documents(encoding)
+    groups = [source.texts()] if source is not None else _documents(reading.text_encoding)
     job = BatchJob(trained, device, columns)
     _log.info("Summarizing with %s.", trained)
     saved = job.saved_work(source, output) if source and output and not output.is_stream else None
@@ -121,12 +127,6 @@ def _shard() -> tuple[int, int]:
             f"Cannot use --shard={FLAGS.shard}. Write K/N with K from 0 to N - 1, as in 0/4 to 3/4."
         )
     return int(found[1]), int(found[2])
-
-
-def _with_encoding(params: Params, encoding: str) -> Params:
-    params = copy.copy(params)
-    params.text_encoding = encoding
-    return params
 
 
 def _source(params: Params, shard: int, shards: int) -> Source:
@@ -191,5 +191,6 @@ def _writer(
     return contextlib.nullcontext(lambda row: _streams.answer(shown(row["summary"])))
 
 
+main = _program.Program(define_flags, run)
 if __name__ == "__main__":
-    _program.run(main)
+    main.run_as_process()

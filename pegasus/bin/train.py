@@ -4,64 +4,74 @@ Usage: pegasus train --params=NAME --model_dir=DIR [--param_overrides=name=value
        pegasus train --config=FILE.yaml --model_dir=DIR
 """
 
-import os
-import sys
-
-if not __package__:  # Run as a file: the checkout need not be installed.
-    sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
+if not __package__:
+    __import__("_checkout")
 
 import json
+import os
 
 from absl import flags
 
-from pegasus.backend.hosts import Hosts, leaving_promptly
+from pegasus.backend.hosts import Hosts
 from pegasus.backend.options import HostOptions, slurm_tasks
 from pegasus.bin import _flags, _program, _streams
 from pegasus.data import infeed
 from pegasus.data.sources import patterns
 from pegasus.errors import UserError
+from pegasus.params import resolver
 from pegasus.params.fields import Options
+from pegasus.params.schema import FLAG
+from pegasus.training.estimator import create_estimator
 from pegasus.training.options import GROUPS, RunOptions
 
 FLAGS = flags.FLAGS
 
-_flags.define_param_flags()
+
 _OPTIONS: list[type[Options]] = [RunOptions, *GROUPS.values()]
-for _group in _OPTIONS:
-    _flags.define_options(_group)
-flags.DEFINE_integer(
-    "train_infeed_parallelism",
-    infeed.DEFAULT_PARALLELISM,
-    "Input worker processes, up to one for each core.",
-)
-flags.DEFINE_list(
-    "train_steps_overrides", [], "Steps to reach in turn, saving at each. Replaces train_steps."
-)
-flags.DEFINE_integer(
-    "tfds_train_examples", -1, "Above 0, train on only this many TFDS examples, from the start."
-)
-flags.DEFINE_bool("benchmark", False, "Time steps, print the figures as JSON, and write nothing.")
-flags.DEFINE_integer("bench_start", 10, "Steps before the timing begins.", lower_bound=0)
-flags.DEFINE_integer("bench_steps", 50, "Steps to time.", lower_bound=1)
+
 
 _NOT_FOR_A_BENCHMARK = (
     *("save_profiling_steps", "results", "export_format", "eval_every_steps", "eval_sets"),
+    "metrics",
     *("best_set", "best_metric", "best_direction", "early_stopping_patience"),
     *("continue_learning", "overwrite_params", "overwrite_output", "callbacks"),
     *("store_samples", "store_diff"),
 )
 
 
-def main(_: list[str]) -> None:
+def define_flags() -> None:
+    _flags.define_param_flags()
+    for group in _OPTIONS:
+        _flags.define_options(group)
+    flags.DEFINE_integer(
+        "train_infeed_parallelism",
+        infeed.DEFAULT_PARALLELISM,
+        "Input worker processes, up to one for each core.",
+    )
+    flags.DEFINE_list(
+        "train_steps_overrides", [], "Steps to reach in turn, saving at each. Replaces train_steps."
+    )
+    flags.DEFINE_integer(
+        "tfds_train_examples", -1, "Above 0, train on only this many TFDS examples, from the start."
+    )
+    flags.DEFINE_bool(
+        "benchmark", False, "Time steps, print the figures as JSON, and write nothing."
+    )
+    flags.DEFINE_integer("bench_start", 10, "Steps before the timing begins.", lower_bound=0)
+    flags.DEFINE_integer("bench_steps", 50, "Steps to time.", lower_bound=1)
+
+
+def run(_: list[str]) -> None:
     _check_benchmark_flags()
     hosts = HostOptions(**_flags.option_values(HostOptions))
     _flags.device_options(hosts)
     params = _flags.chosen_params(FLAGS.params)
     if FLAGS.tfds_train_examples > 0:
-        params.train_pattern = _first_examples(params.train_pattern, FLAGS.tfds_train_examples)
+        pattern = _first_examples(params.train_pattern, FLAGS.tfds_train_examples)
+        params = params.replace(FLAG, train_pattern=pattern)
     segment_ends = _segment_ends(FLAGS.train_steps_overrides)
     if segment_ends:
-        params.train_steps = max(segment_ends)
+        params = resolver.assign(params, {"train_steps": max(segment_ends)}, FLAG)
     input_fn = infeed.get_input_fn(
         params.parser, params.train_pattern, "train", parallelism=FLAGS.train_infeed_parallelism
     )
@@ -73,8 +83,6 @@ def main(_: list[str]) -> None:
     listed = 1 if FLAGS.use_tpu else len(Hosts.from_environment())
     if max(listed, hosts.num_processes or slurm_tasks()) == 1:  # Several hosts fail together.
         _flags.check_fields([params.train_pattern], params)
-    from pegasus.training.estimator import create_estimator  # Late, so that --help is quick.
-
     estimator = create_estimator(params=params, **options)
     if FLAGS.benchmark:
         _streams.say(
@@ -116,6 +124,6 @@ def _segment_ends(entries: list[str]) -> list[int]:
     return ends
 
 
+main = _program.Program(define_flags, run)
 if __name__ == "__main__":
-    with leaving_promptly():
-        _program.run(main)
+    main.run_as_process()

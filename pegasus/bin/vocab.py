@@ -3,11 +3,8 @@
 Usage: pegasus vocab --input=PATTERN --output=FILE.model [--vocab_size=N]
 """
 
-import os
-import sys
-
-if not __package__:  # Run as a file: the checkout need not be installed.
-    sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
+if not __package__:
+    __import__("_checkout")
 
 import logging
 
@@ -19,24 +16,28 @@ from pegasus.data import sources, writing
 from pegasus.data.overlap import TrainingData
 from pegasus.data.tokenizing import new_vocabulary
 from pegasus.errors import UserError
+from pegasus.params import resolver
+from pegasus.params.schema import FLAG
 
 FLAGS = flags.FLAGS
 _log = logging.getLogger("pegasus.vocab")
 
-_flags.define_param_flags("A preset. If not given: the config's base, or pegasus_small.")
-flags.DEFINE_string(
-    "input", None, "Documents or examples. If not given: the preset's train_pattern."
-)
-flags.DEFINE_string("output", None, "The file to make. It must not exist yet.", required=True)
-flags.DEFINE_integer("vocab_size", None, "Most pieces. If not given: the preset's vocab_size.")
+
+def define_flags() -> None:
+    _flags.define_param_flags("A preset. If not given: the config's base, or pegasus_small.")
+    flags.DEFINE_string(
+        "input", None, "Documents or examples. If not given: the preset's train_pattern."
+    )
+    flags.DEFINE_string("output", None, "The file to make. It must not exist yet.", required=True)
+    flags.DEFINE_integer("vocab_size", None, "Most pieces. If not given: the preset's vocab_size.")
 
 
-def main(_: list[str]) -> None:
+def run(_: list[str]) -> None:
     params = _flags.chosen_params(FLAGS.params, default="pegasus_small")
     if FLAGS.input is not None:
-        params.train_pattern, params.dev_share = FLAGS.input, 0
+        params = resolver.assign(params, {"train_pattern": FLAGS.input, "dev_share": 0}, FLAG)
     if FLAGS.vocab_size is not None:
-        params.vocab_size = FLAGS.vocab_size
+        params = params.replace(FLAG, vocab_size=FLAGS.vocab_size)
     params.validate()
     if not params.train_pattern:
         raise UserError("No data is named. Pass --input, as in --input=corpus.txt.")
@@ -61,5 +62,6 @@ def main(_: list[str]) -> None:
         _log.warning(f"The data is too small for {params.vocab_size:,} pieces.")
 
 
+main = _program.Program(define_flags, run)
 if __name__ == "__main__":
-    _program.run(main)
+    main.run_as_process()

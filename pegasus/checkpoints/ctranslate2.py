@@ -1,17 +1,19 @@
 """Reads what is needed to run a CTranslate2 export of ours: its params and its vocabulary."""
 
-import copy
+import dataclasses
 import functools
 import hashlib
 import json
 import pathlib
+from typing import Self
 
 from pegasus import files
 from pegasus.checkpoints.hub import CONFIG, Repository, tokenizer
 from pegasus.checkpoints.hub.model import EXPORT_RECORD, export_record
+from pegasus.checkpoints.trained import OpenModel
 from pegasus.errors import UserError
-from pegasus.params import overrides, saved
-from pegasus.params.schema import Params
+from pegasus.params import overrides, resolver, saved
+from pegasus.params.schema import CHECKPOINT, Params
 from pegasus.text.vocabulary import Vocabulary, load_vocabulary
 
 WEIGHTS, _TOKENS = "model.bin", "shared_vocabulary.json"
@@ -49,16 +51,15 @@ class CTranslate2Export:
                 values |= {"add_tokens": "", "vocab_rows": len(self.tokens)}
                 if tokenizer.keeps_newlines(repository):
                     values["encoder_type"] = "sentencepiece_newline"
-            self.params = saved.restored(values)
+            self.params = saved.restored(values, CHECKPOINT)
 
     def __str__(self) -> str:
         return self.repository.location
 
-    def open(self, params: Params, averaged: bool | None) -> tuple[Params, Vocabulary]:
-        """Returns the params with the export's architecture, and its vocabulary."""
+    def open(self, params: Params, averaged: bool | None) -> "ExportedModel":
         if averaged not in (None, self.averaged):
             raise UserError(f"{self} has only one set of weights. Leave --averaged out.")
-        params = self.as_it_runs(saved.adopted(params, self.params.values(), str(self)))
+        params = self.as_it_runs(resolver.with_published(params, self.params.values(), str(self)))
         vocabulary = tokenizer.open_vocabulary(self.repository, params)
         assert vocabulary
         if vocabulary.num_ids != len(self.tokens):
@@ -67,7 +68,7 @@ class CTranslate2Export:
             named = load_vocabulary(files.user_path(params.vocab_filename), params).pieces()
             if named != vocabulary.pieces()[: len(named)]:
                 raise UserError(f"{self} has another vocabulary. Remove vocab_filename.")
-        return params, vocabulary
+        return ExportedModel(params, vocabulary, self.averaged, self, self.step)
 
     def as_it_runs(self, params: Params) -> Params:
         """Returns params that say what CTranslate2 does, and refuses a wish for anything else."""
@@ -80,9 +81,7 @@ class CTranslate2Export:
                     f"{name}={overrides.spell(value)} would do nothing, since CTranslate2 runs "
                     f"{self}. Remove it, or {other}."
                 )
-        params = copy.copy(params)
-        vars(params).update(_AS_IT_RUNS)
-        return params
+        return params.replace(**_AS_IT_RUNS)
 
     @functools.cached_property
     def directory(self) -> pathlib.Path:
@@ -90,6 +89,19 @@ class CTranslate2Export:
         paths = [self.repository.fetch(name) for name in (WEIGHTS, CONFIG, _TOKENS)]
         return paths[0].parent
 
+
+@dataclasses.dataclass(frozen=True)
+class ExportedModel(OpenModel):
+    params: Params
+    vocabulary: Vocabulary
+    averaged: bool
+    place: CTranslate2Export
+    step: int
+
+    def with_params(self, params: Params) -> Self:
+        params.validate()
+        return dataclasses.replace(self, params=self.place.as_it_runs(params))
+
     def checksum(self) -> int:
-        with (self.directory / WEIGHTS).open("rb") as file:
+        with (self.place.directory / WEIGHTS).open("rb") as file:
             return int.from_bytes(hashlib.file_digest(file, "sha256").digest())

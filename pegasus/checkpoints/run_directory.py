@@ -6,10 +6,10 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any
 
 from pegasus import files, locks
-from pegasus.backend.device import remove_checkpoint_file
+from pegasus.backend.checkpoints import remove_checkpoint_file
 from pegasus.checkpoints.store import BASE, CheckpointList
 from pegasus.errors import UserError
 from pegasus.params import saved
@@ -29,6 +29,7 @@ _RECORD_TYPES = {
     "left_out": dict,
     "batch_size_since": list,
     "published": dict,
+    "origins": dict,
     "base_is_published": bool,
 }
 _EVENTS = "events.out.tfevents.*"
@@ -87,11 +88,6 @@ def _parse(line: bytes) -> dict[str, Any] | None:
 class RunDirectory:
     path: files.Path
     _locks: list[locks.Lock] = dataclasses.field(default_factory=list, compare=False, repr=False)
-
-    @classmethod
-    def nowhere(cls) -> Self:
-        """Returns one that holds nothing, and that nothing can be written to."""
-        return cls(files.Path(os.devnull))
 
     @property
     def checkpoints(self) -> CheckpointList:
@@ -282,6 +278,11 @@ class RunDirectory:
     def _write_json(self, name: str, record: Mapping[str, Any]) -> None:
         with self.writing():
             files.write_atomically(self.path / name, json.dumps(record, indent=2).encode())
+
+
+def run_of(place: object) -> RunDirectory:
+    """Returns the run of a checkpoint's prefix. A hub model or an export has none."""
+    return RunDirectory(place.parent if isinstance(place, files.Path) else files.Path(os.devnull))
 
 
 def _has_types(record: object, types: Mapping[str, type]) -> bool:

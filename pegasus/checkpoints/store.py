@@ -13,8 +13,8 @@ from typing import Protocol, Self, TypeVar
 
 import numpy as np
 
-from pegasus import environment, files
-from pegasus.backend.device import COMMITTED, INDEX, ORBAX, remove_checkpoint_file
+from pegasus import environment, files, quiet_tensorflow
+from pegasus.backend.checkpoints import COMMITTED, INDEX, ORBAX, remove_checkpoint_file
 from pegasus.errors import Failure, NotThereYet, UserError, in_brief
 
 _T = TypeVar("_T")
@@ -22,7 +22,6 @@ _T = TypeVar("_T")
 STEP = "global_step"
 EXAMPLES_SEEN = "examples_seen"
 PROGRESS = "progress/"  # The prefix of the names of the callbacks' counters.
-AVERAGE = "/ExponentialMovingAverage"  # The suffix of an averaged weight's name.
 LORA_SCALE = "lora_scale"
 # A run stores its frozen weights once, under this prefix.
 BASE = "base.ckpt"
@@ -52,9 +51,7 @@ class Bundle:
         if not last.exists():
             raise self._damaged(f"it has neither {INDEX} nor {ORBAX}/{COMMITTED}")
         is_orbax = last.name == COMMITTED
-        (environment.require_jax if is_orbax else environment.require_tensorflow)(
-            f"The checkpoint {prefix}"
-        )
+        (environment.require_jax if is_orbax else quiet_tensorflow.load)(f"The checkpoint {prefix}")
         engine = "jax" if is_orbax else "tensorflow"
         self._store = store = importlib.import_module(f"pegasus.backend.{engine}.checkpoints")
         self._reader: Checkpoint = self._reading(lambda: store.Reader(prefix))
@@ -306,6 +303,10 @@ class CheckpointList:
         for file in self.files_of(name):
             self.check_lock()
             remove_checkpoint_file(file)
+
+
+def integer(checkpoint: "Checkpoint", name: str, default: int = 0) -> int:
+    return int(checkpoint.read(name)) if name in checkpoint.shapes else default
 
 
 def step_in_name(prefix: files.Path) -> int | None:

@@ -1,17 +1,19 @@
 """Describes an estimator's input."""
 
-import copy
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, Self
 
 from pegasus.data.sources import patterns
 from pegasus.errors import UserError
-from pegasus.params import saved
-from pegasus.params.schema import MOST_TASKS, Params
+from pegasus.params.extensions import DATASETS
+from pegasus.params.groups import MOST_TASKS
+from pegasus.params.schema import PROGRAM, Params, declarations
 
 _MODES = ("train", "eval", "infer")
 DEFAULT_PARALLELISM = 32
+_READING = {
+    *("train_pattern", "dev_pattern", "reference_fields", "eval_max_predictions", "task_id"),
+    *("max_input_len", "max_target_len", "eval.max_input_len", "eval.max_target_len"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,9 +25,16 @@ class InputFn:
     mode: str
     parallelism: int
 
-    def with_own_defaults(self, of_run: Mapping[str, Any]) -> Self:
-        """Returns the input as a run with these params reads it."""
-        return dataclasses.replace(self, params=saved.with_own_defaults(self.params, of_run))
+    def applied_to(self, params: Params) -> Params:
+        """Returns an estimator's params with those of this input that say how data is read."""
+        own, known = self.params, declarations()
+        shared = {name for name in known if known[name].use == "shared"}
+        of_data = {name for entry in DATASETS.all().values() for name in entry.params}
+        for name in (shared | of_data | _READING) & vars(own).keys():
+            if vars(params).get(name) != own[name]:
+                value = {name: own[name]}
+                params = params.replace(**value).replace(own.origins.get(name, PROGRAM), **value)
+        return params
 
 
 def get_input_fn(
@@ -39,4 +48,4 @@ def get_input_fn(
     sets = len(patterns.leaves(patterns.parse(input_pattern)))
     if parser_fn.add_task_id and sets > MOST_TASKS:
         raise UserError(f"There are ids for {MOST_TASKS} tasks, not {sets}. Join sets with a glob.")
-    return InputFn(copy.copy(parser_fn), input_pattern, mode, parallelism)
+    return InputFn(parser_fn.replace(), input_pattern, mode, parallelism)

@@ -19,7 +19,7 @@ from pegasus.data.sources.blocks import RawBlock, Source
 from pegasus.data.tokenizing import ExampleEncoder, Item
 from pegasus.errors import UserError
 from pegasus.params import overrides
-from pegasus.params.schema import Params, PretrainParams
+from pegasus.params.schema import Params
 from pegasus.text import gaps
 from pegasus.text.vocabulary import Vocabulary
 
@@ -145,7 +145,7 @@ class DataStatistics:
         for name, side, most in (("input", self.inputs, 0.5), ("target", self.targets, 0.01)):
             if (share := side.truncated_share) and (has_targets or name == "target"):
                 advice = _coverage(name, _side(side))
-                if side.limit == params.learned_positions:
+                if side.limit == params["learned_positions"]:
                     advice = "The model has no more positions."
                 _log.log(
                     logging.WARNING if share > most else logging.INFO,
@@ -236,7 +236,7 @@ def check_data(
             f"sentence, {statistics.unpunctuated:,} no punctuation, and "
             f"{statistics.filtered:,} give no example."
         )
-    elif isinstance(params, PretrainParams):
+    elif params.pretrains:
         _log.warning(
             "The data has targets, so no gaps are made. To pre-train on its inputs, set "
             "input_field and no target_field."

@@ -17,7 +17,7 @@ from pegasus.data.shuffling import sample_blocks
 from pegasus.data.sources.blocks import Block, RawBlock, Source
 from pegasus.data.workers import WorkerPool
 from pegasus.errors import UserError
-from pegasus.params.schema import Params, PretrainParams
+from pegasus.params.schema import Params
 from pegasus.text.gaps import Masked, Masker
 from pegasus.text.vocabulary import InputPrefix, Vocabulary, parse_vocabulary, train_vocabulary
 
@@ -53,7 +53,7 @@ class ExampleEncoder:
 
     @classmethod
     def from_params(cls, params: Params, vocabulary: Vocabulary, masks: bool = True) -> Self:
-        pretraining = params if masks and isinstance(params, PretrainParams) else None
+        pretraining = params if masks and params.pretrains else None
         return cls(
             vocabulary,
             params.max_input_len,

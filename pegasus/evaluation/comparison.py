@@ -4,18 +4,23 @@ import dataclasses
 import functools
 import string
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pegasus.data.formats import references_of
 from pegasus.errors import UserError
-from pegasus.evaluation import metrics, scoring
-from pegasus.evaluation.metrics import COMBINED_ROUGE
+from pegasus.evaluation import scoring
+from pegasus.evaluation.metrics import Metric
+from pegasus.evaluation.metrics import text as text_metric
+from pegasus.evaluation.metrics.text import COMBINED_ROUGE
 from pegasus.evaluation.predictions import paired
 from pegasus.evaluation.scoring import Evaluation
 from pegasus.evaluation.sets import EvalSet
-from pegasus.params.schema import INPUT_FORM
+from pegasus.evaluation.table import (
+    bootstrap,
+)
+from pegasus.params.schema import INPUT_FORM, Params
 
 MOST_SYSTEMS = len(string.ascii_uppercase)
 # With fewer, the bootstrap's intervals are too narrow.
@@ -36,7 +41,7 @@ class System:
     def combined(self) -> np.ndarray:
         table = self.evaluation.table
         columns: dict[str, Any] = {name: table.column(name) for name in table.names}
-        return np.asarray(metrics.combined_rouge(columns))
+        return np.asarray(text_metric.combined_rouge(columns))
 
     def column(self, name: str) -> np.ndarray:
         return self.combined if name == COMBINED_ROUGE else self.evaluation.table.column(name)
@@ -61,26 +66,33 @@ class Case(NamedTuple):
 
 
 class Comparison:
-    titles: ClassVar = {
-        **{f"{kind}-F": kind.replace("rouge", "ROUGE-") for kind in metrics.ROUGE_TYPES},
-        COMBINED_ROUGE: "Combined",
-    }
-
     def __init__(
-        self, dataset: EvalSet, settings: dict[str, Any], summaries: Mapping[str, list[str]]
+        self,
+        dataset: EvalSet,
+        params: Params,
+        chosen: Mapping[str, Metric],
+        summaries: Mapping[str, list[str]],
     ) -> None:
         """`summaries` has each system's, by its name."""
+        settings = scoring.settings_of(params, dataset, chosen)
         self.systems = [
-            System(letter, name, own, scoring.score(dataset, settings, paired(dataset, own)))
+            System(
+                letter, name, own, scoring.score(dataset, settings, paired(dataset, own), chosen)
+            )
             for letter, (name, own) in zip(string.ascii_uppercase, summaries.items(), strict=False)
         ]
+        self.titles = {
+            **{f"{kind}-F": kind.replace("rouge", "ROUGE-") for kind in text_metric.ROUGE_TYPES},
+            COMBINED_ROUGE: "Combined",
+            **{name: name for name in self.systems[0].evaluation.added},
+        }
         self.baseline, *others = self.systems
         self.differences = [self._difference(s, settings["bootstrap"]["seed"]) for s in others]
 
     def _difference(self, system: System, seed: int) -> Difference:
         gains = np.stack([system.column(n) - self.baseline.column(n) for n in self.titles], axis=1)
         means = dict(zip(self.titles, gains.mean(axis=0).tolist(), strict=True))
-        intervals = dict(zip(self.titles, metrics.bootstrap(gains, seed), strict=True))
+        intervals = dict(zip(self.titles, bootstrap(gains, seed), strict=True))
         # One score decides, since of several one would too often differ by chance.
         low, high = intervals[COMBINED_ROUGE]
         verdict = "better" if low > 0 else "worse" if high < 0 else "noise"
@@ -124,14 +136,17 @@ class Comparison:
 
     def table(self) -> str:
         lines = [f"{system.letter}: {system.name}" for system in self.systems]
+        width = max(map(len, self.titles.values()))
         for system, means, intervals, _, sentence in self.differences:
             letter = system.letter
-            lines.append(f"\n  {'':10} {'A':>7} {letter:>7} {letter + ' - A':>8}  95% interval")
+            lines.append(
+                f"\n  {'':{width}} {'A':>7} {letter:>7} {letter + ' - A':>8}  95% interval"
+            )
             for name, title in self.titles.items():
                 old, new = (100 * s.evaluation.scores[name] for s in (self.baseline, system))
                 low, high = (100 * bound for bound in intervals[name])
                 gain = f"{100 * means[name]:+8.2f}  {low:+.2f} to {high:+.2f}"
-                lines.append(f"  {title:10} {old:7.2f} {new:7.2f} {gain}")
+                lines.append(f"  {title:{width}} {old:7.2f} {new:7.2f} {gain}")
             lines.append(sentence)
         return "\n".join(lines)
 

@@ -44,12 +44,11 @@ def count_trained_on(
 def _training_data(run: RunDirectory, facts: Mapping[str, Any], given: str) -> Source:
     params = saved.restored(facts["params"])
     own, known = params.train_pattern, read_index_cache(run.data_index_file)
-    vars(params).update(dev_share=params.held_out_share, dev_pattern="")
+    params = params.replace(dev_share=params.held_out_share, dev_pattern="")
     for pattern in dict.fromkeys([given, own]):
-        vars(params)["train_pattern"] = pattern
         with contextlib.suppress(UserError):
             if sources.needs_no_download(pattern):
-                whole = sources.open_quietly(pattern, params, known)
+                whole = sources.open_quietly(pattern, params.replace(train_pattern=pattern), known)
                 if data := TrainingData.as_recorded(whole, facts):
                     return data.source
     raise UserError(

@@ -5,16 +5,17 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from pegasus.backend import ops
-from pegasus.backend.device import Device, DevicePool
+from pegasus.backend.device import Device
 from pegasus.backend.hosts import Hosts
 from pegasus.backend.ops import Spec, Tensor
-from pegasus.checkpoints.loading import TrainedModel
+from pegasus.backend.pool import DevicePool
+from pegasus.checkpoints.trained import OpenModel, TrainedModel
 from pegasus.data.packing import FixedLayout, MicroBatch
 from pegasus.data.sources.blocks import Source
 from pegasus.data.tokenizing import ExampleEncoder
@@ -22,14 +23,13 @@ from pegasus.errors import UserError
 from pegasus.evaluation import metrics, scoring
 from pegasus.evaluation.scoring import Evaluation, ScoredExample
 from pegasus.evaluation.sets import EvalSet
-from pegasus.inference.faithfulness import FaithfulnessChecker
 from pegasus.inference.predictor import LengthCounts, Predictor
 from pegasus.inference.search import SearchSettings
 from pegasus.models import loss
 from pegasus.models.architectures import for_device, for_rows
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Model, Rows, Weights, weight_signature
-from pegasus.params.schema import INPUT_FORM, Params, PretrainParams
+from pegasus.params.schema import INPUT_FORM, PRETRAINING, Params
 from pegasus.terminal import Progress
 
 
@@ -38,40 +38,45 @@ class Evaluator:
 
     def __init__(
         self,
-        first: TrainedModel,
+        first: OpenModel,
         device: Device,
-        faithfulness: bool = False,
+        metric_names: Sequence[str] = (),
         hosts: Hosts | None = None,
     ) -> None:
         """The `hosts` share the work, if they all evaluate the same sets."""
         self._predictor = Predictor(first, device, hosts=hosts)
-        location = first.params.faithfulness_model
-        self._checker = FaithfulnessChecker(location, device) if faithfulness else None
+        self._metrics = metrics.opened(metrics.build(metric_names, first.params), device)
         self._encoder = ExampleEncoder.from_params(first.params, first.vocabulary)
         # A CTranslate2 export only writes summaries.
-        self.likelihood = Likelihood(first, device, hosts) if first.weights else None
+        self.likelihood = (
+            Likelihood(first, device, hosts) if isinstance(first, TrainedModel) else None
+        )
 
     def evaluate(
         self,
-        trained: TrainedModel,
+        trained: OpenModel,
         dataset: EvalSet,
         on_example: Callable[[ScoredExample], None] = lambda example: None,
     ) -> Evaluation:
         source, counts, encoder = dataset.source, LengthCounts(), self._encoder
-        settings = score_settings(trained.params, dataset, trained.averaged)
+        settings = score_settings(trained.params, dataset, trained.averaged, self._metrics)
         settings["precision"] = self._predictor.precision
+        weights = self._predictor.weights_of(trained)
         items, ahead = itertools.tee(encoder.kept_items(source))
         with Progress("example", len(source), fleeting=True) as progress:
             inputs = (item.sides[0] for item in ahead)
-            predictions = self._predictor.predict(trained.weights, inputs, counts, progress.add)
+            predictions = self._predictor.predict(weights, inputs, counts, progress.add)
             pairs = zip(map(encoder.readable, items), predictions, strict=True)
-            evaluation = scoring.score(dataset, settings, pairs, self._checker, on_example)
+            evaluation = scoring.score(dataset, settings, pairs, self._metrics, on_example)
+        del weights, predictions, pairs  # They may hold a rounded copy of the model.
         scores = self.measure(trained, source) | evaluation.scores
         return dataclasses.replace(evaluation, scores=scores, step=trained.step, counts=counts)
 
-    def measure(self, trained: TrainedModel, source: Source) -> dict[str, float]:
+    def measure(self, trained: OpenModel, source: Source) -> dict[str, float]:
         """Returns only the figures that need no decoding."""
-        return self.likelihood.measure(trained.weights, source) if self.likelihood else {}
+        if not (self.likelihood and isinstance(trained, TrainedModel)):
+            return {}
+        return self.likelihood.measure(trained.weights, source)
 
 
 _EXAMPLES_AT_ONCE = 512
@@ -123,7 +128,7 @@ class Likelihood:
             self._programs[examples_a_row] = self._device.compile(
                 functools.partial(self._sums, model),
                 *(weight_signature(model), side, side),
-                precision=self._device.resolved(self._params).decoding_precision,
+                precision=self._device.resolved(self._params).matmul_precision,
             )
         return self._programs[examples_a_row]
 
@@ -132,8 +137,7 @@ class Likelihood:
     ) -> Tensor:
         inputs, targets = (Rows(side[0], side[1], side[2]) for side in (input_side, target_side))
         totals = ops.zeros([4])
-        memory = model.encode(weights, inputs, Dropout())
-        states = model.decode(weights, memory, inputs, targets, Dropout())
+        states = loss.Forward.of(model, weights, inputs, targets, Dropout()).states
         for piece, ids_N, real_N in loss.split(states, targets, self._pieces):
             logits_NxV = model.logits(weights, ops.after(totals, piece))
             figures = [
@@ -153,14 +157,23 @@ _OTHER_SETTINGS = (
 )
 
 
-def score_settings(params: Params, dataset: EvalSet, averaged: bool) -> dict[str, Any]:
+def score_settings(
+    params: Params,
+    dataset: EvalSet,
+    averaged: bool,
+    chosen: Mapping[str, metrics.Metric] | None = None,
+) -> dict[str, Any]:
     decoding = dataclasses.asdict(SearchSettings.from_params(params))
-    if isinstance(params, PretrainParams):
-        decoding["masking"] = params.masking()
-    return scoring.settings_of(params, dataset) | {
+    if params.pretrains:
+        decoding["masking"] = _masking(params)
+    return scoring.settings_of(params, dataset, chosen) | {
         "weights": "averaged" if averaged else "live",
         "params": decoding | {name: getattr(params, name) for name in _OTHER_SETTINGS},
     }
+
+
+def _masking(params: Params) -> dict[str, Any]:
+    return {name: params[name] for name in ("seed", *PRETRAINING)}
 
 
 def are_comparable(results: dict[str, Any], settings: dict[str, Any], metric: str = "") -> bool:
@@ -177,7 +190,7 @@ def comparable_part(results: dict[str, Any], metric: str = "") -> list[object]:
         names = (*_OTHER_SETTINGS, *SearchSettings.__dataclass_fields__)
         params = {name: getattr(Params, name) for name in names} | stored["params"]
         if "masking" in params:
-            params["masking"] = PretrainParams().masking() | params["masking"]
+            params["masking"] = _masking(Params(pretrains=True)) | params["masking"]
         decoding = params if params["temperature"] else params | {"seed": 0}
         data = stored["data"]
         # Up to format 2 a limit took the first examples, and not a sample.
@@ -192,6 +205,7 @@ def comparable_part(results: dict[str, Any], metric: str = "") -> list[object]:
         if metric in metrics.LIKELIHOOD:
             rouge.clear()
         others = stored["weights"], stored["bleu"], stored.get("references")
-        return [data["fingerprint"], examples, decoding, rouge, *others]
+        own = stored.get(metrics.owners().get(metric))  # Of a metric that --metrics adds.
+        return [data["fingerprint"], examples, decoding, rouge, *others, own]
     except (KeyError, TypeError, AttributeError):
         return []

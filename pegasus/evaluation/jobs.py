@@ -10,9 +10,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pegasus import files, redaction, terminal
 from pegasus.backend.device import Device
 from pegasus.checkpoints import store
-from pegasus.checkpoints.loading import TrainedModel
 from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.checkpoints.store import DamagedCheckpoint, step_in_name
+from pegasus.checkpoints.trained import OpenModel
 from pegasus.data.writing import Write
 from pegasus.errors import Outage, UserError
 from pegasus.evaluation import metrics, report, run_data, sets
@@ -34,20 +34,20 @@ class EvaluationJob:
 
     def __init__(
         self,
-        first: TrainedModel,
+        first: OpenModel,
         device: Device,
         score_files: ScoreFiles | None,
         dumps: bool,
         store_samples: bool = False,
-        faithfulness: bool = False,
+        metric_names: Sequence[str] = (),
     ) -> None:
-        self._evaluator = Evaluator(first, device, faithfulness)
+        self._evaluator = Evaluator(first, device, metric_names)
         self._files, self._dumps, self._stores_samples = score_files, dumps, store_samples
         self._suffixes: dict[str, str] = {}  # Of each set's latest files.
         self._trained_on: dict[tuple[str, int], int | None] = {}
 
     def evaluate(
-        self, trained: TrainedModel, dataset: EvalSet, tag: str, per_example: Write | None = None
+        self, trained: OpenModel, dataset: EvalSet, tag: str, per_example: Write | None = None
     ) -> Evaluation:
         _log.info(
             f"Evaluating %s on {len(dataset.source):,} examples of %s.", trained, dataset.pattern
@@ -71,7 +71,7 @@ class EvaluationJob:
         _log.info(evaluation.counts.describe(trained.params))
         return evaluation
 
-    def _count_trained_on(self, trained: TrainedModel, dataset: EvalSet) -> int | None:
+    def _count_trained_on(self, trained: OpenModel, dataset: EvalSet) -> int | None:
         """Counts once for each set, since it may take a pass over the training data."""
         if (key := (dataset.fingerprint, len(dataset.source))) not in self._trained_on:
             params = run_data.located(trained.params, trained.run)
@@ -94,12 +94,12 @@ class EvaluationJob:
         own.plot(tag + suffix, step, evaluation.scores, samples)
         own.write_scores(evaluation, step, tag + suffix)
 
-    def measure(self, trained: TrainedModel, dataset: EvalSet) -> Mapping[str, float]:
+    def measure(self, trained: OpenModel, dataset: EvalSet) -> Mapping[str, float]:
         return self._evaluator.measure(trained, dataset.source)
 
     def write_report(
         self,
-        trained: TrainedModel,
+        trained: OpenModel,
         evaluations: Sequence[Evaluation],
         tag: str,
         output: files.Output | None = None,
@@ -201,7 +201,7 @@ class ContinuousEvaluator:
         ends = [self._selector.params_at(prefix).train_steps, self._run.last_step()]
         return any(end and (step_in_name(prefix) or 0) >= end for end in ends)
 
-    def _open(self, prefix: files.Path, is_last: bool) -> TrainedModel | None:
+    def _open(self, prefix: files.Path, is_last: bool) -> OpenModel | None:
         """Returns None for a checkpoint that is gone, or that may still be being copied."""
         try:
             return self._selector.open(prefix, self._device)
@@ -214,7 +214,7 @@ class ContinuousEvaluator:
             self._complained_of = prefix
             return None
 
-    def _evaluate(self, trained: TrainedModel, is_last: bool) -> Iterator[Evaluation]:
+    def _evaluate(self, trained: OpenModel, is_last: bool) -> Iterator[Evaluation]:
         job, step = self._job_for(trained), trained.step
         cap = trained.params.eval_max_predictions or sets.SAMPLE_WHILE_TRAINING
         redo, self._was_cut_short = self._was_cut_short, True
@@ -249,7 +249,7 @@ class ContinuousEvaluator:
             job.write_report(trained, evaluations, "eval_decode_final")
         self._was_cut_short = False
 
-    def _job_for(self, trained: TrainedModel) -> EvaluationJob:
+    def _job_for(self, trained: OpenModel) -> EvaluationJob:
         """Returns the job, which is made again if a restarted trainer has changed the params."""
         if not self._job or trained.params != self._params:
             params = run_data.located(trained.params, trained.run)

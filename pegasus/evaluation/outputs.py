@@ -21,20 +21,21 @@ from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from pegasus import files
-from pegasus.checkpoints.loading import TrainedModel
 from pegasus.checkpoints.store import commit_file
+from pegasus.checkpoints.trained import OpenModel
 from pegasus.data.sources.spool import spooling
 from pegasus.errors import UserError
-from pegasus.evaluation import metrics
 from pegasus.evaluation.evaluator import are_comparable, score_settings
+from pegasus.evaluation.metrics import text as text_metric
 from pegasus.evaluation.scoring import Evaluation, ScoredExample, clipped
 from pegasus.evaluation.sets import EvalSet
-from pegasus.inference import faithfulness
+from pegasus.evaluation.table import (
+    format_text_metrics,
+)
+from pegasus.params.extensions import METRICS
 from pegasus.terminal import one_line
 
 _LIKE_A_SEPARATOR = re.compile(r"(?<![^\n\r])(?=-----:\d)")
-# Scores that differ in these are comparable, but their files do not hold the same.
-_ALSO_IN_FILES = ("precision", "bootstrap", faithfulness.NAME)
 
 
 class Dumps:
@@ -79,8 +80,10 @@ class ScoreFiles:
         ours = evaluation.settings
 
         def is_the_same(results: dict[str, Any]) -> bool:
+            # Scores that differ in these are comparable, but their files do not hold the same.
+            keys = "precision", "bootstrap", *METRICS.all()
             return are_comparable(results, ours) and all(
-                results["settings"].get(key) == ours.get(key) for key in _ALSO_IN_FILES
+                results["settings"].get(key) == ours.get(key) for key in keys
             )
 
         filed = self._filed(step, tag, evaluation.dataset.name)
@@ -130,13 +133,13 @@ class ScoreFiles:
 
     def write_scores(self, evaluation: Evaluation, step: int, tag: str) -> None:
         """Writes text_metrics last, so that its presence means that the other files are there."""
-        lines = metrics.format_text_metrics(evaluation.table, evaluation.intervals)
+        lines = format_text_metrics(evaluation.table, evaluation.intervals)
         results = files.json_text({evaluation.dataset.name: evaluation.results()})
         with self.writing():
             files.write_atomically(self.path("results", step, tag, "json"), results.encode())
             files.write_atomically(self.path("text_metrics", step, tag), lines.encode())
 
-    def has_scores(self, trained: TrainedModel, dataset: EvalSet, tag: str) -> bool:
+    def has_scores(self, trained: OpenModel, dataset: EvalSet, tag: str) -> bool:
         """Tells whether this very checkpoint has been scored, under the same settings."""
         wanted = score_settings(trained.params, dataset, trained.averaged)
         checkpoint = commit_file(trained.run.checkpoints.at(trained.step))
@@ -166,7 +169,7 @@ def _parsed(content: bytes) -> dict[str, Any]:
 def format_headline(evaluation: Evaluation) -> str:
     scores = evaluation.scores
     rouge, lead = (
-        "/".join(f"{100 * scores[f'{who}{kind}-F']:.2f}" for kind in metrics.ROUGE_TYPES[:3])
+        "/".join(f"{100 * scores[f'{who}{kind}-F']:.2f}" for kind in text_metric.ROUGE_TYPES[:3])
         for who in ("", "lead-")
     )
     return f"{_title(evaluation)}: loss {scores['loss']:.4f}  ROUGE-1/2/L {rouge}  (lead {lead})"
@@ -188,7 +191,7 @@ def format_table(evaluation: Evaluation) -> str:
     scores, has_inputs = evaluation.scores, evaluation.dataset.has_inputs
     heading = f"  {'':10} {'model':>6}  {'95% interval':>13}" + f"  {'lead':>6}" * has_inputs
     lines = [_title(evaluation), heading]
-    for kind in metrics.ROUGE_TYPES:
+    for kind in text_metric.ROUGE_TYPES:
         low, high = evaluation.intervals[f"{kind}-F"]
         model, interval = 100 * scores[f"{kind}-F"], f"{100 * low:.2f}-{100 * high:.2f}"
         lead = f"  {100 * scores[f'lead-{kind}-F']:6.2f}" if has_inputs else ""
@@ -204,12 +207,9 @@ def format_table(evaluation: Evaluation) -> str:
         f"  {scores['word-P']:.1f} words a summary ({scores['word-T']:.1f} a reference){copied}; "
         f"{scores['empty-P']:.1%} are empty"
     )
-    if faithfulness.NAME in scores:
-        doubtful = (evaluation.table.column(faithfulness.NAME) < faithfulness.DOUBTFUL).mean()
-        lines.append(
-            f"  Faithfulness {scores[faithfulness.NAME]:.3f}; {doubtful:.1%} of the summaries are "
-            f"doubtful, below {faithfulness.DOUBTFUL}"
-        )
+    for name, metric in evaluation.added.items():
+        remark = metric.remark(evaluation.table.column(name))
+        lines.append(f"  {name[0].upper()}{name[1:]} {scores[name]:.3f}{remark}")
     if (count := evaluation.trained_on) is not None:
         so = ", so these scores are too good" * (count > 0 and evaluation.dataset.name != "train")
         lines.append(f"  The run trained on {count:,} of these inputs{so}")

@@ -1,7 +1,6 @@
 """Finds a run's data files, whose relative paths start at the folder that it was trained in."""
 
 import contextlib
-import copy
 import glob
 import json
 import os
@@ -23,11 +22,11 @@ def located(params: Params, run: RunDirectory) -> Params:
 
     A pattern that the user has set for this command starts at the current folder, as usual.
     """
-    params, stored = copy.copy(params), run.saved_params() or {}
+    stored = run.saved_params() or {}
     # The run's encoding is that of its own files, and would garble UTF-8 without an error.
     names_data = params.assigned & {"dev_pattern", "test_pattern"}
     if names_data and _is_inherited(params, "text_encoding", stored.get("text_encoding", "")):
-        vars(params)["text_encoding"] = ""
+        params = params.replace(text_encoding="")
     own = {
         name: pattern
         for name in _PATTERNS
@@ -39,7 +38,7 @@ def located(params: Params, run: RunDirectory) -> Params:
         local = [] if files.is_remote(pattern) else list(filter(os.path.isdir, folders))
         folder = next((f for f in local if sources.files_of(pattern, f)), folders[0])
         if folder != os.getcwd():
-            vars(params)[name] = _starting_at(folder, pattern)
+            params = params.replace(**{name: _starting_at(folder, pattern)})
     return params
 
 

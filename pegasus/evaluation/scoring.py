@@ -7,16 +7,21 @@ import itertools
 import logging
 import math
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from pegasus.data.formats import TextPair, references_of
 from pegasus.errors import UserError
 from pegasus.evaluation import metrics
-from pegasus.evaluation.metrics import ScoreTable
+from pegasus.evaluation.metrics import Example, Metric
+from pegasus.evaluation.metrics import text as text_metric
 from pegasus.evaluation.sets import EvalSet
-from pegasus.inference import faithfulness
-from pegasus.inference.faithfulness import FaithfulnessChecker, Sentence
+from pegasus.evaluation.table import (
+    RESAMPLES,
+    ScoreTable,
+)
+from pegasus.inference.faithfulness import Sentence
 from pegasus.inference.predictor import LengthCounts, Prediction
 from pegasus.params.schema import Params
 from pegasus.terminal import Progress
@@ -41,9 +46,8 @@ class ScoredExample(NamedTuple):
     def row(self, set_name: str, with_text: bool = True) -> dict[str, Any]:
         """Returns its row for --per_example."""
         text = {"summary": self.prediction.text} if with_text else {}
-        scores = {name: self.scores[name] for name in metrics.PER_EXAMPLE if name in self.scores}
-        combined = {metrics.COMBINED_ROUGE: metrics.combined_rouge(self.scores)}
-        return {"set": set_name, "example": self.number, **text, **combined, **scores}
+        combined = {text_metric.COMBINED_ROUGE: text_metric.combined_rouge(self.scores)}
+        return {"set": set_name, "example": self.number, **text, **combined, **self.scores}
 
 
 class ExampleSample:
@@ -60,7 +64,7 @@ class ExampleSample:
             self.spread.append(example)
             return
         heapq.heappush(
-            self._worst, (-metrics.combined_rouge(example.scores), -example.number, example)
+            self._worst, (-text_metric.combined_rouge(example.scores), -example.number, example)
         )
         if len(self._worst) > _KEPT_OF_EACH_KIND:
             heapq.heappop(self._worst)
@@ -68,7 +72,7 @@ class ExampleSample:
     def worst_first(self) -> list[ScoredExample]:
         kept = [*self.spread, *(example for _, _, example in self._worst)]
         return sorted(
-            kept, key=lambda example: (metrics.combined_rouge(example.scores), example.number)
+            kept, key=lambda example: (text_metric.combined_rouge(example.scores), example.number)
         )
 
     def samples(self, count: int = 3) -> list[ScoredExample]:
@@ -87,6 +91,7 @@ class Evaluation:
     settings: dict[str, Any]
     table: ScoreTable
     sample: ExampleSample
+    added: Mapping[str, Metric]  # Each score that --metrics has added, with its metric.
     # Known only if a model of ours wrote the summaries.
     step: int | None = None
     counts: LengthCounts | None = None
@@ -108,11 +113,13 @@ class Evaluation:
             **({} if self.trained_on is None else {"trained_on": self.trained_on}),
             "scored_as_unicode": examples * (self.settings["rouge"]["tokenizer"] == "unicode"),
             "settings": self.settings,
-            "libraries": metrics.library_versions(),
+            "libraries": text_metric.library_versions(),
         }
 
 
-def settings_of(params: Params, dataset: EvalSet) -> dict[str, Any]:
+def settings_of(
+    params: Params, dataset: EvalSet, chosen: Mapping[str, Metric] | None = None
+) -> dict[str, Any]:
     """Returns what scores depend on, apart from the system that wrote the summaries."""
     # A document's references are sentences of it.
     texts = (
@@ -120,7 +127,7 @@ def settings_of(params: Params, dataset: EvalSet) -> dict[str, Any]:
         for row in dataset.source.texts()
         for text in references_of(row)
     )
-    tokenizer = metrics.tokenizer_for(params.rouge_tokenizer, texts)
+    tokenizer = text_metric.tokenizer_for(params["rouge_tokenizer"], texts)
     settings = {
         "data": {
             "pattern": dataset.shown_pattern,
@@ -128,8 +135,8 @@ def settings_of(params: Params, dataset: EvalSet) -> dict[str, Any]:
             "scored": len(dataset.source),
             "of": dataset.available,
         },
-        **metrics.scorer_settings(tokenizer, params.rouge_sentence_end),
-        "bootstrap": {"resamples": metrics.RESAMPLES, "seed": params.seed},
+        **text_metric.scorer_settings(tokenizer, params["rouge_sentence_end"]),
+        "bootstrap": {"resamples": RESAMPLES, "seed": params.seed},
     }
     most = checksum = 0
     may_have_several = params.reference_fields or params.target_lists == "references"
@@ -137,39 +144,54 @@ def settings_of(params: Params, dataset: EvalSet) -> dict[str, Any]:
         if (own := references_of(row)) != [row.targets]:
             most, checksum = max(most, len(own)), zlib.crc32("\0".join(own).encode(), checksum)
     if most:
-        settings["references"] = {"most": most, "checksum": checksum, "by": params.multi_reference}
-    return settings
+        settings["references"] = {
+            "most": most,
+            "checksum": checksum,
+            "by": params["multi_reference"],
+        }
+    return settings | {n: m.settings() for n, m in (chosen or {}).items() if n != metrics.ALWAYS}
 
 
 def score(
     dataset: EvalSet,
     settings: dict[str, Any],
     predictions: Iterable[tuple[TextPair, Prediction]],
-    checker: FaithfulnessChecker | None = None,
+    chosen: Mapping[str, Metric],
     on_example: Callable[[ScoredExample], object] = lambda example: None,
 ) -> Evaluation:
-    rouge, by = settings["rouge"], settings.get("references", {}).get("by", "mean")
-    scorer = _scorer(rouge["tokenizer"], rouge["sentence_end"])
+    metrics.require_inputs(chosen, dataset.has_inputs)
     table, sample, half_scored = ScoreTable(), ExampleSample(len(dataset.source)), 0
-    checked: Iterable[Sequence[Sentence]] = itertools.repeat(())
-    if checker:
-        settings = settings | {faithfulness.NAME: {"model": checker.location}}
-        predictions, ahead = itertools.tee(predictions)
-        checked = _shown(checker.check((row.inputs, p.text) for row, p in ahead), dataset)
-    for sentences, (row, prediction), number in zip(
-        checked, predictions, dataset.numbers, strict=False
+    is_ascii = settings["rouge"]["tokenizer"] == "ascii"
+
+    def examples(pairs: Iterable[tuple[TextPair, Prediction]]) -> Iterable[Example]:
+        for row, prediction in pairs:
+            yield Example(
+                row.inputs if dataset.has_inputs else None, references_of(row), prediction.text
+            )
+
+    pairs, *copies = itertools.tee(predictions, 1 + len(chosen))
+    scored = [
+        m.score(examples(own), settings) for m, own in zip(chosen.values(), copies, strict=True)
+    ]
+    # A model's checks take longer than the summaries, so they show their own progress.
+    is_slow = any(metric.runs_a_model for metric in chosen.values())
+    with (
+        Progress("check", len(dataset.source), fleeting=True)
+        if is_slow
+        else nullcontext() as progress
     ):
-        references = references_of(row)
-        scores = scorer.score_against(
-            row.inputs if dataset.has_inputs else None, references, prediction.text, by
-        )
-        if checker:
-            scores[faithfulness.NAME] = faithfulness.score(sentences)
-        example = ScoredExample(number, *row, prediction, scores, references, sentences)
-        table.add(scores)
-        sample.add(example)
-        on_example(example)
-        half_scored += rouge["tokenizer"] == "ascii" and words.has_non_latin_words(row.targets)
+        for (row, prediction), number, *found in zip(pairs, dataset.numbers, *scored, strict=False):
+            scores = {name: value for each in found for name, value in each.values.items()}
+            sentences = [sentence for each in found for sentence in each.sentences]
+            example = ScoredExample(
+                number, row.inputs, row.targets, prediction, scores, references_of(row), sentences
+            )
+            table.add(scores)
+            sample.add(example)
+            on_example(example)
+            half_scored += is_ascii and words.has_non_latin_words(row.targets)
+            if progress:
+                progress.add(1)
     if not table:
         raise UserError(NO_EXAMPLES)
     if half_scored:
@@ -179,15 +201,6 @@ def score(
             "count them."
         )
     means = table.means()
-    scores = {metrics.COMBINED_ROUGE: metrics.combined_rouge(means)} | means
-    return Evaluation(dataset, scores, settings, table, sample)
-
-
-_scorer = functools.cache(metrics.TextScorer)
-
-
-def _shown(checked: Iterable[list[Sentence]], dataset: EvalSet) -> Iterable[list[Sentence]]:
-    with Progress("check", len(dataset.source), fleeting=True) as progress:
-        for sentences in checked:
-            progress.add(1)
-            yield sentences
+    added = {s: m for name, m in chosen.items() if name != metrics.ALWAYS for s in m.directions}
+    scores = {text_metric.COMBINED_ROUGE: text_metric.combined_rouge(means)} | means
+    return Evaluation(dataset, scores, settings, table, sample, added)

@@ -1,27 +1,28 @@
 """Which checkpoint a user means, and with which params."""
 
-import copy
 import dataclasses
 import logging
 import time
+from typing import TypeAlias
 
 from pegasus import files, terminal
 from pegasus.backend.device import Device
 from pegasus.checkpoints import ctranslate2
 from pegasus.checkpoints.hub import is_hub_model
 from pegasus.checkpoints.hub.model import HubModel
-from pegasus.checkpoints.loading import Place, TrainedModel, saved_params
-from pegasus.checkpoints.run_directory import RunDirectory
+from pegasus.checkpoints.run_directory import RunDirectory, run_of
 from pegasus.checkpoints.store import find_checkpoint, step_in_name
+from pegasus.checkpoints.trained import OpenModel, TrainedModel, saved_params
 from pegasus.errors import NotThereYet, UserError
 from pegasus.evaluation import ranking
-from pegasus.params import overrides, registry
-from pegasus.params.config import Config
+from pegasus.params import overrides, resolver
+from pegasus.params.resolver import Config
 from pegasus.params.schema import Params
 
 _log = logging.getLogger(__name__)
 
 POLL_SECONDS = 10
+Place: TypeAlias = files.Path | HubModel | ctranslate2.CTranslate2Export  # A path is a prefix.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +31,7 @@ class CheckpointSelector:
 
     model_dir: str
     params: str | None = None
-    param_overrides: str | None = None
+    param_overrides: object = None
     best: bool = False
     averaged: bool | None = None
     text_metrics_pattern: str | None = None
@@ -66,7 +67,7 @@ class CheckpointSelector:
             )
         return kept or self._best_by_text_metrics(run)
 
-    def say_if_another_is_best(self, place: Place) -> None:
+    def say_if_another_is_best(self, place: object) -> None:
         """Names the run's best checkpoint, unless that is the one at `place`."""
         if self.best or not isinstance(place, files.Path):
             return
@@ -97,17 +98,17 @@ class CheckpointSelector:
 
     def params_at(self, place: Place) -> Params:
         """Returns the named preset, or else the run's own params, with the changes on top."""
+        base = self.params or self.config.base
+        own = base or (
+            saved_params(run_of(place)) if isinstance(place, files.Path) else place.params
+        )
+        return resolver.requested(
+            own, overrides.parse(self.param_overrides), self.config
+        ).for_evaluation()
 
-        def of_the_run(changes: str) -> Params:
-            if not isinstance(place, files.Path):
-                return overrides.apply(copy.copy(place.params), changes)
-            return overrides.apply(saved_params(RunDirectory(place.parent)), changes)
-
-        name = self.params or self.config.base
-        base = registry.get_params(name) if name else of_the_run
-        return self.config.resolve(base, self.param_overrides).for_evaluation()
-
-    def open(self, place: Place, device: Device | None = None) -> TrainedModel:
+    def open(self, place: Place, device: Device | None = None) -> OpenModel:
+        if isinstance(place, ctranslate2.CTranslate2Export):
+            return place.open(self.params_at(place), self.averaged)
         return TrainedModel.open(place, self.params_at(place), self.averaged, device)
 
     def output_directory(self, model_dir: files.Path) -> files.Path:

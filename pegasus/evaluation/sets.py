@@ -1,6 +1,5 @@
 """Evaluation sets by name, as --eval_sets lists them."""
 
-import copy
 import dataclasses
 import re
 from collections.abc import Iterable, Sequence
@@ -50,12 +49,15 @@ class EvalSet:
 
 def for_named_data(params: Params, pattern: str = "") -> Params:
     """Returns the params to read data with that a command names, rather than the run."""
-    params = copy.copy(params)
-    if not pattern.startswith(f"{patterns.HELD_OUT}:"):
-        vars(params)["train_pattern"] = ""  # The training file is then read whole.
-        if "text_encoding" not in params.assigned:
-            vars(params)["text_encoding"] = ""
-    return params
+    if pattern.startswith(f"{patterns.HELD_OUT}:"):
+        return params
+    # Without a train_pattern, the training file is read whole.
+    return with_named_encoding(params).replace(train_pattern="")
+
+
+def with_named_encoding(params: Params) -> Params:
+    """A run's text_encoding is that of its own files, and would garble UTF-8 without an error."""
+    return params if "text_encoding" in params.assigned else params.replace(text_encoding="")
 
 
 def parse(entries: Iterable[str]) -> dict[str, str | None]:

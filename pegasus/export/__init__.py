@@ -3,13 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
-from pegasus import environment
+from pegasus import environment, quiet_tensorflow
 from pegasus.errors import UserError, suggest
 
 if TYPE_CHECKING:
     import pathlib
 
-    from pegasus.checkpoints.loading import TrainedModel
+    from pegasus.checkpoints.trained import TrainedModel
     from pegasus.params.schema import Params
     from pegasus.text.vocabulary import Vocabulary
 
@@ -49,6 +49,6 @@ def check_format(name: str) -> None:
 def load_writer(name: str) -> Writer:
     module, library, extra = _FORMATS[name]
     if module == "saved_model":
-        environment.require_tensorflow(f"The format {name}")
+        quiet_tensorflow.load(f"The format {name}")
     environment.require_extra(library, extra, f"The format {name}")
     return cast(Writer, importlib.import_module(f"{__package__}.{module}"))

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from ctranslate2 import specs
 
-from pegasus.checkpoints.loading import TrainedModel
+from pegasus.checkpoints.trained import TrainedModel
 from pegasus.export import consumers
 from pegasus.inference.ctranslate2 import check_sampling, translation_options
-from pegasus.models.architectures import CONVERTERS
+from pegasus.models.architectures import converters
 from pegasus.models.encoder_decoder import EMBEDDING, STACKS
 from pegasus.params.schema import Params
 from pegasus.text.vocabulary import Vocabulary
@@ -24,7 +24,7 @@ _ACTIVATIONS = {"relu": "RELU", "gelu": "GELU", "gelu_tanh": "GELUTanh", "silu":
 def check(params: Params, vocabulary: Vocabulary) -> None:
     consumers.check(params, vocabulary)
     check_sampling(params.for_evaluation())
-    CONVERTERS[params.model_name].ctranslate2_options(params)
+    converters()[params.model_name].ctranslate2_options(params)
 
 
 def write(trained: TrainedModel, directory: pathlib.Path, name: str) -> None:
@@ -62,7 +62,7 @@ class _SpecBuilder:
         self._weights = weights
 
     def build(self, params: Params) -> Any:
-        converter = CONVERTERS[params.model_name]
+        converter = converters()[params.model_name]
         spec = specs.TransformerSpec.from_config(
             (params.num_encoder_layers, params.num_decoder_layers),
             params.num_heads,

@@ -13,10 +13,10 @@ from typing import Any
 from pegasus import files, terminal
 from pegasus.checkpoints.hub import generation
 from pegasus.checkpoints.hub.model import EXPORT_RECORD, EXPORT_VERSION, RECORDED
-from pegasus.checkpoints.loading import TrainedModel
+from pegasus.checkpoints.trained import OpenModel, TrainedModel
 from pegasus.errors import UserError
 from pegasus.export import load_writer
-from pegasus.params.schema import ARCHITECTURE, Params
+from pegasus.params.schema import Params, architecture
 
 _log = logging.getLogger(__name__)
 
@@ -133,8 +133,8 @@ def _files_in(directory: os.PathLike[str]) -> list[str]:
     return found
 
 
-def export(trained: TrainedModel, name: str, destination: Destination) -> None:
-    if not trained.weights:
+def export(trained: OpenModel, name: str, destination: Destination) -> None:
+    if not isinstance(trained, TrainedModel):
         raise UserError(f"{trained.place} cannot be exported again. Set --model_dir to its run.")
     writer = load_writer(name)
     writer.check(trained.params, trained.vocabulary)
@@ -153,5 +153,5 @@ def export(trained: TrainedModel, name: str, destination: Destination) -> None:
 
 def _of_its_use(params: Params) -> dict[str, object]:
     """Returns the params that using the model needs, and none about the data or the machine."""
-    names = (*ARCHITECTURE, *RECORDED, *generation.PARAMS)
+    names = (*architecture(), *RECORDED, *generation.PARAMS)
     return {name: getattr(params, name) for name in names}

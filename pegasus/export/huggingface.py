@@ -10,7 +10,7 @@ import safetensors.numpy
 
 from pegasus.checkpoints.hub import CONFIG, generation, tokenizer
 from pegasus.checkpoints.hub.weights import SAFETENSORS
-from pegasus.checkpoints.loading import TrainedModel
+from pegasus.checkpoints.trained import TrainedModel
 from pegasus.export import consumers
 from pegasus.models import architectures
 from pegasus.params import overrides
@@ -22,12 +22,12 @@ _log = logging.getLogger(__name__)
 
 def check(params: Params, vocabulary: Vocabulary) -> None:
     consumers.check(params, vocabulary)
-    architectures.CONVERTERS[params.model_name].config(params, vocabulary.num_ids)
+    architectures.converters()[params.model_name].config(params, vocabulary.num_ids)
 
 
 def write(trained: TrainedModel, directory: pathlib.Path, name: str) -> None:
     params, vocabulary = trained.params, trained.vocabulary
-    converter = architectures.CONVERTERS[params.model_name]
+    converter = architectures.converters()[params.model_name]
 
     def theirs(name: str) -> np.ndarray:
         value = np.asarray(trained.weights[name])

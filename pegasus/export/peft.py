@@ -7,10 +7,11 @@ import pathlib
 import numpy as np
 
 from pegasus import files
+from pegasus.backend.checkpoints import AVERAGE
 from pegasus.checkpoints import store
 from pegasus.checkpoints.hub import ADAPTER_CONFIG, PREFIX, adapter
 from pegasus.checkpoints.hub.weights import ADAPTER_SAFETENSORS
-from pegasus.checkpoints.loading import TrainedModel
+from pegasus.checkpoints.trained import TrainedModel
 from pegasus.errors import UserError
 from pegasus.export import consumers, huggingface
 from pegasus.models import architectures
@@ -33,8 +34,8 @@ def write(trained: TrainedModel, directory: pathlib.Path, name: str) -> None:
     bundle = store.Bundle(trained.place) if isinstance(trained.place, files.Path) else None
     if not (bundle and store.LORA_SCALE in bundle.shapes):
         raise UserError(_NO_ADAPTER)
-    converter = architectures.CONVERTERS[trained.params.model_name]
-    suffix, tensors, modules, rank = store.AVERAGE * trained.averaged, {}, [], 0
+    converter = architectures.converters()[trained.params.model_name]
+    suffix, tensors, modules, rank = AVERAGE * trained.averaged, {}, [], 0
     for kernel, theirs in (names := converter.names(trained.params)).items():
         if (pair := lora_names(kernel))[0] in bundle.shapes:
             modules.append(converter.MODULE_PREFIX + theirs.removesuffix(".weight"))

@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow_text
 
 from pegasus.backend.tensorflow import quietly, tf
-from pegasus.checkpoints.loading import TrainedModel
+from pegasus.checkpoints.trained import TrainedModel
 from pegasus.errors import UserError
 from pegasus.inference.search import Search
 from pegasus.params import extensions

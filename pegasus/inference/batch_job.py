@@ -15,7 +15,7 @@ from typing import Any
 
 from pegasus import files, locks
 from pegasus.backend.device import Device
-from pegasus.checkpoints.loading import TrainedModel
+from pegasus.checkpoints.trained import OpenModel
 from pegasus.data.formats import TextPair
 from pegasus.data.sources.blocks import Source
 from pegasus.data.writing import Row
@@ -156,11 +156,11 @@ class SavedWork:
 
 
 class BatchJob:
-    def __init__(self, trained: TrainedModel, device: Device, columns: Columns) -> None:
+    def __init__(self, trained: OpenModel, device: Device, columns: Columns) -> None:
         self._trained, self._device, self._columns = trained, device, columns
         self._predictor = Predictor(trained, device, columns.candidates)
-        self._weights = self._predictor.rounded(trained.weights)
-        location = trained.params.faithfulness_model
+        self._weights = self._predictor.weights_of(trained)
+        location = trained.params["faithfulness_model"]
         self._checker = FaithfulnessChecker(location, device) if columns.faithfulness else None
         self.counts = LengthCounts()
 

@@ -63,6 +63,7 @@ class CTranslate2Decoder:
         self, export: CTranslate2Export, params: Params, device: Device, results: int
     ) -> None:
         _check(export, params, device)
+        self.precision = export.precision
         library = environment.require_extra("ctranslate2", "ctranslate2", f"Running {export}")
         self._params, self._results, self._tokens = params, results, export.tokens
         self._ids = {token: id_ for id_, token in enumerate(self._tokens)}
@@ -78,6 +79,9 @@ class CTranslate2Decoder:
             places = {"device": "cuda", "device_index": list(range(len(device.descriptions)))}
         with export.repository.reading(WEIGHTS):
             self._translator = library.Translator(str(export.directory), **places)
+
+    def weights_of(self, opened: object) -> Weights:
+        return {}  # The library has read them.
 
     def __call__(self, weights: Weights, inputs: list[np.ndarray], draw: int = 0) -> Decoded:
         params, first = self._params, self._params.forced_first_id

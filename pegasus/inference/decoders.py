@@ -10,14 +10,15 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from pegasus import backend
 from pegasus.backend import ops
-from pegasus.backend.device import Device, DevicePool
+from pegasus.backend.device import Device
 from pegasus.backend.ops import Spec, Tensor
+from pegasus.backend.pool import DevicePool
+from pegasus.checkpoints.trained import TrainedModel
 from pegasus.data.packing import bucket_size
 from pegasus.inference.search import Search, State
-from pegasus.models.architectures import decoding_signature, with_padded_table
-from pegasus.models.interface import Cache, Weights
+from pegasus.models.architectures import decoding_signature, for_device, for_rows, with_padded_table
+from pegasus.models.interface import Cache, Model, Weights
 from pegasus.params.schema import Params
 
 _LEAST_WIDTH = 32
@@ -37,14 +38,45 @@ class Decoded(NamedTuple):
 ResultCache = Callable[[str, Callable[[], Any]], Any]
 
 
+# Decodes one batch, whose inputs come longest first. Each `draw` samples differently.
+Decode = Callable[..., Decoded]
+
+
 class Decoder(Protocol):
-    """Decodes one batch, whose inputs come longest first. It is traced only once."""
+    """What writes summaries: our search, or CTranslate2's."""
+
+    precision: str
+
+    def weights_of(self, opened: Any) -> Weights:
+        """Returns the weights of a model like the first one, as `__call__` takes them."""
+
+    def __call__(self, weights: Weights, inputs: list[np.ndarray], draw: int = 0) -> Decoded: ...
+
+
+class SearchDecoder:
+    """Implements `Decoder`. It is traced once, and serves any weights of the model."""
+
+    def __init__(self, model: Model, params: Params, device: Device, results: int) -> None:
+        search = Search.from_params(for_rows(for_device(model, params, device), 1), params, results)
+        self._decode, self.precision = make_decoder(search, device, params), params.matmul_precision
+        self._specs, self._engine = (
+            decoding_signature(search.model, params.compute_type),
+            device.engine,
+        )
+
+    def weights_of(self, opened: TrainedModel) -> Weights:
+        """Casts the matrices once, where each step of the search would cast them again."""
+        with ops.using(self._engine):
+            return {
+                name: w if (dtype := self._specs[name].dtype) == "float32" else ops.cast(w, dtype)
+                for name, w in opened.weights.items()
+            }
 
     def __call__(self, weights: Weights, inputs: list[np.ndarray], draw: int = 0) -> Decoded:
-        """Each `draw` samples differently."""
+        return self._decode(weights, inputs, draw)
 
 
-def with_result_cache(decoder: Decoder, cached: ResultCache) -> Decoder:
+def with_result_cache(decoder: Decode, cached: ResultCache) -> Decode:
     def decode(weights: Weights, inputs: list[np.ndarray], draw: int = 0) -> Decoded:
         key = hashlib.sha256(repr([draw, *(ids.tolist() for ids in inputs)]).encode()).hexdigest()
         parts = cached(key, lambda: [part.tolist() for part in decoder(weights, inputs, draw)])
@@ -53,7 +85,7 @@ def with_result_cache(decoder: Decoder, cached: ResultCache) -> Decoder:
     return decode
 
 
-def make_decoder(search: Search, device: Device, params: Params) -> Decoder:
+def make_decoder(search: Search, device: Device, params: Params) -> Decode:
     return (_StaticDecoder if device.xla else _StagedDecoder)(search, device, params)
 
 
@@ -70,14 +102,14 @@ class _StaticDecoder:
     def __init__(self, search: Search, device: Device, params: Params) -> None:
         self._search, self._rows = search, params.examples_at_once * device.replicas_in_a_call
         self._width = params.input_width if device.kind == "TPU" else None
-        weights = decoding_signature(search.model, params.decoding_type)
+        weights = decoding_signature(search.model, params.compute_type)
         self._whole = device.compile(
             whole_search(search, device),
             weights,
             _IDS,
             _LENGTHS,
             _KEYS,
-            precision=params.decoding_precision,
+            precision=params.matmul_precision,
         )
 
     def __call__(self, weights: Weights, inputs: list[np.ndarray], draw: int = 0) -> Decoded:
@@ -96,17 +128,18 @@ class _StagedDecoder:
     def __init__(self, search: Search, device: Device, params: Params) -> None:
         self._search, self._slots = search, device.slots(params)
         self._most_steps = device.options.iterations_per_loop
-        weights = decoding_signature(search.model, params.decoding_type)
-        compile_ = functools.partial(device.compile, precision=params.decoding_precision)
+        weights = decoding_signature(search.model, params.compute_type)
+        compile_: Any = functools.partial(device.compile, precision=params.matmul_precision)
         self._encode = compile_(search.encode_inputs, weights, _IDS, _LENGTHS)
         projections = [
             Spec((None, output.shape[1], None, output.shape[3]), output.dtype.name)
-            for output in _outputs(self._encode).projections
+            for output in self._encode.structured_outputs.projections
         ]
         memory = Cache(projections, Spec((None, 1, None), "bool"))
         self._start = compile_(search.start, memory, _KEYS)
-        self._map = backend.tf.nest.map_structure
-        state = self._map(lambda x: Spec(tuple(x.shape), x.dtype.name), _outputs(self._start))
+        state = ops.map_structure(
+            lambda x: Spec(tuple(x.shape), x.dtype.name), self._start.structured_outputs
+        )
         position = Spec((), "int32")
         self._advance = compile_(
             self._in_room, weights, state._replace(past=projections), *[position] * 3
@@ -123,14 +156,14 @@ class _StagedDecoder:
             end = min(room, position + self._most_steps)
             state = self._advance(weights, state, *map(np.int32, (room, position, end)))
             ids[rows], scores[rows] = search.result(state)
-            position, settled = end, state.settled_B.numpy()
+            position, settled = end, np.asarray(state.settled_B)
             if settled.all():
                 return Decoded(ids, scores)
             # A power of two, to keep the shapes few.
             needed = 1 << (int(np.count_nonzero(~settled)) - 1).bit_length()
             if needed < len(rows):
                 kept = np.argsort(settled, kind="stable")[:needed]
-                state = self._map(functools.partial(ops.take, indices=kept, axis=0), state)
+                state = ops.map_structure(functools.partial(ops.take, indices=kept, axis=0), state)
                 rows = rows[kept]
 
     def _memory(self, weights: Weights, inputs: list[np.ndarray]) -> Cache:
@@ -142,7 +175,9 @@ class _StagedDecoder:
             padding[2] = [0, width - part.shape[2]]
             return ops.pad(part, padding)
 
-        joined: Cache = self._map(lambda *same: ops.concatenate([*map(widened, same)], 0), *parts)
+        joined: Cache = ops.map_structure(
+            lambda *same: ops.concatenate([*map(widened, same)], 0), *parts
+        )
         return joined
 
     def _groups(self, inputs: list[np.ndarray]) -> Iterator[list[np.ndarray]]:
@@ -162,10 +197,6 @@ class _StagedDecoder:
         return self._search.advance(weights, self._search.with_room(state, room), first, end)
 
 
-def _outputs(traced: Any) -> Any:
-    return traced.structured_outputs
-
-
 def _padded(inputs: list[np.ndarray], width: int | None = None) -> tuple[np.ndarray, np.ndarray]:
     width = width or bucket_size(len(inputs[0]), _LEAST_WIDTH)
     ids = [np.pad(row, (0, width - len(row))) for row in inputs]
@@ -179,7 +210,7 @@ def _keys(search: Search, inputs: list[np.ndarray], draw: int) -> np.ndarray:
 
 
 def decode_all(
-    decoder: Callable[[Weights, list[np.ndarray]], Decoded],
+    decoder: Decode,
     pool: DevicePool,
     inputs: Sequence[np.ndarray],
     batch_size: int,

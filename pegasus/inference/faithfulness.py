@@ -12,9 +12,10 @@ import numpy as np
 import regex
 
 from pegasus.backend import ops
-from pegasus.backend.device import Device, DevicePool
+from pegasus.backend.device import Device
 from pegasus.backend.ops import Spec, Tensor
-from pegasus.checkpoints.loading import TrainedModel, with_own_params
+from pegasus.backend.pool import DevicePool
+from pegasus.checkpoints.trained import TrainedModel, with_own_params
 from pegasus.data.packing import bucket_size
 from pegasus.data.tokenizing import ExampleEncoder
 from pegasus.errors import UserError
@@ -22,7 +23,9 @@ from pegasus.inference import chunking
 from pegasus.inference.decoders import ResultCache
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Rows, Weights, weight_signature
+from pegasus.models.loss import Forward
 from pegasus.params import overrides
+from pegasus.params.schema import PROGRAM
 from pegasus.text import words
 
 NAME = "faithfulness"
@@ -113,8 +116,9 @@ class FaithfulnessChecker:
         inputs, ids, model = Rows(side[0], side[1], side[2]), self._answer, self._model
         positions = np.arange(ids.size, dtype=np.int32)[None]
         targets = Rows(*map(ops.asarray, (ids, np.ones_like(ids), positions)))
-        memory = model.encode(weights, inputs, Dropout())
-        logits = model.logits(weights, model.decode(weights, memory, inputs, targets, Dropout()))
+        logits = model.logits(
+            weights, Forward.of(model, weights, inputs, targets, Dropout()).states
+        )
         return ops.softmax(ops.take(logits, ops.asarray(self._choices), axis=1))[-1, 0]
 
 
@@ -122,8 +126,8 @@ def _open(location: str, device: Device) -> TrainedModel:
     place, params = with_own_params(location, "faithfulness_model")
     if not params:
         raise UserError("It has no run.json. Name a run, or hf:NAME.")
-    params.max_input_len = min(params.learned_positions or _LONGEST_QUESTION, _LONGEST_QUESTION)
-    params.input_prefix, params.long_inputs = "", "truncate"
+    most = min(params["learned_positions"] or _LONGEST_QUESTION, _LONGEST_QUESTION)
+    params = params.replace(PROGRAM, max_input_len=most, input_prefix="", long_inputs="truncate")
     return TrainedModel.open(place, params, device=device)
 
 

@@ -5,26 +5,26 @@ import functools
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from pegasus.backend import ops
-from pegasus.backend.device import Device, DevicePool
+from pegasus.backend.device import Device
 from pegasus.backend.hosts import Hosts
-from pegasus.checkpoints.ctranslate2 import CTranslate2Export
-from pegasus.checkpoints.loading import TrainedModel
+from pegasus.backend.pool import DevicePool
+from pegasus.checkpoints.ctranslate2 import ExportedModel
+from pegasus.checkpoints.trained import OpenModel, TrainedModel
 from pegasus.data.tokenizing import ExampleEncoder, Side
 from pegasus.errors import UserError
 from pegasus.inference import chunking
 from pegasus.inference.ctranslate2 import CTranslate2Decoder
 from pegasus.inference.decoders import (
+    Decode,
     Decoder,
     ResultCache,
+    SearchDecoder,
     decode_all,
-    make_decoder,
     with_result_cache,
 )
-from pegasus.inference.search import IMPOSSIBLE, Search
-from pegasus.models.architectures import decoding_signature, for_device, for_rows
+from pegasus.inference.search import IMPOSSIBLE
 from pegasus.models.interface import Weights
 from pegasus.params.schema import Params
 from pegasus.terminal import Progress
@@ -55,7 +55,7 @@ class Predictor:
     """Compiles the search once, and can then summarize with any weights of the model."""
 
     def __init__(
-        self, trained: TrainedModel, device: Device, candidates: int = 0, hosts: Hosts | None = None
+        self, trained: OpenModel, device: Device, candidates: int = 0, hosts: Hosts | None = None
     ) -> None:
         params = device.resolved(trained.params)
         _warn_of_idle_params(params, scored=candidates > 0)
@@ -67,18 +67,16 @@ class Predictor:
             _log.info("Asking for %d ids. bucket_decode_len changes that.", self._asked_length)
         self._device, self._hosts = device, hosts
         self._batch_size = params.examples_at_once * device.replicas_in_a_call
-        export = trained.place if isinstance(trained.place, CTranslate2Export) else None
-        model = trained.model if export else for_rows(for_device(trained.model, params, device), 1)
-        search = Search.from_params(model, params, candidates)
-        self._specs = decoding_signature(search.model, params.decoding_type)
-        self.precision = params.decoding_precision
-        if export:
-            self._decoder: Decoder = CTranslate2Decoder(export, params, device, search.results)
-            self.precision = export.precision
-        else:
-            self._decoder = make_decoder(search, device, params)
         # A lone beam gives its candidates by sampling several times.
-        self._candidates, self._draws = candidates, max(candidates, 1) // search.results
+        results = max(candidates, 1) if params.beam_size > 1 else 1
+        self._candidates, self._draws = candidates, max(candidates, 1) // results
+        if isinstance(trained, ExportedModel):
+            self._decoder: Decoder = CTranslate2Decoder(trained.place, params, device, results)
+        else:
+            self._decoder = SearchDecoder(
+                cast(TrainedModel, trained).model, params, device, results
+            )
+        self.precision = self._decoder.precision
         replicas = (
             device.replicas if hosts or device.options.is_sharded else len(device.own_replicas)
         )
@@ -96,7 +94,7 @@ class Predictor:
         cached: ResultCache | None = None,
     ) -> Iterator[Prediction]:
         """Yields a prediction for each text, in order. A blank text gets an empty summary."""
-        pool, rest = DevicePool(self._device, self.rounded(weights), self._hosts), iter(texts)
+        pool, rest = DevicePool(self._device, weights, self._hosts), iter(texts)
         decoder = with_result_cache(self._decoder, cached) if cached else self._decoder
         predict = functools.partial(self._predict, decoder, pool)
         while window := list(itertools.islice(rest, self.window)):
@@ -108,20 +106,14 @@ class Predictor:
                 counts.add(prediction)
                 yield prediction
 
-    def rounded(self, weights: Weights) -> Weights:
-        """Casts the matrices once, where each step of the search would cast them again.
-
-        `predict` does it too, which costs nothing if it has been done.
-        """
-        with ops.using(self._device.engine), self._device.failures_explained(_MEMORY_FIX):
-            return {
-                name: w if (dtype := self._specs[name].dtype) == "float32" else ops.cast(w, dtype)
-                for name, w in weights.items()
-            }
+    def weights_of(self, trained: OpenModel) -> Weights:
+        """Returns what `predict` takes, for the first model or another checkpoint of it."""
+        with self._device.failures_explained(_MEMORY_FIX):
+            return self._decoder.weights_of(trained)
 
     def _predict(
         self,
-        decoder: "Decoder",
+        decoder: Decode,
         pool: DevicePool,
         texts: Sequence[Side],
         on_progress: Callable[[int], object],

@@ -79,7 +79,7 @@ class Search:
     @classmethod
     def from_params(cls, model: Model, params: Params, candidates: int = 0) -> Self:
         settings = SearchSettings.from_params(params)
-        special, may_overflow = SpecialIds.from_params(params), params.decoding_type == "float16"
+        special, may_overflow = SpecialIds.from_params(params), params.compute_type == "float16"
         return cls(model, settings, special, candidates, may_overflow=may_overflow)
 
     @property

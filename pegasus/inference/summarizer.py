@@ -1,20 +1,18 @@
 """The model that `pegasus.load` returns."""
 
-import copy
-import dataclasses
 import functools
 import logging
 from collections.abc import Iterable
 from typing import Any, overload
 
 from pegasus.backend.device import Device
-from pegasus.checkpoints.loading import TrainedModel
+from pegasus.checkpoints.trained import OpenModel
 from pegasus.errors import UserError, suggest
 from pegasus.inference.predictor import Candidate, LengthCounts, Prediction, Predictor
 from pegasus.inference.search import SearchSettings
 from pegasus.models.interface import Weights
-from pegasus.params import overrides, transformers_names
-from pegasus.params.schema import PretrainParams
+from pegasus.params import overrides, resolver, transformers_names
+from pegasus.params.schema import Params
 
 _log = logging.getLogger(__name__)
 
@@ -28,13 +26,12 @@ _MOST_COMPILED = 4
 class Summarizer:
     """Keywords of its methods are decoding params, which hold for that call."""
 
-    def __init__(self, trained: TrainedModel, device: Device) -> None:
+    def __init__(self, trained: OpenModel, device: Device) -> None:
         warn_if_only_pretrained(trained)
-        self._trained = trained
         self._predictor = functools.lru_cache(_MOST_COMPILED)(
             functools.partial(_predictor, trained, device, {})
         )
-        self._predictor("", 0)
+        self._predictor((), 0)
 
     @overload
     def summarize(self, texts: str, **options: Any) -> str: ...
@@ -68,34 +65,34 @@ class Summarizer:
         for name in options.keys() - set(_OPTIONS):
             advice = transformers_names.advice(name) or suggest(name, _OPTIONS)
             raise UserError(f"{name} is no decoding param. {advice}")
-        changes = overrides.as_text(dict(sorted(options.items()))) or ""
-        predictor, trained = self._predictor(changes, candidates)
+        changes = tuple(sorted(overrides.parse(options).items()))
+        predictor, weights, params = self._predictor(changes, candidates)
         checked = (_checked(number, text) for number, text in enumerate(texts))
         counts = LengthCounts()
-        predictions = list(predictor.predict(trained.weights, checked, counts))
+        predictions = list(predictor.predict(weights, checked, counts))
         # Python shows only warnings, unless the caller has set logging up.
         level = logging.WARNING if counts.truncated else logging.INFO
-        _log.log(level, counts.describe(trained.params))
+        _log.log(level, counts.describe(params))
         return predictions
 
 
 def _predictor(
-    trained: TrainedModel,
+    trained: OpenModel,
     device: Device,
     rounded: dict[str, Weights],
-    changes: str,
+    changes: Iterable[tuple[str, str]],
     candidates: int,
-) -> tuple[Predictor, TrainedModel]:
+) -> tuple[Predictor, Weights, Params]:
     """`rounded` keeps one copy of the weights for each precision, whatever the other options."""
-    trained = trained.with_params(overrides.apply(copy.copy(trained.params), changes))
+    trained = trained.with_params(resolver.override(trained.params, dict(changes)))
     predictor = Predictor(trained, device, candidates)
     if predictor.precision not in rounded:
-        rounded[predictor.precision] = predictor.rounded(trained.weights)
-    return predictor, dataclasses.replace(trained, weights=rounded[predictor.precision])
+        rounded[predictor.precision] = predictor.weights_of(trained)
+    return predictor, rounded[predictor.precision], trained.params
 
 
-def warn_if_only_pretrained(trained: TrainedModel) -> None:
-    if isinstance(trained.params, PretrainParams):
+def warn_if_only_pretrained(trained: OpenModel) -> None:
+    if trained.params.pretrains:
         _log.warning(
             "%s has only been pre-trained, which teaches a model to fill gaps. For summaries, "
             "fine-tune it first, by naming it as --train_init_checkpoint.",

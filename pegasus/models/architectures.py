@@ -1,9 +1,10 @@
-"""Lists the built-in architectures, and builds the model that `model_name` names."""
+"""Builds the model that `model_name` names, and readies it for a device."""
 
 import contextlib
 import dataclasses
+import importlib
 import logging
-from typing import TypeGuard
+from typing import TypeGuard, cast
 
 from pegasus.backend import ops
 from pegasus.backend.attention import AttentionKernel, AttentionNeeds
@@ -12,40 +13,27 @@ from pegasus.backend.engines import check_tpu_params
 from pegasus.backend.ops import Spec
 from pegasus.errors import UserError
 from pegasus.models import fusing
-from pegasus.models.bart import Bart
-from pegasus.models.bart import convert as bart_convert
 from pegasus.models.encoder_decoder import EncoderDecoder
 from pegasus.models.interface import Converter, Model, Weights, weight_signature
-from pegasus.models.pegasus import Transformer
-from pegasus.models.pegasus import convert as pegasus_convert
-from pegasus.models.pegasus_x import PegasusX
-from pegasus.models.pegasus_x import convert as pegasus_x_convert
-from pegasus.models.t5 import T5
-from pegasus.models.t5 import convert as t5_convert
 from pegasus.models.trainable import KERNEL
 from pegasus.params import extensions
 from pegasus.params.schema import Params
 
 _log = logging.getLogger(__name__)
 
-# To add an architecture, give it a folder with its model and a convert.py, and a line here.
-_BUILT_IN: list[tuple[type[EncoderDecoder], Converter]] = [
-    (Transformer, pegasus_convert),
-    (T5, t5_convert),
-    (Bart, bart_convert),
-    (PegasusX, pegasus_x_convert),
-]
-CONVERTERS = {model.built_in_name: converter for model, converter in _BUILT_IN}
-# Ours, for each model_type of transformers'.
-MODEL_NAMES = {kind: name for name, converter in CONVERTERS.items() for kind in converter.DEFAULTS}
-for _model, _ in _BUILT_IN:
-    extensions.MODELS.register(_model.built_in_name, built_in=True, engines=("tensorflow", "jax"))(
-        _model.from_params
-    )
+
+def converters() -> dict[str, Converter]:
+    """An architecture is a folder, with its model in __init__.py and a convert.py beside it."""
+    modules = {
+        name: entry.function.__module__ for name, entry in extensions.MODELS.built_in().items()
+    }
+    return {n: cast(Converter, importlib.import_module(f"{m}.convert")) for n, m in modules.items()}
 
 
 def build_model(params: Params, num_ids: int) -> Model:
     entry = extensions.MODELS.find(params.model_name)
+    if not extensions.MODELS.is_a_users(params.model_name):
+        return cast(Model, entry.function.from_params(params, num_ids))
     with failures_blamed(params):
         model: Model = entry.given(params.values())(params, num_ids)
         model.weight_specs()
@@ -57,7 +45,7 @@ def build_model(params: Params, num_ids: int) -> Model:
 
 def is_built_in(model: object) -> bool:
     """A user's subclass is not, since it may use a weight in ways that we do not know."""
-    return type(model) in dict(_BUILT_IN)
+    return any(type(model) is entry.function for entry in extensions.MODELS.built_in().values())
 
 
 def is_on_gpu(model: Model) -> TypeGuard[EncoderDecoder]:
@@ -107,12 +95,12 @@ def for_rows(model: Model, examples_a_row: int) -> Model:
 
 
 def for_decoding(model: Model, params: Params, kind: str, engine: str) -> Model:
-    if params.decoding_type == "float32":
+    if params.compute_type == "float32":
         return model
     if kind == "TPU":
         check_tpu_params(params)
     with ops.using(engine):
-        return model.for_training(ops.as_dtype(params.decoding_type), False)
+        return model.for_training(ops.as_dtype(params.compute_type), False)
 
 
 def decoding_signature(model: Model, dtype: str) -> dict[str, Spec]:
@@ -139,7 +127,7 @@ def _attention_kernel(
     model: Model, params: Params, device: Device, training: bool
 ) -> AttentionKernel | str:
     """Returns a kernel that gives what plain attention gives, or the reason why there is none."""
-    precision = params.training_precision if training else params.decoding_precision
+    precision = params.matmul_precision
     if not isinstance(model, EncoderDecoder):
         return "the model has an attention of its own"
     if params.attention == "auto" and precision == "float32":

@@ -1,6 +1,7 @@
 """Attention over rows that hold several examples: whole, in blocks, or by a fused kernel.
 
-Shapes in names: R rows, Q queries, K keys, N = rows * width, D features, H heads.
+Shapes in names: R rows, W width, Q queries, K keys, N = R * W, D features, H heads, B ids in a
+block, G global tokens.
 """
 
 import functools
@@ -15,6 +16,17 @@ from pegasus.models.interface import Rows
 
 # Large enough that a forbidden key gets exactly zero weight, small enough not to overflow.
 _FORBIDDEN = -1e9
+
+
+class AttentionSpec(NamedTuple):
+    """How a layer attends."""
+
+    num_heads: int
+    query_scale: float
+    causal: bool = False
+    block_size: int = 0  # Above 0, a token sees only its own block and the global tokens.
+    block_shift: int = 0
+    global_tokens: int = 0  # The first slots of each example, which see all of it.
 
 
 class Fused(NamedTuple):
@@ -88,6 +100,53 @@ def blocks_of(
     return [Blocks(count, block, by_offset)]
 
 
+def local_and_global(rows: Rows, spec: AttentionSpec) -> list[Blocks]:
+    """An example's blocks count from its own start, which may be anywhere in its row."""
+    positions, is_real = rows.positions - spec.global_tokens, rows.segments > 0
+    opens = (positions == 0) | ((positions + spec.block_shift) % spec.block_size == 0)
+    local_runs, find_local = _runs(opens, (positions >= 0) & is_real, spec.block_size)
+    global_runs, find_global = _runs(
+        rows.positions == 0, (positions < 0) & is_real, spec.global_tokens
+    )
+
+    def of_locals(number: Tensor) -> Block:
+        slots_RxB, real_RxB = find_local(number)
+        first_Rx1 = slots_RxB[:, :1] - ops.take_in_rows(rows.positions, slots_RxB[:, :1])
+        last = ops.shape(rows.ids)[1] - 1
+        globals_RxG = ops.minimum(first_Rx1 + ops.arange(spec.global_tokens), last)
+        allowed = ops.concatenate([ops.ones_like(globals_RxG) > 0, real_RxB], 1)
+        keys = ops.concatenate([globals_RxG, slots_RxB], 1)
+        return Block(slots_RxB, real_RxB, keys, bias_from(allowed[:, None]))
+
+    def of_globals(number: Tensor) -> Block:
+        slots_RxG, real_RxG = find_global(number)
+        allowed_RxW = rows.segments == ops.take_in_rows(rows.segments, slots_RxG[:, :1])
+        return Block(slots_RxG, real_RxG, None, bias_from(allowed_RxW[:, None]))
+
+    return [Blocks(local_runs, of_locals), Blocks(global_runs, of_globals)]
+
+
+def _runs(
+    opens_RxW: Tensor, member_RxW: Tensor, longest: int
+) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, Tensor]]]:
+    """Finds the runs of members, each of which begins at a slot that `opens`.
+
+    Returns the most that a row has, and a function from a number to the slots of each row's run of
+    that number, with which of them are real.
+    """
+    opens_RxW, width = ops.cast(opens_RxW & member_RxW, "int32"), ops.shape(member_RxW)[1]
+    numbers_RxW = ops.where(member_RxW, ops.exclusive_cumsum(opens_RxW) + opens_RxW - 1, -1)
+    size = min(longest, width) if isinstance(width, int) else ops.minimum(longest, width)
+
+    def find(number: Tensor) -> tuple[Tensor, Tensor]:
+        first_R = ops.argmax(ops.cast(numbers_RxW == number, "int32"), 1)
+        slots = first_R[:, None] + ops.arange(size)
+        inside, slots = slots < width, ops.minimum(slots, width - 1)
+        return slots, inside & (ops.take_in_rows(numbers_RxW, slots) == number)
+
+    return ops.max(numbers_RxW) + 1, find
+
+
 def split_heads(x_NxD: Tensor, rows: Tensor, num_heads: int) -> Tensor:
     """Returns [R, H, width, D / H]."""
     x = ops.reshape(x_NxD, [rows, -1, num_heads, x_NxD.shape[-1] // num_heads])
@@ -114,29 +173,6 @@ def attend(
         mixed = _plain(queries, keys, values, mask, dropout, site)
     mixed = ops.transpose(mixed, [0, 2, 1, 3])
     return ops.reshape(mixed, [-1, queries.shape[1] * queries.shape[3]])
-
-
-def attend_absorbed(
-    queries: Tensor,
-    memory_NxD: Tensor,
-    kernels: list[Tensor],
-    bias: Tensor,
-    dropout: Dropout,
-    site: str,
-) -> Tensor:
-    """Does what `attend` does with the memory's products with the two `kernels`, split in heads."""
-    (rows, _, width, _), (_, heads, _, depth) = ops.shape(queries), queries.shape
-    size = memory_NxD.shape[1]
-    to_keys, to_values = (ops.reshape(kernel, [size, heads, depth]) for kernel in kernels)
-    # The heads now share their keys and values, so they become one head with all the queries.
-    memory = ops.reshape(memory_NxD, [rows, 1, -1, size])
-    wide = ops.reshape(ops.einsum("rhqd,ihd->rhqi", queries, to_keys), [rows, 1, -1, size])
-    scores = ops.cast(ops.matmul(wide, memory, transpose_b=True), bias.dtype)
-    mask = dropout.attention_mask(ops.shape(bias)[2:], site)
-    mask = None if mask is None else ops.tile(mask, [heads, 1])
-    mixed = _mix(scores + ops.tile(bias, [1, 1, heads, 1]), memory, mask)
-    mixed = ops.einsum("rhqi,ihd->rqhd", ops.reshape(mixed, [rows, heads, width, size]), to_values)
-    return ops.reshape(mixed, [-1, heads * depth])
 
 
 def _plain(

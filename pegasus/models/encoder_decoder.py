@@ -12,143 +12,19 @@ import numpy as np
 from pegasus.backend import ops
 from pegasus.backend.attention import AttentionCall, AttentionKernel
 from pegasus.backend.ops import DType, Tensor
-from pegasus.models import attention, layers
-from pegasus.models.attention import Mask
+from pegasus.errors import UserError
+from pegasus.models import attention
+from pegasus.models.attention import AttentionSpec, Mask
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Cache, Rows, Weights, WeightSpec
-from pegasus.models.trainable import KERNEL, LORA_A, LORA_B
-from pegasus.params.schema import ARCHITECTURE, Params, reads
-
-# Each is looked up when it is called, since only then is the engine known.
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": lambda x: ops.relu(x),
-    "gelu": lambda x: ops.gelu(x),
-    "gelu_tanh": lambda x: ops.gelu(x, approximate=True),
-    "silu": lambda x: x * ops.sigmoid(x),
-}
-
-
-@dataclasses.dataclass(frozen=True)
-class Sublayers:
-    """The sublayers of one stack. They take the residual stream, and return its next value.
-
-    A bias, a gate or LoRA's matrices are used if the weights hold them.
-    """
-
-    weights: Weights
-    segments: Tensor
-    dropout: Dropout
-    num_heads: int
-    query_scale: float
-    activation: str
-    epsilon: float
-    dtype: DType  # Within a sublayer. The residual stream and the norms are float32.
-    post_norm: bool  # The norm follows the sum, and not the sublayer's input.
-    has_narrow_norms: bool = False
-    has_wide_ffn: bool = False  # The feed-forward layer is float32 from its activation on.
-
-    def drop(self, x_NxD: Tensor, site: str) -> Tensor:
-        return self.dropout.per_example(x_NxD, self.segments, site)
-
-    def norm(self, x_NxD: Tensor, scope: str) -> Tensor:
-        gamma = self.weights[f"{scope}/LayerNorm/gamma"]
-        beta = self.weights.get(f"{scope}/LayerNorm/beta")
-        if self.has_narrow_norms:
-            return layers.narrow_norm(x_NxD, gamma, beta, self.epsilon, self.dtype)
-        if beta is None:
-            return layers.rms_norm(x_NxD, gamma, self.epsilon)
-        return layers.layer_norm(x_NxD, gamma, beta, self.epsilon)
-
-    def input(self, x_NxD: Tensor, scope: str) -> Tensor:
-        return ops.cast(x_NxD if self.post_norm else self.norm(x_NxD, scope), self.dtype)
-
-    def attention(self, x_NxD: Tensor, memory: Tensor | None, mask: Mask, scope: str) -> Tensor:
-        input_NxD = self.input(x_NxD, scope)
-        source = input_NxD if memory is None else ops.cast(memory, self.dtype)
-        return self.attend(x_NxD, input_NxD, self.keys_and_values(source, scope), mask, scope)
-
-    def absorbed_attention(self, x_NxD: Tensor, memory: Tensor, mask: Mask, scope: str) -> Tensor:
-        """Gives what `attention` does, without projecting the memory to keys and values.
-
-        By associativity those two kernels can go to the queries and the output instead. That is
-        less work while a row has fewer queries than a head has features.
-        """
-        kernels = [f"{scope}/{name}_proj{KERNEL}" for name in "kv"]
-        parts = [n for n in self.weights if n.startswith((f"{scope}/k_proj/", f"{scope}/v_proj/"))]
-        if len(parts) > len(kernels) or isinstance(mask, list):  # A bias, LoRA, or blocks.
-            return self.attention(x_NxD, memory, mask, scope)
-        mixed_NxD = attention.attend_absorbed(
-            self._queries(self.input(x_NxD, scope), scope, self.query_scale),
-            ops.cast(memory, self.dtype),
-            [ops.cast(self.weights[kernel], self.dtype) for kernel in kernels],
-            mask,
-            self.dropout,
-            f"{scope}/weights",
-        )
-        return self._added(x_NxD, self._dense(mixed_NxD, f"{scope}/output_proj"), scope)
-
-    def keys_and_values(self, source_NxD: Tensor, scope: str) -> list[Tensor]:
-        return [self._heads(self._dense(source_NxD, f"{scope}/{name}_proj")) for name in "kv"]
-
-    def attend(
-        self,
-        x_NxD: Tensor,
-        input_NxD: Tensor,
-        keys_and_values: list[Tensor],
-        mask: Mask,
-        scope: str,
-    ) -> Tensor:
-        scale, (keys, values) = self.query_scale, keys_and_values
-        if isinstance(mask, attention.Fused):  # The kernel scales them without another pass.
-            mask, scale = mask._replace(call=mask.call._replace(scale=scale)), 1
-        queries = self._queries(input_NxD, scope, scale)
-        mixed_NxD = attention.attend(queries, keys, values, mask, self.dropout, f"{scope}/weights")
-        return self._added(x_NxD, self._dense(mixed_NxD, f"{scope}/output_proj"), scope)
-
-    def feed_forward(self, stream_NxD: Tensor, scope: str) -> Tensor:
-        x_NxD, site = self.input(stream_NxD, scope), f"{scope}/relu"
-        activate = _ACTIVATIONS[self.activation]
-        rest = dataclasses.replace(self, dtype="float32") if self.has_wide_ffn else self
-
-        def inner(name: str) -> Tensor:
-            return ops.cast(self._dense(x_NxD, f"{scope}/{name}"), rest.dtype)
-
-        inner_NxF = inner("dense")
-        if f"{scope}/gate/kernel" in self.weights:
-            inner_NxF = self.drop(inner_NxF, site) * activate(inner("gate"))
-        elif self.activation == "relu":
-            # Dropout commutes with it, and this order keeps one wide tensor less for the gradient.
-            inner_NxF = activate(self.drop(inner_NxF, site))
-        else:
-            inner_NxF = self.drop(activate(inner_NxF), site)
-        return self._added(stream_NxD, rest._dense(inner_NxF, f"{scope}/dense_1"), scope)
-
-    def _queries(self, input_NxD: Tensor, scope: str, scale: float) -> Tensor:
-        queries_NxD = self._dense(input_NxD, f"{scope}/q_proj")
-        return self._heads(queries_NxD * scale if scale != 1 else queries_NxD)
-
-    def _added(self, x_NxD: Tensor, output_NxD: Tensor, scope: str) -> Tensor:
-        x_NxD += ops.cast(self.drop(output_NxD, scope), "float32")
-        return self.norm(x_NxD, scope) if self.post_norm else x_NxD
-
-    def _dense(self, x_NxI: Tensor, scope: str) -> Tensor:
-        def times(x: Tensor, matrix: str) -> Tensor:
-            return ops.dense(x, ops.cast(self.weights[scope + matrix], self.dtype))
-
-        x_NxI = ops.cast(x_NxI, self.dtype)
-        y_NxO = times(x_NxI, KERNEL)
-        if scope + LORA_A in self.weights:
-            y_NxO += times(times(x_NxI, LORA_A), LORA_B)
-        bias = self.weights.get(f"{scope}/bias")
-        return y_NxO if bias is None else ops.bias_add(y_NxO, ops.cast(bias, self.dtype))
-
-    def _heads(self, x_NxD: Tensor) -> Tensor:
-        return attention.split_heads(x_NxD, ops.shape(self.segments)[0], self.num_heads)
-
+from pegasus.models.sublayers import Memory, Sublayers
+from pegasus.params.fields import Value, declared
+from pegasus.params.groups import Architecture
+from pegasus.params.schema import Params
 
 EMBEDDING = "embeddings/weights"
 STACKS = ("encoder", "decoder")
-LAYER = "layer"  # What a layer calls itself. See `EncoderDecoder._as_layer`.
+_LAYER = "layer"  # What a layer calls itself. See `EncoderDecoder._as_layer`.
 _ATTENTIONS = {"encoder": ["self_attention"], "decoder": ["self_attention", "memory_attention"]}
 _OF_THE_MEMORY = ("memory_attention/k_proj/kernel", "memory_attention/v_proj/kernel")
 # Up to this length all of a row's scores are kept for the gradient, which is faster.
@@ -166,11 +42,11 @@ class Derived(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class EncoderDecoder(abc.ABC):
-    """Implements `interface.Model`. A subclass adds its weights, embedding and logits."""
+    """Implements `interface.Model`. A subclass adds its params, weights, embedding and logits."""
 
     has_attention_bias: ClassVar[bool] = False  # Whether attention adds more than the mask.
     post_norm: ClassVar[bool] = False
-    built_in_name: ClassVar[str]  # Which decides the params that it is given.
+    extends: ClassVar[str] = ""  # Another model, whose checkpoints can warm-start this one.
 
     num_ids: int
     hidden_size: int
@@ -185,7 +61,6 @@ class EncoderDecoder(abc.ABC):
     queries_at_once: int = 0  # Above 0, plain attention works in blocks of this many.
     dtype: DType = "float32"
     remat: bool = False
-    has_short_targets: bool = False  # Short enough for `Sublayers.absorbed_attention` to pay.
     # `architectures.for_device` sets these four.
     attention_kernel: AttentionKernel | None = None
     without_xla: bool = False
@@ -194,13 +69,25 @@ class EncoderDecoder(abc.ABC):
 
     @classmethod
     def from_params(cls, params: Params, num_ids: int) -> Self:
-        names = (field.name for field in dataclasses.fields(cls) if field.name in ARCHITECTURE)
-        values = {name: getattr(params, name) for name in names if reads(cls.built_in_name, name)}
+        known = declared(Architecture, "architecture") | declared(cls, "architecture")
+        values = {f.name: params[f.name] for f in dataclasses.fields(cls) if f.name in known}
         if max(params.max_input_len, params.max_target_len) > _LONGEST_WHOLE:
             values["queries_at_once"] = _QUERIES_AT_ONCE
-        # A row holds several targets, so the longest gets half of what would break even.
-        head_width = params.head_size or params.hidden_size // params.num_heads
-        return cls(num_ids, **values, has_short_targets=2 * params.max_target_len <= head_width)
+        return cls(num_ids, **values)
+
+    @classmethod
+    def check(cls, params: Params) -> None:
+        """Refuses params that do not go together. It is called whichever model is chosen."""
+        width, heads = params.hidden_size, params.num_heads
+        if not params["head_size"] and (width % 2 or width % heads):
+            raise UserError(
+                f"hidden_size={width} must be even and a multiple of num_heads={heads}. Change one."
+            )
+
+    @classmethod
+    def fine_tuning(cls, params: Params) -> dict[str, Value]:
+        """Returns what the fine_tune preset should have for a published model of this kind."""
+        return {}
 
     def for_training(self, dtype: DType, remat: bool) -> Self:
         return dataclasses.replace(self, dtype=dtype, remat=remat)
@@ -219,51 +106,55 @@ class EncoderDecoder(abc.ABC):
     def derived_weights(self) -> dict[str, Derived]:
         return {}
 
+    def attention_spec(self, stack: str, layer: int = 0) -> AttentionSpec:
+        return AttentionSpec(self.num_heads, self.head_width**-0.5, causal=stack == "decoder")
+
     def encode(self, weights: Weights, inputs: Rows, dropout: Dropout) -> Tensor:
-        sublayers = self._make_sublayers(weights, inputs.segments, dropout)
-        mask, bias = self._mask(inputs, by_offset=self._relative_bias(weights, "encoder", inputs))
-        x_NxD = sublayers.drop(
-            self._embed(weights, "encoder", inputs.ids, inputs.positions), "encoder"
-        )
-
-        def one_layer(sublayers: Sublayers, x_NxD: Tensor, *bias: Tensor) -> Tensor:
-            x_NxD = sublayers.attention(x_NxD, None, mask(*bias), f"{LAYER}/self_attention")
-            return sublayers.feed_forward(x_NxD, f"{LAYER}/ffn")
-
-        layer = self._as_layer(one_layer, sublayers)
-        for name in self._layers("encoder"):
-            x_NxD = layer(name, x_NxD, *bias)
-        return self._finish(sublayers, "encoder", x_NxD)
+        return self._stack(weights, "encoder", inputs, dropout)
 
     def decode(
         self, weights: Weights, memory: Tensor, inputs: Rows, targets: Rows, dropout: Dropout
     ) -> Tensor:
-        sublayers = self._make_sublayers(weights, targets.segments, dropout)
-        by_offset = self._relative_bias(weights, "decoder", targets)
-        mask, bias = self._mask(targets, causal=True, by_offset=by_offset)
-        across, across_bias = self._mask(targets, inputs)
         # Each example begins with the start id, not with its neighbour's last one.
         shifted = ops.pad(targets.ids[:, :-1], [[0, 0], [1, 0]])
-        previous_ids = ops.where(targets.positions > 0, shifted, self.start_id)
-        x_NxD = self._embed(weights, "decoder", previous_ids, targets.positions)
-        x_NxD = sublayers.drop(x_NxD, "decoder")
+        previous = targets._replace(ids=ops.where(targets.positions > 0, shifted, self.start_id))
+        return self._stack(weights, "decoder", previous, dropout, inputs, memory)
 
-        absorbs = self.without_xla and self.has_short_targets
+    def _stack(
+        self,
+        weights: Weights,
+        stack: str,
+        rows: Rows,
+        dropout: Dropout,
+        inputs: Rows | None = None,
+        *memory: Tensor,
+    ) -> Tensor:
+        """Runs whole rows through the layers. The decoder also gets the inputs and their memory."""
+        sublayers = self._make_sublayers(weights, stack, rows, dropout)
+        by_offset = self._relative_bias(weights, stack, rows)
+        across, across_bias = self._mask(sublayers.spec, rows, inputs) if inputs else (None, ())
 
-        def one_layer(sublayers: Sublayers, x_NxD: Tensor, memory: Tensor, *both: Tensor) -> Tensor:
-            own, of_memory = mask(*both[: len(bias)]), across(*both[len(bias) :])
-            x_NxD = sublayers.attention(x_NxD, None, own, f"{LAYER}/self_attention")
-            attend = sublayers.absorbed_attention if absorbs else sublayers.attention
-            x_NxD = attend(x_NxD, memory, of_memory, f"{LAYER}/memory_attention")
-            return sublayers.feed_forward(x_NxD, f"{LAYER}/ffn")
+        @functools.cache  # Layers that attend alike share their mask and their trace.
+        def layer_for(spec: AttentionSpec) -> Callable[[str, Tensor], Tensor]:
+            mask, bias = self._mask(spec, rows, by_offset=by_offset)
 
-        layer = self._as_layer(one_layer, sublayers)
-        for name in self._layers("decoder"):
-            x_NxD = layer(name, x_NxD, memory, *bias, *across_bias)
-        return self._finish(sublayers, "decoder", x_NxD)
+            def one_layer(own: Sublayers, x_NxD: Tensor, *tensors: Tensor) -> Tensor:
+                seen, rest = None, tensors[len(bias) :]
+                if across:
+                    projections = own.keys_and_values(rest[0], f"{_LAYER}/memory_attention")
+                    seen = Memory(projections, across(*rest[1:]))
+                return own.layer(x_NxD, _LAYER, mask(*tensors[: len(bias)]), seen)[0]
+
+            layer = self._as_layer(one_layer, dataclasses.replace(sublayers, spec=spec))
+            return lambda name, x_NxD: layer(name, x_NxD, *bias, *memory, *across_bias)
+
+        x_NxD = self._begin(sublayers, stack)
+        for number, name in enumerate(self._layers(stack)):
+            x_NxD = layer_for(self.attention_spec(stack, number))(name, x_NxD)
+        return self._finish(sublayers, stack, x_NxD)
 
     def project_memory(self, weights: Weights, memory: Tensor, inputs: Rows) -> list[Tensor]:
-        sublayers = self._make_sublayers(weights, inputs.segments, Dropout())
+        sublayers = self._make_sublayers(weights, "decoder", inputs, Dropout())
         return [
             projection
             for layer in self._layers("decoder")
@@ -279,23 +170,19 @@ class EncoderDecoder(abc.ABC):
         position: Tensor,
     ) -> tuple[Tensor, list[Tensor]]:
         # An input's beams are one row of queries, so they share its keys without a copy.
-        sublayers = self._make_sublayers(weights, ops.ones_like(previous_ids_BxM), Dropout())
+        rows = Rows(previous_ids_BxM, ops.ones_like(previous_ids_BxM), position)
+        sublayers = self._make_sublayers(weights, "decoder", rows, Dropout())
         past_bias = self._as_scores(self._past_bias(weights, past.visible, position))
         memory_bias = self._as_scores(attention.bias_from(memory.visible))
-        x_NxD = self._embed(weights, "decoder", previous_ids_BxM, position)
-        written: list[Tensor] = []
-        for number, layer in enumerate(self._layers("decoder")):
-            own, scope = slice(2 * number, 2 * number + 2), f"{layer}/self_attention"
-            input_NxD = sublayers.input(x_NxD, scope)
-            pairs = zip(
-                past.projections[own], sublayers.keys_and_values(input_NxD, scope), strict=True
-            )
-            written += [ops.write_slots(old, new, position) for old, new in pairs]
-            x_NxD = sublayers.attend(x_NxD, input_NxD, written[own], past_bias, scope)
-            scope = f"{layer}/memory_attention"
-            input_NxD = sublayers.input(x_NxD, scope)
-            x_NxD = sublayers.attend(x_NxD, input_NxD, memory.projections[own], memory_bias, scope)
-            x_NxD = sublayers.feed_forward(x_NxD, f"{layer}/ffn")
+        x_NxD, written = self._begin(sublayers, "decoder"), []
+        for number, name in enumerate(self._layers("decoder")):
+            own = slice(2 * number, 2 * number + 2)
+            seen = Memory(memory.projections[own], memory_bias)
+            layer = dataclasses.replace(
+                sublayers, spec=self.attention_spec("decoder", number)
+            ).layer
+            x_NxD, projections = layer(x_NxD, name, past_bias, seen, past.projections[own])
+            written += projections
         return self._finish(sublayers, "decoder", x_NxD), written
 
     def forward_flops(self, input_lengths: np.ndarray, target_lengths: np.ndarray) -> float:
@@ -338,22 +225,21 @@ class EncoderDecoder(abc.ABC):
     def head_width(self) -> int:
         return self._attention_size // self.num_heads
 
-    @property
-    def _query_scale(self) -> float:
-        return float(self.head_width**-0.5)
-
     def _mask(
         self,
+        spec: AttentionSpec,
         queries: Rows,
         keys: Rows | None = None,
-        causal: bool = False,
         by_offset: tuple[Tensor, ...] = (),
     ) -> tuple[Callable[..., Mask], tuple[Tensor, ...]]:
         """Returns a function that gives the mask, and its arguments. No `keys` is self-attention.
 
         The arguments are apart because a layer must be passed whatever needs a gradient.
         """
-        width = ops.shape(queries.ids)[1]
+        width, causal = ops.shape(queries.ids)[1], spec.causal and not keys
+        if spec.block_size and not keys:
+            blocks = attention.local_and_global(queries, spec)
+            return lambda: blocks, ()
         if kernel := self.attention_kernel:
             call = functools.partial(
                 AttentionCall, queries.segments, keys and keys.segments, causal
@@ -383,6 +269,10 @@ class EncoderDecoder(abc.ABC):
     def _past_bias(self, weights: Weights, visible: Tensor, position: Tensor) -> Tensor:
         return attention.bias_from(visible)
 
+    def _begin(self, sublayers: Sublayers, stack: str) -> Tensor:
+        ids, _, positions = sublayers.rows
+        return sublayers.drop(self._embed(sublayers.weights, stack, ids, positions), stack)
+
     def _finish(self, sublayers: Sublayers, stack: str, x_NxD: Tensor) -> Tensor:
         return sublayers.norm(x_NxD, stack)
 
@@ -407,18 +297,20 @@ class EncoderDecoder(abc.ABC):
         count = self.num_encoder_layers if stack == "encoder" else self.num_decoder_layers
         return [f"{stack}/layer_{n}" for n in range(count)]
 
-    def _make_sublayers(self, weights: Weights, segments: Tensor, dropout: Dropout) -> Sublayers:
-        form = self.num_heads, self._query_scale, self.activation, self.layer_norm_epsilon
+    def _make_sublayers(
+        self, weights: Weights, stack: str, rows: Rows, dropout: Dropout
+    ) -> Sublayers:
+        form = self.attention_spec(stack), self.activation, self.layer_norm_epsilon
         is_narrow = self.on_gpu and self.dtype != "float32"
         widths = is_narrow, self.has_wide_ffn(self.dtype)
-        return Sublayers(weights, segments, dropout, *form, self.dtype, self.post_norm, *widths)
+        return Sublayers(weights, rows, dropout, *form, self.dtype, self.post_norm, *widths)
 
     def _as_layer(
         self, one_layer: Callable[..., Tensor], sublayers: Sublayers
     ) -> Callable[..., Tensor]:
         """Returns a function of a layer's name and inputs, which gives `one_layer` its weights.
 
-        It names them all as `LAYER`'s, so that one trace can serve every layer of a stack.
+        It names them all as `_LAYER`'s, so that one trace can serve every layer of a stack.
         """
 
         def run(dropout: Dropout, weights: Weights, key: list[Tensor], *inputs: Tensor) -> Tensor:
@@ -438,7 +330,7 @@ class EncoderDecoder(abc.ABC):
 
         def layer(name: str, *inputs: Tensor) -> Tensor:
             weights = {
-                LAYER + full.removeprefix(name): weight
+                _LAYER + full.removeprefix(name): weight
                 for full, weight in sublayers.weights.items()
                 if full.startswith(f"{name}/")
             }

@@ -1,8 +1,9 @@
-"""The training objective."""
+"""What an objective sees of a micro-batch. All its logits together may be too large to hold."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Container, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from pegasus.backend import ops
 from pegasus.backend.ops import Tensor
@@ -13,20 +14,12 @@ _MOST_LOGITS = 2**26  # At a time, which is 256 MiB, unless the device has much 
 _MEMORY_A_LOGIT = 128
 
 
-class Teacher(NamedTuple):
-    """A model whose distribution is to be learned too (Hinton et al., 2015)."""
+class Tokens(NamedTuple):
+    """Some of the target slots."""
 
-    model: Model
-    weights: Weights
-    weight: float
-    temperature: float
-
-    def divergence(self, logits_NxV: Tensor, states: Tensor) -> Tensor:
-        """Returns each token's weighted KL divergence. `states` are the teacher's own."""
-        its_NxV = ops.log_softmax(self.model.logits(self.weights, states) / self.temperature)
-        gaps_NxV = its_NxV - ops.log_softmax(logits_NxV / self.temperature)
-        # The square keeps the gradient's size from falling as the temperature rises.
-        return self.weight * self.temperature**2 * ops.sum(ops.exp(its_NxV) * gaps_NxV, 1)
+    logits_NxV: Tensor
+    ids_N: Tensor
+    teacher_logits_NxV: Tensor  # None without a teacher.
 
 
 def pieces_for(target_slots: int, num_ids: int, memory_bytes: int = 0) -> int:
@@ -39,64 +32,97 @@ def pieces_for(target_slots: int, num_ids: int, memory_bytes: int = 0) -> int:
     return -(-target_slots * num_ids // most)
 
 
-def summed_loss(
-    model: Model,
-    weights: Weights,
-    inputs: Rows,
-    targets: Rows,
-    smoothing: float,
-    dropout: Dropout,
-    pieces: int = 1,
-    scale: Tensor | float = 1.0,
-    frozen: Container[str] = (),
-    teacher: Teacher | None = None,
-) -> Tensor:
-    """Returns `scale` times the label-smoothed cross-entropy, summed over the real target tokens.
+@dataclasses.dataclass(frozen=True)
+class Forward:
+    """A model's pass over a micro-batch, up to the logits. Those are made in `pieces`."""
 
-    With several `pieces`, each one's logits are made, differentiated and dropped before the next's.
-    """
+    model: Model
+    weights: Weights
+    targets: Rows
+    states: Tensor
+    pieces: int = 1
+    loss_scale: Tensor | float = 1.0
+    frozen: Container[str] = ()
+    teacher: "Forward | None" = None
 
-    def final_states(model: Model, weights: Weights, dropout: Dropout) -> Tensor:
+    @classmethod
+    def of(
+        cls, model: Model, weights: Weights, inputs: Rows, targets: Rows, dropout: Dropout
+    ) -> Self:
         memory = model.encode(weights, inputs, dropout)
-        return model.decode(weights, memory, inputs, targets, dropout)
+        return cls(model, weights, targets, model.decode(weights, memory, inputs, targets, dropout))
 
-    states = final_states(model, weights, dropout)
-    of_teacher = final_states(teacher.model, teacher.weights, Dropout()) if teacher else None
-    teachers = [piece for piece, *_ in split(of_teacher, targets, pieces)]
-    fixed = {name: weight for name, weight in weights.items() if name in frozen}
+    @property
+    def token_count(self) -> Tensor:
+        return ops.sum(ops.cast(self.targets.segments > 0, "float32"))
 
-    def of_piece(
-        taught: Tensor, ids: Tensor, real: Tensor, varied: tuple[Weights, Tensor]
-    ) -> Tensor:
-        own, states = varied
-        logits = model.logits({**fixed, **own}, states)
-        losses = cross_entropy(logits, ids, smoothing)
-        if teacher:
-            losses += teacher.divergence(logits, taught)
-        return scale * ops.sum(losses * real)
+    def log_probs(self) -> Tensor:
+        """Returns the log-probability of each target slot's id as [rows, width], 0 on padding.
 
-    if pieces == 1:
-        _, ids, real = next(split(states, targets, 1))
-        return of_piece(of_teacher, ids, real, (weights, states))
-    names = [name for name in model.logits_weights() if name not in fixed]
+        The gradient makes the logits again, so a loss that is a sum over tokens uses `token_sums`.
+        """
 
-    @ops.custom_gradient
-    def in_pieces(states: Tensor, *own: Tensor) -> tuple[Tensor, Callable[..., object]]:
-        loss, of_own = 0.0, [ops.zeros_like(weight) for weight in own]
-        of_states: list[Tensor] = []
-        for (piece, *rest), taught in zip(split(states, targets, pieces), teachers, strict=True):
-            earlier = of_own or of_states
-            taught = ops.after(earlier, taught) if teacher else None
-            part, (more, of_piece_states) = ops.value_and_gradient(
-                functools.partial(of_piece, taught, *rest),
-                (dict(zip(names, own, strict=True)), ops.after(earlier, piece)),
-            )
-            of_states.append(of_piece_states)
-            loss, of_own = loss + part, [a + more[n] for n, a in zip(names, of_own, strict=True)]
-        gradients = [_joined(of_states), *of_own]
-        return loss, lambda upstream: tuple(upstream * gradient for gradient in gradients)
+        def of_piece(ids: Tensor, real: Tensor, own: Weights, states: Tensor) -> Tensor:
+            return -cross_entropy(self._logits(own, states), ids, 0.0) * real
 
-    return in_pieces(states, *(weights[name] for name in names))
+        parts: list[Tensor] = []
+        for states, *rest in split(self.states, self.targets, self.pieces):
+            states = ops.after(parts[-1], states) if parts else states
+            parts.append(ops.recomputed(functools.partial(of_piece, *rest), self._trained, states))
+        return ops.reshape(_joined(parts), ops.shape(self.targets.ids))
+
+    def token_sums(self, of_tokens: Callable[[Tokens], list[Tensor]]) -> Tensor:
+        """Sums each of several values over the real target tokens. Only the first has a gradient.
+
+        Each piece's logits are made, differentiated and dropped before the next piece's.
+        """
+        teacher, names = self.teacher, list(self._trained)
+        teachers = [x for x, *_ in split(teacher and teacher.states, self.targets, self.pieces)]
+
+        def of_piece(
+            taught: Tensor, ids: Tensor, real: Tensor, own: Weights, states: Tensor
+        ) -> Tensor:
+            tokens = Tokens(self._logits(own, states), ids, teacher and teacher._logits({}, taught))
+            return ops.stack([ops.sum(values * real) for values in of_tokens(tokens)])
+
+        if self.pieces == 1:
+            states, ids, real = next(split(self.states, self.targets, 1))
+            return of_piece(teachers[0], ids, real, {}, states)
+
+        def scaled(rest: list[Tensor], varied: tuple[Weights, Tensor]) -> tuple[Tensor, Tensor]:
+            sums = of_piece(*(*rest, *varied))
+            return sums[0] * self.loss_scale, sums
+
+        @ops.custom_gradient
+        def in_pieces(states: Tensor, *own: Tensor) -> tuple[Tensor, Callable[..., object]]:
+            sums, of_own = 0.0, [ops.zeros_like(weight) for weight in own]
+            of_states: list[Tensor] = []
+            pieces = split(states, self.targets, self.pieces)
+            for (piece, *rest), taught in zip(pieces, teachers, strict=True):
+                earlier = of_own or of_states
+                taught = ops.after(earlier, taught) if teacher else None
+                (_, part), (more, of_piece_states) = ops.value_and_gradient(
+                    functools.partial(scaled, [taught, *rest]),
+                    (dict(zip(names, own, strict=True)), ops.after(earlier, piece)),
+                    has_aux=True,
+                )
+                of_states.append(of_piece_states)
+                sums, of_own = (
+                    sums + part,
+                    [a + more[n] for n, a in zip(names, of_own, strict=True)],
+                )
+            gradients = [_joined(of_states), *of_own]
+            return sums, lambda dy: tuple(dy[0] / self.loss_scale * x for x in gradients)
+
+        return in_pieces(self.states, *self._trained.values())
+
+    @property
+    def _trained(self) -> Weights:
+        """The weights of the logits that need a gradient."""
+        return {n: self.weights[n] for n in self.model.logits_weights() if n not in self.frozen}
+
+    def _logits(self, own: Weights, states: Tensor) -> Tensor:
+        return self.model.logits({**self.weights, **own}, states)
 
 
 def split(states: Tensor | None, targets: Rows, pieces: int) -> Iterator[tuple[Tensor, ...]]:

@@ -35,26 +35,21 @@ class Schedule:
         return SCHEDULES.find(self.params.learning_rate_schedule).given(self.params.values())
 
 
-def check(params: Params) -> None:
-    """Refuses an unknown schedule. A run that is only being used does not need its own."""
-    SCHEDULES.find(params.learning_rate_schedule)
-
-
-@SCHEDULES.register("rsqrt", built_in=True)
+@SCHEDULES.add("rsqrt")
 def _rsqrt(step: int, warmup_steps: int, last_step: int) -> float:
     return math.sqrt(_FLAT_STEPS / max(step, _FLAT_STEPS))
 
 
-@SCHEDULES.register("constant", built_in=True)
+@SCHEDULES.add("constant")
 def _constant(step: int, warmup_steps: int, last_step: int) -> float:
     return 1.0
 
 
-@SCHEDULES.register("linear", built_in=True)
+@SCHEDULES.add("linear")
 def _linear(step: int, warmup_steps: int, last_step: int) -> float:
     return 1 - max(step - warmup_steps, 0) / max(last_step - warmup_steps, 1)
 
 
-@SCHEDULES.register("cosine", built_in=True)
+@SCHEDULES.add("cosine")
 def _cosine(step: int, warmup_steps: int, last_step: int) -> float:
     return (1 - math.cos(math.pi * _linear(step, warmup_steps, last_step))) / 2

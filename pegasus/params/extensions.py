@@ -1,6 +1,7 @@
 """Registries of functions by name, and the import of the modules that add to them.
 
-A registered function's keyword-only arguments become params, named NAME.ARGUMENT.
+A registered function's keyword-only arguments become params, named NAME.ARGUMENT. A built-in
+component is a dataclass, whose fields made by `param` become params under their own names.
 """
 
 import contextlib
@@ -10,6 +11,7 @@ import importlib
 import importlib.util
 import inspect
 import os
+import pkgutil
 import re
 import sys
 import sysconfig
@@ -20,6 +22,7 @@ from typing import Any, TypeVar
 
 from pegasus import environment
 from pegasus.errors import Failure, UserError, suggest
+from pegasus.params.fields import Param, Use, declared
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -34,76 +37,101 @@ _TYPES = {kind.__name__: kind for kind in (bool, int, float, str)}
 
 @dataclasses.dataclass(frozen=True)
 class Extension:
-    function: Callable[..., Any]
-    defaults: dict[str, Any]  # Its own params, each named NAME.ARGUMENT.
-    engines: tuple[str, ...] = ()  # Those that a model runs on.
+    function: Any
+    params: dict[str, Param]
+    engines: tuple[str, ...] = ("tensorflow", "jax")  # Those that a model runs on.
 
     def given(self, values: Mapping[str, Any]) -> Callable[..., Any]:
         """Returns the function with its own params filled in."""
-        own = {
-            name.partition(".")[2]: values.get(name, default)
-            for name, default in self.defaults.items()
-        }
+        own = {n.rpartition(".")[2]: values.get(n, p.default) for n, p in self.params.items()}
         return functools.partial(self.function, **own)
 
 
 class Registry:
-    def __init__(self, kind: str) -> None:
-        self.kind = kind
-        self.built_in: dict[str, Extension] = {}
+    def __init__(
+        self, kind: str, home: str = "", chosen_by: str = "", use: Use = "training"
+    ) -> None:
+        """The built-in entries are in the module `home`, or in any module of that package."""
+        self.kind, self._home, self.chosen_by, self._use = kind, home, chosen_by, use
+        self._built_in: dict[str, Extension] = {}
         self._registered: dict[str, Extension] = {}
+
+    def built_in(self) -> dict[str, Extension]:
+        if self._home:
+            _import_all(f"pegasus.{self._home}")
+        return self._built_in
 
     def all(self) -> dict[str, Extension]:
         """Returns every entry. A user's replaces a built-in one, so new built-ins break nothing."""
-        return self.built_in | self._registered
-
-    def own_params(self) -> dict[str, Any]:
-        return {
-            k: default for entry in self.all().values() for k, default in entry.defaults.items()
-        }
+        return self.built_in() | self._registered
 
     def is_a_users(self, name: str) -> bool:
         return name in self._registered
 
-    def register(
-        self, name: str, *, built_in: bool = False, engines: tuple[str, ...] = ()
-    ) -> Callable[[Function], Function]:
-        entries = self.built_in if built_in else self._registered
-        if not isinstance(name, str):
-            raise UserError(
-                f'A {self.kind} needs a name. Call the decorator with one, as ("mine").'
-            )
+    def add(self, name: str) -> Callable[[Function], Function]:
+        """Decorates a built-in function or component."""
 
         def decorate(function: Function) -> Function:
-            if name in entries:
+            is_component = dataclasses.is_dataclass(function)
+            params = declared(function, self._use) if is_component else self._own(name, function)
+            self._built_in[name] = Extension(function, params)
+            return function
+
+        return decorate
+
+    def register(self, name: str, **about: Any) -> Callable[[Function], Function]:
+        """Decorates a user's function."""
+        if not isinstance(name, str):
+            raise UserError(f'A {self.kind} needs a name. Pass one to the decorator, as ("mine").')
+
+        def decorate(function: Function) -> Function:
+            if name in self._registered:
                 raise UserError(
                     f'A {self.kind} "{name}" is registered already. Choose another name.'
                 )
-            entries[name] = Extension(function, _own_defaults(name, function), engines)
+            params = self._own(name, function)
+            for taken in params.keys() & own_params().keys():
+                raise UserError(f"The param {taken} is registered already. Choose another name.")
+            self._registered[name] = Extension(function, params, **about)
             return function
 
         return decorate
 
     def find(self, name: str) -> Extension:
         if name not in (entries := self.all()):
-            raise UserError(
-                f'There is no {self.kind} "{name}". {suggest(name, entries)} For one of your own, '
-                "pass --import_modules."
-            )
+            is_open = self in (DATASETS, MODELS, SCHEDULES, CALLBACKS)
+            own = " For one of your own, pass --import_modules." * is_open
+            raise UserError(f'There is no {self.kind} "{name}". {suggest(name, entries)}{own}')
         return entries[name]
 
+    def _own(self, name: str, function: Callable[..., Any]) -> dict[str, Param]:
+        return {
+            own: Param(default, f"Of {name}.", name=own, mutable_on_resume=self is CALLBACKS)
+            for own, default in _own_defaults(name, function).items()
+        }
 
-PRESETS = Registry("preset")
+
+PRESETS = Registry("preset", "params.all_params")
 DATASETS = Registry("data set")
-MODELS = Registry("model")
-SCHEDULES = Registry("schedule")
 CALLBACKS = Registry("callback")
+METRICS = Registry("metric", "evaluation.metrics", use="evaluation")
+MODELS = Registry("model", "models", "model_name", "architecture")
+SCHEDULES = Registry("schedule", "optim", "learning_rate_schedule")
+OPTIMIZERS = Registry("optimizer", "optim", "optimizer_name")
+OBJECTIVES = Registry("objective", "objectives", "objective")
+CHOSEN = MODELS, SCHEDULES, OPTIMIZERS, OBJECTIVES  # A param chooses one entry of each.
 
 
-def own_params() -> dict[str, Any]:
-    """Returns the default of every param that a registered function has declared."""
-    registries = PRESETS, DATASETS, MODELS, SCHEDULES, CALLBACKS
-    return {name: default for r in registries for name, default in r.own_params().items()}
+@functools.cache
+def _import_all(name: str) -> None:
+    for module in pkgutil.iter_modules(getattr(importlib.import_module(name), "__path__", [])):
+        importlib.import_module(f"{name}.{module.name}")
+
+
+def own_params() -> dict[str, Param]:
+    """Returns every param that an entry of a registry has declared."""
+    registries = *CHOSEN, METRICS, PRESETS, DATASETS, CALLBACKS
+    return {n: p for r in registries for entry in r.all().values() for n, p in entry.params.items()}
 
 
 @contextlib.contextmanager
@@ -139,8 +167,6 @@ def _own_defaults(name: str, function: Callable[..., Any]) -> dict[str, Any]:
         is_whole_for_a_float = kind is float and type(default) is int
         if kind not in _TYPES.values() or not (type(default) is kind or is_whole_for_a_float):
             raise UserError(f"Give {param} a default of its type: bool, int, float or str.")
-        if param in own_params():
-            raise UserError(f"The param {param} is registered already. Choose another name.")
         defaults[param] = kind(default)
     return defaults
 

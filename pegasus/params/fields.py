@@ -15,9 +15,10 @@ from typing import Any, Literal, cast
 from pegasus.errors import UserError, require_at_least
 
 Value = bool | int | float | str
-# Who reads a param. A `shared` one must be the same for both, and an `either` one need not be.
-# Those of the `architecture` are shared too, and are what a set of weights was made for.
-Use = Literal["training", "evaluation", "shared", "either", "architecture"]
+# Who reads a param. Training and evaluation must agree on a `shared` one, and on the
+# `architecture`, which is what a set of weights was made for.
+Use = Literal["training", "evaluation", "shared", "eval_may_override", "architecture"]
+NO_LIMIT = 10**18  # The limit of a count that costs nothing, and that may stand for "no end".
 
 _BOUNDS = {
     "at least": operator.ge,
@@ -26,80 +27,75 @@ _BOUNDS = {
     "below": operator.lt,
 }
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
-_ACCEPTED: dict[type, tuple[type, ...]] = {
-    bool: (bool,),
-    int: (numbers.Integral,),
-    float: (numbers.Real,),
-    str: (str,),
-}
+_ACCEPTED: dict[type, type] = {int: numbers.Integral, float: numbers.Real}
+_BOOLEANS = {"true": True, "True": True, "false": False, "False": False}
 
 
-def param(
-    use: Use,
-    default: Value,
-    meaning: str,
-    *,
-    at_least: float | None = None,
-    above: float | None = None,
-    at_most: float | None = None,
-    below: float | None = None,
-    limit: int | None = None,
-    choices: tuple[str, ...] = (),
-    free: bool = False,
-    of: tuple[str, ...] = (),
-) -> Any:
-    """Declares a param of the same type as `default`.
+@dataclasses.dataclass(frozen=True)
+class Param:
+    """The declaration of a param, which has the type of its default."""
 
-    The bounds say which values have a meaning. `limit` is a size far above real use, which stops a
-    slip of the finger early; by default it is a million. A resume may change a `free` one.
-    `of` names the built-in models that read it, if not all do.
-    """
-    limits = {"at least": at_least, "above": above, "at most": at_most, "below": below}
-    is_unbounded = type(default) in (int, float) and at_most is None and below is None
-    metadata = {
-        "use": use,
-        "limit": limit or (10**6 if is_unbounded else None),
-        "meaning": meaning,
-        "bounds": {name: limit for name, limit in limits.items() if limit is not None},
-        "choices": choices,
-        "free": free or use == "evaluation",
-        "of": of,
+    default: Value
+    meaning: str
+    at_least: float | None = None
+    above: float | None = None
+    at_most: float | None = None
+    below: float | None = None
+    limit: int = 10**6  # A size far above real use, which stops a slip of the finger early.
+    choices: tuple[str, ...] = ()
+    mutable_on_resume: bool = False  # Those of evaluation always are.
+    name: str = ""
+    use: Use = "training"
+
+    @property
+    def bounds(self) -> dict[str, float]:
+        given = {words: getattr(self, words.replace(" ", "_")) for words in _BOUNDS}
+        return {words: bound for words, bound in given.items() if bound is not None}
+
+    def parsed(self, text: str) -> Value:
+        kind = type(self.default)
+        try:
+            if kind is bool:
+                return _BOOLEANS[text.strip()] if text.strip() in _BOOLEANS else bool(int(text))
+            return kind(text)
+        except ValueError:
+            raise self._wrong_type(text) from None
+
+    def checked(self, value: Any, is_saved: bool = False) -> Value:
+        """A value that a run has saved need not be within the limit, so that every run opens."""
+        kind: Any = type(self.default)
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        is_stray_bool = isinstance(value, bool) and kind is not bool
+        if is_stray_bool or not isinstance(value, _ACCEPTED.get(kind, kind)):
+            raise self._wrong_type(value)
+        if kind in _ACCEPTED and not abs(value) < math.inf:
+            raise self._wrong_type(value)
+        is_unbounded = kind in _ACCEPTED and self.at_most is None and self.below is None
+        if is_unbounded and abs(value) > self.limit and not is_saved:
+            raise UserError(f"{self.name}={value} is beyond its limit of {self.limit:,}. Check it.")
+        if not all(_BOUNDS[words](value, bound) for words, bound in self.bounds.items()):
+            wanted = " and ".join(f"{words} {bound}" for words, bound in self.bounds.items())
+            raise UserError(f"{self.name} must be {wanted}, not {value}.")
+        if self.choices and value not in (*self.choices, self.default):
+            raise UserError(f"{self.name} must be {' or '.join(self.choices)}, not {value!r}.")
+        return cast(Value, kind(value))
+
+    def _wrong_type(self, value: object) -> UserError:
+        return UserError(f"{self.name} must be {_TYPE_NAMES[type(self.default)]}, not {value!r}.")
+
+
+def param(default: Value, meaning: str, **rules: Any) -> Any:
+    """Declares a field of a dataclass as a param. The `rules` are the fields of `Param`."""
+    return dataclasses.field(default=default, metadata={"param": Param(default, meaning, **rules)})
+
+
+def declared(owner: Any, use: Use) -> dict[str, Param]:
+    """Returns the params among the fields of a dataclass."""
+    return {
+        field.name: dataclasses.replace(field.metadata["param"], name=field.name, use=use)
+        for field in dataclasses.fields(owner)
+        if "param" in field.metadata
     }
-    return dataclasses.field(default=default, metadata=metadata)
-
-
-def derived(name: str, default: Any, **metadata: Any) -> dataclasses.Field[Any]:
-    """Declares a param that is not an attribute of the class."""
-    plain = param("shared", "", "").metadata
-    field: dataclasses.Field[Any] = dataclasses.field(default=default, metadata=plain | metadata)
-    field.name = name
-    return field
-
-
-def wrong_type(field: dataclasses.Field[Any], value: object) -> UserError:
-    return UserError(f"{field.name} must be {_TYPE_NAMES[type(field.default)]}, not {value!r}.")
-
-
-def checked(field: dataclasses.Field[Any], value: Any, is_saved: bool = False) -> Value:
-    """A value that a run has saved need not be within the limit, so that every run opens."""
-    kind: type = type(field.default)
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    if not isinstance(value, _ACCEPTED[kind]) or (isinstance(value, bool) and kind is not bool):
-        raise wrong_type(field, value)
-    limit = None if is_saved else field.metadata["limit"]
-    if limit and limit < abs(cast(float, value)) < math.inf:
-        raise UserError(f"{field.name}={value} is beyond its limit of {limit:,}. Check the value.")
-    typed: Value = kind(value)
-    if isinstance(typed, float) and not math.isfinite(typed):
-        raise wrong_type(field, typed)
-    bounds, choices = field.metadata["bounds"], field.metadata["choices"]
-    if not all(_BOUNDS[name](typed, limit) for name, limit in bounds.items()):
-        wanted = " and ".join(f"{name} {limit}" for name, limit in bounds.items())
-        raise UserError(f"{field.name} must be {wanted}, not {typed}.")
-    if choices and typed not in (*choices, field.default):
-        raise UserError(f"{field.name} must be {' or '.join(choices)}, not {typed!r}.")
-    return typed
 
 
 def option(

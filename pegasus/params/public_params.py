@@ -3,8 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pegasus.params import overrides
-from pegasus.params.schema import Params
+from pegasus.params import overrides, resolver
+from pegasus.params.schema import PRESET, Params
+
+_MEANT = {
+    "max_output_len": ("max_target_len", "max_decode_len"),
+    "eval_steps": ("eval_max_predictions",),
+}
 
 
 def transformer_params(patterns: Mapping[str, Any], param_overrides: str | None = None) -> Params:
@@ -15,7 +20,5 @@ def transformer_params(patterns: Mapping[str, Any], param_overrides: str | None 
     """
     params = Params(rouge_tokenizer="pegasus")
     for key, value in patterns.items():
-        for name in overrides.meant_by("eval_max_predictions" if key == "eval_steps" else key):
-            setattr(params, name, value)
-    params.forget_assignments()
-    return overrides.apply(params, param_overrides)
+        params = resolver.assign(params, dict.fromkeys(_MEANT.get(key, [key]), value), PRESET)
+    return resolver.AssignableParams(resolver.override(params, overrides.parse(param_overrides)))

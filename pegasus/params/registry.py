@@ -1,14 +1,11 @@
 """Where users register presets, data sets, models, schedules and callbacks."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 
-from pegasus.errors import UserError, suggest
-from pegasus.params import all_params, extensions, overrides  # noqa: F401
+from pegasus.errors import UserError
+from pegasus.params import extensions, overrides, resolver
 from pegasus.params.extensions import Function
 from pegasus.params.schema import Params
-
-# Takes an override string or None.
-ParamsFunction = Callable[..., Params]
 
 
 def register(name: str) -> Callable[[Function], Function]:
@@ -41,27 +38,9 @@ def register_callback(name: str) -> Callable[[Function], Function]:
     return extensions.CALLBACKS.register(name)
 
 
-def get_params(name: str) -> ParamsFunction:
-    """Returns a function from an override string, or None, to the preset's params."""
-    if name not in (known := preset_names()):
-        raise UserError(
-            f'There is no preset "{name}". {suggest(name, known)} `pegasus params` lists them.'
-        )
-    entry = extensions.PRESETS.find(name)
-
-    def with_own_params(param_overrides: str | Mapping[str, object] | None = None) -> Params:
-        if param_overrides is not None:
-            param_overrides = overrides.as_text(param_overrides)
-        own = entry.defaults | overrides.values(Params(), param_overrides, only=entry.defaults)
-        with extensions.blamed(f'The preset "{name}"'):
-            params = entry.given(own)(param_overrides)
-        if not isinstance(params, Params):
-            raise UserError(f'The preset "{name}" gave {params!r:.40}. Return the params.')
-        vars(params).update(own)
-        return params
-
-    return with_own_params
-
-
-def preset_names() -> list[str]:
-    return sorted(extensions.PRESETS.all())
+def get_params(name: str) -> Callable[..., Params]:
+    """Returns a function from an override string, a dict or None to the preset's params."""
+    resolver.preset(name)
+    return lambda param_overrides=None: resolver.AssignableParams(
+        resolver.requested(name, overrides.parse(param_overrides))
+    )

@@ -98,7 +98,9 @@ NAMES: dict[str, dict[str, tuple[str, str]]] = {
 
 
 def advice(name: str) -> str:
-    """Says what to write in place of a name of transformers', or nothing for any other name."""
+    """Says what to write in place of a name that users may know, or nothing for any other."""
+    if name == "use_float16":
+        return "Set precision=float16."
     for names in NAMES.values():
         if name in names:
             ours, remark = names[name]

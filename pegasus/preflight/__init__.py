@@ -116,7 +116,7 @@ class Check:
         )
         flops = compiled["flops"] * repeats
         fits, peak = compiled["fits"], compiled["peak_bytes"]
-        if not training and params.decoding_type != "float32":
+        if not training and params.compute_type != "float32":
             # The search reads a rounded copy, and the weights stay on the device beside it.
             peak += 4 * lowered["parameters"]
             fits = fits and peak <= self.tpu.room_bytes
@@ -129,7 +129,7 @@ class Check:
             return None
         for changes in self._candidates(params, verdict):
             _log.info("Trying %s.", overrides.join(changes))
-            tried = self.verdict(overrides.changed(params, changes))
+            tried = self.verdict(params.replace(**changes))
             if tried.fits:
                 return changes, tried
         return None
@@ -137,7 +137,7 @@ class Check:
     def _bytes_a_weight(self, params: Params, trained: int) -> int:
         """A lower bound. A frozen weight has no gradient, and may be held in bfloat16."""
         if self.step != "training":
-            return 4 if params.decoding_type == "float32" else 6
+            return 4 if params.compute_type == "float32" else 6
         return 2 if params.freeze or params.lora_rank else trained
 
     def _candidates(self, params: Params, verdict: Verdict) -> Iterator[dict[str, Value]]:

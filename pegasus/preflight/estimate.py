@@ -74,7 +74,7 @@ class Estimate:
         """Lowers the training step for the devices, from shapes alone."""
         step, partitioner = self.training_step(params), self.device().partitioner
         if self.kind == "GPU":  # cuDNN's calls can be lowered only by JAX's CUDA build.
-            step = self.training_step(overrides.changed(params, {"attention": "plain"}))
+            step = self.training_step(params.replace(attention="plain"))
         traced = loop.traced_step(self.replica(step), partitioner, step.model_axes())
         return traced.lower(lowering_platforms=("tpu" if self.kind == "TPU" else "cuda",))
 
@@ -110,7 +110,7 @@ class Estimate:
         gathered = 4 * largest // shards if partitioner.fsdp else 0
         if self.step == "decoding":
             state = on_a_device(weight_signature(step.model))
-            state += state // 2 * (params.decoding_type != "float32")  # The rounded copy.
+            state += state // 2 * (params.compute_type != "float32")  # The rounded copy.
             return Memory(state, 0, gathered, self._decoding_bytes(params))
         replica = self.replica(step)
         # Their sum, and those of one micro-batch. The largest weight has a whole gradient too.
@@ -120,7 +120,7 @@ class Estimate:
 
     def remedy(self, params: Params) -> "tuple[Estimate, dict[str, Value], Verdict] | None":
         for job, changes in self.candidates(params):
-            tried = job.verdict(overrides.changed(params, changes))
+            tried = job.verdict(params.replace(**changes))
             if tried.fits:
                 return job, changes, tried
         return None
@@ -182,7 +182,7 @@ class Estimate:
         inputs, targets, hidden = params.input_width, params.max_target_len, params.hidden_size
         narrow = 4 if params.compute_type == "float32" else 2
         split = narrow / self.options.model_shards
-        joined = params.head_size * params.num_heads or hidden
+        joined = params["head_size"] * params.num_heads or hidden
         norm = (4 + narrow) * hidden  # Its output in float32, and as the next product takes it.
         kernel = getattr(model, "attention_kernel", None)
 
@@ -192,7 +192,7 @@ class Estimate:
             scores = copies * params.num_heads * queries * keys
             return queries * norm + split * (2 * (queries + keys) * joined + scores)
 
-        inner = 4 if params.gated_ffn else 1 if params.activation == "relu" else 2
+        inner = 4 if params["gated_ffn"] else 1 if params.activation == "relu" else 2
         feed_forward = norm + split * inner * params.filter_size
         encoder = attending(inputs, inputs) + inputs * feed_forward
         decoder = attending(targets, targets) + attending(targets, inputs)
@@ -209,8 +209,8 @@ class Estimate:
 
     def _decoding_bytes(self, params: Params) -> int:
         inputs, beams = params.input_width, params.beam_size
-        joined = params.head_size * params.num_heads or params.hidden_size
+        joined = params["head_size"] * params.num_heads or params.hidden_size
         cache = 2 * params.num_decoder_layers * joined * (inputs + beams * params.max_decode_len)
         encoder = inputs * 2 * (params.num_heads * min(inputs, 1024) + params.filter_size)
         values = params.examples_at_once * (cache + encoder + 3 * beams * self.num_ids)
-        return (4 if params.decoding_type == "float32" else 2) * values // self.options.model_shards
+        return (4 if params.compute_type == "float32" else 2) * values // self.options.model_shards

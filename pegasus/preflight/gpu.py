@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 from pegasus import environment
-from pegasus.backend.device import peak_flops
 from pegasus.backend.jax import attention, jax, loop, use_platform
+from pegasus.backend.peaks import peak_flops
 from pegasus.errors import UserError
 from pegasus.inference import decoders
 from pegasus.inference.search import Search
 from pegasus.models.architectures import build_model, decoding_signature, for_device, for_rows
 from pegasus.models.trainable import count
-from pegasus.params import overrides
 from pegasus.params.fields import Value
 from pegasus.params.schema import Params
 from pegasus.preflight import Verdict, traffic
@@ -58,7 +57,7 @@ class GpuCheck(Estimate):
         peak = sizes.argument_size_in_bytes + sizes.temp_size_in_bytes
         peak += sizes.output_size_in_bytes - sizes.alias_size_in_bytes
         formula, overflow = self.memory(params), 0
-        if not is_training and params.decoding_type != "float32":
+        if not is_training and params.compute_type != "float32":
             peak += formula.state * 2 // 3  # The float32 weights stay beside their rounded copy.
         if is_training and trips == 1 and self.options.global_batch_size(params) > device.replicas:
             overflow = formula.gradients // 2  # Their sum.
@@ -78,7 +77,7 @@ class GpuCheck(Estimate):
         """Each try takes minutes, so the formula chooses them, corrected by the last one."""
         job, tried, tries = self, params, 0
         for other, changes in self.candidates(params):
-            changed = overrides.changed(params, changes)
+            changed = params.replace(**changes)
             needed = failed.verdict.peak_bytes + failed.overflow_bytes
             expected = sum(other.memory(changed)) * needed / sum(job.memory(tried))
             if expected > self.room_bytes or tries == _MOST_TRIES:
@@ -104,21 +103,23 @@ class GpuCheck(Estimate):
             name: jax.ShapeDtypeStruct(
                 *spec, sharding=split.of_weight(specs[name].shape, specs[name].model_axis)
             )
-            for name, spec in decoding_signature(model, params.decoding_type).items()
+            for name, spec in decoding_signature(model, params.compute_type).items()
         }
         rows = params.examples_at_once * device.replicas_in_a_call
         inputs = (
             jax.ShapeDtypeStruct(shape, "int32", sharding=split.sharding())
             for shape in ([rows, params.input_width], [rows], [rows])
         )
-        lowered = device.jitted(search, params.decoding_precision).lower(weights, *inputs)
+        lowered = device.jitted(search, params.matmul_precision).lower(weights, *inputs)
         return lowered, math.ceil(params.max_decode_len / decoders.IDS_AT_ONCE), model
 
     def _seconds(self, params: Params, flops: float, counted: traffic.Traffic) -> float:
         """Products take as long as their arithmetic or their bytes, and the rest as its bytes."""
-        is_training = self.step == "training"
-        precision = params.training_precision if is_training else params.decoding_precision
-        peak = _OF_THE_PEAK * (peak_flops(self.gpu.name, precision) or 0) * len(self._devices())
+        peak = (
+            _OF_THE_PEAK
+            * (peak_flops(self.gpu.name, params.matmul_precision) or 0)
+            * len(self._devices())
+        )
         speed, other = _OF_THE_BANDWIDTH * self.gpu.bytes_per_sec, counted.bytes_by_kind["other"]
         return max(flops / peak, (counted.bytes_moved - other) / speed) + other / speed
 

@@ -57,7 +57,7 @@ def decoding(model: Model, params: Params) -> Program:
     search = Search.from_params(for_decoding(model, params, "TPU", "tensorflow"), params)
     rows = params.examples_at_once
     inputs = (tf.TensorSpec(s, tf.int32) for s in ([rows, params.input_width], [rows], [rows]))
-    return search.whole, [decoding_signature(model, params.decoding_type), *inputs], 0
+    return search.whole, [decoding_signature(model, params.compute_type), *inputs], 0
 
 
 def main() -> None:
@@ -78,10 +78,7 @@ def main() -> None:
     def flat(*tensors: tf.Tensor) -> Any:
         return tf.nest.flatten(function(*tf.nest.pack_sequence_as(specs, tensors)))
 
-    is_training = request["step"] == "training"
-    with ops.matmul_precision(
-        params.training_precision if is_training else params.decoding_precision
-    ):
+    with ops.matmul_precision(params.matmul_precision):
         lowered = flat.experimental_get_compiler_ir(*tf.nest.flatten(specs))
     pathlib.Path(request["hlo"]).write_bytes(lowered(stage="hlo_serialized", platform_name="TPU"))
     size = count(model.weight_specs().values())

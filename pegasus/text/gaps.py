@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pegasus import files, text_files
-from pegasus.params.schema import PretrainParams
+from pegasus.params.schema import Params
 from pegasus.text import words
 from pegasus.text.vocabulary import InputPrefix, Vocabulary
 from pegasus.text.vocabulary.interface import SENTENCE_MASK, WORD_MASK
@@ -40,7 +40,7 @@ class _Sentence(NamedTuple):
 
 
 class Masker:
-    def __init__(self, params: PretrainParams, vocabulary: Vocabulary) -> None:
+    def __init__(self, params: Params, vocabulary: Vocabulary) -> None:
         self._params, self._vocabulary = params, vocabulary
         prefix = InputPrefix.from_params(params, vocabulary)
         self._in_front = len(vocabulary.leading_ids) + prefix.length
@@ -136,7 +136,7 @@ _IDS_A_SENTENCE = 20  # What greedy_rouge assumes, to bound its candidates.
 class SentenceSelector:
     """Chooses the sentences that become gaps. Of two with the same score, the later wins."""
 
-    params: PretrainParams
+    params: Params
     stop_words: frozenset[str]
 
     def choose(self, strategy: str, texts: Sequence[str], rng: np.random.Generator) -> list[int]:

@@ -1,6 +1,5 @@
 """TPUEstimator's interface, for programs written for the original PEGASUS."""
 
-import copy
 import dataclasses
 import itertools
 import operator
@@ -10,15 +9,15 @@ from typing import Any, Self
 
 from pegasus.backend import engines
 from pegasus.checkpoints.hub import is_hub_model
-from pegasus.checkpoints.loading import TrainedModel, run_of
 from pegasus.checkpoints.store import find_checkpoint
+from pegasus.checkpoints.trained import TrainedModel
 from pegasus.data import sources
 from pegasus.data.infeed import InputFn
 from pegasus.errors import UserError
 from pegasus.evaluation import sets
 from pegasus.evaluation.evaluator import Evaluator
 from pegasus.inference.predictor import LengthCounts, Predictor
-from pegasus.optim import schedule
+from pegasus.params.extensions import OBJECTIVES, OPTIMIZERS, SCHEDULES
 from pegasus.params.schema import Params
 from pegasus.training.options import RunOptions
 from pegasus.training.trainer import Trainer
@@ -49,12 +48,13 @@ def create_estimator(
     if not is_hub_model(checked.train_init_checkpoint):  # A hub model completes the params later.
         params.validate()
         params.for_evaluation().validate()
-    schedule.check(params)
+    for registry in SCHEDULES, OPTIMIZERS, OBJECTIVES:  # A run that is only used needs none.
+        registry.find(params.choice(registry))
     if use_tpu:
         engines.check_tpu_params(params)
-    device = engines.choose_engine(checked.device, checked.hosts)
+    device = engines.choose_engine(checked.device, checked.hosts, params)
     resolved = dataclasses.replace(checked, device=device)
-    return Estimator(Trainer(copy.copy(params), resolved))
+    return Estimator(Trainer(params.replace(), resolved))
 
 
 class Estimator:
@@ -85,9 +85,9 @@ class Estimator:
     ) -> dict[str, Any]:
         """Scores the newest checkpoint, unless one is named. Writes nothing."""
         _require_mode(input_fn, "eval")
-        trained, of_input = self._open(checkpoint_path, input_fn)
-        (dataset,) = sets.open_all([f"eval={input_fn.pattern}"], of_input)
-        dataset = dataset.capped(of_input.eval_max_predictions)
+        trained = self._open(checkpoint_path, input_fn)
+        (dataset,) = sets.open_all([f"eval={input_fn.pattern}"], trained.params)
+        dataset = dataset.capped(trained.params.eval_max_predictions)
         return Evaluator(trained, self._trainer.device).evaluate(trained, dataset).results()
 
     def predict(
@@ -95,27 +95,20 @@ class Estimator:
     ) -> Iterator[dict[str, str]]:
         """Yields {"summary": ...} for each input, in order. The inputs need no targets."""
         _require_mode(input_fn, "infer")
-        trained, of_input = self._open(checkpoint_path, input_fn)
-        pairs = sources.open_inputs(input_fn.pattern, of_input).texts()
-        predictions = Predictor(trained, self._trainer.device).predict(
-            trained.weights, (pair.inputs for pair in pairs), LengthCounts()
-        )
+        trained = self._open(checkpoint_path, input_fn)
+        pairs = sources.open_inputs(input_fn.pattern, trained.params).texts()
+        predictor, texts = Predictor(trained, self._trainer.device), (pair.inputs for pair in pairs)
+        predictions = predictor.predict(predictor.weights_of(trained), texts, LengthCounts())
         return ({"summary": prediction.text} for prediction in predictions)
 
     def _open(
         self, checkpoint_path: str | os.PathLike[str] | None, input_fn: InputFn
-    ) -> tuple[TrainedModel, Params]:
-        """Returns the model and the input's params, which name its fields and cut its texts."""
+    ) -> TrainedModel:
         trainer = self._trainer
         prefix = find_checkpoint(os.fspath(checkpoint_path or trainer.run.path), "checkpoint_path")
-        input_fn = input_fn.with_own_defaults(run_of(prefix).saved_params() or {})
-        of_input = input_fn.params.for_evaluation()
-        params = trainer.params.for_evaluation()
-        for name in ("max_input_len", "max_target_len"):
-            if getattr(params, name) != getattr(of_input, name):
-                setattr(params, name, getattr(of_input, name))
-        averaged = None if trainer.params.weight_averaging_decay else False
-        return TrainedModel.open(prefix, params, averaged, trainer.device), of_input
+        params = input_fn.applied_to(trainer.params).for_evaluation()
+        averaged = None if params.weight_averaging_decay else False
+        return TrainedModel.open(prefix, params, averaged, trainer.device)
 
 
 def _require_mode(input_fn: InputFn, mode: str) -> None:

@@ -1,6 +1,5 @@
 """Chooses a new run's added tokens, lengths and decoding from its data, for `fit_to_data`."""
 
-import copy
 import itertools
 import logging
 from collections.abc import Mapping, Sequence
@@ -17,7 +16,7 @@ from pegasus.data.tokenizing import ExampleEncoder
 from pegasus.errors import UserError
 from pegasus.params import overrides
 from pegasus.params.fields import Value
-from pegasus.params.schema import Params
+from pegasus.params.schema import DATA, Params
 from pegasus.text.vocabulary import Vocabulary, missing_tokens, parse_vocabulary, spell_tokens
 from pegasus.training.teacher import teacher_params
 
@@ -45,13 +44,12 @@ def fit(
         if any(isinstance(row, Document) for row in rows):
             raise UserError("fit_to_data is for data with targets. Set it to false to pre-train.")
         if tokens := _needed_tokens(params, source, rows, vocabulary):
-            params = copy.copy(params)
-            vars(params)["add_tokens"] = spell_tokens([*params.added_tokens, *tokens])
+            params = params.replace(DATA, add_tokens=spell_tokens([*params.added_tokens, *tokens]))
             vocabulary = parse_vocabulary(vocabulary.model, params, "The vocabulary")
         # A hub model's own limit is the length that it was trained on.
         its_limit = before["max_input_len"] if "published" in facts else _LONGEST
-        most_input = params.learned_positions or max(its_limit, params.max_input_len)
-        most_target = params.learned_positions or _LONGEST
+        most_input = params["learned_positions"] or max(its_limit, params.max_input_len)
+        most_target = params["learned_positions"] or _LONGEST
         targets = [vocabulary.encode(row.targets, most_target) for row in rows]
         found: dict[str, Value] = {
             "max_target_len": _covering(
@@ -61,19 +59,19 @@ def fit(
         }
         if params.is_unset("max_input_len"):
             encoder = ExampleEncoder.from_params(
-                params.with_unset({"max_input_len": most_input}), vocabulary, masks=False
+                params.fill(DATA, {"max_input_len": most_input}), vocabulary, masks=False
             )
             lengths = [len(encoder.encode_input(row.inputs, 0)[0]) for row in rows]
             lengths = [length - params.global_slots for length in lengths]
             found["max_input_len"] = _covering(lengths, params.max_input_len, most_input)
-    found["max_decode_len"] = _decode_len(params.with_unset(found))
+    found["max_decode_len"] = _decode_len(params.fill(DATA, found))
     chosen = {name: found[name] for name in sorted(found) if params.is_unset(name)}
     if chosen:
         _log.info("Chosen from the data: %s.", overrides.join(chosen))
     if tokens:
         reason = "the teacher has" if params.teacher else "the targets need"
         _log.info("Adding the tokens that %s: %.200s", reason, spell_tokens(tokens))
-    return params.with_unset(chosen), vocabulary
+    return params.fill(DATA, chosen), vocabulary
 
 
 def _needed_tokens(

@@ -3,34 +3,27 @@
 import dataclasses
 import logging
 import math
-import os
-import pathlib
 import zlib
 from collections.abc import Sequence
 from typing import Any, Self
 
-from pegasus import files, locks
-from pegasus.checkpoints.hub import PREFIX
-from pegasus.checkpoints.loading import InitialCheckpoint, ResumeState
+from pegasus.checkpoints.resume import ResumeState
 from pegasus.checkpoints.run_directory import RunDirectory
-from pegasus.data import sources
-from pegasus.data.infeed import InputFn
 from pegasus.data.overlap import LeftOut, TrainingData
-from pegasus.data.sources.blocks import Source, read_index_cache
+from pegasus.data.sources.blocks import Source
 from pegasus.errors import UserError
-from pegasus.evaluation import sets
 from pegasus.optim.schedule import Schedule
 from pegasus.params import overrides, saved
-from pegasus.params.schema import Params, PretrainParams
+from pegasus.params.extensions import OPTIMIZERS
+from pegasus.params.schema import RUN, Params
 from pegasus.text import gaps
 from pegasus.training.options import RunOptions
+from pegasus.training.start import Start
 
 _log = logging.getLogger(__name__)
 
 MOST_SUMMARY_STEPS = 100
 _WARM_START_WARMUP_STEPS = 10_000  # The original's, whose presets mostly have 30,000 steps or more.
-# AdamW's rate is absolute, and the presets' rates are meant for Adafactor.
-_HIGH_ADAMW_RATE = 3e-3
 _TRAINABLE_PARAMS = ("lora_rank", "lora_alpha", "lora_targets", "freeze")
 _DATA_PARAMS = {
     *("train_pattern", "input_field", "input_template", "target_field", "target_lists"),
@@ -56,18 +49,11 @@ class RunPlan:
     base_is_published: bool  # LoRA is added to that model, just as it is on the hub.
 
     @classmethod
-    def make(
-        cls,
-        params: Params,
-        options: RunOptions,
-        data: TrainingData,
-        ends: list[int],
-        initial: InitialCheckpoint | None,
-        resume: ResumeState | None,
-    ) -> Self:
-        if not resume:
-            _check_adamw_rate(params)
-        facts = initial.facts if initial else {}
+    def make(cls, start: Start, options: RunOptions, data: TrainingData, ends: list[int]) -> Self:
+        params, initial, resume, facts = start.params, start.initial, start.resume, start.facts
+        is_presets = "optimizer_name" in params.assigned and "learning_rate" not in params.assigned
+        if is_presets and not resume and (fault := _rate_is_high(params)):
+            raise UserError(f"The preset's {fault} Set learning_rate.")
         earlier, size = facts if resume else {}, options.device.global_batch_size(params)
         since_step, since_examples = _batch_size_since(resume, earlier, size)
         # Rounded first, or 0.07 epochs of 100 examples would be more than 7 of them.
@@ -114,7 +100,11 @@ class RunPlan:
         """Returns what run.json records of the plan."""
         ends = self.earlier.get("segment_ends", [])
         reached = [end for end in ends if isinstance(end, int) and end <= self.first_step]
+        first = self.earlier.get("origins", {})
         return {
+            "origins": {
+                n: first.get(n, o) if o == RUN else o for n, o in self.params.origins.items()
+            },
             "last_step": self.last_step,
             "segment_ends": sorted({*reached, *self.segment_ends}),
             "global_batch_size": self.global_batch_size,
@@ -135,11 +125,8 @@ class RunPlan:
                 f"{100 * self.end / schedule.warmup_steps:.3g}% of its peak. "
                 "Lower --train_warmup_steps."
             )
-        if params.optimizer_name == "adamw" and params.learning_rate > _HIGH_ADAMW_RATE:
-            _log.warning(
-                f"learning_rate={params.learning_rate} is high for AdamW, which usually takes "
-                "1e-5 to 1e-3."
-            )
+        if fault := _rate_is_high(params):
+            _log.warning(fault)
         length = max(earlier.get("last_step", self.last_step), self.first_step)
         was = dataclasses.replace(schedule, last_step=length)(self.first_step)
         if was != (now := schedule(self.first_step)):
@@ -147,48 +134,6 @@ class RunPlan:
                 f"The schedule now spans {self.last_step} steps, which moves the learning rate "
                 f"from {was:.3g} to {now:.3g}."
             )
-
-
-def find_start(
-    run: RunDirectory, options: RunOptions
-) -> tuple[InitialCheckpoint | None, ResumeState | None]:
-    """Finds the checkpoint to start from. The run's own comes before --train_init_checkpoint.
-
-    Changes nothing: --overwrite_output clears a run only when the new one is ready to train.
-    """
-    if options.overwrite_output:
-        others = [path for path in files.named(run.path, "*") if path.suffix != ".partial"]
-        if not run.facts() and not all(map(locks.is_lock, others)):
-            raise UserError(
-                f"--overwrite_output clears only a run, and {run.path} has no run.json. Empty it "
-                "yourself, or choose another --model_dir."
-            )
-    else:
-        _check_continue_learning(run, options.continue_learning)
-        if resume := ResumeState.find(run):
-            _check_same_start(run, options.train_init_checkpoint)
-            return InitialCheckpoint(resume.bundle), resume
-    if not (location := options.train_init_checkpoint):
-        return None, None
-    initial = InitialCheckpoint.open(location)
-    if options.overwrite_output and _is_in_the_run(run, initial, location):
-        raise UserError(
-            "--overwrite_output would delete --train_init_checkpoint. Choose another --model_dir."
-        )
-    return initial, None
-
-
-def open_data(
-    input_fn: InputFn, options: RunOptions, run: RunDirectory, earlier: dict[str, Any] | None
-) -> TrainingData:
-    """A resumed run has `earlier` facts, and keeps its rows whichever sets are named now."""
-    pattern, params = input_fn.pattern, input_fn.params
-    indexes = {} if earlier is None else read_index_cache(run.data_index_file)
-    whole = sources.open_source(pattern, params, indexes)
-    if earlier is not None and (same := TrainingData.as_recorded(whole, earlier)):
-        return same
-    data = TrainingData.of_new_run(whole, pattern, params, sets.parse(options.validation.eval_sets))
-    return data.continuing(earlier) if earlier else data
 
 
 def check_resume(plan: RunPlan, options: RunOptions, run: RunDirectory) -> None:
@@ -248,54 +193,12 @@ def check_resume(plan: RunPlan, options: RunOptions, run: RunDirectory) -> None:
         _log.warning("Going on with other params: %s.", listed)
 
 
-def _check_adamw_rate(params: Params) -> None:
-    is_presets = "optimizer_name" in params.assigned and "learning_rate" not in params.assigned
-    if params.optimizer_name == "adamw" and is_presets and params.learning_rate > _HIGH_ADAMW_RATE:
-        raise UserError(
-            f"The preset's learning_rate={params.learning_rate} is meant for Adafactor. Set one "
-            "for AdamW, which usually takes 1e-5 to 1e-3."
-        )
-
-
-def _check_same_start(run: RunDirectory, location: str) -> None:
-    """Refuses a --train_init_checkpoint that the run did not begin with, and would not read."""
-    had = []
-    for start in run.first_starts() if location else ():
-        had.append(was := start["options"]["train_init_checkpoint"])
-        if was == location or _located(was, start["working_directory"]) == _located(location, ""):
-            return
-    if had:
-        raise UserError(
-            f"{run.path} was started from {had[0] or 'random weights'}, not from {location}. "
-            "Remove --train_init_checkpoint to resume it, or choose another --model_dir."
-        )
-
-
-def _located(location: str, directory: str) -> str:
-    name = location.removeprefix(PREFIX)
-    return name and os.path.realpath(os.path.join(directory, os.path.expanduser(name)))
-
-
-def _check_continue_learning(run: RunDirectory, continue_learning: bool | None) -> None:
-    newest = run.checkpoints.newest()
-    if continue_learning and not newest:
-        raise UserError(
-            f"--continue_learning, but {run.path} has no checkpoint. Check --model_dir, or remove "
-            "the flag to start a run."
-        )
-    if continue_learning is False and newest:
-        raise UserError(
-            f"--nocontinue_learning, but there is {newest}. Remove the flag to resume, pass "
-            "--overwrite_output to start again, or choose another --model_dir."
-        )
-
-
-def _is_in_the_run(run: RunDirectory, initial: InitialCheckpoint, location: str) -> bool:
-    home = pathlib.Path(os.path.realpath(run.path))
-    if initial.prefix:
-        return pathlib.Path(os.path.realpath(initial.prefix.parent)) == home
-    model = files.user_path(location.removeprefix(PREFIX))
-    return pathlib.Path(os.path.realpath(model)).is_relative_to(home / "export")
+def _rate_is_high(params: Params) -> str:
+    most, name = params.build(OPTIMIZERS).highest_usual_rate, params.optimizer_name
+    fault = (
+        f"learning_rate={params.learning_rate} is high for {name}, which seldom takes over {most}."
+    )
+    return fault if params.learning_rate > most else ""
 
 
 def _warmup_steps(
@@ -313,7 +216,7 @@ def _warmup_steps(
 
 def _describe_data(params: Params, source: Source) -> dict[str, Any]:
     data = {"examples": len(source), "fingerprint": source.fingerprint()}
-    if isinstance(params, PretrainParams):  # Stop words decide the gaps, and their file can change.
+    if params.pretrains:  # Stop words decide the gaps, and their file can change.
         ignored = sorted(gaps.load_stop_words(params.parser_rouge_stopwords_filename))
         data["stop_words"] = zlib.crc32(" ".join(ignored).encode())
     return data

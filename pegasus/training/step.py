@@ -1,30 +1,22 @@
-"""The training step, as pure functions that every engine runs, and the state that it changes.
+"""The training step, as pure functions that every engine runs.
 
 `Step` has the arithmetic: the gradients of one micro-batch, and the update from their sum.
-`Replica` adds up one device's micro-batches in between. Losses and gradients are sums over real
-target tokens until the update divides once, so a step's layout changes its speed but not its
-result.
+`Replica` adds up one device's micro-batches in between. Losses and gradients are sums until the
+update divides once, so a step's layout changes its speed but not its result.
 """
 
 import copy
 import dataclasses
 import functools
 import math
-import zlib
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self
-
-import ml_dtypes
-import numpy as np
+from collections.abc import Callable, Mapping
+from typing import Any, Self, cast
 
 from pegasus import optim
 from pegasus.backend import ops
-from pegasus.backend.device import Device
-from pegasus.backend.loop import Loop, ReplicaBatches, State, StepScalars, Totals
+from pegasus.backend.checkpoints import AVERAGE
+from pegasus.backend.loop import ReplicaBatches, State, StepScalars, Totals
 from pegasus.backend.ops import Spec, Tensor
-from pegasus.checkpoints import store
-from pegasus.checkpoints.loading import InitialCheckpoint, ResumeState
-from pegasus.checkpoints.store import AVERAGE
 from pegasus.data.packing import FixedLayout, Layout
 from pegasus.data.tokenizing import HostShare
 from pegasus.models import dropout, loss
@@ -35,16 +27,15 @@ from pegasus.models.trainable import (
     KERNEL,
     NEW_ROWS,
     TrainableSet,
-    last_rows,
     lora_names,
     with_rows,
 )
-from pegasus.optim import Adafactor, AdamW
+from pegasus.objectives import Objective
+from pegasus.params.extensions import OBJECTIVES, OPTIMIZERS
 from pegasus.params.schema import Params
 
-_TEACHER = "teacher/"  # The prefix of its weights' names in the state.
+TEACHER = "teacher/"  # The prefix of its weights' names in the state.
 _MOST_GROUPED = 2**26  # Values, since a group's gradients are copied.
-_TYPES = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,13 +58,14 @@ class Step:
     def _scales_loss(self) -> bool:
         return self.params.compute_type == "float16"
 
-    @property
-    def _optimizer(self) -> Adafactor | AdamW:
-        params = self.params
-        if params.optimizer_name == "adamw":
-            return AdamW(params.adam_beta1, params.adam_beta2, params.adam_epsilon)
-        # Half of LoRA's matrices start as zeros, which relative steps would hardly move.
-        return Adafactor(params.adafactor_relative_rate and not params.lora_rank)
+    @functools.cached_property
+    def objective(self) -> Objective:
+        return cast(Objective, self.params.build(OBJECTIVES))
+
+    @functools.cached_property
+    def _optimizer(self) -> optim.Optimizer:
+        optimizer: optim.Optimizer = self.params.build(OPTIMIZERS)
+        return optimizer.for_lora() if self.params.lora_rank else optimizer
 
     def state_shapes(self) -> dict[str, tuple[int, ...]]:
         """Returns the shape of all that `update` changes, under its name in a checkpoint."""
@@ -93,7 +85,7 @@ class Step:
         specs = {name: described(self.model, name, spec.shape) for name, spec in frozen}
         if teacher := self.teacher:
             for name, spec in teacher.weight_specs().items():
-                specs[_TEACHER + name] = described(teacher, name, spec.shape)
+                specs[TEACHER + name] = described(teacher, name, spec.shape)
         return specs
 
     def rounded(self, state: State) -> State:
@@ -110,7 +102,7 @@ class Step:
         """Says of each part of the state which axis --model_shards splits."""
         specs = self.trainable.trained | self.trainable.frozen
         for name, spec in self.teacher.weight_specs().items() if self.teacher else ():
-            specs[_TEACHER + name] = spec
+            specs[TEACHER + name] = spec
         axes = {name: spec.model_axis for name, spec in specs.items()}
         for name, shape in self.state_shapes().items():
             weight = name.rpartition("/")[0]  # An optimizer's slot, or an average, is under it.
@@ -121,19 +113,12 @@ class Step:
     def gradients(
         self, state: State, inputs: Rows, targets: Rows, key: Tensor, loss_pieces: int = 1
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """Returns one micro-batch's summed loss, and its gradients times the loss scale."""
+        """Returns one micro-batch's `Sums` as a vector, and its gradients times the loss scale."""
         params, scale = self.params, state.get(optim.LOSS_SCALE, 1.0)
-        dtype, teacher = ops.as_dtype(params.compute_type), None
+        dtype = ops.as_dtype(params.compute_type)
         model = self.model.for_training(dtype, params.remat)
         frozen = {name: state[name] for name in self.trainable.frozen}
         constant = frozen.keys() - self.trainable.with_new_rows
-        if self.teacher:
-            teacher = loss.Teacher(
-                self.teacher.for_training(dtype, False),
-                {name: state[_TEACHER + name] for name in self.teacher.weight_specs()},
-                params.teacher_weight,
-                params.teacher_temperature,
-            )
         # A bound on the examples here that comes from shapes alone, as XLA needs.
         slots = ops.size(targets.ids)
         most_examples = (min if isinstance(slots, int) else ops.minimum)(
@@ -142,25 +127,30 @@ class Step:
         rates = params.dropout, params.attention_dropout_rate
         dropout = Dropout(rates[0], key, most_examples, rates[1], kernel_seed=params.seed)
 
-        def scaled_loss(trained: Weights) -> Tensor:
-            weights, smoothing = self._combined({**frozen, **trained}), params.label_smoothing
-            return loss.summed_loss(
-                model,
-                weights,
-                inputs,
-                targets,
-                smoothing,
-                dropout,
-                loss_pieces,
-                scale,
-                constant,
-                teacher,
+        def scaled_loss(teacher: loss.Forward | None, trained: Weights) -> tuple[Tensor, Tensor]:
+            forward = dataclasses.replace(
+                loss.Forward.of(
+                    model, self._combined({**frozen, **trained}), inputs, targets, dropout
+                ),
+                pieces=loss_pieces,
+                loss_scale=scale,
+                frozen=constant,
+                teacher=teacher,
             )
+            sums = self.objective.sums(forward, params)
+            return sums.loss * scale, ops.stack([sums.loss, sums.divisor, *sums.figures])
 
-        trained = {name: state[name] for name in self.trainable.trained}
-        with ops.matmul_precision(params.training_precision):
-            scaled, gradients = ops.value_and_gradient(scaled_loss, trained)
-        return scaled / scale, gradients
+        trained, teacher = {name: state[name] for name in self.trainable.trained}, None
+        with ops.matmul_precision(params.matmul_precision):
+            if self.teacher:
+                its = {name: state[TEACHER + name] for name in self.teacher.weight_specs()}
+                teacher = loss.Forward.of(
+                    self.teacher.for_training(dtype, False), its, inputs, targets, Dropout()
+                )
+            (_, sums), gradients = ops.value_and_gradient(
+                functools.partial(scaled_loss, teacher), trained, has_aux=True
+            )
+        return sums, gradients
 
     def _combined(self, weights: dict[str, Tensor]) -> Weights:
         """Gives the frozen weights their new rows and LoRA's matrices.
@@ -179,9 +169,8 @@ class Step:
     def update(
         self,
         state: State,
-        summed_loss: Tensor,
+        sums: Tensor,
         summed_gradients: Weights,
-        target_tokens: Tensor,
         step: Tensor,
         learning_rate: Tensor,
     ) -> tuple[dict[str, Tensor], Tensor]:
@@ -189,11 +178,11 @@ class Step:
 
         If the loss or the norm is not finite, the norm is NaN and the weights stay as they were.
         """
-        share = 1 / (ops.cast(target_tokens, "float32") * state.get(optim.LOSS_SCALE, 1.0))
+        share = 1 / (sums[1] * state.get(optim.LOSS_SCALE, 1.0))
         groups = self._update_groups()
         stacks = (optim.stack(summed_gradients[name] for name in group) for group in groups)
         norm = ops.global_norm(stacks) * share
-        finite = ops.isfinite(norm + summed_loss)
+        finite = ops.isfinite(norm + sums[0])
         if most := self.params.max_gradient_norm:
             share *= most / ops.maximum(norm, most)
 
@@ -211,9 +200,9 @@ class Step:
 
         new_state: dict[str, Tensor] = {}
         for group in groups:
-            sums = [summed_gradients[name] for name in group]
-            names = self._state_of(group, sums[0].shape)
-            new_state |= zip(names, update_group([state[n] for n in names], sums), strict=True)
+            own = [summed_gradients[name] for name in group]
+            names = self._state_of(group, own[0].shape)
+            new_state |= zip(names, update_group([state[n] for n in names], own), strict=True)
         if self._scales_loss:
             new_state |= optim.update_loss_scale(state, finite)
         return new_state, ops.where(finite, norm, float("nan"))
@@ -266,7 +255,7 @@ class Replica:
         )
         self.state_spec = {name: Spec(shape) for name, shape in step.state_shapes().items()}
         trained = {name: self.state_spec[name] for name in step.trainable.trained}
-        self.totals_spec: Totals = Spec((2,)), trained
+        self.totals_spec: Totals = Spec((3 + len(step.objective.figures),)), trained
         self.state_spec |= step.fixed_specs()
         self._most: int | None = None  # Micro-batches.
         if self._fixed:
@@ -289,7 +278,7 @@ class Replica:
     def accumulate(self, state: State, share: ReplicaBatches, scalars: StepScalars) -> Totals:
         micro_batch = functools.partial(self._micro_batch, share)
         total, gradients = self._summed(state, micro_batch, share.count, share.number, scalars)
-        return ops.stack([total, scalars.wants_to_stop]), gradients
+        return ops.concatenate([ops.stack([scalars.wants_to_stop]), total], 0), gradients
 
     def accumulate_together(
         self,
@@ -301,7 +290,7 @@ class Replica:
         # A replica that has fewer micro-batches works on padding, which adds nothing.
         micro_batch, count = functools.partial(self._joined, shares), ops.max(shares.count)
         total, gradients = self._summed(state, micro_batch, count, 0, scalars, shard_like_weights)
-        return ops.stack([total, ops.sum(scalars.wants_to_stop)]), gradients
+        return ops.concatenate([ops.stack([ops.sum(scalars.wants_to_stop)]), total], 0), gradients
 
     def _summed(
         self,
@@ -331,17 +320,16 @@ class Replica:
         if self._most == 1:  # A replica that has none works on padding, which adds nothing.
             return of_micro_batch(0)
         zeros = {name: ops.zeros_like(state[name]) for name in self._step.trainable.trained}
-        _, total, gradients = ops.while_loop(
-            lambda index, *_: index < count, add, (0, 0.0, shard_like_weights(zeros)), self._at_once
-        )
+        first = 0, ops.zeros([2 + len(self._step.objective.figures)]), shard_like_weights(zeros)
+        _, total, gradients = ops.while_loop(lambda at, *_: at < count, add, first, self._at_once)
         return total, gradients
 
     def update(self, state: State, totals: Totals, scalars: StepScalars) -> tuple[State, Tensor]:
         sums, gradients = totals
-        new_state, norm = self._step.update(
-            state, sums[0], gradients, scalars.target_tokens, scalars.step, scalars.learning_rate
+        new, norm = self._step.update(
+            state, sums[1:], gradients, scalars.step, scalars.learning_rate
         )
-        return new_state, ops.stack([sums[0], norm, sums[1]])
+        return new, ops.concatenate([ops.stack([norm]), sums], 0)
 
     def _micro_batch(self, share: ReplicaBatches, index: Tensor) -> list[Rows]:
         if fixed := self._fixed:
@@ -371,102 +359,3 @@ class Replica:
             Rows(*(ops.by_rows(ops.reshape(x, [-1, x.shape[2]])) for x in side))
             for side in numbered
         ]
-
-
-class TrainState:
-    """Everything that training changes, and the frozen weights and the teacher's beside it."""
-
-    def __init__(
-        self,
-        step: Step,
-        device: Device,
-        initial: InitialCheckpoint | None = None,
-        resume: ResumeState | None = None,
-        teacher: Weights | None = None,
-    ) -> None:
-        trained, frozen = step.trainable.trained, step.trainable.frozen
-        specs, shapes = trained | frozen, step.state_shapes()
-        if resume:
-            # A resume may turn averaging or float16 on, which adds state that was not saved.
-            optional = {*optim.INITIAL_LOSS_SCALE, *(name + store.AVERAGE for name in specs)}
-            resume.require((shapes.keys() - optional) | frozen.keys())
-
-        def first_value(name: str) -> np.ndarray:
-            if resume and name in resume.bundle.shapes:
-                return resume.bundle.read(name).astype(np.float32, copy=False)
-            if name.endswith(store.AVERAGE):
-                return first_value(name.removesuffix(store.AVERAGE))
-            if name.endswith(NEW_ROWS):
-                return first_value(name.removesuffix(NEW_ROWS))[last_rows(shapes[name])].copy()
-            if name not in specs:
-                return np.full(shapes[name], optim.INITIAL_LOSS_SCALE.get(name, 0), np.float32)
-            # Keyed by name, so a weight starts the same whatever else the model holds.
-            rng = np.random.default_rng([step.params.seed, zlib.crc32(name.encode())])
-            if initial and (value := initial.weight(name, step.model, rng)) is not None:
-                return value
-            return np.asarray(specs[name].initializer(rng, specs[name].shape), np.float32)
-
-        # What every checkpoint records of the weights that it leaves out.
-        self._constants: dict[str, np.ndarray] = {}
-        self.unsaved_base: dict[str, Tensor] = {}
-        model_axes = step.model_axes()
-        saves_base = device.saves and not (resume and resume.bundle.frozen)
-
-        def first_values() -> Iterator[tuple[str, np.ndarray]]:
-            """Yields one at a time, so that no host holds more of a sharded state than its own."""
-            yield from ((name, first_value(name)) for name in shapes)
-            for name, spec in step.fixed_specs().items():
-                if name in frozen:
-                    value, key = first_value(name), store.BASE_CHECKSUM
-                    if saves_base:
-                        self.unsaved_base[name] = device.to_save(value, model_axes[name])
-                else:
-                    assert teacher
-                    value, key = teacher[name.removeprefix(_TEACHER)], store.TEACHER_CHECKSUM
-                self._constants[key] = store.checksum([value], self._constants.get(key, 0))
-                yield name, value.astype(_TYPES[spec.dtype], copy=False)
-
-        self.variables = device.variables(first_values(), model_axes)
-        if frozen and resume:
-            resume.check_base(self._constants[store.BASE_CHECKSUM])
-        if self.unsaved_base:
-            self.unsaved_base[store.OWN_CHECKSUM] = self._constants[store.BASE_CHECKSUM]
-        if step.params.lora_rank:
-            self._constants[store.LORA_SCALE] = np.array(step.lora_scale)
-        self._names, self._weight_names = list(shapes), list(trained)
-        self.model, self._step, self._device = step.model, step, device
-        self.trains_all = not frozen
-        self._loop: tuple[Layout, Loop] | None = None
-        self.averaged = step.params.weight_averaging_decay > 0
-        self.step = resume.step if resume else 0
-        # The original saved no place in the data, so its runs go on from where ours would be.
-        at_full_batches = self.step * step.global_batch_size
-        self.examples_seen = resume.examples_seen(at_full_batches) if resume else 0
-
-    def loop(self, layout: Layout, eager: bool = False) -> Loop:
-        """Returns the engine's loop over this state. It is compiled again only for a new layout."""
-        if not self._loop or self._loop[0] != layout:
-            device = self._device
-            sizes = device.replicas, device.tasks_at_once, len(device.hosts), device.memory_bytes
-            replica = Replica(self._step, layout, *sizes)
-            self._loop = layout, self.variables.loop(replica, eager)
-        return self._loop[1]
-
-    def weights_to_evaluate(self) -> dict[str, Tensor]:
-        """Only if it `trains_all`, since frozen weights may be rounded or lack LoRA's sum."""
-        suffix = store.AVERAGE if self.averaged else ""
-        return {name: self.variables.value(name + suffix) for name in self._weight_names}
-
-    def is_finite(self) -> bool:
-        """Tells whether the weights' squares are finite, since the next step computes those."""
-        return self.variables.squares_are_finite(self._weight_names)
-
-    def snapshot(self, counters: Mapping[str, float]) -> dict[str, Tensor]:
-        """Returns a checkpoint's tensors in this host's memory, which later steps leave alone."""
-        return {
-            store.STEP: np.array(self.step, np.int64),
-            store.EXAMPLES_SEEN: np.array(self.examples_seen, np.int64),
-            **{store.PROGRESS + k: np.array(v, np.float64) for k, v in counters.items() if v},
-            **self._constants,
-            **self.variables.on_host(self._names),
-        }

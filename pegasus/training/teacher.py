@@ -1,7 +1,6 @@
 """Opens the model that `teacher` names, and checks that it can read the student's batches."""
 
 import contextlib
-import copy
 import logging
 import os
 from collections.abc import Iterator
@@ -10,18 +9,14 @@ from pegasus import files
 from pegasus.backend.device import Device
 from pegasus.checkpoints import store
 from pegasus.checkpoints.hub.model import HubModel
-from pegasus.checkpoints.loading import (
-    InitialCheckpoint,
-    TrainedModel,
-    layer_counts,
-    run_of,
-    with_own_params,
-)
+from pegasus.checkpoints.initial import InitialCheckpoint, layer_counts
+from pegasus.checkpoints.run_directory import run_of
+from pegasus.checkpoints.trained import TrainedModel, with_own_params
 from pegasus.errors import UserError
 from pegasus.models.architectures import for_device
 from pegasus.models.interface import Model
 from pegasus.params import overrides
-from pegasus.params.schema import INPUT_FORM, Params
+from pegasus.params.schema import INPUT_FORM, PROGRAM, Params
 from pegasus.training.callbacks import RunContext
 
 _log = logging.getLogger(__name__)
@@ -54,9 +49,10 @@ def open_teacher(context: RunContext) -> TrainedModel:
 
 def teacher_for_device(model: Model, own: Params, student: Params, device: Device) -> Model:
     """It runs in the student's step, so it has that step's precision and may be fused too."""
-    params = copy.copy(own)
-    params.precision, params.attention_dropout = student.training_precision, 0.0
-    params.attention = "plain" if student.attention == "plain" else "auto"
+    attention = "plain" if student.attention == "plain" else "auto"
+    params = own.replace(
+        precision=student.matmul_precision, attention_dropout=0.0, attention=attention
+    )
     return for_device(model, params, device, training=True)
 
 
@@ -68,12 +64,13 @@ def teacher_params(student: Params) -> Params:
 def _find(student: Params) -> tuple[files.Path | HubModel, Params]:
     place, params = with_own_params(student.teacher, "teacher")
     if not params:  # All but the depth must then be the student's.
-        params = copy.copy(student)
-        vars(params).update(layer_counts(InitialCheckpoint.open(str(place)).tensors.shapes))
+        depths = layer_counts(InitialCheckpoint.open(str(place)).tensors.shapes)
+        params = student.replace(**depths)
     # It is given the student's batches, and decodes nothing.
-    for name in (*INPUT_FORM, "max_input_len", "max_target_len", "task_id", "bucket_decode_len"):
-        setattr(params, name, getattr(student, name))
-    params.long_inputs = "truncate"
+    names = (*INPUT_FORM, "max_input_len", "max_target_len", "task_id", "bucket_decode_len")
+    params = params.replace(
+        PROGRAM, **{name: student[name] for name in names}, long_inputs="truncate"
+    )
     if params.global_slots != student.global_slots:
         raise UserError(
             f"It has {params.global_slots} global tokens, and the student {student.global_slots}. "

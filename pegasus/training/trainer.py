@@ -1,38 +1,39 @@
-"""The training loop. Everything around the steps, such as logging and saving, is a callback."""
+"""Sets a run up: its params, data, callbacks and state. `loop.py` then takes the steps."""
 
 import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from pegasus import files, terminal
 from pegasus.backend.engines import open_device
-from pegasus.backend.loop import Loop
-from pegasus.checkpoints.loading import InitialCheckpoint, ResumeState, find_vocabulary
+from pegasus.checkpoints.initial import InitialCheckpoint
+from pegasus.checkpoints.resume import ResumeState
 from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.data.infeed import InputFn
 from pegasus.data.inspection import check_data
 from pegasus.data.overlap import TrainingData
 from pegasus.data.sources.blocks import Source
-from pegasus.data.tokenizing import ExampleEncoder, ExampleReader, HostShare, new_vocabulary
+from pegasus.data.tokenizing import new_vocabulary
 from pegasus.errors import UserError
 from pegasus.export import load_writer
-from pegasus.models.architectures import build_model, failures_blamed, for_device
+from pegasus.models.architectures import build_model, for_device
 from pegasus.models.trainable import count
-from pegasus.params import extensions, saved
+from pegasus.params import extensions
 from pegasus.params.schema import Params
-from pegasus.training.batches import Prefetcher, most_steps_in_a_call, packed_steps
 from pegasus.training.callbacks import Callback, CallbackError, RunContext, mlflow  # noqa: F401
 from pegasus.training.callbacks.evaluation import EarlyStopping, Validation, ValidationSets
 from pegasus.training.callbacks.export import Exporting
 from pegasus.training.callbacks.logs import Logging, Profiling, Timing
 from pegasus.training.callbacks.provenance import LogFile, Recording
 from pegasus.training.callbacks.saving import DivergenceGuard, Saving, StopSignal
-from pegasus.training.fitting import fit
+from pegasus.training.loop import take_steps
 from pegasus.training.options import RunOptions
-from pegasus.training.plan import MOST_SUMMARY_STEPS, RunPlan, check_resume, find_start, open_data
-from pegasus.training.step import Step, TrainState
+from pegasus.training.plan import MOST_SUMMARY_STEPS, RunPlan, check_resume
+from pegasus.training.start import Start, find_checkpoints, open_data
+from pegasus.training.state import TrainState
+from pegasus.training.step import Step
 from pegasus.training.teacher import open_teacher, teacher_for_device
 
 _log = logging.getLogger(__name__)
@@ -67,10 +68,10 @@ class Trainer:
                 if hosts.is_chief:
                     stack.enter_context(self.run.locked())
                 stack.enter_context(log.listening())
-                initial, resume = find_start(self.run, self._options)
-                context, input_fn = self._plan(input_fn, segment_ends, initial, resume)
+                initial, resume = find_checkpoints(self.run, self._options)
+                context, source = self._plan(input_fn, segment_ends, initial, resume)
                 check_resume(context.plan, self._options, self.run)
-                self._add_callbacks(context, self._data[input_fn.pattern].source, log, signal)
+                self._add_callbacks(context, source, log, signal)
             self._check_that_hosts_agree(context)
             try:
                 # Registered callbacks come first here, so that they miss none of the events.
@@ -81,17 +82,16 @@ class Trainer:
                     _log.info(
                         f"%s is at step {context.step} already: nothing to do.", self.run.path
                     )
-                elif not hosts.any(context.should_stop):
-                    self._announce(context.plan, input_fn)
+                elif not context.agree_to_stop():
+                    _announce(context.plan, input_fn.pattern)
                     with self.device.failures_explained(_MEMORY_FIX):
                         with hosts.together():
                             context.get_vocabulary()
-                            self._check_new_data(context, input_fn)
+                            self._check_new_data(context, source)
                         context.state = self._build_state(context, initial)
-                        self._take_steps(context, input_fn, signal)
+                        take_steps(context, source, input_fn.parallelism, signal)
                     self._state = context.state
-                with hosts.together():
-                    context.notify("on_train_end")
+                context.notify_on_all_hosts("on_train_end")
                 hosts.part()
             except BaseException as error:
                 try:
@@ -111,58 +111,15 @@ class Trainer:
         location, ends = self._options.train_init_checkpoint, [untimed_steps, untimed_steps + steps]
         with self.device.hosts.together():
             initial = InitialCheckpoint.open(location) if location else None
-            context, input_fn = self._plan(input_fn, ends, initial, None)
+            context, source = self._plan(input_fn, ends, initial, None)
         context.built_in = [
             timing := Timing(self._options.save_summary_steps or MOST_SUMMARY_STEPS)
         ]
         with self.device.failures_explained(_MEMORY_FIX):
             context.state = self._build_state(context, initial)
-            self._take_steps(context, input_fn, StopSignal())
+            take_steps(context, source, input_fn.parallelism, StopSignal())
         self.device.hosts.part()
         return timing.results
-
-    def _take_steps(self, context: RunContext, input_fn: InputFn, signal: StopSignal) -> None:
-        assert context.state
-        state, hosts = context.state, self.device.hosts
-        with self._input(context, input_fn) as (prefetcher, loop):
-            # The signal is held until the callbacks are left, so that it cuts no save short.
-            with signal, contextlib.ExitStack() as callbacks:
-                for callback in context.built_in:
-                    # Saving speaks to the other hosts itself.
-                    with (
-                        contextlib.nullcontext()
-                        if isinstance(callback, Saving)
-                        else hosts.together()
-                    ):
-                        callbacks.enter_context(callback.around_loop(context))
-                # One of several hosts cannot leave while it waits, since the others would not.
-                calls = prefetcher.calls(gives_up=lambda: bool(signal) and len(hosts) == 1)
-                while True:
-                    with hosts.together():
-                        if call := next(calls, None):
-                            context.notify("on_step_begin")
-                    if not call:
-                        break
-                    call = call.summed_over(hosts)
-                    context.is_stepping = True
-                    outcome = loop.run(
-                        call.batches, state.step, context.on_progress, signal.__bool__
-                    )
-                    state.step += outcome.steps
-                    state.examples_seen = call.positions[outcome.steps - 1]
-                    context.last_steps, context.is_stepping = (call, outcome), False
-                    with hosts.together():
-                        context.notify("on_step_end")
-                    if signal.agree(hosts):
-                        break
-                    if hosts.any(context.should_stop):
-                        context.request_stop()  # For the hosts that did not know yet.
-                        break
-            if signal.agree(hosts):
-                if context.saved_step is not None:
-                    _log.info("Stopped at step %d. Run the same command to go on.", state.step)
-                hosts.part()
-                signal.deliver()
 
     def _add_callbacks(
         self, context: RunContext, source: Source, log: LogFile, signal: StopSignal
@@ -191,44 +148,32 @@ class Trainer:
         ends: list[int],
         initial: InitialCheckpoint | None,
         resume: ResumeState | None,
-    ) -> tuple[RunContext, InputFn]:
-        """Checks the params against the checkpoint, and opens the data."""
-        if initial and resume:
-            self.params = saved.with_own_defaults(self.params, initial.saved_params)
-            input_fn = input_fn.with_own_defaults(initial.saved_params)
-        if initial:
-            given, self.params = self.params, initial.adopt_architecture(self.params)
-            if (rate := self.params.learning_rate) != given.learning_rate:
-                _log.info("Using learning_rate=%g, since the preset's is too high for BART.", rate)
-            adopted = initial.adopt_architecture(input_fn.params)
-            input_fn = dataclasses.replace(input_fn, params=adopted)
-        self.params.validate()
-        params, options, pattern = self.params, self._options, input_fn.pattern
-        for name in ("lora_rank", "shrink") if not initial else ():
-            if getattr(params, name):
-                raise UserError(
-                    f"{name} needs a model to start from. Pass --train_init_checkpoint, or "
-                    "remove it."
-                )
-        known = find_vocabulary(params, initial, None if options.overwrite_output else self.run)
+    ) -> tuple[RunContext, Source]:
+        """Resolves the params, checks them against the checkpoint, and opens the data."""
+        options, pattern = self._options, input_fn.pattern
+        run = None if options.overwrite_output else self.run
+        start = Start.of(input_fn.applied_to(self.params), initial, resume, run)
+        params = start.params
+        if params.learning_rate != self.params.learning_rate:
+            _log.info("Using learning_rate=%g, which suits this model.", params.learning_rate)
+        for name in filter(params.__getitem__, () if initial else ("lora_rank", "shrink")):
+            raise UserError(
+                f"{name} needs a model to start from. Pass --train_init_checkpoint, or remove it."
+            )
         if initial and not resume and "vocab_size" in params.assigned:
             _log.warning("vocab_size is for a new vocabulary, and this model has its own.")
-        if known and initial:
-            initial.check(params, known, whole=bool(resume))
+        if initial and start.vocabulary:
+            initial.check(params, start.vocabulary, strict=bool(resume))
         if pattern not in self._data:
-            earlier = initial.facts if initial and resume else None
-            self._data = {pattern: open_data(input_fn, options, self.run, earlier)}
+            self._data = {pattern: open_data(pattern, start, options, self.run)}
         source = self._data[pattern].source
-        if params.fit_to_data and not resume:
-            facts = initial.facts if initial else {}
-            params, known = fit(params, source, known or new_vocabulary(source, params), facts)
-            self.params, input_fn = params, input_fn.with_own_defaults(params.values())
-        plan = RunPlan.make(params, options, self._data[pattern], ends, initial, resume)
-        vocabulary = functools.cache(lambda: known or new_vocabulary(source, params))
+        start = start.fitted(source)
+        plan = RunPlan.make(start, options, self._data[pattern], ends)
+        vocabulary = functools.cache(lambda: start.vocabulary or new_vocabulary(source, params))
         context = RunContext(options, plan, self.run, self.device, resume, vocabulary)
         if resume:
             context.saved_step, context.counters = resume.step, resume.counters()
-        return context, input_fn
+        return context, source
 
     def _build_state(self, context: RunContext, initial: InitialCheckpoint | None) -> TrainState:
         # `train` puts it back on success. After a failure its weights may belong to no step.
@@ -239,7 +184,7 @@ class Trainer:
         params, resume = self.device.resolved(context.params), context.resume
         model = build_model(params, context.get_vocabulary().num_ids)
         size = count(model.weight_specs().values())
-        _log.info(f"Building a model of {size:,} parameters in {params.training_precision}.")
+        _log.info(f"Building a model of {size:,} parameters in {params.matmul_precision}.")
         if initial and params.shrink and not resume:
             initial = initial.shrunk(params)
         with self.device.hosts.together():
@@ -269,42 +214,6 @@ class Trainer:
             initial.report_warm_start(model)
         return state
 
-    @contextlib.contextmanager
-    def _input(self, context: RunContext, input_fn: InputFn) -> Iterator[tuple[Prefetcher, Loop]]:
-        """Starts the input pipeline, compiles the loop for its layout, and waits for a batch."""
-        assert context.state
-        state, plan, device, seed = context.state, context.plan, self.device, context.params.seed
-        options, callbacks = context.options, [*context.built_in, *context.registered.values()]
-        size, hosts = plan.global_batch_size, len(device.hosts)
-        own, replicas = HostShare(device.hosts.index, hosts), len(device.own_replicas)
-        fitting = most_steps_in_a_call(input_fn.params, -(-size // hosts))
-
-        def call_end(step: int, segment_end: int) -> int:
-            # The first step is taken alone, so that its loss is shown without a wait.
-            is_alone = options.eager or step == plan.first_step
-            most = 1 if is_alone else min(options.device.iterations_per_loop, fitting)
-            return int(min(segment_end, step + most, *(c.next_pause(step) for c in callbacks)))
-
-        encoder = ExampleEncoder.from_params(input_fn.params, context.get_vocabulary())
-        source = self._data[input_fn.pattern].source
-        with ExampleReader(source, encoder, input_fn.parallelism) as reader:
-            # Every host, and every resume, must find the same shape, so all take the same sample.
-            with device.hosts.together():
-                sample = reader.shuffled(seed, 0, HostShare(0, hosts))
-                layout = device.layout(input_fn.params, sample, replicas, hosts)
-            examples = reader.with_positions(seed, state.examples_seen, own)
-            steps = packed_steps(examples, size, layout, replicas, state.model)
-            pauses = state.step, plan.segment_ends, call_end
-            with Prefetcher(steps, *pauses, plan.schedule) as prefetcher:
-                with failures_blamed(plan.params), terminal.busy("compiling the training step"):
-                    loop = state.loop(layout, options.eager)
-                with device.hosts.together():
-                    prefetcher.wait()
-                yield prefetcher, loop
-            if hosts > 1:
-                counts = reader.rows_encoded, reader.rows_read
-                _log.info("This host tokenised {:,} of {:,} rows.".format(*counts))
-
     def _check_that_hosts_agree(self, context: RunContext) -> None:
         options, device = context.options, context.options.device
         pauses = [c.next_pause(0) for c in (*context.built_in, *context.registered.values())]
@@ -329,25 +238,25 @@ class Trainer:
             "Give every host the same command, and the same files on storage that they share.",
         )
 
-    def _announce(self, plan: RunPlan, input_fn: InputFn) -> None:
-        _log.info(
-            f"Training from step {plan.first_step} to {plan.end} on {plan.data['examples']:,} "
-            f"examples of %s, {plan.global_batch_size} a step.",
-            input_fn.pattern,
-        )
-        plan.warn_of_rates()
-
-    def _check_new_data(self, context: RunContext, input_fn: InputFn) -> None:
+    def _check_new_data(self, context: RunContext, source: Source) -> None:
         if not context.step and context.is_chief and self._validation_sets:
-            source = self._data[input_fn.pattern].source
             datasets = {s.name: s.source for s in self._validation_sets.datasets}
-            check_data(source, datasets, input_fn.params, context.get_vocabulary())
+            check_data(source, datasets, context.params, context.get_vocabulary())
+
+
+def _announce(plan: RunPlan, pattern: str) -> None:
+    _log.info(
+        f"Training from step {plan.first_step} to {plan.end} on {plan.data['examples']:,} "
+        f"examples of %s, {plan.global_batch_size} a step.",
+        pattern,
+    )
+    plan.warn_of_rates()
 
 
 def _make_callbacks(names: Sequence[str], params: Params) -> dict[str, Callback]:
     callbacks = {}
     for name, entry in extensions.CALLBACKS.all().items():
-        if name not in names and (idle := entry.defaults.keys() & params.values().keys()):
+        if name not in names and (idle := entry.params.keys() & params.values().keys()):
             raise UserError(f"{min(idle)} would do nothing. Pass --callbacks={name}.")
     for name in names:
         with extensions.blamed(f'The callback "{name}"'):

@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pegasus.backend import engines, tf
-from pegasus.backend.device import DevicePool
 from pegasus.backend.hosts import Hosts
 from pegasus.backend.options import DeviceOptions
+from pegasus.backend.pool import DevicePool
 from pegasus.backend.tensorflow import device as of_tensorflow
 from pegasus.backend.tensorflow import without_grappler
 from pegasus.errors import LostContact, UserError

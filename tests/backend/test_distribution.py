@@ -23,7 +23,6 @@ from tests.distributed import (
     two_hosts,
 )
 from tests.support import (
-    PEGASUS,
     TINY,
     assert_error,
     free_ports,
@@ -47,7 +46,7 @@ from tests.support import (
 )
 def test_replicas(tmp_path, one_device, replicas, shards, values, way):
     more = [f"--cpu_replicas={replicas}", way, f"--results={tmp_path}/r"]
-    result = run(*PEGASUS, "train", *flags(tmp_path, shards, **values), *more)
+    result = support.pegasus("train", *flags(tmp_path, shards, **values), *more)
     assert result.returncode == 0, result.stderr
     assert f"Using {', '.join(f'CPU:{n}' for n in range(replicas))}, with" in result.stderr
     assert_same_run(tmp_path, one_device)
@@ -59,7 +58,7 @@ def test_replicas(tmp_path, one_device, replicas, shards, values, way):
     [
         ({"micro_batch_size": 1}, 1e-4),
         ({"use_bfloat16": True}, 1e-2),
-        ({"use_float16": True}, 2e-3),
+        ({"precision": "float16"}, 2e-3),
     ],
     ids=str,
 )
@@ -86,8 +85,7 @@ def test_replicas_do_not_share_dropout_masks(tmp_path, engine):
         save_summary_steps=1,
         engine=engine,
     )
-    result = run(
-        *PEGASUS,
+    result = support.pegasus(
         "train",
         *flags(tmp_path / "2", 2, **values),
         "--cpu_replicas=2",
@@ -199,7 +197,7 @@ def without_chips(target):
     return tf.distribute.MirroredStrategy(names, tf.distribute.ReductionToOneDevice())
 
 device._initialized_tpu = without_chips
-device.TensorFlowDevice.resolved = lambda self, params: params.on_device("CPU", False)
+device.TensorFlowDevice.resolved = lambda self, params: params.replace(precision="float32")
 runpy.run_module("pegasus.bin.train", run_name="__main__")
 """
 
@@ -233,5 +231,5 @@ def test_a_pods_worker_needs_neither_our_python_nor_our_files(tmp_path, pod_work
 
 @pytest.mark.long
 def test_a_worker_without_a_tpu_is_not_used(tmp_path, pod_worker):
-    result = run(*PEGASUS, "train", *flags("run"), "--use_tpu", pod_worker, cwd=tmp_path)
+    result = support.pegasus("train", *flags("run"), "--use_tpu", pod_worker, cwd=tmp_path)
     assert_error(result, "have no TPU")

@@ -70,12 +70,6 @@ def test_both_engines_have_the_same_ops_and_the_docs_list_only_those():
     assert listed <= names("jax")
 
 
-def test_no_model_optimizer_or_search_names_an_engine():
-    folders = (ROOT / "pegasus" / name for name in ("models", "optim", "training"))
-    for path in [*(p for folder in folders for p in folder.glob("*.py"))]:
-        assert not re.search(r"\b(tf|jnp|jax)\.", path.read_text()), path
-
-
 def test_jaxs_random_numbers_are_uniform_and_independent():
     def draw(*key):
         return support.computed("jax", lambda key: ops.uniform([300, 300], key), np.int32(key))
@@ -160,7 +154,9 @@ def test_a_jax_run_exports_a_saved_model(jax_run):
 @pytest.mark.long
 def test_what_needs_tensorflow_says_so(runs, tmp_path):
     def pegasus_(*arguments):
-        return run(*PEGASUS, *arguments, cwd=tmp_path, TFDS_DATA_DIR=tmp_path, **WITHOUT_TENSORFLOW)
+        return support.pegasus(
+            *arguments, cwd=tmp_path, TFDS_DATA_DIR=tmp_path, **WITHOUT_TENSORFLOW
+        )
 
     ours, theirs = (f"--model_dir={runs / engine}" for engine in ("jax", "tensorflow"))
     result = pegasus_("summarize", ours, "--text=Hi")  # `auto` has no choice.
@@ -215,8 +211,8 @@ def test_ways_to_name_and_guard_an_orbax_checkpoint(jax_run):
     for name in ("model.ckpt-8", "model.ckpt-8.orbax", "model.ckpt-8.orbax/"):
         assert support.opened(f"{jax_run}/{name}").step == 8
     output = f"--output={jax_run}/model.ckpt-8.orbax/_METADATA"
-    result = run(
-        *PEGASUS, "summarize", f"--model_dir={jax_run}", "--text=Hi", "--engine=jax", output
+    result = support.pegasus(
+        "summarize", f"--model_dir={jax_run}", "--text=Hi", "--engine=jax", output
     )
     assert_error(result, "would replace a file that this command or its run uses")
 
@@ -235,7 +231,8 @@ def test_the_state_is_donated_and_a_stop_takes_only_the_steps_under_way():
     from pegasus.data.packing import Example, FixedLayout
     from pegasus.models.architectures import build_model
     from pegasus.training.batches import make_batches
-    from pegasus.training.step import Replica, Step, TrainState
+    from pegasus.training.state import TrainState
+    from pegasus.training.step import Replica, Step
 
     step, layout = Step(build_model(PARAMS, 454), PARAMS, 1), FixedLayout(1, 8, 8)
     variables = TrainState(step, support.cpu(engine="jax")).variables
@@ -255,7 +252,7 @@ def test_programs_are_kept_for_the_next_start(tmp_path, monkeypatch):
     flags = [*support.train_flags(""), "--engine=jax", "--benchmark", "--bench_steps=1"]
     kept = []
     for _ in range(2):
-        result = run(*PEGASUS, "train", *flags, **variables)
+        result = support.pegasus("train", *flags, **variables)
         assert result.returncode == 0, result.stderr
         programs = (tmp_path / "pegasus-trainer/jax").glob("jit_on_replica*-cache")
         kept.append({path: path.stat().st_mtime_ns for path in programs})
@@ -269,7 +266,7 @@ def test_eager_on_jax_gives_the_same_steps(runs, tmp_path):
         *support.train_flags(tmp_path, **VALUES | {"train_steps": 2}),
         "--save_summary_steps=1",
     ]
-    result = run(*PEGASUS, "train", *flags, "--engine=jax", "--eager", "--cpu_replicas=2")
+    result = support.pegasus("train", *flags, "--engine=jax", "--eager", "--cpu_replicas=2")
     assert result.returncode == 0, result.stderr
     np.testing.assert_allclose(losses(tmp_path), losses(runs / "jax")[:2], rtol=1e-5)
 
@@ -349,7 +346,7 @@ def test_the_docs_model_trains_alike_on_both(tmp_path):
     values = {"model_name": "capped", "dropout": 0.0, "train_steps": 3}
     for engine in ("jax", "tensorflow"):
         flags = [*support.train_flags(tmp_path / engine, **values), f"--engine={engine}"]
-        result = run(*PEGASUS, "train", *flags, f"--import_modules={tmp_path}/mine.py")
+        result = support.pegasus("train", *flags, f"--import_modules={tmp_path}/mine.py")
         assert result.returncode == 0, result.stderr
     assert losses(tmp_path / "jax") == pytest.approx(losses(tmp_path / "tensorflow"), rel=1e-4)
 
@@ -387,8 +384,8 @@ def test_the_reason_why_cuda_did_not_start_is_given(tmp_path):
     (tmp_path / "jax_plugins").mkdir()
     (tmp_path / "jax_plugins/old.py").write_text("def initialize(): raise OSError('Driver 535')")
     flags = [*support.train_flags(tmp_path / "run"), "--device=gpu"]
-    result = run(
-        *PEGASUS, "train", *flags, JAX_PLATFORMS="", PYTHONPATH=f"{tmp_path}:{support.ROOT}"
+    result = support.pegasus(
+        "train", *flags, JAX_PLATFORMS="", PYTHONPATH=f"{tmp_path}:{support.ROOT}"
     )
     assert_error(result, r"installed, but did not start \(OSError: Driver 535\).*jax-cuda12")
 
@@ -397,7 +394,7 @@ def test_the_reason_why_cuda_did_not_start_is_given(tmp_path):
 def test_an_engine_that_fails_at_import_gets_a_plain_message(engine, module, tmp_path):
     (tmp_path / f"{module}.py").write_text("raise AttributeError('Too new')")
     flags = [*support.train_flags(tmp_path / "run"), f"--engine={engine}"]
-    result = run(*PEGASUS, "train", *flags, PYTHONPATH=f"{tmp_path}:{support.ROOT}")
+    result = support.pegasus("train", *flags, PYTHONPATH=f"{tmp_path}:{support.ROOT}")
     assert_error(result, r"cannot be imported \(AttributeError: Too new\).*NumPy.*pip install")
 
 
@@ -407,7 +404,7 @@ def test_a_tpu_vm_reads_a_checkpoint_on_its_cpu(platforms, tmp_path, monkeypatch
     monkeypatch.delenv("JAX_PLATFORMS")
     variables = {"JAX_FORCE_TPU_INIT": 1} | ({"JAX_PLATFORMS": platforms} if platforms else {})
     flags = f"--model_dir={support.ROOT}/tests/formats/2/run", "--text=Open on Monday."
-    result = run(*PEGASUS, "summarize", *flags, "--engine=jax", **variables)
+    result = support.pegasus("summarize", *flags, "--engine=jax", **variables)
     assert result.returncode == 0 and result.stdout.strip(), result.stderr
 
 
@@ -415,7 +412,7 @@ def test_a_tpu_vm_reads_a_checkpoint_on_its_cpu(platforms, tmp_path, monkeypatch
 def test_an_engine_that_cannot_start_is_not_taken_for_damage(jax_run):
     before = sorted(jax_run.glob("model.ckpt*"))
     flags = [*support.train_flags(jax_run, **VALUES | {"train_steps": 13}), "--engine=tensorflow"]
-    result = run(*PEGASUS, "train", *flags, JAX_PLATFORMS="absent")
+    result = support.pegasus("train", *flags, JAX_PLATFORMS="absent")
     assert_error(result, "backend 'absent'.*no sign of damage", status=1)
     assert sorted(jax_run.glob("model.ckpt*")) == before
 

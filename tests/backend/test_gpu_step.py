@@ -11,7 +11,8 @@ from pegasus.inference.search import Search
 from pegasus.models import layers, loss
 from pegasus.models.architectures import build_model, with_padded_table
 from pegasus.training.batches import make_batches
-from pegasus.training.step import Step, TrainState
+from pegasus.training.state import TrainState
+from pegasus.training.step import Step
 from tests import support
 from tests.support import TINY, reference_params
 

@@ -13,9 +13,9 @@ import pytest
 
 from pegasus import environment
 from pegasus.backend import engines
-from pegasus.backend.device import DevicePool
 from pegasus.backend.hosts import Hosts
 from pegasus.backend.options import DeviceOptions, HostOptions
+from pegasus.backend.pool import DevicePool
 from pegasus.errors import UserError
 from tests import support
 from tests.distributed import (
@@ -135,7 +135,7 @@ def test_two_hosts_that_are_killed_in_a_save_resume_as_one_and_as_four(tmp_path,
     shutil.copytree(tmp_path / "one", tmp_path / "four")
 
     # TensorFlow reads the shards that the hosts wrote.
-    result = run(*PEGASUS, "train", *flags(tmp_path / "one", 4), f"--results={tmp_path}/r")
+    result = support.pegasus("train", *flags(tmp_path / "one", 4), f"--results={tmp_path}/r")
     assert result.returncode == 0 and "Resuming from" in result.stderr, result.stderr
     with named_hosts(4, *command("four", f"--results={tmp_path}/r")) as hosts:
         addresses = listening_until_the_end(hosts)

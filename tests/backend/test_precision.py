@@ -20,8 +20,8 @@ from pegasus.evaluation import sets
 from pegasus.evaluation.evaluator import Evaluator
 from pegasus.inference.search import Search
 from pegasus.models.architectures import build_model
-from pegasus.params import extensions, registry, saved
-from pegasus.params.config import Config
+from pegasus.params import config, extensions, overrides, registry, resolver, saved
+from pegasus.params.resolver import Config
 from pegasus.training.step import Replica, Step
 from tests import support
 from tests.support import TINY, reference_params
@@ -33,8 +33,8 @@ def has_bfloat16(monkeypatch):
 
 
 def types(params, has_bfloat16=True, kind="CPU"):
-    decoding = params.for_evaluation().on_device(kind, has_bfloat16).decoding_precision
-    return params.on_device(kind, has_bfloat16).training_precision, decoding
+    decoding = resolver.on_device(params.for_evaluation(), kind, has_bfloat16).matmul_precision
+    return resolver.on_device(params, kind, has_bfloat16).matmul_precision, decoding
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,6 @@ def types(params, has_bfloat16=True, kind="CPU"):
         ("base", "use_bfloat16=true", "bfloat16", "float32"),
         ("base", "use_bfloat16=false", "float32", "float32"),
         ("base", "precision=auto,use_bfloat16=false", "bfloat16", "bfloat16"),
-        ("large", "use_float16=true", "float16", "float32"),
         ("pegasus_large", "", "float32", "float32"),
         ("xsum_transformer", "", "float32", "float32"),
         ("xsum_transformer", "use_bfloat16=true,eval.precision=auto", "bfloat16", "bfloat16"),
@@ -115,7 +114,7 @@ def test_a_remote_tpu_refuses_float32():
 
 def test_a_run_keeps_its_attention_dropout_where_its_preset_now_has_none():
     def resumed(changes, before):
-        params = saved.with_own_defaults(registry.get_params("fine_tune")(changes), before)
+        params = resolver.with_run(registry.get_params("fine_tune")(changes), before)
         return params.attention_dropout_rate, "attention_dropout" in saved.differences(
             params, before
         )
@@ -138,13 +137,28 @@ def test_auto_is_float32_for_a_users_model(monkeypatch):
 
 def test_overrides_beat_a_config_in_either_spelling():
     def resolved(values, changes):
-        return types(Config(values=values).resolve(registry.get_params("small"), changes))
+        return types(resolver.requested("small", overrides.parse(changes), Config(values=[values])))
 
     assert resolved({"use_bfloat16": "true"}, "precision=float32") == ("float32", "float32")
     assert resolved({"precision": "float32"}, "use_bfloat16=true") == ("bfloat16", "float32")
-    assert resolved({"precision": "bfloat16"}, "use_float16=false") == ("bfloat16", "bfloat16")
-    with pytest.raises(UserError, match="both precision and use_float16"):
-        resolved({}, "precision=bfloat16,use_float16=true")
+    assert resolved({"precision": "bfloat16"}, "use_bfloat16=false") == ("bfloat16", "bfloat16")
+    with pytest.raises(UserError, match="Both precision and use_bfloat16"):
+        resolved({}, "precision=bfloat16,use_bfloat16=true")
+
+
+@pytest.mark.parametrize("name", ["float16", "bfloat16"])
+def test_a_stored_run_or_config_with_the_former_switch_keeps_its_precision(tmp_path, name):
+    stored = {"precision": "", "use_bfloat16": False, "use_float16": False}
+    assert types(saved.restored(stored)) == ("float32", "float32")
+    assert types(saved.restored(stored | {f"use_{name}": True})) == (name, "float32")
+    for section, value, trains in [
+        ("values", "yes", name),
+        ("train", 1, name),
+        ("train", "no", "float32"),
+    ]:
+        (tmp_path / "c").write_text(f"{section}: {{use_{name}: {value}}}")
+        params = resolver.requested("small", {}, config.load(str(tmp_path / "c")))
+        assert types(params) == (trains, "float32")
 
 
 @pytest.mark.parametrize("changes", ["precision=float16", "eval.precision=float16"])
@@ -198,7 +212,7 @@ def test_scores_hold_with_the_cpus_own_bfloat16(tmp_path, monkeypatch):
 
     def results(precision):
         flags = f"--model_dir={model_dir}", f"--param_overrides=precision={precision},beam_size=4"
-        result = support.run(*support.PEGASUS, "evaluate", *flags, f"--results={file}")
+        result = support.pegasus("evaluate", *flags, f"--results={file}")
         assert result.returncode == 0, result.stderr
         (scores,) = json.loads(file.read_text()).values()
         return scores

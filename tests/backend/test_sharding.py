@@ -17,10 +17,11 @@ from pegasus.backend.options import DeviceOptions
 from pegasus.data import packing
 from pegasus.errors import UserError
 from pegasus.models.architectures import build_model
-from pegasus.training.step import Replica, Step, TrainState
+from pegasus.training.state import TrainState
+from pegasus.training.step import Replica, Step
 from tests import support
 from tests.distributed import assert_same_run, flags, losses
-from tests.support import CHECKPOINT, DEV, PEGASUS, reference_params, run
+from tests.support import CHECKPOINT, DEV, reference_params, run
 
 jax = pytest.importorskip("jax")
 sharding = pytest.importorskip("pegasus.backend.jax.sharding")
@@ -117,7 +118,7 @@ def test_fsdp_with_model_shards_gives_what_one_device_does(tmp_path, one_device)
     """tests/backend/test_hosts.py has FSDP alone."""
     how = ["--cpu_replicas=4", "--sharding=fsdp", "--model_shards=2"]
     own = flags(tmp_path, 4, micro_batch_size=2)
-    result = run(*PEGASUS, "train", *own, *how, f"--results={tmp_path}/r")
+    result = support.pegasus("train", *own, *how, f"--results={tmp_path}/r")
     assert result.returncode == 0, result.stderr
     assert_same_run(tmp_path, one_device)
 
@@ -136,7 +137,9 @@ def test_summaries_are_the_originals_with_a_vocabulary_that_does_not_divide(tmp_
     home = support.reference_run(tmp_path / "run", beam_size=4, batch_size=5)
     support.write_jsonl(tmp_path / "in.jsonl", [(text, "") for text in texts])
     own = [f"--model_dir={home}", "--input=in.jsonl", "--output=out.jsonl"]
-    result = run(*PEGASUS, "summarize", *own, "--cpu_replicas=4", "--model_shards=4", cwd=tmp_path)
+    result = support.pegasus(
+        "summarize", *own, "--cpu_replicas=4", "--model_shards=4", cwd=tmp_path
+    )
     assert result.returncode == 0, result.stderr
     summaries = [row["summary"] for row in support.json_lines(tmp_path / "out.jsonl")]
 
@@ -156,7 +159,9 @@ def test_frozen_weights_and_a_teacher_are_sharded_too(tmp_path):
         "--cpu_replicas=2",
         "--sharding=fsdp",
     ]
-    result = run(*PEGASUS, "train", *own, *(f"--{name}={value}" for name, value in options.items()))
+    result = support.pegasus(
+        "train", *own, *(f"--{name}={value}" for name, value in options.items())
+    )
     assert result.returncode == 0, result.stderr
     np.testing.assert_allclose(losses(tmp_path / "split"), losses(tmp_path / "whole"), rtol=1e-4)
     first = (support.opened(tmp_path / name / "model.ckpt-0") for name in ("split", "whole"))

@@ -20,7 +20,8 @@ from pegasus.backend.tensorflow.device import TensorFlowDevice
 from pegasus.data.packing import FixedLayout
 from pegasus.errors import Failure, UserError
 from pegasus.models.pegasus import Transformer
-from pegasus.training.step import Replica, Step, TrainState
+from pegasus.training.state import TrainState
+from pegasus.training.step import Replica, Step
 from tests import support
 
 NODE = "/v1/projects/ours/locations/here/nodes/big"

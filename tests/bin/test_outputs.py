@@ -10,7 +10,7 @@ import pytest
 from pegasus import files
 from pegasus.checkpoints import in_use
 from tests import support
-from tests.support import CASES, PEGASUS, REFERENCE, assert_error, run, snapshot
+from tests.support import CASES, REFERENCE, assert_error, run, snapshot
 
 NAMED = ("train.jsonl", "dev.jsonl", "test.jsonl", "extra.jsonl", "vocab.model", "c.yaml", "flags")
 
@@ -32,7 +32,7 @@ def home(tmp_path_factory):
     (home / "elsewhere/soft").symlink_to("../train.jsonl")
     os.link(home / "test.jsonl", home / "elsewhere/hard")
     flags = ["--flagfile=flags", "--model_dir=run", "--results=scores.json"]
-    result = run(*PEGASUS, "train", *flags, cwd=home)
+    result = support.pegasus("train", *flags, cwd=home)
     assert result.returncode == 0, result.stderr
     return home
 
@@ -61,7 +61,7 @@ def test_a_run_knows_its_files_from_any_directory(home, model):
 )
 def test_an_output_that_is_in_use_is_refused(home, command):
     before = snapshot(home)
-    result = run(*PEGASUS, *command.split(), cwd=home, **support.NO_ENGINE)
+    result = support.pegasus(*command.split(), cwd=home, **support.NO_ENGINE)
     assert_error(result, "would replace a file that this command or its run uses")
     assert snapshot(home) == before
 
@@ -70,7 +70,9 @@ def test_an_output_that_is_in_use_is_refused(home, command):
 def test_an_export_does_not_replace_the_model_that_it_is_made_of(home, tmp_path):
     model = support.exported(support.opened(home / "run"), "huggingface", tmp_path / "model")
     flags = [f"--model_dir=hf:{model}", "--format=ctranslate2", f"--output={model}"]
-    assert_error(run(*PEGASUS, "export", *flags), "holds a file that this command or its run uses")
+    assert_error(
+        support.pegasus("export", *flags), "holds a file that this command or its run uses"
+    )
 
 
 @pytest.mark.parametrize(
@@ -82,13 +84,13 @@ def test_an_export_does_not_replace_the_model_that_it_is_made_of(home, tmp_path)
     ],
 )
 def test_a_mistyped_column_is_reported_before_an_engine_is_imported(home, command):
-    result = run(*PEGASUS, *command.split(), cwd=home, **support.NO_ENGINE)
+    result = support.pegasus(*command.split(), cwd=home, **support.NO_ENGINE)
     assert_error(result, 'no column "inpts".*Did you mean "inputs"')
 
 
 def test_waiting_cannot_help_a_prefix_to_a_best_checkpoint(home):
     flags = ["--model_dir=run/model.ckpt-1", "--wait", "--best"]
-    assert_error(run(*PEGASUS, "evaluate", *flags, cwd=home, timeout=60), "Set --model_dir=run")
+    assert_error(support.pegasus("evaluate", *flags, cwd=home, timeout=60), "Set --model_dir=run")
 
 
 @pytest.mark.parametrize(
@@ -112,9 +114,9 @@ def test_a_closed_stream_does_not_stop_the_work(home, tmp_path, command, status)
 
 
 def test_an_escape_in_a_users_text_is_spelled_out():
-    result = run(*PEGASUS, "params", f"--config={CASES / 'escape_in_key.yaml'}")
+    result = support.pegasus("params", f"--config={CASES / 'escape_in_key.yaml'}")
     assert_error(result, r"\\x1b\[31mred")
-    assert "\x1b" not in result.stderr + run(*PEGASUS, "params", "--\x1b[31m").stderr
+    assert "\x1b" not in result.stderr + support.pegasus("params", "--\x1b[31m").stderr
 
 
 SLOW_WORK = """

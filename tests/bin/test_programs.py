@@ -55,19 +55,19 @@ def test_every_way_to_start_is_one_program(verb, no_tensorflow, tmp_path):
 
 
 def test_the_originals_flag_defaults():
-    shown = run(*PEGASUS, "train", "--help").stdout
+    shown = support.pegasus("train", "--help").stdout
     found = dict(re.findall(r"(?m)^  --(\S+):(?:.*\n    )+\(default: (.*)\)", shown))
     assert found.items() >= DEFAULTS.items()
 
 
 def test_params_lists_and_shows(no_tensorflow):
-    listing = run(*PEGASUS, "params", PYTHONPATH=no_tensorflow).stdout
+    listing = support.pegasus("params", PYTHONPATH=no_tensorflow).stdout
     assert len(listing.splitlines()) == 1 + 13 + 7
-    shown = run(*PEGASUS, "params", "base", "--param_overrides=seed=5", PYTHONPATH=no_tensorflow)
+    shown = support.pegasus("params", "base", "--param_overrides=seed=5", PYTHONPATH=no_tensorflow)
     assert re.search(r"(?m)^hidden_size=768 +# Width", shown.stdout)
     assert re.search(r"(?m)^seed=5 ", shown.stdout)
     accented = ["base", "--param_overrides=input_field=Résumé"]
-    assert "=Résumé" in run(*PEGASUS, "params", *accented, PYTHONIOENCODING="ascii").stdout
+    assert "=Résumé" in support.pegasus("params", *accented, PYTHONIOENCODING="ascii").stdout
 
 
 @pytest.mark.long
@@ -82,7 +82,7 @@ def test_params_lists_and_shows(no_tensorflow):
         ("--master=grpc://127.0.0.1:8470", "Add --use_tpu"),
         ("--tpu_zone=here", "Set --master=NAME"),
         ("--cpu_replicas=0", "at least 1"),
-        ("--param_overrides=use_float16=1,use_bfloat16=1", "cannot both"),
+        ("--param_overrides=use_float16=1", "Set precision=float16"),
         ("--num_shards=0", "--num_shards must be at least 1"),
         ("--train_infeed_parallelism=0", "at least 1"),
         ("--train_steps_overrides=10,x", "whole numbers"),
@@ -102,14 +102,14 @@ def test_params_lists_and_shows(no_tensorflow):
 )
 def test_mistakes_are_answered_before_tensorflow_loads(flag, message, tmp_path, no_tensorflow):
     flags = ["--params=demo", f"--model_dir={tmp_path}/run", flag]
-    result = run(*PEGASUS, "train", *flags, PYTHONPATH=no_tensorflow)
+    result = support.pegasus("train", *flags, PYTHONPATH=no_tensorflow)
     assert (result.returncode, result.stderr[:7]) == (2, "Error: ")
     assert message in result.stderr
     assert not (tmp_path / "run").exists()
 
 
 def test_a_wrong_verb():
-    result = run(*PEGASUS, "trian")
+    result = support.pegasus("trian")
     assert result.returncode == 2
     assert 'Did you mean "train"' in result.stderr
 
@@ -118,7 +118,7 @@ def test_a_wrong_verb():
 def test_bad_data_gets_one_line_and_writes_nothing(tmp_path):
     (tmp_path / "x.jsonl").write_text('{"inputs": "a", "targets": "b"}\n{"inputs": "a"}\n')
     flags = train_flags("run", train_pattern="jsonl:x.jsonl")
-    result = run(*PEGASUS, "train", *flags, cwd=tmp_path)
+    result = support.pegasus("train", *flags, cwd=tmp_path)
     assert result.returncode == 2
     _, line = result.stderr.splitlines()
     assert line.startswith('Error: x.jsonl, line 2: no field "targets"')

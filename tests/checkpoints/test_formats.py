@@ -11,7 +11,7 @@ import pegasus
 from pegasus import files
 from pegasus.checkpoints.run_directory import FORMAT_VERSION, RunDirectory
 from tests import support
-from tests.support import PEGASUS, ROOT, run
+from tests.support import ROOT
 
 VERSIONS = range(1, FORMAT_VERSION + 1)
 
@@ -49,8 +49,7 @@ def test_it_opens(home, engine):
 @pytest.mark.long
 @support.on_both_engines
 def test_it_resumes_as_it_would_have_gone_on(home, engine):
-    result = run(
-        *PEGASUS,
+    result = support.pegasus(
         "train",
         "--flagfile=train.flags",
         "--continue_learning",
@@ -67,7 +66,7 @@ def test_it_resumes_as_it_would_have_gone_on(home, engine):
 @pytest.mark.long
 def test_its_scores_and_todays_make_one_curve(tmp_path):
     home = shutil.copytree(ROOT / "tests/formats/1", tmp_path / "home")
-    result = run(*PEGASUS, "evaluate", "--model_dir=run", "--report=report.html", cwd=home)
+    result = support.pegasus("evaluate", "--model_dir=run", "--report=report.html", cwd=home)
     assert result.returncode == 0, result.stderr
     points = re.findall(r"<title>(dev\b.*?): ", (home / "report.html").read_text())
     assert set(points) == {"dev, step 200", "dev, step 300"}

@@ -14,13 +14,13 @@ import safetensors.numpy
 
 import pegasus
 from pegasus.checkpoints.hub import generation
-from pegasus.checkpoints.loading import InitialCheckpoint
+from pegasus.checkpoints.initial import InitialCheckpoint
 from pegasus.data.packing import Example
 from pegasus.errors import UserError
 from pegasus.inference.search import SearchSettings
-from pegasus.params import registry, saved
+from pegasus.params import registry, resolver, saved
 from tests import mock_hub, support
-from tests.support import DEV, PEGASUS, REFERENCE, ROOT, assert_error, opened, run
+from tests.support import DEV, REFERENCE, ROOT, assert_error, opened, run
 
 DATA = f"train_pattern={DEV},batch_size=4,max_input_len=32,max_target_len=8,eval_every_ratio=0"
 
@@ -54,7 +54,7 @@ def change_config(path, **values):
 def fine_tune(model_dir, location, steps, changes="", **variables):
     flags = ["--params=fine_tune", f"--model_dir={model_dir}", f"--train_steps_overrides={steps}"]
     flags += [f"--train_init_checkpoint=hf:{location}", f"--param_overrides={DATA}{changes}"]
-    return run(*PEGASUS, "train", *flags, **variables)
+    return support.pegasus("train", *flags, **variables)
 
 
 @pytest.mark.parametrize("name", ["pegasus", "t5"])
@@ -152,7 +152,7 @@ def test_a_conflict_stops_training_before_anything_is_written(model, tmp_path):
 def test_evaluating_writes_nothing_into_the_model(exported, tmp_path):
     before = support.snapshot(exported)
     flags = [f"--model_dir=hf:{exported}", f"--param_overrides=dev_pattern={DEV}", "--results=r"]
-    result = run(*PEGASUS, "evaluate", *flags, cwd=tmp_path)
+    result = support.pegasus("evaluate", *flags, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert json.loads((tmp_path / "r").read_text())["dev"]["rouge1-F"] > 0.5
     assert support.snapshot(exported) == before
@@ -267,4 +267,4 @@ def test_a_download_has_a_status_and_the_cache_serves_without_retries(model, tmp
 )
 def test_bart_is_fine_tuned_at_a_rate_of_its_own(model, preset, changes, rate):
     params = registry.get_params(preset)(changes)
-    assert saved.adopted(params, {"model_name": model}, "It").learning_rate == rate
+    assert resolver.with_published(params, {"model_name": model}, "It").learning_rate == rate

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pegasus import files
-from pegasus.checkpoints.loading import InitialCheckpoint
+from pegasus.checkpoints.initial import InitialCheckpoint
 from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.errors import UserError
 from pegasus.evaluation.selector import CheckpointSelector
@@ -31,7 +31,7 @@ def started(location, changes="", preset="fine_tune"):
     initial = InitialCheckpoint.open(str(location))
     params = initial.adopt_architecture(registry.get_params(preset)(changes))
     params.validate()
-    initial.check(params, support.reference_vocabulary(), whole=False)
+    initial.check(params, support.reference_vocabulary(), strict=False)
     return params
 
 

@@ -18,7 +18,8 @@ from pegasus.data import sources
 from pegasus.data.formats import references_of
 from pegasus.data.sources import cache, user_files
 from pegasus.params.schema import Params
-from tests.support import PEGASUS, all_texts, run, table
+from tests import support
+from tests.support import all_texts, table
 
 PAIRS = [(f"Ticket {n} is about the café's budget.", f"ticket {n}") for n in range(700)]
 ROWS = [{"text": text, "summary": summary} for text, summary in PAIRS]
@@ -202,7 +203,7 @@ def test_what_is_not_cached(tmp_path, directory, monkeypatch):
 def test_another_process_finds_the_copy(tmp_path, directory):
     write_csv(tmp_path / "a.csv", [(f"{n} " + "word " * 4000, "words") for n in range(900)])
     flags = ["--params=aeslc_transformer", "--param_overrides=train_pattern=a.csv", "--limit=1"]
-    first, second = (run(*PEGASUS, "data", *flags, PYTHONHASHSEED=seed) for seed in "12")
+    first, second = (support.pegasus("data", *flags, PYTHONHASHSEED=seed) for seed in "12")
     assert "Cached a.csv" in first.stderr and "Cached" not in second.stderr
     assert second.stdout == first.stdout != ""
     assert len(list(directory.iterdir())) == 1

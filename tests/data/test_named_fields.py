@@ -6,7 +6,7 @@ import pytest
 
 from pegasus.data import sources
 from pegasus.errors import UserError
-from pegasus.params import overrides, saved
+from pegasus.params import overrides, resolver, saved
 from pegasus.params.schema import Params
 from tests.support import all_texts, table
 
@@ -51,20 +51,22 @@ def test_the_dev_set_beside_a_test_set_needs_no_reference_fields():
 def test_inputs_may_lack_a_column_that_only_the_run_names():
     assert all_texts(sources.open_inputs("other.csv", Params(**NAMES))) == [("a", "")]
     with pytest.raises(UserError, match='no column "body"'):
-        sources.open_inputs("other.csv", overrides.apply(Params(), "input_field=body"))
+        sources.open_inputs(
+            "other.csv", resolver.override(Params(), overrides.parse("input_field=body"))
+        )
 
 
 def test_a_stored_run_reads_its_own_data_as_it_did(home):
     values = NAMES | {"train_pattern": "mix:train.csv+other.csv", "dev_pattern": "other.csv"}
     stored = saved.upgraded(values, 2)
-    resumed = saved.with_own_defaults(Params(**values), stored)
+    resumed = resolver.with_run(Params(**values), stored)
     assert read(resumed.train_pattern, resumed) == [("c", "d"), ("a", "b")]
     assert read("other.csv", resumed) == [("a", "b")]
 
-    renamed = overrides.apply(saved.restored(stored), "target_field=headline")
+    renamed = resolver.override(saved.restored(stored), overrides.parse("target_field=headline"))
     for pattern, params in [
         ("./other.csv", resumed),
-        ("other.csv", saved.with_own_defaults(renamed, stored)),
+        ("other.csv", resolver.with_run(renamed, stored)),
     ]:
         with pytest.raises(UserError, match="no column"):
             read(pattern, params)
@@ -79,5 +81,5 @@ def test_a_list_of_targets_is_refused_until_its_meaning_is_known(home, names):
             opener("x.jsonl", Params(**names))
     assert len(sources.open_inputs("x.jsonl")) == 2
     assert read("x.jsonl", Params(target_lists="references", **names))[1] == ("b", "One.")
-    stored = saved.with_own_defaults(Params(**names), saved.upgraded({}, 2))
+    stored = resolver.with_run(Params(**names), saved.upgraded({}, 2))
     assert read("x.jsonl", stored)[1] == ("b", "One. Two.")

@@ -3,6 +3,7 @@
 import json
 import shutil
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,7 +18,8 @@ from pegasus.evaluation.contamination import count_trained_on
 from pegasus.params import registry, saved
 from pegasus.params.schema import Params
 from pegasus.training.options import RunOptions
-from pegasus.training.plan import RunPlan, check_resume, open_data
+from pegasus.training.plan import RunPlan, check_resume
+from pegasus.training.start import Start, open_data
 from tests import support
 from tests.support import all_texts, table, write_jsonl
 
@@ -184,8 +186,9 @@ def start(overwrite_params=False, **values):
     params = support.reference_params(**own | values)
     options = RunOptions(model_dir="run", overwrite_params=overwrite_params)
     earlier = RUN.facts()
-    data = open_data(support.input_fn(params), options, RUN, earlier or None)
-    plan = RunPlan.make(params, options, data, [], None, None)
+    resumed = Start(params, None, SimpleNamespace(facts=earlier), bool(earlier))
+    data = open_data(params.train_pattern, resumed, options, RUN)
+    plan = RunPlan.make(Start(params, None, None, None), options, data, [])
     check_resume(RunPlan(**vars(plan) | {"earlier": earlier}), options, RUN)
     RUN.record(params, support.reference_vocabulary(), **plan.facts())
     return all_texts(data.source)
@@ -273,8 +276,8 @@ def test_training_and_the_report_agree_and_a_resume_is_exact(home):
     params = support.reference_params(**values, test_pattern="test.jsonl")
     options = {"eval_sets": ["more=data/test.csv"], "eval_every_steps": 99}
     flags = support.train_flags("", **values, test_pattern="test.jsonl")[:2]
-    report = support.run(
-        *support.PEGASUS, "data", *flags, "--eval_sets=more=data/test.csv", "--results=r", cwd=home
+    report = support.pegasus(
+        "data", *flags, "--eval_sets=more=data/test.csv", "--results=r", cwd=home
     )
     assert report.returncode == 0, report.stderr
     found = json.loads((home / "r").read_text())

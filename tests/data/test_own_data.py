@@ -14,11 +14,9 @@ from pegasus.params.schema import Params
 from tests import support
 from tests.support import (
     PAIRS,
-    PEGASUS,
     REFERENCE,
     all_texts,
     assert_error,
-    run,
     table,
     write_jsonl,
 )
@@ -64,7 +62,7 @@ def test_a_capped_share_comes_from_all_over_and_is_never_trained_on(tmp_path):
     values = {"train_pattern": pattern, "dev_pattern": support.DEV, **support.TINY}
     support.train(tmp_path / "run", support.reference_params(**values), 1)
     flags = [f"--model_dir={tmp_path}/run", "--param_overrides=dev_pattern="]
-    assert_error(run(*PEGASUS, "evaluate", *flags), "There is no dev set")
+    assert_error(support.pegasus("evaluate", *flags), "There is no dev set")
     with pytest.raises(UserError, match=r"dev_share=0.05 \(was 0.0\)"):
         support.train(tmp_path / "run", support.reference_params(**values | {"dev_pattern": ""}), 2)
 
@@ -114,27 +112,29 @@ def test_a_spreadsheet_from_training_to_summaries(tmp_path):
     names = "train_pattern=tickets.csv,input_field=body,target_field=title,text_encoding=cp1252"
     small = "hidden_size=16,filter_size=16,num_encoder_layers=1,num_decoder_layers=1,train_steps=2"
     flags = ["--params=small", f"--param_overrides={names},{small},max_target_len=1"]
-    result = run(*PEGASUS, "train", *flags, "--model_dir=run", cwd=tmp_path)
+    result = support.pegasus("train", *flags, "--model_dir=run", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert result.stderr.count("Skipped 1 rows of tickets.csv") == 1
     assert "Warning: 100% of the targets are cut at max_target_len=1." in result.stderr
 
     (during,) = support.evaluations(tmp_path / "run")
-    assert run(*PEGASUS, "evaluate", "--model_dir=run", "--results=r", cwd=tmp_path).returncode == 0
+    assert (
+        support.pegasus("evaluate", "--model_dir=run", "--results=r", cwd=tmp_path).returncode == 0
+    )
     after = json.loads((tmp_path / "r").read_text())
     assert after["dev"].pop("trained_on") == 0
     assert during["results"] == after
     assert f"on {403 - after['dev']['examples']} examples of tickets.csv" in result.stderr
     flags = ["--model_dir=run", "--input=tickets.csv", "--output=out"]
     flags += ["--param_overrides=text_encoding=cp1252"]
-    assert run(*PEGASUS, "summarize", *flags, cwd=tmp_path).returncode == 0
+    assert support.pegasus("summarize", *flags, cwd=tmp_path).returncode == 0
     assert len(support.json_lines(tmp_path / "out")) == 404
 
 
 def data(directory, changes, *flags):
     (directory / "tensorflow.py").write_text("raise ImportError('files need no TensorFlow')")
     flags = ["--params=aeslc_transformer", f"--param_overrides={changes}", *flags]
-    return run(*PEGASUS, "data", *flags, cwd=directory)
+    return support.pegasus("data", *flags, cwd=directory)
 
 
 def test_limit_prints_rows_as_they_were_read(tmp_path):

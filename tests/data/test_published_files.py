@@ -22,7 +22,7 @@ from pegasus.data import sources
 from pegasus.data.formats import json_file, jsonl
 from pegasus.errors import UserError
 from pegasus.params import registry
-from pegasus.params.schema import Params, PretrainParams
+from pegasus.params.schema import Params
 from tests.support import CASES, PAIRS, ROOT, all_texts, table, tf_example, write_tfrecord
 
 QMSUM = ROOT.parent / "shared/data/qmsum/val.jsonl.gz"
@@ -253,7 +253,7 @@ def test_the_later_well_known_pairs_give_way(read):
     assert read("x.csv", "abstract,article,highlights\nx,a,b") == [("a", "b")]
     assert read("x.csv", "dialogue,text,summary\nx,a,b") == [("a", "b")]
     read("x.csv", "abstract,article\nb,a")
-    assert all_texts(sources.open_source("x.csv", PretrainParams())) == [("a", "")]
+    assert all_texts(sources.open_source("x.csv", Params(pretrains=True))) == [("a", "")]
 
 
 MEETING = {

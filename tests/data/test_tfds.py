@@ -24,14 +24,13 @@ from pegasus.data.sources import tfds as tfds_source
 from pegasus.errors import Failure, UserError
 from pegasus.params import registry
 from pegasus.params.schema import Params
+from tests import support
 from tests.support import (
     AESLC,
-    PEGASUS,
     TINY,
     all_texts,
     needs_aeslc,
     override_string,
-    run,
     snapshot,
     train_flags,
 )
@@ -156,7 +155,7 @@ def test_mistakes(builders, pattern, message):
 @pytest.mark.long
 def test_tfds_train_examples_with_a_transformed_set(builders, tmp_path):
     flags = train_flags(tmp_path, train_pattern="tfds_transformed:billsum-train", num_epochs=2)
-    result = run(*PEGASUS, "train", *flags, "--tfds_train_examples=20")
+    result = support.pegasus("train", *flags, "--tfds_train_examples=20")
     assert result.returncode == 0, result.stderr
     assert result.stderr.splitlines()[1].startswith("Training from step 0 to 5 on 20 examples")
 
@@ -224,7 +223,7 @@ def test_pegasus_large_trains_on_its_own_corpus(builders, tmp_path):
         **TINY, train_pattern="tfds_transformed:common_crawl-train", train_steps=1
     )
     flags = ["--params=pegasus_large", f"--param_overrides={changes}", f"--model_dir={tmp_path}"]
-    result = run(*PEGASUS, "train", *flags, "--eval_every_steps=1")
+    result = support.pegasus("train", *flags, "--eval_every_steps=1")
     assert result.returncode == 0, result.stderr
     assert "Scored dev at step 1, 5 examples" in result.stderr
 

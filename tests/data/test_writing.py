@@ -77,7 +77,7 @@ def test_a_format_that_cannot_be_written_is_refused(tmp_path, name):
     ],
 )
 def test_other_outputs_keep_to_their_names_too(tmp_path, command, message):
-    support.assert_error(support.run(*support.PEGASUS, *command.split(), cwd=tmp_path), message)
+    support.assert_error(support.pegasus(*command.split(), cwd=tmp_path), message)
 
 
 @pytest.mark.parametrize("name", ["rate-0.01", "tmp.Xq3LbT0aZk"])

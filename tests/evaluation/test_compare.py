@@ -13,7 +13,7 @@ from pegasus.evaluation.predictions import References
 from pegasus.params.schema import Params
 from tests import support
 from tests.evaluation.test_report import MARKUP, Page
-from tests.support import DEV, PEGASUS, run
+from tests.support import DEV
 
 TARGETS = [target for _, target in support.dev_pairs()]
 
@@ -91,7 +91,7 @@ def test_runs_checkpoints_files_and_lead(tmp_path):
     (tmp_path / "out.jsonl").write_text("\n".join(json.dumps({"summary": s}) for s in greedy))
 
     def compare(*arguments):
-        return run(*PEGASUS, "compare", *arguments, cwd=tmp_path, **support.NO_ENGINE)
+        return support.pegasus("compare", *arguments, cwd=tmp_path, **support.NO_ENGINE)
 
     support.assert_error(compare("run", "beams"), "beam_size is 1 and 4")
     support.assert_error(compare("run", "out.jsonl", "--report=out.jsonl"), "would replace")
@@ -100,7 +100,7 @@ def test_runs_checkpoints_files_and_lead(tmp_path):
     support.assert_error(compare("run"), "Name from 2 to")
     names = ["run", "beams/model.ckpt-1500", "out.jsonl", "lead"]
     flags = ["--param_overrides=beam_size=1", "--results=r.json", "--report=r.html"]
-    result = run(*PEGASUS, "compare", *names, *flags, cwd=tmp_path)
+    result = support.pegasus("compare", *names, *flags, cwd=tmp_path)
     assert "lead is worse than run" in result.stdout, result.stderr
     differences = json.loads((tmp_path / "r.json").read_text())["differences"]
     assert [differences[name]["rouge1-F"]["interval"] for name in names[1:3]] == [[0, 0]] * 2

@@ -11,19 +11,22 @@ import numpy as np
 import pytest
 
 from pegasus import files
-from pegasus.checkpoints.loading import TrainedModel
 from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.checkpoints.store import CheckpointList
+from pegasus.checkpoints.trained import TrainedModel
 from pegasus.data import infeed
 from pegasus.errors import Outage, UserError
 from pegasus.evaluation import jobs, metrics, sets
 from pegasus.evaluation.jobs import ContinuousEvaluator
+from pegasus.evaluation.metrics import text as text_metric
 from pegasus.evaluation.outputs import ScoreFiles
 from pegasus.evaluation.selector import CheckpointSelector
+from pegasus.evaluation.table import (
+    read_text_metrics,
+)
 from tests import mock_gcs, support
 from tests.support import (
     CHECKPOINT,
-    PEGASUS,
     REFERENCE,
     assert_error,
     read_until,
@@ -36,7 +39,7 @@ ROWS = support.json_lines(REFERENCE / "dev.jsonl")
 
 
 def evaluate(model_dir, *flags, **options):
-    return run(*PEGASUS, "evaluate", f"--model_dir={model_dir}", *flags, **options)
+    return support.pegasus("evaluate", f"--model_dir={model_dir}", *flags, **options)
 
 
 def dump(path):
@@ -83,7 +86,7 @@ def test_every_output_has_the_same_scores(evaluated):
     assert dev.keys() > set(metrics.ALL)
     assert dev["settings"]["params"]["beam_size"] == 4
     assert dev["libraries"]["rouge-score"]
-    middles = metrics.read_text_metrics(directory / "text_metrics-1500-.dev.txt")
+    middles = read_text_metrics(directory / "text_metrics-1500-.dev.txt")
     assert middles == pytest.approx({name: dev[name] for name in middles}, abs=1e-6)
     board = support.board(directory / "eval.dev")
     assert board["text_eval/rouge1-F"] == {1500: pytest.approx(dev["rouge1-F"])}
@@ -102,7 +105,7 @@ def test_scores_are_the_originals_where_it_did_not_cut_the_reference(evaluated, 
         params.parser, support.write_jsonl(tmp_path / "cut", pairs), "eval"
     )
     ours = support.make_estimator(directory, params).evaluate(input_fn)
-    for name in set(metrics.ORIGINAL) - {"bleu"}:
+    for name in set(text_metric.ORIGINAL) - {"bleu"}:
         assert ours[name] == pytest.approx(theirs["dev_mean"][name], abs=1e-7), name
 
 

@@ -138,7 +138,7 @@ def test_the_command_compares_a_sample_without_an_engine(tmp_path):
     dev = write_rows(tmp_path / "dev.jsonl", ROWS)
     out = dump(tmp_path / "out.txt", sets.open_all([f"dev={dev}"], Params())[0].capped(5).numbers)
     flags = [out, "lead", f"--references={dev}", f"--results={tmp_path}/r.json"]
-    result = support.run(*support.PEGASUS, "compare", *flags, **support.NO_ENGINE)
+    result = support.pegasus("compare", *flags, **support.NO_ENGINE)
     assert result.returncode == 0, result.stderr
     systems = json.loads((tmp_path / "r.json").read_text())["systems"]
     assert [(s["examples"], s["rouge1-F"]) for s in systems.values()] == [(5, 1), (5, 0)]

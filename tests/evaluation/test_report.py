@@ -15,7 +15,7 @@ from pegasus.evaluation.report import _chart
 from pegasus.evaluation.scoring import ScoredExample
 from pegasus.inference.predictor import Prediction
 from tests import support
-from tests.support import PEGASUS, run
+from tests.support import run
 
 MARKUP = "</div></td><script>document.title='x'</script><img src=x> &amp; {{ 7 * 7 }} **b**\n# h"
 
@@ -56,7 +56,7 @@ def report(tmp_path_factory):
     rows = [row.values() for row in support.json_lines(support.REFERENCE / "dev.jsonl")]
     pattern = support.write_jsonl(directory / "<b>", [*rows, *rows, (MARKUP + "\x1b[2J", MARKUP)])
     flags = [f"--model_dir={model_dir}", f"--eval_sets=mine={pattern}", "--report=report.html"]
-    result = run(*PEGASUS, "evaluate", *flags, cwd=directory)
+    result = support.pegasus("evaluate", *flags, cwd=directory)
     assert result.returncode == 0, result.stderr
     return directory / "report.html"
 

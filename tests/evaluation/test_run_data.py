@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from pegasus import files
-from pegasus.checkpoints.loading import run_of
+from pegasus.checkpoints.run_directory import run_of
 from pegasus.errors import Outage, UserError
 from pegasus.evaluation import run_data, sets
 from pegasus.evaluation.selector import CheckpointSelector
@@ -110,6 +110,6 @@ def test_a_folder_whose_name_would_change_the_pattern(elsewhere):
 @pytest.mark.long
 def test_a_stored_run_is_evaluated_from_another_folder(elsewhere):
     shutil.copytree(support.ROOT / "tests/formats/1", elsewhere / "home")
-    result = support.run(*support.PEGASUS, "evaluate", "--model_dir=home/run", cwd=elsewhere)
+    result = support.pegasus("evaluate", "--model_dir=home/run", cwd=elsewhere)
     assert result.returncode == 0, result.stderr
     assert "Other text" not in (elsewhere / "home/run/inputs-300-.dev.txt").read_text()

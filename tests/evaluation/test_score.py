@@ -9,7 +9,7 @@ from pegasus.data.formats import references_of
 from pegasus.errors import UserError
 from pegasus.evaluation import scoring
 from pegasus.evaluation.evaluator import are_comparable, score_settings
-from pegasus.evaluation.metrics import TextScorer
+from pegasus.evaluation.metrics.text import TextScorer
 from pegasus.evaluation.predictions import References, paired
 from pegasus.params.schema import Params
 from tests import support
@@ -156,7 +156,7 @@ def test_score_gives_what_evaluate_does_without_an_engine(tmp_path):
     values = '--param_overrides=reference_fields="a,b",rouge_sentence_end=punctuation'
     values += ",rouge_tokenizer=auto"
     flags = ["--model_dir=run", "--results=ours.json", "--per_example=ours.csv", values]
-    result = run(*PEGASUS, "evaluate", *flags, cwd=tmp_path)
+    result = support.pegasus("evaluate", *flags, cwd=tmp_path)
     assert "by the mean of up to 2 references" in result.stdout, result.stderr
     assert (tmp_path / "run/eval.dev").is_dir()
 

@@ -14,8 +14,14 @@ from pegasus.evaluation.evaluator import (
     are_comparable,
     score_settings,
 )
-from pegasus.evaluation.metrics import ScoreTable, TextScorer, lead
+from pegasus.evaluation.metrics import text as text_metric
+from pegasus.evaluation.metrics.text import TextScorer, lead
 from pegasus.evaluation.scoring import ExampleSample, ScoredExample
+from pegasus.evaluation.table import (
+    ScoreTable,
+    format_text_metrics,
+    histogram,
+)
 from pegasus.inference.predictor import Prediction
 from pegasus.params import registry, saved
 from tests import support
@@ -28,7 +34,7 @@ SCORERS = {name: TextScorer(name, "line_feed") for name in ("ascii", "mixed", "u
 def scorer_of(references):
     """As the original's presets score a set with these references."""
     preset = registry.get_params("aeslc_transformer")()
-    return SCORERS[metrics.tokenizer_for(preset.rouge_tokenizer, references)]
+    return SCORERS[text_metric.tokenizer_for(preset.rouge_tokenizer, references)]
 
 
 def score(document, target, prediction):
@@ -56,7 +62,7 @@ def test_the_originals_pairs(pair):
         expected = expected | {"bleu": 100}  # Its defect: 0 for anything under four tokens.
     scorer = scorer_of(each["target"] for each in ORIGINAL["pairs"])
     ours = scorer.score("", pair["target"], pair["prediction"])
-    assert {name: ours[name] for name in metrics.ORIGINAL} == pytest.approx(expected, abs=1e-7)
+    assert {name: ours[name] for name in text_metric.ORIGINAL} == pytest.approx(expected, abs=1e-7)
 
 
 def test_the_originals_dev_scores(dev_table):
@@ -70,7 +76,7 @@ def test_the_originals_dev_scores(dev_table):
 
 
 def test_text_metrics_has_the_originals_lines(dev_table):
-    lines = metrics.format_text_metrics(dev_table, dev_table.intervals(0)).splitlines()
+    lines = format_text_metrics(dev_table, dev_table.intervals(0)).splitlines()
     theirs = (REFERENCE / "text_metrics-1500-.dev.txt").read_text().splitlines()
     for our_line, their_line in zip(lines, theirs, strict=False):
         name, *ours = our_line.split(",")
@@ -84,11 +90,11 @@ def test_text_metrics_has_the_originals_lines(dev_table):
     # Its labels are one bin too high.
     assert "char-hist-T,(0, 20): 0.4062, [20, 40): 0.2812, [40, 60): 0.3125, " in lines
     assert "word-hist-P,(0, 5): 0.4688, [5, 10): 0.5312, " in lines
-    assert [line.split(",")[0] for line in lines[len(theirs) :]] == metrics.ADDED
+    assert [line.split(",")[0] for line in lines[len(theirs) :]] == text_metric.ADDED
 
 
 def test_a_value_lies_in_the_bin_that_is_named():
-    shown = metrics.histogram(np.array([0, 0.05, 3 / 10, 7 / 10, 1]), 0.1)
+    shown = histogram(np.array([0, 0.05, 3 / 10, 7 / 10, 1]), 0.1)
     assert re.findall(r"(\S+(?: \S+)?): 0.2000, ", shown) == [
         "[0]",
         "(0, 0.10)",
@@ -142,7 +148,7 @@ def test_a_mostly_english_set_keeps_its_words_in_other_scripts():
     references = ["The museum is shut to the public", "The café in São Paulo is shut", "кот спит"]
     for name in ("small", "fine_tune", "pegasus_small"):
         setting = registry.get_params(name)().rouge_tokenizer
-        assert metrics.tokenizer_for(setting, references) == "mixed"
+        assert text_metric.tokenizer_for(setting, references) == "mixed"
     mixed = SCORERS["mixed"]
     assert mixed.score("", "кот спит", "Кот спит")["rouge2-F"] == 1
     assert mixed.score("", "Broken in 東京", "broken in 北京")["rouge1-F"] == 0.75
@@ -159,7 +165,7 @@ def test_a_stored_run_of_the_originals_presets_keeps_its_tokenizer(end, tokenize
 @pytest.mark.parametrize("name", ["quotes.jsonl", "japanese.jsonl"])
 def test_sentences_end_inside_quotes_and_at_a_wide_stop(name):
     (row,) = json_lines(CASES / name)
-    scorer = TextScorer(metrics.tokenizer_for("auto", [row["summary"]]), "punctuation")
+    scorer = TextScorer(text_metric.tokenizer_for("auto", [row["summary"]]), "punctuation")
     scores = scorer.score(row["text"], row["summary"], row["prediction"])
     assert scores["rougeLsum-F"] == scores["lead-rougeLsum-F"] == 1
 
@@ -183,9 +189,9 @@ def test_accented_words_stay_whole_but_english_keeps_its_figures():
     (row,) = json_lines(CASES / "accented_latin.jsonl")
     assert score("", row["summary"], row["prediction"])["rouge1-F"] == 0
     for text in ("Łódź ma nowy most", "Le musée est fermé jusqu'à vendredi"):
-        assert metrics.tokenizer_for("auto", ["Ok", "Plan B", text]) == "unicode"
+        assert text_metric.tokenizer_for("auto", ["Ok", "Plan B", text]) == "unicode"
     english = ["The museum is shut until Friday", "The café in São Paulo is shut"]
-    assert metrics.tokenizer_for("auto", english) == "ascii"
+    assert text_metric.tokenizer_for("auto", english) == "ascii"
 
 
 @pytest.mark.parametrize(("end", "expected"), [("punctuation", 1), ("line_feed", 0.5)])
@@ -232,7 +238,7 @@ english = st.lists(
 
 @given(english, english)
 def test_on_ascii_every_tokenizer_is_the_librarys(target, prediction):
-    library = rouge_scorer.RougeScorer(metrics.ROUGE_TYPES, use_stemmer=True).score(
+    library = rouge_scorer.RougeScorer(text_metric.ROUGE_TYPES, use_stemmer=True).score(
         target, prediction
     )
     for scorer in SCORERS.values():
@@ -243,9 +249,9 @@ def test_on_ascii_every_tokenizer_is_the_librarys(target, prediction):
 @given(st.text(), st.text(), st.text())
 def test_any_text_gets_every_score(document, target, prediction):
     scores = score(document, target, prediction)
-    assert scores.keys() == {*metrics.ORIGINAL, *metrics.ADDED}
+    assert scores.keys() == {*text_metric.ORIGINAL, *text_metric.ADDED}
     assert np.isfinite(list(scores.values())).all()
-    shares = [*metrics.ROUGE, *metrics.REPETITION, *metrics.LEAD, "coverage-P"]
+    shares = [*text_metric.ROUGE, *metrics.REPETITION, *metrics.LEAD, "coverage-P"]
     assert all(0 <= scores[name] <= 1 for name in shares)
 
 
@@ -260,7 +266,7 @@ def test_fragments_are_the_longest_that_start_at_each_place(document, summary):
         lengths.append(max(n for n in range(len(rest) + 1) if tuple(rest[:n]) in spans))
         rest = rest[max(lengths[-1], 1) :]
     expected = np.array([sum(lengths), np.square(lengths).sum()]) / max(len(summary), 1)
-    assert metrics.coverage_and_density(document, summary) == tuple(expected)
+    assert text_metric.coverage_and_density(document, summary) == tuple(expected)
 
 
 def test_extraction_emptiness_and_lead():
@@ -278,7 +284,7 @@ def test_extraction_emptiness_and_lead():
 def test_the_gallery_is_bounded_and_has_the_worst(total, kept):
     sample, values = ExampleSample(total), np.random.default_rng(0).random(total)
     for number, value in enumerate(values):
-        scores = dict.fromkeys(metrics.ROUGE, value)
+        scores = dict.fromkeys(text_metric.ROUGE, value)
         sample.add(ScoredExample(number, "x" * 5000, "", Prediction("", False, False), scores))
     cases = sample.worst_first()
     assert (len(cases), len(cases[0].inputs)) == (kept, 3000)

@@ -10,7 +10,7 @@ import pegasus
 from pegasus.errors import UserError
 from pegasus.inference import ctranslate2
 from tests import support
-from tests.support import DEV, PEGASUS, TINY, exported, opened, reference_params, run
+from tests.support import DEV, TINY, exported, opened, reference_params
 
 pytest.importorskip("ctranslate2")
 TEXTS = [text for text, _ in support.dev_pairs()]
@@ -93,17 +93,17 @@ def test_int8_is_scored_by_the_same_scorer(model_dir, tmp_path):
     small = exported(opened(model_dir), "ctranslate2_int8", tmp_path / "int8")
     before = support.snapshot(small)
     flags = [f"--model_dir={small}", f"--eval_sets=dev={DEV}", "--results=results.json"]
-    result = run(*PEGASUS, "evaluate", *flags, "--report=report.html", cwd=tmp_path)
+    result = support.pegasus("evaluate", *flags, "--report=report.html", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     scores = json.loads((tmp_path / "results.json").read_text())["dev"]
     assert (scores["step"], scores["settings"]["precision"]) == (1500, "int8")
     assert scores["rouge1-F"] == pytest.approx(0.6884, abs=0.03)
     assert "loss" not in scores
     flags = [f"--model_dir={small}", f"--input={DEV}"]
-    assert run(*PEGASUS, "summarize", *flags, "--output=out.jsonl", cwd=tmp_path).returncode == 0
+    assert support.pegasus("summarize", *flags, "--output=out.jsonl", cwd=tmp_path).returncode == 0
     rows = support.json_lines(tmp_path / "out.jsonl")
     assert [row["summary"] for row in rows] == pegasus.load(small).summarize(TEXTS)
-    refused = run(*PEGASUS, "summarize", *flags, f"--output={small}/model.bin")
+    refused = support.pegasus("summarize", *flags, f"--output={small}/model.bin")
     support.assert_error(refused, "--output")
     assert support.snapshot(small) == before
 

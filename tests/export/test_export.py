@@ -14,7 +14,7 @@ import pegasus
 from pegasus.errors import Failure, UserError
 from pegasus.export import huggingface
 from tests import support
-from tests.support import DEV, PEGASUS, TINY, assert_error, exported, opened, reference_params, run
+from tests.support import DEV, TINY, assert_error, exported, opened, reference_params
 
 needs_text_ops = pytest.mark.skipif(
     not importlib.util.find_spec("tensorflow_text"), reason="needs the saved-model extra"
@@ -38,7 +38,7 @@ def steps_of(model_dir, format_="huggingface"):
 )
 def test_a_saved_model_needs_only_tensorflow(model_dir, changes, tmp_path):
     flags = [f"--model_dir={model_dir}", "--format=saved_model", f"--param_overrides={changes}"]
-    result = run(*PEGASUS, "export", *flags, "--output=out", cwd=tmp_path)
+    result = support.pegasus("export", *flags, "--output=out", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     batches = [TEXTS, [], TEXTS[:1], ["", " \n", "Café\n☃", "long " * 500]]
     model = pegasus.load(model_dir, param_overrides=changes)
@@ -146,7 +146,7 @@ def test_nothing_but_an_export_is_replaced(model_dir, tmp_path):
 def test_a_missing_library_is_named_before_the_first_step(tmp_path):
     (tmp_path / "ctranslate2.py").write_text("raise ModuleNotFoundError(name='ctranslate2')")
     flags = [*support.train_flags(tmp_path / "run"), "--export_format=ctranslate2_int8"]
-    result = run(*PEGASUS, "train", *flags, PYTHONPATH=f"{tmp_path}:{support.ROOT}")
+    result = support.pegasus("train", *flags, PYTHONPATH=f"{tmp_path}:{support.ROOT}")
     assert_error(result, r"pip install .*\[ctranslate2\]")
     assert not (tmp_path / "run").exists()
 
@@ -181,14 +181,14 @@ def test_a_run_exports_its_end_and_keeps_the_latest(tmp_path):
 def test_each_new_best_is_exported(tmp_path, direction, steps):
     flags = [*support.train_flags(tmp_path, dev_pattern=DEV, train_steps=6), "--eval_every_steps=2"]
     flags += ["--best_metric=loss", f"--best_direction={direction}"]
-    result = run(*PEGASUS, "train", *flags, "--export_format=huggingface", "--export_when=best")
+    result = support.pegasus("train", *flags, "--export_format=huggingface", "--export_when=best")
     assert result.returncode == 0, result.stderr
     assert steps_of(tmp_path) == steps
     flags = [f"--model_dir={tmp_path}", "--format=huggingface", "--output=best"]
-    result = run(*PEGASUS, "export", *flags, cwd=tmp_path)
+    result = support.pegasus("export", *flags, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert (f"step {steps[-1]} scored best" in result.stderr) == (steps[-1] != "6")
-    assert run(*PEGASUS, "export", *flags, "--best", cwd=tmp_path).returncode == 0
+    assert support.pegasus("export", *flags, "--best", cwd=tmp_path).returncode == 0
     assert json.loads((tmp_path / "best/export.json").read_text())["step"] == int(steps[-1])
 
 

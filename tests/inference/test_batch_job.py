@@ -105,7 +105,7 @@ def test_a_killed_job_and_shards_give_the_undisturbed_file(model_dir, tmp_path):
     with support.started(*command) as process:
         while process.poll() is None and not (tmp_path / ".rough.csv.progress/0.json").exists():
             time.sleep(0.005)
-    result = support.run(*support.PEGASUS, *command)
+    result = support.pegasus(*command)
     assert "Going on with the work" in result.stderr
     assert (tmp_path / "rough.csv").read_bytes() == (tmp_path / "calm.csv").read_bytes()
     assert sorted(os.listdir(tmp_path)) == ["calm.csv", "in.csv", "rough.csv"]

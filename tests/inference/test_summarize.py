@@ -36,7 +36,7 @@ def summarizer(model_dir):
 
 
 def summarize(model_dir, *flags, **options):
-    return run(*PEGASUS, "summarize", f"--model_dir={model_dir}", *flags, **options)
+    return support.pegasus("summarize", f"--model_dir={model_dir}", *flags, **options)
 
 
 @pytest.mark.long
@@ -278,5 +278,5 @@ def test_the_runs_template_is_applied_to_the_input(tmp_path):
     halves = [text.split(" ", 1) for text in TEXTS[:4]]
     (tmp_path / "in.csv").write_text(support.table(halves, header="ab"))
     flags = [f"--model_dir={model_dir}", "--input=in.csv", "--output=out"]
-    assert run(*PEGASUS, "summarize", *flags, cwd=tmp_path).returncode == 0
+    assert support.pegasus("summarize", *flags, cwd=tmp_path).returncode == 0
     assert [line["summary"] for line in json_lines(tmp_path / "out")] == GREEDY[:4]

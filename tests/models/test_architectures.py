@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from pegasus.backend import tf
-from pegasus.checkpoints.loading import InitialCheckpoint
+from pegasus.checkpoints.initial import InitialCheckpoint
 from pegasus.data import packing
 from pegasus.data.packing import Example
 from pegasus.errors import UserError
@@ -18,7 +18,7 @@ from pegasus.models.interface import Rows
 from pegasus.models.pegasus_x import GLOBAL_EMBEDDING
 from pegasus.training.step import Step
 from tests import support
-from tests.support import PEGASUS, metrics, needs_xla, padded_rows, reference_params, run
+from tests.support import metrics, needs_xla, padded_rows, reference_params
 
 T5 = {"model_name": "t5", "gated_ffn": True, "tie_embeddings": False, "head_size": 6}
 T5 |= {"relative_buckets": 8, "relative_max_distance": 12}
@@ -170,7 +170,7 @@ def test_a_published_pegasus_warm_starts_pegasus_x(tmp_path):
         f"hf:{support.exported(trained, 'huggingface', tmp_path / 'x')}"
     )
     params = initial.adopt_architecture(reference_params(**PEGASUS_X, max_input_len=16_384))
-    initial.check(params, trained.vocabulary, whole=False)
+    initial.check(params, trained.vocabulary, strict=False)
     model, rng = build_model(params, 454), np.random.default_rng(0)
     assert (model.built_in_name, model.block_size, model.hidden_size) == ("pegasus_x", 6, 32)
     for name, spec in model.weight_specs().items():
@@ -184,7 +184,7 @@ def test_replicas_train_as_one_device_does(tmp_path, xla):
     alone, spread = tmp_path / "alone", tmp_path / "spread"
     support.train(alone, reference_params(**values, batch_size=8), None, save_summary_steps=1)
     flags = [*support.train_flags(spread, **values, batch_size=4), "--save_summary_steps=1"]
-    result = run(*PEGASUS, "train", *flags, "--num_shards=2", "--cpu_replicas=2", f"--xla={xla}")
+    result = support.pegasus("train", *flags, "--num_shards=2", "--cpu_replicas=2", f"--xla={xla}")
     assert result.returncode == 0, result.stderr
     losses = [[line["loss"] for line in metrics(model_dir)] for model_dir in (alone, spread)]
     np.testing.assert_allclose(*losses, rtol=1e-4)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pegasus.checkpoints.loading import TrainedModel
+from pegasus.checkpoints.trained import TrainedModel
 from pegasus.errors import UserError
 from pegasus.inference.summarizer import Summarizer
 from pegasus.models.architectures import build_model

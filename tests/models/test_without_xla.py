@@ -1,4 +1,4 @@
-"""What a model does only when its ops run one by one: layers traced once, and absorbed kernels."""
+"""What a model does only when its ops run one by one: it traces a stack's layer once."""
 
 import dataclasses
 
@@ -39,19 +39,17 @@ def products(function, state):
 def test_the_loss_and_gradients_stay_even_with_dropout(name):
     step, state = made(name, num_encoder_layers=2, num_decoder_layers=2, dropout=0.3)
     expected_loss, expected = gradients(step, state, PACKED[:1])
-    function = traced(step, without_xla=True, has_short_targets=True)
+    function = traced(step, without_xla=True)
     state = tf.nest.map_structure(tf.constant, state)
     loss, found = function(state)
-    assert float(loss) == pytest.approx(expected_loss, rel=1e-5)
+    assert float(loss[0]) == pytest.approx(expected_loss, rel=1e-5)
     assert_close(flat({name: found[name] for name in expected}), flat(expected))
-    assert "rhqd,ihd->rhqi" in products(function, state)
 
 
-def test_lora_absorbs_nothing_and_frozen_kernels_get_no_gradient():
+def test_frozen_kernels_get_no_gradient():
     step, state = made("transformer", lora_rank=2)
-    function = traced(step, without_xla=True, has_short_targets=True)
+    function = traced(step, without_xla=True)
     found = products(function, tf.nest.map_structure(tf.constant, state))
-    assert "rhqd,ihd->rhqi" not in found
     # Each of the 16 dense layers has LoRA's two matrices to train, and not its own.
     assert found.count("ni,no->io") == 2 * 16
 

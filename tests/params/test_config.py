@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pegasus.errors import UserError
-from pegasus.params import registry, saved
-from pegasus.params.config import Config
+from pegasus.params import overrides, resolver, saved
+from pegasus.params.config import load
 from tests import support
-from tests.support import DEV, PEGASUS, ROOT, run
+from tests.support import DEV, ROOT
 
 SECTIONS = """
 base: small
@@ -22,8 +22,8 @@ eval: {seed: 5, beam_size: 3}
 def resolved(directory, text, changes=None):
     path = directory / "c.yaml"
     path.write_bytes(text if isinstance(text, bytes) else text.encode())
-    config = Config.load(str(path))
-    return config.resolve(registry.get_params(config.base or "small"), changes)
+    config = load(str(path))
+    return resolver.requested(config.base or "small", overrides.parse(changes), config)
 
 
 def picked(params, names):
@@ -84,26 +84,26 @@ LAUGHS = (
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("values:\n  drop_out: 0", 'line 2: .*Did you mean "dropout"'),
+        ("values:\n  drop_out: 0", 'Did you mean "dropout"'),
         ("values:\n  learning-rate: 1", 'Did you mean "learning_rate"'),
         ("values:\n  remat: !!bool maybe", "remat must be true or false"),
-        ("values:\n  seed: 1\n  seed: 2", "line 3: seed occurs twice"),
-        ("values:\n  batch_size: 1.5", "line 2: batch_size must be a whole number"),
-        ("values:\n  batch_size:", "line 2: batch_size must be a whole number"),
-        ("values:\n  batch_size:4", "line 2: expected lines of name: value"),
-        ("values:\n\tseed: 1", "line 2: not YAML"),
-        ("values:\n  train_steps: 1\n  num_epochs: 1", "both train_steps and num_epochs"),
-        ("train:\n  beam_size: 2", "line 2: beam_size cannot apply to train alone"),
-        ("eval:\n  hidden_size: 64", "line 2: hidden_size cannot apply to eval alone"),
-        ("dropout: 0", "line 1: .*Move it under values"),
+        ("values:\n  seed: 1\n  seed: 2", "seed occurs twice"),
+        ("values:\n  batch_size: 1.5", "batch_size must be a whole number"),
+        ("values:\n  batch_size:", "batch_size must be a whole number"),
+        ("values:\n  batch_size:4", "expected lines of name: value"),
+        ("values:\n\tseed: 1", "line 2: not plain YAML"),
+        ("values:\n  train_steps: 1\n  num_epochs: 1", "Both train_steps and num_epochs"),
+        ("train:\n  beam_size: 2", "beam_size cannot apply to train alone"),
+        ("eval:\n  hidden_size: 64", "hidden_size cannot apply to eval alone"),
+        ("dropout: 0", "Move it under values"),
         ("evaluation: {}", 'Did you mean "eval"'),
         ("- small", "expected lines of name: value"),
         ("# nothing", "is empty"),
-        ("base: a\n---\nbase: b", "not YAML"),
-        ("base: !!python/object/apply:os.mkdir [made]", "expected one value"),
-        ("base: !!python/name:os.mkdir ''", "plain values only"),
-        pytest.param(LAUGHS, "expected one value", id="aliases"),
-        pytest.param("base: " + "[" * 100_000, "nested too deeply", id="nesting"),
+        ("base: a\n---\nbase: b", "not plain YAML"),
+        ("base: !!python/object/apply:os.mkdir [made]", "not plain YAML"),
+        ("base: !!python/name:os.mkdir ''", "not plain YAML"),
+        pytest.param(LAUGHS, "takes one value", id="aliases"),
+        pytest.param("base: " + "[" * 100_000, "not plain YAML", id="nesting"),
         pytest.param("#" * 2**21, "over 1 MiB", id="size"),
     ],
 )
@@ -121,10 +121,10 @@ def test_each_example_trains_and_is_evaluated_by_its_eval_section(example, tmp_p
     small += ",num_encoder_layers=1,num_decoder_layers=1,max_decode_len=4"
     small += ",input_field=inputs,target_field=targets,lora_rank=0"
     flags = [f"--config={example}", f"--param_overrides={small}", f"--model_dir={tmp_path}"]
-    result = run(*PEGASUS, "train", *flags, f"--results={tmp_path}/during")
+    result = support.pegasus("train", *flags, f"--results={tmp_path}/during")
     assert result.returncode == 0, result.stderr
     # The run is complete without the config.
-    result = run(*PEGASUS, "evaluate", flags[-1], f"--results={tmp_path}/after")
+    result = support.pegasus("evaluate", flags[-1], f"--results={tmp_path}/after")
     assert result.returncode == 0, result.stderr
     during, after = (
         json.loads((tmp_path / name).read_text())["dev"] for name in ("during", "after")
@@ -146,7 +146,7 @@ def test_a_config_without_a_base_changes_a_runs_own_params(tmp_path):
     support.reference_run(tmp_path)
     (tmp_path / "c.yaml").write_text("eval: {max_decode_len: 2, max_input_len: 9}")
     flags = ["--model_dir=.", "--config=c.yaml"]
-    assert run(*PEGASUS, "evaluate", *flags, "--results=r", cwd=tmp_path).returncode == 0
+    assert support.pegasus("evaluate", *flags, "--results=r", cwd=tmp_path).returncode == 0
     used = json.loads((tmp_path / "r").read_text())["dev"]["settings"]["params"]
     assert (used["max_decode_len"], used["max_input_len"]) == (2, 9)
-    support.assert_error(run(*PEGASUS, "train", *flags, cwd=tmp_path), "No preset is named")
+    support.assert_error(support.pegasus("train", *flags, cwd=tmp_path), "No preset is named")

@@ -38,7 +38,7 @@ def test_the_worked_example(tmp_path):
     assert_error(run(*summarize), 'no model "biased".*--import_modules')
     changes = "--param_overrides=headings.width=32,staircase.every=2,biased.scale=3"
     flags = [MODULE, "--params=headings", changes, f"--model_dir={model_dir}"]
-    assert_error(run(*PEGASUS, "train", *flags, cwd=tmp_path), r"biased.scale=3.0 \(was 2.0\)")
+    assert_error(support.pegasus("train", *flags, cwd=tmp_path), r"biased.scale=3.0 \(was 2.0\)")
 
 
 @pytest.mark.long
@@ -80,7 +80,7 @@ def test_mistakes(tmp_path, source, flag, message):
     (tmp_path / "lib").mkdir()
     (tmp_path / "lib/json.py").touch()
     flags = ["--params=demo", "--model_dir=run", "--import_modules=mine", *filter(None, [flag])]
-    assert_error(run(*PEGASUS, "train", *flags, cwd=tmp_path), message)
+    assert_error(support.pegasus("train", *flags, cwd=tmp_path), message)
     assert not (tmp_path / "run").exists()
 
 

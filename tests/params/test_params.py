@@ -1,4 +1,3 @@
-import dataclasses
 import pathlib
 
 import numpy as np
@@ -7,8 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pegasus.errors import UserError
-from pegasus.params import extensions, overrides, public_params, registry, saved, transformers_names
-from pegasus.params.schema import Params, PretrainParams
+from pegasus.params import (
+    extensions,
+    overrides,
+    public_params,
+    registry,
+    saved,
+    schema,
+    transformers_names,
+)
 from tests import support
 
 aeslc = registry.get_params("aeslc_transformer")
@@ -114,12 +120,16 @@ def test_overrides(text, expected):
         ("learning_rate=nan", "must be a number"),
         ("add_task_id=yes", "true or false"),
         ("encoder_type=subword", "sentencepiece_newline or sentencepiece"),
-        ("optimizer_name=adam", "must be adafactor"),
+        ("use_float16=1", "Set precision=float16"),
+        ("parser_strategy=lead", "is for pre-training"),
+        ("adam_beta1=0.5", "Set optimizer_name=adamw"),
+        ("teacher_weight=2", "Set objective=distillation"),
+        ("objective=distillation", "go together"),
         ("batch_size=[1,2]", "Cannot read"),
         ("batch_size[0]=1", "Cannot read"),
         ("dev_pattern=a,b", "quote a value"),
         ('dev_pattern= "open', "Cannot read"),
-        ("train_steps=5,num_epochs=1", "both"),
+        ("train_steps=5,num_epochs=1", "Both"),
         ("num_heads=5", "multiple of num_heads=5"),
         ("hidden_size=3,num_heads=1", "must be even"),
         ("long_inputs=chunk,max_decode_len=300", "two summaries to fit"),
@@ -179,7 +189,7 @@ def test_a_wrong_set_gets_the_nearest(wrong, right):
 
 
 def test_every_number_has_a_limit():
-    for field in dataclasses.fields(PretrainParams):
+    for field in schema.declarations().values():
         if type(field.default) in (int, float):
             for value in ["9" * 400, "-" + "9" * 30, "1e308"]:
                 with pytest.raises(UserError, match=field.name):
@@ -194,11 +204,11 @@ def test_transformers_names_are_answered_with_ours():
     flags = (support.ROOT / "docs/reference/flags.md").read_text()
     for names in transformers_names.NAMES.values():
         for theirs, (ours, _) in names.items():
-            assert not ours or Params.has(ours) or f"`{ours}`" in flags
+            assert not ours or ours in schema.declarations() or f"`{ours}`" in flags
             with pytest.raises(UserError, match=f"transformers' name; here, .*{ours}"):
                 registry.get_params("small")(f"{theirs}=1")
     for flag, message in [("num_beams", "the param beam_size"), ("seed", "param_overrides=seed")]:
-        support.assert_error(support.run(*support.PEGASUS, "train", f"--{flag}=2"), message)
+        support.assert_error(support.pegasus("train", f"--{flag}=2"), message)
 
 
 def test_overrides_may_be_a_dict(tmp_path):

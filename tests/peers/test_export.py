@@ -7,7 +7,7 @@ from rouge_score import rouge_scorer
 import pegasus
 from pegasus.params import registry
 from tests import support
-from tests.support import PEGASUS, needs_aeslc, opened, reference_run, run
+from tests.support import needs_aeslc, opened, reference_run
 
 pytestmark = pytest.mark.peers
 
@@ -16,7 +16,7 @@ TEXTS, TARGETS = map(list, zip(*support.dev_pairs(), strict=True))
 
 def theirs(peer, model_dir, format_, output, changes="", texts=TEXTS):
     flags = [f"--model_dir={model_dir}", f"--format={format_}", f"--output={output}"]
-    result = run(*PEGASUS, "export", *flags, f"--param_overrides={changes}")
+    result = support.pegasus("export", *flags, f"--param_overrides={changes}")
     assert result.returncode == 0, result.stderr
     return support.consumed(peer, format_, output, texts)
 

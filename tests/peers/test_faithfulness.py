@@ -7,7 +7,7 @@ import pytest
 from tests import support
 from tests.evaluation.test_report import MARKUP, Page
 from tests.inference.test_faithfulness import DOCUMENT
-from tests.support import PEGASUS, json_lines, run
+from tests.support import json_lines
 
 pytestmark = pytest.mark.peers
 
@@ -20,7 +20,9 @@ def test_an_invented_sentence_is_found_in_a_long_input(tmp_path):
     text = "The weather was fine all week. " * 3000 + DOCUMENT
     pattern = support.write_jsonl(tmp_path / "in", [(text, summary) for summary in summaries])
     flags = [f"--predictions={pattern}#targets", f"--references={pattern}", "--faithfulness"]
-    result = run(*PEGASUS, "score", *flags, "--per_example=out", "--report=out.html", cwd=tmp_path)
+    result = support.pegasus(
+        "score", *flags, "--per_example=out", "--report=out.html", cwd=tmp_path
+    )
     assert "Faithfulness 0." in result.stdout, result.stderr
     good, bad, _ = (row["faithfulness"] for row in json_lines(tmp_path / "out"))
     assert good > 0.5 > bad
@@ -32,9 +34,9 @@ def test_an_invented_sentence_is_found_in_a_long_input(tmp_path):
 def test_evaluate_and_summarize_agree(tmp_path):
     pattern = support.write_jsonl(tmp_path / "in", support.dev_pairs()[:3])
     flags = [f"--model_dir={support.reference_run(tmp_path / 'run', dev_pattern=pattern)}", *FLAGS]
-    result = run(*PEGASUS, "evaluate", *flags, "--results=scores.json", cwd=tmp_path)
+    result = support.pegasus("evaluate", *flags, "--results=scores.json", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
-    lines = run(*PEGASUS, "summarize", *flags, f"--input={pattern}").stdout.splitlines()
+    lines = support.pegasus("summarize", *flags, f"--input={pattern}").stdout.splitlines()
     mean = sum(json.loads(line)["faithfulness"] for line in lines) / 3
     assert json.loads((tmp_path / "scores.json").read_text())["dev"]["faithfulness"] == (
         pytest.approx(mean)

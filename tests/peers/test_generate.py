@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from pegasus.backend.device import DevicePool
+from pegasus.backend.pool import DevicePool
 from pegasus.inference.decoders import decode_all, make_decoder
 from pegasus.inference.search import Search, SearchSettings
 from tests import support

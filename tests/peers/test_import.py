@@ -11,7 +11,7 @@ import yaml
 import pegasus
 from pegasus.checkpoints.hub.model import HubModel
 from tests import support
-from tests.support import AESLC, PEGASUS, REFERENCE, needs_aeslc, opened, run
+from tests.support import AESLC, REFERENCE, needs_aeslc, opened
 
 pytestmark = pytest.mark.peers
 
@@ -73,7 +73,7 @@ def assert_same_summaries(peer, path, pairs, tmp_path, prefix="", max_input_len=
     theirs = peer("greedy", path=path, texts=texts, max_input_len=max_input_len, max_decode_len=16)
     theirs = [text.replace("<n>", "\n") for text in theirs]  # It leaves that to its user.
     for engine in ENGINES:
-        result = run(*PEGASUS, "summarize", *flags, changes, f"--engine={engine}")
+        result = support.pegasus("summarize", *flags, changes, f"--engine={engine}")
         assert result.returncode == 0, result.stderr
         ours = [line["summary"] for line in support.json_lines(output)]
         # Each side drops a different number of the spaces that random ids can begin with.
@@ -149,7 +149,7 @@ def test_the_example_of_the_docs(tmp_path):
 def test_what_t5_cannot_write_is_named():
     flags = ["--params=fine_tune", "--train_init_checkpoint=hf:google/flan-t5-small"]
     changes = f"--param_overrides=add_tokens=,train_pattern={support.CASES}/t5_cannot_write.jsonl"
-    shown = run(*PEGASUS, "data", *flags, changes)
+    shown = support.pegasus("data", *flags, changes)
     assert "'<' (2), the line feed (2), 'ñ' (1) in 2 targets. Repl" in shown.stdout + shown.stderr
     assert 'add_tokens="< \\n ñ".' in shown.stdout + shown.stderr
 

@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from tests import support
-from tests.support import DEV, PEGASUS, ROOT, run
+from tests.support import DEV, ROOT, run
 
 pytestmark = pytest.mark.peers
 
@@ -81,7 +81,7 @@ def test_a_run_and_its_resume_are_one_mlflow_run(tmp_path, mlflow):
     model_dir = tmp_path / "it's mine"
     for steps in (4, 6):
         flags = command(model_dir, steps, "--eval_every_steps=4")
-        result = run(*PEGASUS, *flags, cwd=tmp_path, **mlflow)
+        result = support.pegasus(*flags, cwd=tmp_path, **mlflow)
         assert result.returncode == 0, result.stderr
         assert "Warning" not in result.stderr
     (only,) = logged(mlflow)
@@ -103,7 +103,7 @@ def test_a_run_and_its_resume_are_one_mlflow_run(tmp_path, mlflow):
 def test_a_later_start_sends_what_mlflow_lacks(tmp_path, mlflow):
     flags = command(tmp_path / "run", 4, "--eval_every_steps=4")
     for callbacks in ("", "mlflow"):
-        result = run(*PEGASUS, *flags, f"--callbacks={callbacks}", cwd=tmp_path, **mlflow)
+        result = support.pegasus(*flags, f"--callbacks={callbacks}", cwd=tmp_path, **mlflow)
         assert result.returncode == 0, result.stderr
     (only,) = logged(mlflow)
     assert [[step for step, _ in only[name]] for name in ("loss", "dev/rouge1-F")] == [[2, 4], [4]]
@@ -132,7 +132,7 @@ def test_figures_wait_for_a_server_that_is_down_and_training_does_not(tmp_path, 
 
 
 def test_a_run_ends_though_the_server_stays_down(tmp_path, mlflow, server):
-    result = run(*PEGASUS, *command(tmp_path / "run", 6), timeout=200, **mlflow)
+    result = support.pegasus(*command(tmp_path / "run", 6), timeout=200, **mlflow)
     assert result.returncode == 0, result.stderr
     assert "Warning: MLflow does not answer" in result.stderr
 
@@ -140,13 +140,13 @@ def test_a_run_ends_though_the_server_stays_down(tmp_path, mlflow, server):
 def test_a_server_that_is_down_at_the_start_is_an_outage(tmp_path, mlflow, server):
     server.shutdown()
     server.server_close()
-    result = run(*PEGASUS, *command(tmp_path / "run", 2), timeout=200, **mlflow)
+    result = support.pegasus(*command(tmp_path / "run", 2), timeout=200, **mlflow)
     support.assert_error(result, "Cannot start logging to MLflow", status=1)
 
 
 def test_a_store_or_a_library_that_is_missing_is_named_before_training(tmp_path, mlflow):
     flags = command(tmp_path / "run", 2)
-    result = run(*PEGASUS, *flags, **mlflow | {"MLFLOW_TRACKING_URI": "nowhere://x"})
+    result = support.pegasus(*flags, **mlflow | {"MLFLOW_TRACKING_URI": "nowhere://x"})
     support.assert_error(result, "Cannot start logging to MLflow.*Check MLFLOW_TRACKING_URI")
-    support.assert_error(run(*PEGASUS, *flags), r"needs mlflow.*'\.\[mlflow\]'")
+    support.assert_error(support.pegasus(*flags), r"needs mlflow.*'\.\[mlflow\]'")
     assert not (tmp_path / "run").exists()

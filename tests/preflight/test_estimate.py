@@ -6,7 +6,7 @@ import pytest
 
 from pegasus.params import registry
 from tests import support
-from tests.support import PEGASUS, assert_error, run
+from tests.support import assert_error
 
 pytestmark = support.needs_jax
 T5_XXL = (
@@ -20,7 +20,7 @@ T5_XXL = (
 def test_t5_xxl_lowers_on_64_devices_and_needs_sharding(tmp_path):
     def figures(status, *flags):
         own = ["--params=base", f"--param_overrides={T5_XXL},remat=true", "--results=r", *flags]
-        result = run(*PEGASUS, "preflight", *own, cwd=tmp_path)
+        result = support.pegasus("preflight", *own, cwd=tmp_path)
         assert result.returncode == status, result.stderr
         return json.loads((tmp_path / "r").read_text()), result
 
@@ -67,4 +67,4 @@ def test_the_estimate_is_near_the_compilers_figure(setting, compiled):
     ],
 )
 def test_mistakes(flags, message):
-    assert_error(run(*PEGASUS, "preflight", "--params=demo", *flags), message)
+    assert_error(support.pegasus("preflight", "--params=demo", *flags), message)

@@ -26,7 +26,7 @@ def preflight(tmp_path):
     def compiled(changes, *flags, status=0):
         changes = overrides.join(overrides.parse(SMALL) | overrides.parse(changes))
         own = ["--params=xsum_transformer", f"--param_overrides={changes}", *flags]
-        result = run(*PEGASUS, "preflight", *own, "--results=r", "--hlo=step.hlo", cwd=tmp_path)
+        result = support.pegasus("preflight", *own, "--results=r", "--hlo=step.hlo", cwd=tmp_path)
         assert result.returncode == status, result.stderr
         found = json.loads((tmp_path / "r").read_text())
         return found, (tmp_path / "step.hlo").read_text(), result.stdout
@@ -100,7 +100,7 @@ def test_ctranslate2_finds_its_cublas():
 @support.needs_jax
 @pytest.mark.skipif(HAS_COMPILER, reason="JAX's CUDA build is installed")
 def test_a_missing_compiler_is_named():
-    result = run(*PEGASUS, "preflight", "--params=demo", "--gpu_type=h100")
+    result = support.pegasus("preflight", "--params=demo", "--gpu_type=h100")
     support.assert_error(result, r"pip install '\.\[jax-cuda\]'")
 
 

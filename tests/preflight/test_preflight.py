@@ -6,9 +6,10 @@ import sys
 import pytest
 
 from pegasus.errors import UserError
-from pegasus.params import overrides, registry
+from pegasus.params import overrides, registry, resolver
 from pegasus.preflight import Check, Verdict, has_toolchain, parse_tpu_type
-from tests.support import IS_TPU_BUILD, PEGASUS, ROOT, assert_error, run
+from tests import support
+from tests.support import IS_TPU_BUILD, ROOT, assert_error, run
 
 
 def real_compiler(test):
@@ -18,7 +19,7 @@ def real_compiler(test):
 
 def preflight(directory, tpu_type, changes, *flags):
     flags = ["--params=demo", f"--param_overrides={changes}", f"--tpu_type={tpu_type}", *flags]
-    result = run(*PEGASUS, "preflight", *flags, "--results=r", cwd=directory)
+    result = support.pegasus("preflight", *flags, "--results=r", cwd=directory)
     assert result.returncode in (0, 3), result.stderr
     return result, json.loads((directory / "r").read_text())
 
@@ -73,7 +74,7 @@ def test_a_users_model_with_adamw(tmp_path):
     changes = "model_name=biased,biased.scale=2,optimizer_name=adamw,max_gradient_norm=1"
     flags = [f"--import_modules={ROOT}/examples/my_module.py", f"--param_overrides={changes}"]
     flags += ["--params=demo", "--tpu_type=v5e-1", f"--results={tmp_path}/r"]
-    result = run(*PEGASUS, "preflight", *flags)
+    result = support.pegasus("preflight", *flags)
     assert result.returncode == 0, result.stderr
     assert json.loads((tmp_path / "r").read_text())["parameters"] == 115_392 + 503  # With the bias.
 
@@ -82,7 +83,9 @@ def test_a_users_model_with_adamw(tmp_path):
 @pytest.mark.parametrize("model", ["transformer", "t5", "t5,max_input_len=2000", "pegasus_x"])
 @pytest.mark.parametrize(("step", "op"), [("training", b"all-reduce"), ("decoding", b"while")])
 def test_a_tpu_has_a_kernel_for_every_op(tmp_path, model, step, op):
-    params = overrides.apply(registry.get_params("demo")(), f"model_name={model},beam_size=4")
+    params = resolver.override(
+        registry.get_params("demo")(), overrides.parse(f"model_name={model},beam_size=4")
+    )
     request = {"step": step, "params": params.values(), "modules": [], "hlo": str(tmp_path / "hlo")}
     request |= {"num_ids": 32_128, "num_shards": 4, "devices": 4, "compiled_devices": 4}
     result = run(sys.executable, "-m", "pegasus.preflight.lowering", stdin=json.dumps(request))
@@ -153,9 +156,9 @@ def test_tpu_types():
         ("--num_shards=8", "preflight --setup"),
         ("--param_overrides=attention=fused", "Only JAX fuses attention"),
         ("--tpu_type=", "Pass --params and --tpu_type"),
-        ("--param_overrides=use_float16=true", "no float16"),
+        ("--param_overrides=precision=float16", "no float16"),
     ],
 )
 def test_mistakes(tmp_path, flag, message):
     flags = ["--params=demo", "--tpu_type=v4-8", flag]
-    assert_error(run(*PEGASUS, "preflight", *flags, XDG_CACHE_HOME=tmp_path), message)
+    assert_error(support.pegasus("preflight", *flags, XDG_CACHE_HOME=tmp_path), message)

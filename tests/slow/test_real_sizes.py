@@ -4,15 +4,15 @@ import tarfile
 import psutil
 import pytest
 
-from tests.support import AESLC, PEGASUS, REFERENCE, ROOT, metrics, needs_aeslc, run, served
+from tests import support
+from tests.support import AESLC, REFERENCE, ROOT, metrics, needs_aeslc, served
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("changes", ["", "use_bfloat16=true"])
 def test_the_demo_summarizes_unseen_inputs(tmp_path, changes):
-    trained = run(
-        *PEGASUS,
+    trained = support.pegasus(
         "train",
         "--params=demo",
         f"--param_overrides={changes}",
@@ -21,7 +21,7 @@ def test_the_demo_summarizes_unseen_inputs(tmp_path, changes):
     )
     assert trained.returncode == 0, trained.stderr
     flags = [f"--model_dir={tmp_path}", "--evaluate_test", f"--results={tmp_path}/scores.json"]
-    assert run(*PEGASUS, "evaluate", *flags).returncode == 0
+    assert support.pegasus("evaluate", *flags).returncode == 0
     assert json.loads((tmp_path / "scores.json").read_text())["test"]["rouge2-F"] >= 0.99
 
 
@@ -31,7 +31,7 @@ def test_real_aeslc_from_tfds_with_a_new_vocabulary(tmp_path):
         archive.extractall(tmp_path / "tfds", filter="data")
     flags = ["--params=small", "--param_overrides=train_pattern=tfds:aeslc-train,train_steps=60"]
     flags += [f"--model_dir={tmp_path}/run", "--save_summary_steps=20"]
-    result = run(*PEGASUS, "train", *flags, TFDS_DATA_DIR=tmp_path / "tfds")
+    result = support.pegasus("train", *flags, TFDS_DATA_DIR=tmp_path / "tfds")
     assert result.returncode == 0, result.stderr
     assert "14,436 examples" in result.stderr
     assert "7,595,776 parameters" in result.stderr  # So all 8,000 pieces were learnt.
@@ -50,9 +50,9 @@ def test_the_full_size_model_takes_steps_and_is_served(tmp_path):
     flags = ["--params=aeslc_transformer", f"--param_overrides={changes}"]
     flags += [f"--model_dir={tmp_path}", "--save_summary_steps=1", "--keep_checkpoint_max=1"]
     try:
-        result = run(*PEGASUS, "train", *flags, "--export_format=saved_model", timeout=1800)
+        result = support.pegasus("train", *flags, "--export_format=saved_model", timeout=1800)
         assert result.returncode == 0, result.stderr
-        summary = run(*PEGASUS, "summarize", f"--model_dir={tmp_path}", "--text=A note.").stdout
+        summary = support.pegasus("summarize", f"--model_dir={tmp_path}", "--text=A note.").stdout
         assert served(tmp_path / "export/saved_model/3", [["A note."]]) == [[summary[:-1]]]
     finally:
         for weights in tmp_path.rglob("*.data-*"):

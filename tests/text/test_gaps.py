@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from pegasus.data.tokenizing import ExampleEncoder
 from pegasus.errors import UserError
-from pegasus.params import registry, saved
-from pegasus.params.schema import PretrainParams
+from pegasus.params import registry, resolver, saved
+from pegasus.params.schema import Params
 from pegasus.text import gaps
 from pegasus.text.gaps import Masker, SentenceSelector
 from pegasus.text.vocabulary import train_vocabulary
@@ -24,7 +24,7 @@ DAYS = [f"The budget is due on day {number}. " for number in range(10)]
 
 
 def params_with(**values):
-    params = PretrainParams()
+    params = Params(pretrains=True)
     for name, value in values.items():
         setattr(params, name if params.has(name) else f"parser_{name}", value)
     params.validate()
@@ -156,7 +156,7 @@ def test_only_the_originals_preset_keeps_its_sentence_ends(preset, count):
 def test_a_stored_run_keeps_its_sentence_ends():
     today = registry.get_params("pegasus_small")()
     stored = {name: v for name, v in today.values().items() if name != "parser_sentence_end"}
-    for params in (saved.restored(stored), saved.with_own_defaults(today, stored)):
+    for params in (saved.restored(stored), resolver.with_run(today, stored)):
         assert params.parser_sentence_end == "pegasus"
         assert not saved.differences(params, stored)
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import pegasus
 from pegasus import files
 from pegasus.checkpoints.hub import Repository, tokenizer
-from pegasus.checkpoints.loading import InitialCheckpoint
+from pegasus.checkpoints.initial import InitialCheckpoint
 from pegasus.data.tokenizing import ExampleEncoder
 from pegasus.errors import UserError
 from pegasus.params import registry

@@ -7,13 +7,13 @@ import pytest
 
 from pegasus import files
 from pegasus.checkpoints import in_use
-from pegasus.checkpoints.loading import InitialCheckpoint
+from pegasus.checkpoints.initial import InitialCheckpoint
 from pegasus.data import sources
 from pegasus.errors import UserError
 from pegasus.models.architectures import build_model
 from pegasus.params import registry
 from tests import support
-from tests.support import CHECKPOINT, DEV, PEGASUS, TINY, reference_params, run, tensors
+from tests.support import CHECKPOINT, DEV, TINY, reference_params, tensors
 
 VALUES = TINY | {"train_pattern": DEV, "batch_size": 4}
 START = {"train_init_checkpoint": str(CHECKPOINT), "train_warmup_steps": 0}
@@ -111,7 +111,7 @@ def test_summaries_with_their_inputs_are_training_data(tmp_path):
     texts = [*(text for text, _ in support.dev_pairs()[:5]), *(text for text, _ in support.PAIRS)]
     (tmp_path / "in.jsonl").write_text("\n".join(json.dumps({"body": text}) for text in texts))
     flags = [f"--model_dir={teacher}", "--input=in.jsonl", "--keep_inputs"]
-    result = run(*PEGASUS, "summarize", *flags, "--output=out.jsonl", cwd=tmp_path)
+    result = support.pegasus("summarize", *flags, "--output=out.jsonl", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     params = reference_params(train_pattern=str(tmp_path / "out.jsonl"), input_field="body")
     pairs = list(sources.open_source(params.train_pattern, params).texts())

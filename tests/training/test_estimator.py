@@ -171,7 +171,7 @@ def test_a_diverged_run_keeps_its_good_checkpoint(tmp_path, twelve_steps, last_s
 @pytest.mark.long
 def test_float16_skips_the_steps_that_overflow(tmp_path, monkeypatch, log):
     monkeypatch.setitem(optim.INITIAL_LOSS_SCALE, optim.LOSS_SCALE, 2.0**15)
-    params = reference_params(**TINY, use_float16=True)
+    params = reference_params(**TINY, precision="float16")
     support.train(
         tmp_path, params, 12, save_summary_steps=1, save_checkpoints_steps=1, keep_checkpoint_max=0
     )

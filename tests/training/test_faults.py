@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests import faults, support
-from tests.support import PEGASUS, assert_error, run, saved_steps, snapshot, started
+from tests.support import assert_error, saved_steps, snapshot, started
 
 INTERVALS = ["--save_checkpoints_steps=4", "--save_summary_steps=5"]
 
@@ -21,7 +21,7 @@ def arguments(home, *flags, steps=20, **values):
 
 
 def train(home, *flags, **values):
-    return run(*PEGASUS, *arguments(home, *flags, **values), cwd=home)
+    return support.pegasus(*arguments(home, *flags, **values), cwd=home)
 
 
 def succeeds(home, *flags, **values):
@@ -182,7 +182,7 @@ def test_other_replicas_go_on_at_the_same_example(tmp_path):
     support.train(steady, params, 10, save_summary_steps=5)
     support.train(moved, params, 3, save_summary_steps=5)
     flags = support.train_flags(moved, dropout=0.0, train_steps=10, batch_size=4, remat=True)
-    result = run(*PEGASUS, "train", *flags, *INTERVALS, "--cpu_replicas=2", "--num_shards=2")
+    result = support.pegasus("train", *flags, *INTERVALS, "--cpu_replicas=2", "--num_shards=2")
     assert (result.returncode, "Warning" in result.stderr) == (0, False), result.stderr
     ours, expected = (support.metrics(d)[-1] for d in (moved, steady))
     assert ours["loss"] == pytest.approx(expected["loss"], rel=1e-5)
@@ -248,14 +248,16 @@ def test_overwrite_output(home):
     assert [path.name for path in model_dir.glob("starts/*")] == ["0001"]
     kept = [path for path, content in snapshot(model_dir).items() if content == b"kept?"]
     assert {str(path.relative_to(model_dir)) for path in kept} == theirs
-    assert run(*PEGASUS, "summarize", f"--model_dir={model_dir}", "--text=Hi").returncode == 0
+    assert support.pegasus("summarize", f"--model_dir={model_dir}", "--text=Hi").returncode == 0
 
 
 @pytest.mark.long
 def test_a_newer_format(home):
     (home / "run/run.json").write_text('{"format_version": 99, "settings": {}}')
     assert_refused(home, "newer format 99.*Upgrade", "--overwrite_output")
-    assert_error(run(*PEGASUS, "summarize", f"--model_dir={home}/run", "--text=Hi"), "newer format")
+    assert_error(
+        support.pegasus("summarize", f"--model_dir={home}/run", "--text=Hi"), "newer format"
+    )
 
 
 POISON = """

@@ -11,7 +11,7 @@ from pegasus.errors import UserError
 from pegasus.params import overrides, registry, saved
 from pegasus.training import fitting
 from tests import support
-from tests.support import PEGASUS, REFERENCE, run
+from tests.support import REFERENCE
 
 VOCABULARY = support.reference_vocabulary()
 WORDS = sorted(
@@ -120,7 +120,9 @@ def test_a_student_takes_its_teachers_tokens_and_no_others(tmp_path, its, own):
 def test_a_stray_line_feed_stays_a_space(tmp_path, lists, tokens):
     pairs = [(text(5, n), "the\nplan" if n < lists else "the plan") for n in range(200)]
     params = small(support.write_jsonl(tmp_path / "data.jsonl", pairs))
-    params = params.with_unset({"encoder_type": "sentencepiece"})  # As a hub model brings it.
+    params = params.fill(
+        "checkpoint", {"encoder_type": "sentencepiece"}
+    )  # As a hub model brings it.
     source = sources.open_source(params.train_pattern, params)
     vocabulary = support.reference_vocabulary("sentencepiece")
     assert fitting.fit(params, source, vocabulary, {})[0].add_tokens == tokens
@@ -181,7 +183,7 @@ def test_a_run_records_what_it_chose_and_keeps_it(tmp_path, log):
         support.make_estimator(home, own).evaluate(infeed.get_input_fn(own, pattern, "eval"))[
             "loss"
         ]
-        for own in (params, overrides.changed(params, {"max_target_len": first["max_target_len"]}))
+        for own in (params, params.replace(max_target_len=first["max_target_len"]))
     ]
     assert losses[0] == losses[1]
 
@@ -191,7 +193,7 @@ def test_the_data_report_has_the_lengths_of_the_run(tmp_path):
     params, _ = fitted(tmp_path, pairs)
     values = {name: getattr(params, name) for name in ("train_pattern", "vocab_filename")}
     flags = ["--params=small", f"--param_overrides={overrides.join(values)}", "--results=r.json"]
-    result = run(*PEGASUS, "data", *flags, cwd=tmp_path, **support.NO_ENGINE)
+    result = support.pegasus("data", *flags, cwd=tmp_path, **support.NO_ENGINE)
     assert result.returncode == 0, result.stderr
     targets = json.loads((tmp_path / "r.json").read_text())["targets"]
     assert (targets["limit"], targets["truncated_share"]) == (params.max_target_len, 0)

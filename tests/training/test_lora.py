@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from pegasus.errors import UserError
-from pegasus.params import registry, saved
+from pegasus.params import registry, resolver
 from tests import mock_hub, support
-from tests.support import CHECKPOINT, DEV, PEGASUS, arrays, opened, reference_params, run, tensors
+from tests.support import CHECKPOINT, DEV, arrays, opened, reference_params, run, tensors
 
 START = {"train_init_checkpoint": str(CHECKPOINT), "train_warmup_steps": 0}
 VALUES = {"train_pattern": DEV, "dev_pattern": DEV, "batch_size": 4, "eval_max_predictions": 4}
@@ -94,7 +94,7 @@ def test_freezing_random_weights_gets_a_warning(tmp_path, log):
 
 def test_lora_keeps_the_presets_rate_for_bart():
     params = registry.get_params("fine_tune")("lora_rank=8")
-    assert saved.adopted(params, {"model_name": "bart"}, "It").learning_rate == 1e-3
+    assert resolver.with_published(params, {"model_name": "bart"}, "It").learning_rate == 1e-3
 
 
 @pytest.mark.long
@@ -132,7 +132,7 @@ def test_a_killed_run_resumes_exactly_without_its_first_checkpoint(tmp_path, eng
     options = START | {"train_warmup_steps": 5, "engine": engine}
     support.train(tmp_path / "calm", params, last, **options)
     shutil.rmtree(first)
-    result = run(*PEGASUS, *command("rough"), f"--train_steps_overrides={last}")
+    result = support.pegasus(*command("rough"), f"--train_steps_overrides={last}")
     assert (result.returncode, "Resuming" in result.stderr) == (0, True), result.stderr
     ends = (tensors(tmp_path / name / f"model.ckpt-{last}") for name in ("rough", "calm"))
     np.testing.assert_equal(

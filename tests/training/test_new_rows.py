@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pegasus.checkpoints.loading import InitialCheckpoint
+from pegasus.checkpoints.initial import InitialCheckpoint
 from tests import mock_hub, support
 from tests.support import CHECKPOINT, arrays, opened, reference_params, tensors
 

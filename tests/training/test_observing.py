@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 
 from pegasus.backend import tf
-from pegasus.backend.device import _PEAKS, peak_flops
+from pegasus.backend.peaks import _PEAKS, peak_flops
 from pegasus.backend.tensorflow import ops
 from pegasus.data.packing import Example
 from pegasus.models.pegasus import Transformer
 from pegasus.training.batches import training_flops
 from pegasus.training.step import Step
 from tests import support
-from tests.support import PEGASUS, TINY, metrics, padded_rows, reference_params, run, train_flags
+from tests.support import TINY, metrics, padded_rows, reference_params, train_flags
 
 PAIR = ("the budget for the next year is due on Friday", "budget due")
 
@@ -42,7 +42,7 @@ def test_flops_are_those_of_the_graphs_matrix_products(monkeypatch):
 
 
 def test_the_figures_of_a_known_step(tmp_path, monkeypatch):
-    from pegasus.checkpoints.loading import TrainedModel
+    from pegasus.checkpoints.trained import TrainedModel
     from pegasus.data.tokenizing import ExampleEncoder
 
     monkeypatch.setitem(_PEAKS, "CPU", (2, 3, 1))
@@ -112,7 +112,7 @@ def test_a_profile_holds_one_step(tmp_path, engine):
         "--save_profiling_steps=3",
         f"--engine={engine}",
     ]
-    result = run(*PEGASUS, "train", *flags)
+    result = support.pegasus("train", *flags)
     assert result.returncode == 0, result.stderr
     assert [line for line in result.stderr.splitlines() if "Traced" in line] == [
         f"Traced step 3, in {tmp_path}/plugins/profile."
@@ -128,9 +128,9 @@ def test_a_benchmark_writes_nothing(tmp_path, existing):
         support.reference_run(tmp_path / "run")
     before = set(tmp_path.rglob("*")), support.snapshot(tmp_path)
     flags = [*train_flags("run"), "--benchmark", f"--bench_start={2 * existing}", "--bench_steps=3"]
-    refused = run(*PEGASUS, "train", *flags, "--overwrite_output", cwd=tmp_path)
+    refused = support.pegasus("train", *flags, "--overwrite_output", cwd=tmp_path)
     support.assert_error(refused, "--benchmark writes nothing")
-    result = run(*PEGASUS, "train", *flags, cwd=tmp_path)
+    result = support.pegasus("train", *flags, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     figures = json.loads(result.stdout)
     assert figures["steps"] == 3
@@ -159,7 +159,7 @@ def test_eager_shows_values_to_a_debugger_and_trains_alike(tmp_path, monkeypatch
 @pytest.mark.long
 def test_eager_on_two_replicas_and_verbosity(tmp_path):
     flags = [*train_flags(tmp_path, train_steps=1), "--eager", "--cpu_replicas=2"]
-    result = run(*PEGASUS, "train", *flags, "--verbosity=0", TF_CPP_MIN_LOG_LEVEL=3)
+    result = support.pegasus("train", *flags, "--verbosity=0", TF_CPP_MIN_LOG_LEVEL=3)
     assert result.returncode == 0, result.stderr
     assert "oneDNN custom operations are on" in result.stderr  # From TensorFlow's C++.
     assert "Using MirroredStrategy with devices" in result.stderr  # From its Python.

@@ -15,7 +15,7 @@ from pegasus.errors import UserError
 from pegasus.params import registry
 from pegasus.text.vocabulary import load_vocabulary
 from tests import support
-from tests.support import DEV, PEGASUS, REFERENCE, ROOT, TINY, all_texts, assert_error, run
+from tests.support import DEV, REFERENCE, ROOT, TINY, all_texts, assert_error
 
 DOCUMENTS = [
     f"Plan {n} is late. Ask team {n % 7}. The budget is due. {'Go on. ' * (n % 5)}"
@@ -46,8 +46,8 @@ def test_the_documented_path(tmp_path):
     assert vocabulary.model == (tmp_path / "runs/mine.model").read_bytes()
     pieces = sentencepiece.SentencePieceProcessor(model_proto=vocabulary.model)
     assert pieces.id_to_piece([0, 1, 2, 3]) == ["<pad>", "</s>", "<unk>", "<n>"]
-    again = run(
-        *PEGASUS, "vocab", "--input=data/sample.csv", "--output=runs/mine.model", cwd=tmp_path
+    again = support.pegasus(
+        "vocab", "--input=data/sample.csv", "--output=runs/mine.model", cwd=tmp_path
     )
     assert_error(again, "exists, and a model may depend on it")
 
@@ -55,7 +55,7 @@ def test_the_documented_path(tmp_path):
 @pytest.mark.long
 def test_params_that_a_vocabulary_does_not_take_are_named(corpus, tmp_path, log):
     flags = f"--input={corpus}", f"--output={tmp_path}/v.model", "--param_overrides=add_tokens=☃"
-    assert "does not hold add_tokens" in run(*PEGASUS, "vocab", *flags).stderr
+    assert "does not hold add_tokens" in support.pegasus("vocab", *flags).stderr
     params = support.reference_params(vocab_size=500)
     support.train(tmp_path / "run", params, 1, train_init_checkpoint=str(support.CHECKPOINT))
     assert "vocab_size is for a new vocabulary" in log.text
@@ -118,7 +118,7 @@ def test_a_mixed_run_is_evaluated_and_resumes_exactly(corpus, tmp_path):
     np.testing.assert_equal(support.tensors(parts / "model.ckpt-9"), last)
     assert last["examples_seen"] > 9 * 16
 
-    result = run(*PEGASUS, "evaluate", f"--model_dir={parts}", f"--results={tmp_path}/r")
+    result = support.pegasus("evaluate", f"--model_dir={parts}", f"--results={tmp_path}/r")
     assert result.returncode == 0, result.stderr
     results = json.loads((tmp_path / "r").read_text())
     assert results["dev"].pop("trained_on") >= results["dev"]["examples"]
@@ -130,7 +130,7 @@ def test_a_mixed_run_is_evaluated_and_resumes_exactly(corpus, tmp_path):
 
 def data(changes, *flags):
     changes += f",vocab_filename={REFERENCE}/vocab.model"
-    return run(*PEGASUS, "data", "--params=pegasus_base", f"--param_overrides={changes}", *flags)
+    return support.pegasus("data", "--params=pegasus_base", f"--param_overrides={changes}", *flags)
 
 
 def test_limit_shows_the_masks(tmp_path):

@@ -10,7 +10,7 @@ from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.params import saved
 from pegasus.training.callbacks.provenance import LogFile, describe_checkout
 from tests import support
-from tests.support import PEGASUS, TINY, run
+from tests.support import TINY, run
 
 # In two parts, so that no scanner takes this file for a leak.
 SECRET, TOKEN = "correct-horse" + "-battery-9", "hf_" + "x" * 34
@@ -38,7 +38,7 @@ def test_a_start_is_explained_and_holds_no_secret(tmp_path):
 
     flags = [*support.train_flags("run", train_steps=2), "--verbosity=-2", "--store_diff"]
     variables = {"SERVICE_PASSWORD": SECRET, "PLAIN": "plain-variable"}
-    result = run(*PEGASUS, "train", *flags, cwd=tmp_path, **variables)
+    result = support.pegasus("train", *flags, cwd=tmp_path, **variables)
     assert (result.returncode, result.stderr) == (0, "")
 
     start = tmp_path / "run/starts/0001"

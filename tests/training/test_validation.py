@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import pegasus
-from pegasus.checkpoints.store import AVERAGE
+from pegasus.backend.checkpoints import AVERAGE
 from pegasus.data import infeed
 from pegasus.errors import UserError
 from pegasus.evaluation import sets
@@ -15,7 +15,7 @@ from pegasus.params import extensions, registry
 from pegasus.training.callbacks import Callback
 from pegasus.training.callbacks.evaluation import Validation
 from tests import support
-from tests.support import DEV, PEGASUS, TINY, evaluations, reference_params, saved_steps, tensors
+from tests.support import DEV, TINY, evaluations, reference_params, saved_steps, tensors
 
 VALUES = TINY | {"train_pattern": DEV, "dev_pattern": DEV, "eval_max_predictions": 12}
 VALUES |= {"weight_averaging_decay": 0.5}
@@ -41,7 +41,7 @@ def first_run(tmp_path_factory):
     flags = [*support.train_flags(model_dir, **VALUES, train_steps=7), "--keep_checkpoint_max=1"]
     flags += [f"--{name}={value}" for name, value in PERVERSE.items()]
     flags += [f"--eval_sets=dev,other=tfrecord:{support.REFERENCE}/train.tfrecord"]
-    result = support.run(*PEGASUS, "train", *flags, f"--results={model_dir}/final.json")
+    result = support.pegasus("train", *flags, f"--results={model_dir}/final.json")
     assert result.returncode == 0, result.stderr
     return model_dir, result.stderr
 

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from pegasus import environment, files
-from pegasus.backend.device import remove_checkpoint_file
+from pegasus.backend.checkpoints import remove_checkpoint_file
 from pegasus.backend.jax import jax, use_platform
 from pegasus.backend.jax.sharding import HostShards, weighted_sum
 

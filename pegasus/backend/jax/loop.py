@@ -46,7 +46,7 @@ def traced_step(
         name: partitioner.of_weight(cast(tuple[int, ...], spec.shape), model_axes.get(name))
         for name, spec in step.state_spec.items()
     }
-    of_scalars = StepScalars(on_all, on_all, on_all, one_each)
+    of_scalars = StepScalars(on_all, on_all, one_each)
 
     def on_replica(
         state: State, shares: ReplicaBatches, scalars: StepScalars
@@ -182,14 +182,13 @@ class JaxLoop:
             of_step.copy_to_host_async()
             figures.append(of_step)
             if at >= _STEPS_AHEAD:
-                _, _, votes = np.asarray(figures[at - _STEPS_AHEAD])
+                votes = np.asarray(figures[at - _STEPS_AHEAD])[1]
                 on_progress(first_step + at + 1 - _STEPS_AHEAD)
                 if votes:  # Every host sees them at the same step.
                     break
             if self._is_alone and wants_to_stop():
                 break
-        losses, norms, _ = np.array(figures).T
-        return StepResults(losses, norms)
+        return StepResults.of_rows(np.array(figures))
 
     def _sent(
         self, specs: ReplicaBatches, batches: StepBatches, at: int, step: int, wants_to_stop: bool
@@ -201,7 +200,7 @@ class JaxLoop:
             for stacked, part, spec in zip(shares, own, specs, strict=True):
                 flat = stacked.reshape(replicas, math.prod(spec.shape))
                 flat[row, : np.size(part)] = np.ravel(part)
-        scalars = np.int32(step), batches.real_tokens[at, 1], batches.learning_rates[at]
+        scalars = np.int32(step), batches.learning_rates[at]
         votes = np.full(replicas, wants_to_stop, np.float32)
         send, sharding = jax.make_array_from_process_local_data, self._partitioner.sharding
         shares, votes = send(sharding(REPLICA), (shares, votes))

@@ -21,6 +21,7 @@ ones_like, zeros_like, shape, size = jnp.ones_like, jnp.zeros_like, jnp.shape, j
 relu, sigmoid, softmax = jax.nn.relu, jax.nn.sigmoid, jax.nn.softmax
 log_softmax, argmax, top_k = jax.nn.log_softmax, jnp.argmax, jax.lax.top_k
 as_dtype, bitwise_xor, cast, einsum = jnp.dtype, jnp.bitwise_xor, jnp.astype, jnp.einsum
+map_structure = jax.tree.map
 barrier = jax.lax.optimization_barrier
 bias_add, by_rows, custom_gradient = jnp.add, sharding.by_rows, jax.custom_gradient
 
@@ -140,9 +141,8 @@ def subroutine(function: Callable[..., Any], inlined: bool = False) -> Callable[
     return jitted
 
 
-def value_and_gradient(function: Callable[[Any], jax.Array], inputs: Any) -> tuple[jax.Array, Any]:
-    value, gradient = jax.value_and_grad(function)(inputs)
-    return value, gradient
+def value_and_gradient(function: Callable[[Any], Any], inputs: Any, has_aux: bool = False) -> Any:
+    return jax.value_and_grad(function, has_aux=has_aux)(inputs)
 
 
 def matmul_precision(precision: str) -> contextlib.AbstractContextManager[object]:

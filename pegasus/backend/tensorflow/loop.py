@@ -74,7 +74,7 @@ class TensorFlowLoop:
 
     def __init__(self, step: ReplicaStep, variables: TensorFlowVariables, eager: bool) -> None:
         self._variables, self._eager = variables, eager
-        self._share_spec = tensor_specs(step.share_spec)
+        self._share_spec, (self._sums,) = tensor_specs(step.share_spec), step.totals_spec[0].shape
         # The CPU beside the first device, which on a pod is not this machine's.
         first = tf.DeviceSpec.from_string(variables.strategy.extended.worker_devices[0])
         self._host_cpu = first.replace(device_type="CPU", device_index=0).to_string()
@@ -115,8 +115,7 @@ class TensorFlowLoop:
                 on_progress(first_step + int(self._done))
 
         # A debugger follows the main thread.
-        losses, norms, _ = (call() if self._eager else self._in_a_thread(call, wait_for)).T
-        return StepResults(losses, norms)
+        return StepResults.of_rows(call() if self._eager else self._in_a_thread(call, wait_for))
 
     def _in_a_thread(
         self, call: Callable[[], np.ndarray], wait_for: Callable[[Future[np.ndarray]], None]
@@ -135,15 +134,13 @@ class TensorFlowLoop:
 
         def take_step(done: tf.Tensor, figures: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, ...]:
             stop = self._stop.read_value()
-            scalars = StepScalars(
-                first_step + done, batches.real_tokens[done, 1], batches.learning_rates[done], stop
-            )
+            scalars = StepScalars(first_step + done, batches.learning_rates[done], stop)
             shares = strategy.experimental_distribute_values_from_function(
                 lambda context: self._share(batches, done, context.replica_id_in_sync_group)
             )
             of_replicas = strategy.run(self._on_replica, (shares, scalars), options=_RUN_OPTIONS)
             results = strategy.experimental_local_results(of_replicas)
-            votes = results[0][2]
+            votes = results[0][1]
             # This adds 1 once the result is there. A control dependency would not wait for it,
             # since inlining a function without side effects leaves nothing to depend on.
             self._done.assign_add(tf.cast(votes >= 0, tf.int64))
@@ -154,7 +151,7 @@ class TensorFlowLoop:
             done, figures, _ = tf.while_loop(
                 lambda done, _, votes: (done < count) & (votes == 0),
                 take_step,
-                (0, tf.zeros([count, 3]), 0.0),
+                (0, tf.zeros([count, 1 + self._sums]), 0.0),
                 parallel_iterations=1,
             )
             return figures[:done]

@@ -218,13 +218,16 @@ def subroutine(function: Callable[..., Any], inlined: bool = False) -> Callable[
     return call
 
 
-def value_and_gradient(function: Callable[[Any], tf.Tensor], inputs: Any) -> tuple[tf.Tensor, Any]:
-    """Differentiates by `inputs`, which is any nest of tensors. The gradient is nested alike."""
+def value_and_gradient(function: Callable[[Any], Any], inputs: Any, has_aux: bool = False) -> Any:
+    """Differentiates by `inputs`, which is any nest of tensors. The gradient is nested alike.
+
+    With `has_aux` the function returns a pair, of which the first is differentiated.
+    """
     with tf.GradientTape() as tape:
         tape.watch(inputs)
         value = function(inputs)
     # A user's model may leave a weight unused, or look rows of one up.
-    gradient = tape.gradient(value, inputs, unconnected_gradients="zero")
+    gradient = tape.gradient(value[0] if has_aux else value, inputs, unconnected_gradients="zero")
     return value, tf.nest.map_structure(tf.convert_to_tensor, gradient)
 
 
@@ -252,6 +255,9 @@ def recomputed(
         return block(dict(zip(weights, tensors, strict=False)), *tensors[len(weights) :])
 
     return flat(*weights.values(), *inputs)
+
+
+map_structure = tf.nest.map_structure
 
 
 def by_rows(x_NxD: tf.Tensor, model_axis: bool = False) -> tf.Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 
 from pegasus.models.interface import Unsupported
 from pegasus.params.fields import Value
-from pegasus.params.schema import Params
+from pegasus.params.schema import CHECKPOINT, Params
 
 FILE = "generation_config.json"
 PARAMS = (
@@ -98,7 +98,7 @@ def with_transformers_search(params: Params, published: Mapping[str, Any]) -> Pa
         # An adapter's generation config cannot turn off the EOS that its base model forces.
         "force_eos": published.get("force_eos", False),
     }
-    return params.with_unset(search)
+    return params.fill(CHECKPOINT, search)
 
 
 def to_settings(params: Params, eos_id: int) -> dict[str, Any]:

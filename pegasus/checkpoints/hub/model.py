@@ -22,7 +22,7 @@ from pegasus.models import architectures
 from pegasus.models.interface import StoredTensor, Unsupported, tensors_differ
 from pegasus.params import overrides, saved
 from pegasus.params.fields import Value
-from pegasus.params.schema import INPUT_FORM, Params
+from pegasus.params.schema import CHECKPOINT, INPUT_FORM, Params
 from pegasus.text.vocabulary import Vocabulary
 
 _log = logging.getLogger(__name__)
@@ -58,11 +58,11 @@ class HubModel:
         self._repository = repository = adapter.with_its_base(open_repository(location))
         with self._understood():
             self._model_name, self._config = self._read_config()
-            self._converter = architectures.CONVERTERS[self._model_name]
+            self._converter = architectures.converters()[self._model_name]
             self._tensors = weights.open_weights(repository)
             self._complete_weights()
             self._tensors |= adapter.merged(repository, self._tensors)
-            self.params = saved.restored(self._values())
+            self.params = saved.restored(self._values(), CHECKPOINT)
             self.params.validate()
         self._names = self._converter.names(self.params)
         if missing := [name for name in self._names.values() if name not in self._tensors]:
@@ -130,12 +130,12 @@ class HubModel:
             )
         self._repository.fetch(CONFIG)
         config = self._repository.json(CONFIG)
-        if (kind := config.get("model_type")) not in architectures.MODEL_NAMES:
+        kind, converters = config.get("model_type"), architectures.converters()
+        if not (name := next((n for n, each in converters.items() if kind in each.DEFAULTS), "")):
             raise Unsupported(f"the architecture {kind!r:.40}")
         if "quantization_config" in config:
             raise Unsupported("quantized weights")
-        name = architectures.MODEL_NAMES[kind]
-        return name, architectures.CONVERTERS[name].DEFAULTS[kind] | config
+        return name, converters[name].DEFAULTS[str(kind)] | config
 
     def _complete_weights(self) -> None:
         """Adds those that transformers leaves out of a file, since it can make them itself."""

@@ -25,7 +25,7 @@ from pegasus.data.sources.blocks import (
 from pegasus.data.sources.spool import Spool
 from pegasus.errors import UserError
 from pegasus.params import extensions
-from pegasus.params.schema import Params, PretrainParams
+from pegasus.params.schema import Params
 
 _log = logging.getLogger(__name__)
 
@@ -255,7 +255,7 @@ class _Request:
 
     @property
     def _pretrains(self) -> bool:
-        return self.labelled and isinstance(self.params, PretrainParams)
+        return self.labelled and self.params.pretrains
 
     def _fields(self, own: tuple[str, str] | None, share: float) -> Fields:
         params = self.params
@@ -390,7 +390,7 @@ def _registered_rows(name: str, rest: str, params: Params) -> Iterator[TextPair]
     generate, what = extensions.DATASETS.find(name).given(params.values()), f'The data set "{name}"'
     with extensions.blamed(what):
         for number, pair in enumerate(generate(rest), 1):
-            if isinstance(params, PretrainParams) and _is_text(pair):
+            if params.pretrains and _is_text(pair):
                 yield Document(pair)
                 continue
             if not isinstance(pair, tuple | list) or [_is_text(t) for t in pair] != [True] * 2:

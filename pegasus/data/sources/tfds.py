@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-from pegasus import environment, files
+from pegasus import environment, files, quiet_tensorflow
 from pegasus.data.formats import BadRecord, rows_of
 from pegasus.data.formats.fields import Fields, Selection
 from pegasus.data.formats.tfrecord import TfRecords
@@ -104,7 +104,7 @@ def _builder(name: str) -> Any:
     with contextlib.suppress(ImportError):
         tfds = importlib.import_module("tensorflow_datasets")
     if not hasattr(tfds, "core"):  # It logs a failure to import, and goes on without its contents.
-        environment.require_tensorflow("TFDS")
+        quiet_tensorflow.load("TFDS")
         raise UserError("TFDS cannot be imported. Run `pip install tensorflow-datasets`.")
     try:
         return tfds.builder(name)
@@ -156,7 +156,7 @@ def _prepare(name: str, builder: Any) -> None:
     import tensorflow_datasets as tfds
 
     if not builder.is_prepared():
-        environment.require_tensorflow(f'Preparing TFDS "{name}"')
+        quiet_tensorflow.load(f'Preparing TFDS "{name}"')
         _check_preparable(name, builder)
         # Said now as well, because without a network TFDS retries for minutes.
         _log.info('Downloading TFDS "%s" to %s. %s', name, builder.data_dir, _ELSEWHERE)

@@ -13,11 +13,18 @@ import jinja2
 import numpy as np
 
 from pegasus.checkpoints.run_directory import RunDirectory
-from pegasus.evaluation import metrics
+from pegasus.evaluation import metrics as metrics
 from pegasus.evaluation.comparison import Comparison
 from pegasus.evaluation.evaluator import are_comparable
+from pegasus.evaluation.metrics import text as text_metric
 from pegasus.evaluation.outputs import ScoreFiles
 from pegasus.evaluation.scoring import LONGEST_TEXT, Evaluation
+from pegasus.evaluation.table import RESAMPLES as RESAMPLES
+from pegasus.evaluation.table import ScoreTable as ScoreTable
+from pegasus.evaluation.table import bootstrap as bootstrap
+from pegasus.evaluation.table import format_text_metrics as format_text_metrics
+from pegasus.evaluation.table import histogram as histogram
+from pegasus.evaluation.table import read_text_metrics as read_text_metrics
 from pegasus.inference import faithfulness
 from pegasus.terminal import printable
 
@@ -133,7 +140,7 @@ def _page(template: str, **values: object) -> str:
     return environment.get_template(template).render(
         **values,
         doubtful=faithfulness.DOUBTFUL,
-        names=metrics,
+        names=text_metric,
         longest_text=LONGEST_TEXT,
         style=_part("report.css"),
         script=script,

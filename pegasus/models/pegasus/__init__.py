@@ -6,25 +6,48 @@ import numpy as np
 
 from pegasus.backend import ops
 from pegasus.backend.ops import Tensor
+from pegasus.errors import UserError
 from pegasus.models import layers
+from pegasus.models.attention import AttentionSpec as AttentionSpec
 from pegasus.models.encoder_decoder import EMBEDDING, STACKS, EncoderDecoder
 from pegasus.models.interface import Axis, ModelAxis, Weights, WeightSpec
-from pegasus.params.schema import Params
+from pegasus.models.sublayers import Sublayers as Sublayers
+from pegasus.params.extensions import MODELS
+from pegasus.params.fields import Value as Value
+from pegasus.params.fields import param
+from pegasus.params.schema import LENGTHS, Params
 
 _LOGITS_BIAS = "logits/bias"
 
 
+@MODELS.add("transformer")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Transformer(EncoderDecoder):
-    """PEGASUS. Its weights are named as in the original's checkpoints, and its fields as params."""
+    """PEGASUS. Its weights are named as in the original's checkpoints."""
 
-    built_in_name = "transformer"
+    scale_embeddings: bool = param(True, "Multiply embeddings by the root of the width.")
+    sinusoid_form: str = param(
+        "pegasus", "Whose sinusoids to use.", choices=("pegasus", "transformers")
+    )
+    learned_positions: int = param(
+        0,
+        "Above 0, this many positions are learned, which limits all lengths.",
+        at_least=0,
+        limit=2**20,
+    )
+    decoder_start: str = param(
+        "zeros", "The decoder starts from zeros, or from start_id (pad).", choices=("zeros", "pad")
+    )
+    extra_biases: bool = param(False, "Attention and the logits have biases.")
 
-    scale_embeddings: bool = Params.scale_embeddings
-    sinusoid_form: str = Params.sinusoid_form
-    learned_positions: int = Params.learned_positions
-    decoder_start: str = Params.decoder_start
-    extra_biases: bool = Params.extra_biases
+    @classmethod
+    def check(cls, params: Params) -> None:
+        super().check(params)
+        for name in LENGTHS:
+            if 0 < (most := params["learned_positions"]) < params[name]:
+                raise UserError(
+                    f"The model has learned {most} positions. Set {name} to that or less."
+                )
 
     def weight_specs(self) -> dict[str, WeightSpec]:
         hidden = Axis(self.hidden_size, "hidden_size")
@@ -100,4 +123,4 @@ def sinusoid_table(positions: int, depth: int, form: str) -> np.ndarray:
 def stored_positions(params: Params) -> int:
     """Returns the rows of an exported position table, with one for the decoder's start."""
     longest = max(params.max_input_len, params.max_target_len, params.max_decode_len + 1)
-    return params.learned_positions or max(longest, _USUAL_ROWS)
+    return params["learned_positions"] or max(longest, _USUAL_ROWS)

@@ -113,14 +113,16 @@ def names(params: Params, stack_norm: str = "layer_norm") -> dict[str, str]:
                 scopes = f"{ours}/{attention}", f"{theirs}.{_ATTENTIONS[attention]}"
                 add_norm(scopes[0], f"{scopes[1]}_layer_norm")
                 for a, b in _PROJECTIONS.items():
-                    add_dense(f"{scopes[0]}/{a}_proj", f"{scopes[1]}.{b}_proj", params.extra_biases)
+                    add_dense(
+                        f"{scopes[0]}/{a}_proj", f"{scopes[1]}.{b}_proj", params["extra_biases"]
+                    )
             add_norm(f"{ours}/ffn", f"{theirs}.final_layer_norm")
             add_dense(f"{ours}/ffn/dense", f"{theirs}.fc1")
             add_dense(f"{ours}/ffn/dense_1", f"{theirs}.fc2")
         add_norm(stack, f"{stack}.{stack_norm}")
-        if params.learned_positions:
+        if params["learned_positions"]:
             found[f"{stack}/positions"] = table_name(stack)
-    return found | ({"logits/bias": _LOGITS_BIAS} if params.extra_biases else {})
+    return found | ({"logits/bias": _LOGITS_BIAS} if params["extra_biases"] else {})
 
 
 def imported(name: str, value: np.ndarray, params: Params, config: Mapping[str, Any]) -> np.ndarray:
@@ -143,7 +145,7 @@ def config(params: Params, num_ids: int) -> dict[str, Any]:
         "decoder_layers": params.num_decoder_layers,
         **{f"{stack}_{name}": size for stack in _STACKS for name, size in sizes.items()},
         "activation_function": ACTIVATIONS[params.activation][0],
-        "scale_embedding": params.scale_embeddings,
+        "scale_embedding": params["scale_embeddings"],
         "max_position_embeddings": stored_positions(params),
         **dict.fromkeys(("dropout", "activation_dropout"), params.dropout),
         "attention_dropout": params.attention_dropout_rate,
@@ -157,12 +159,12 @@ def config(params: Params, num_ids: int) -> dict[str, Any]:
 
 def exported(params: Params, tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     shared, width = tensors["shared.weight"], params.hidden_size
-    table = sinusoid_table(stored_positions(params), width, params.sinusoid_form)
+    table = sinusoid_table(stored_positions(params), width, params["sinusoid_form"])
     for stack in _STACKS:
         tensors[table_name(stack)] = tensors.get(table_name(stack), table).copy()
-    if params.decoder_start == "zeros":
+    if params["decoder_start"] == "zeros":
         # Their decoder starts from an embedding, so its first position takes that away again.
-        scale = width**0.5 if params.scale_embeddings else 1
+        scale = width**0.5 if params["scale_embeddings"] else 1
         tensors[table_name("decoder")][0] -= shared[params.start_id] * scale
     for name in [name for name in tensors if name.endswith("_proj.weight")]:
         tensors.setdefault(name.replace(".weight", ".bias"), np.zeros(width, np.float32))
@@ -179,15 +181,17 @@ def ctranslate2_options(params: Params) -> dict[str, Any]:
 def fill_ctranslate2(spec: Any, params: Params, weight: ReadWeight) -> None:
     for stack in _STACKS:
         own = getattr(spec, stack)
-        own.scale_embeddings = params.scale_embeddings
+        own.scale_embeddings = params["scale_embeddings"]
         own.position_encodings.encodings = (
             weight(f"{stack}/positions")
-            if params.learned_positions
-            else sinusoid_table(stored_positions(params), params.hidden_size, params.sinusoid_form)
+            if params["learned_positions"]
+            else sinusoid_table(
+                stored_positions(params), params.hidden_size, params["sinusoid_form"]
+            )
         )
-    spec.decoder.start_from_zero_embedding = params.decoder_start == "zeros"
+    spec.decoder.start_from_zero_embedding = params["decoder_start"] == "zeros"
     spec.decoder.projection.weight = weight("embeddings/weights")
-    if params.extra_biases:
+    if params["extra_biases"]:
         spec.decoder.projection.bias = weight("logits/bias")
 
 

@@ -10,26 +10,38 @@ import numpy as np
 
 from pegasus.backend import ops
 from pegasus.backend.ops import DType, Tensor
+from pegasus.errors import UserError
 from pegasus.models import layers
-from pegasus.models.encoder_decoder import EMBEDDING, STACKS, EncoderDecoder, Sublayers
+from pegasus.models.attention import AttentionSpec
+from pegasus.models.encoder_decoder import EMBEDDING, STACKS, EncoderDecoder
 from pegasus.models.interface import Axis, ModelAxis, Rows, Weights, WeightSpec
+from pegasus.models.sublayers import Sublayers
+from pegasus.params.extensions import MODELS
+from pegasus.params.fields import Value as Value
+from pegasus.params.fields import param
+from pegasus.params.schema import LENGTHS as LENGTHS
 from pegasus.params.schema import Params
 
 _OUTPUT = "logits/weights"
 
 
+@MODELS.add("t5")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class T5(EncoderDecoder):
-    """T5. Its fields are named as params."""
-
-    built_in_name = "t5"
     has_attention_bias = True
 
-    head_size: int = Params.head_size
-    gated_ffn: bool = Params.gated_ffn
-    tie_embeddings: bool = Params.tie_embeddings
-    relative_buckets: int = Params.relative_buckets
-    relative_max_distance: int = Params.relative_max_distance
+    head_size: int = param(0, "A head's width. 0 divides hidden_size.", at_least=0, limit=2**16)
+    gated_ffn: bool = param(False, "Feed-forward layers have a gate.")
+    tie_embeddings: bool = param(True, "The embedding is also the output projection.")
+    relative_buckets: int = param(32, "Buckets of the position bias.", at_least=4, limit=2**16)
+    relative_max_distance: int = param(128, "Longer distances share one bucket.", at_least=1)
+
+    @classmethod
+    def check(cls, params: Params) -> None:
+        if params["relative_max_distance"] <= params["relative_buckets"] // 2:
+            raise UserError(
+                "relative_max_distance must be above half of relative_buckets. Raise it."
+            )
 
     def weight_specs(self) -> dict[str, WeightSpec]:
         hidden = Axis(self.hidden_size, "hidden_size")
@@ -84,9 +96,8 @@ class T5(EncoderDecoder):
     def _attention_size(self) -> int:
         return self.head_size * self.num_heads or self.hidden_size
 
-    @property
-    def _query_scale(self) -> float:
-        return 1.0
+    def attention_spec(self, stack: str, layer: int = 0) -> AttentionSpec:
+        return super().attention_spec(stack)._replace(query_scale=1.0)
 
     def _relative_bias(self, weights: Weights, stack: str, rows: Rows) -> tuple[Tensor, ...]:
         # An example's slots lie side by side, so one table of distances serves every row.

@@ -67,7 +67,7 @@ def architecture(config: Mapping[str, Any], tensors: Tensors) -> dict[str, Value
 
 def names(params: Params) -> dict[str, str]:
     found = {"embeddings/weights": "shared.weight"}
-    inner = {"gate": "wi_0", "dense": "wi_1"} if params.gated_ffn else {"dense": "wi"}
+    inner = {"gate": "wi_0", "dense": "wi_1"} if params["gated_ffn"] else {"dense": "wi"}
     for stack, sublayers in _SUBLAYERS.items():
         for number in range(getattr(params, f"num_{stack}_layers")):
             for place, (sublayer, module) in enumerate(sublayers.items()):
@@ -81,7 +81,7 @@ def names(params: Params) -> dict[str, str]:
         found[f"{stack}/relative_bias"] = (
             f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
         )
-    return found | ({} if params.tie_embeddings else {"logits/weights": _HEAD})
+    return found | ({} if params["tie_embeddings"] else {"logits/weights": _HEAD})
 
 
 def imported(name: str, value: np.ndarray, params: Params, config: Mapping[str, Any]) -> np.ndarray:
@@ -93,18 +93,18 @@ def imported(name: str, value: np.ndarray, params: Params, config: Mapping[str, 
 def config(params: Params, num_ids: int) -> dict[str, Any]:
     activation = ACTIVATIONS[params.activation][0]
     # The published name of the gated approximation.
-    form = "gelu" if params.gated_ffn and activation == "gelu_new" else activation
+    form = "gelu" if params["gated_ffn"] and activation == "gelu_new" else activation
     return {theirs: getattr(params, ours) for ours, (theirs, _) in _FIELDS.items()} | {
         "model_type": "t5",
         "architectures": ["T5ForConditionalGeneration"],
         "vocab_size": num_ids,
-        "d_kv": params.head_size or params.hidden_size // params.num_heads,
+        "d_kv": params["head_size"] or params.hidden_size // params.num_heads,
         "num_decoder_layers": params.num_decoder_layers,
-        "feed_forward_proj": "gated-" * params.gated_ffn + form,
+        "feed_forward_proj": "gated-" * params["gated_ffn"] + form,
         "dense_act_fn": activation,
         "dropout_rate": params.dropout,
-        "tie_word_embeddings": params.tie_embeddings,
-        "scale_decoder_outputs": params.tie_embeddings,
+        "tie_word_embeddings": params["tie_embeddings"],
+        "scale_decoder_outputs": params["tie_embeddings"],
     }
 
 
@@ -113,7 +113,7 @@ def exported(params: Params, tensors: dict[str, np.ndarray]) -> dict[str, np.nda
 
 
 def ctranslate2_options(params: Params) -> dict[str, Any]:
-    return {"ffn_glu": params.gated_ffn, "relative_attention_bias": True, "rms_norm": True}
+    return {"ffn_glu": params["gated_ffn"], "relative_attention_bias": True, "rms_norm": True}
 
 
 def fill_ctranslate2(spec: Any, params: Params, weight: ReadWeight) -> None:
@@ -122,16 +122,16 @@ def fill_ctranslate2(spec: Any, params: Params, weight: ReadWeight) -> None:
         for layer in getattr(spec, stack).layer:
             attention = layer.self_attention
             attention.relative_attention_bias = weight(f"{stack}/relative_bias")
-            attention.relative_attention_max_distance = np.int32(params.relative_max_distance)
+            attention.relative_attention_max_distance = np.int32(params["relative_max_distance"])
             attention.queries_scale = 1.0
     decoder = spec.decoder
     for layer in decoder.layer:
         layer.attention.queries_scale = 1.0
     decoder.start_from_zero_embedding = False
     decoder.projection.weight = weight(
-        "embeddings/weights" if params.tie_embeddings else "logits/weights"
+        "embeddings/weights" if params["tie_embeddings"] else "logits/weights"
     )
-    if params.tie_embeddings:
+    if params["tie_embeddings"]:
         decoder.scale_outputs = params.hidden_size**-0.5
 
 

@@ -1,7 +1,6 @@
 """What every tokenizer provides."""
 
 import abc
-import copy
 import functools
 import itertools
 import unicodedata
@@ -65,7 +64,7 @@ class Vocabulary(abc.ABC):
     unknown_id: int  # -1 if it has none.
 
     def __init__(self, model: bytes, params: Params) -> None:
-        self.model, self._params = model, copy.copy(params)  # The file, as the user gave it.
+        self.model, self._params = model, params  # The file, as the user gave it.
         self.special = SpecialIds.from_params(params)
         self.eos_id, self.added_tokens = params.eos_id, params.added_tokens
         self.keeps_newlines = (
@@ -78,8 +77,7 @@ class Vocabulary(abc.ABC):
 
     def with_tokens(self, tokens: Iterable[str]) -> Self:
         """Returns the vocabulary with these tokens after the ones that it has."""
-        params = copy.copy(self._params)
-        params.add_tokens = spell_tokens([*self.added_tokens, *tokens])
+        params = self._params.replace(add_tokens=spell_tokens([*self.added_tokens, *tokens]))
         return type(self)(self.model, params)
 
     @abc.abstractmethod

@@ -17,13 +17,13 @@ from pegasus.params.schema import Params
 if TYPE_CHECKING:  # A user's module imports this one, and must not have to wait for these.
     from pegasus.backend.device import Device
     from pegasus.backend.loop import StepResults
-    from pegasus.checkpoints.loading import ResumeState
+    from pegasus.checkpoints.resume import ResumeState
     from pegasus.checkpoints.run_directory import RunDirectory
     from pegasus.text.vocabulary import Vocabulary
     from pegasus.training.batches import LoopInput
     from pegasus.training.options import RunOptions
     from pegasus.training.plan import RunPlan
-    from pegasus.training.step import TrainState
+    from pegasus.training.state import TrainState
 
 
 class Callback:
@@ -120,9 +120,27 @@ class RunContext:
     def should_stop(self) -> bool:
         return self._stop_requested or any(each.wants_to_stop() for each in self.built_in)
 
+    def agree_to_stop(self) -> bool:
+        """Tells whether any host should stop, which then holds for this one too."""
+        self._stop_requested = self.device.hosts.any(self.should_stop)
+        return self._stop_requested
+
+    @contextlib.contextmanager
+    def around_loop(self) -> Iterator[None]:
+        with contextlib.ExitStack() as entered:
+            for callback in self.built_in:
+                with self.device.hosts.together():
+                    entered.enter_context(callback.around_loop(self))
+            yield
+
     def notify(self, hook: str, *arguments: object) -> None:
         self.notify_built_in(hook, *arguments)
         self.notify_registered(hook, *arguments)
+
+    def notify_on_all_hosts(self, hook: str) -> None:
+        """Every host must call it. If a callback fails on one, it fails on all."""
+        with self.device.hosts.together():
+            self.notify(hook)
 
     def notify_built_in(self, hook: str, *arguments: object) -> None:
         for callback in self.built_in:

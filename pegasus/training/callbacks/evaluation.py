@@ -7,10 +7,10 @@ from typing import Any
 
 from pegasus import files, redaction
 from pegasus.checkpoints import in_use
-from pegasus.checkpoints.loading import TrainedModel
+from pegasus.checkpoints.trained import TrainedModel
 from pegasus.data import sources
 from pegasus.errors import UserError
-from pegasus.evaluation import sets
+from pegasus.evaluation import metrics, sets
 from pegasus.evaluation.evaluator import Evaluator, are_comparable, score_settings
 from pegasus.evaluation.outputs import (
     TensorBoardWriter,
@@ -55,7 +55,9 @@ class ValidationSets:
             ]
             self.results_file = files.Output(results, "--results", named)
         averaged = params.weight_averaging_decay > 0
-        self.settings = {s.name: score_settings(params, s, averaged) for s in self.datasets}
+        self._metric_names = options.metric_names
+        chosen = metrics.build(self._metric_names, params)
+        self.settings = {s.name: score_settings(params, s, averaged, chosen) for s in self.datasets}
         self._device = context.device
         self._evaluator: Evaluator | None = None
 
@@ -66,7 +68,9 @@ class ValidationSets:
     def evaluate(self, trained: TrainedModel, pause: Callable[[], None]) -> list[Evaluation]:
         """Calls `pause` now and then, at the same places on all hosts."""
         device, scored = self._device, itertools.count()
-        self._evaluator = self._evaluator or Evaluator(trained, device, hosts=device.hosts)
+        self._evaluator = self._evaluator or Evaluator(
+            trained, device, self._metric_names, device.hosts
+        )
 
         def on_example(_: object) -> None:
             if next(scored) % _EXAMPLES_TO_A_PAUSE == 0:
@@ -242,7 +246,7 @@ def model_at(context: RunContext, step: int, on_devices: bool = False) -> Traine
 def _is_periodic(params: Params, options: RunOptions) -> bool:
     own = options.validation
     names = ["best_set", "best_metric", "best_direction", "early_stopping_patience"]
-    names += [] if own.results else ["eval_sets"]
+    names += [] if own.results else ["eval_sets", "metrics"]
     dependents = [f"--{name}" for name in names if getattr(own, name)]
     dependents += ["--export_when=best"] * (options.exports.export_when == "best")
     if own.eval_every_steps is not None:

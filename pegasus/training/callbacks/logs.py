@@ -13,7 +13,7 @@ _log = logging.getLogger(__name__)
 
 _SUMS = (
     *("steps", "skipped_steps", "real_tokens", "slots", "learning_rate"),
-    *("target_tokens", "loss", "gradient_norm"),  # These leave the skipped steps out.
+    *("target_tokens", "loss", "gradient_norm"),  # Of the steps taken. The first is the divisor.
 )
 _SHOWN: dict[str, Callable[[float], str]] = {
     "loss": "loss {:.4f}".format,
@@ -55,8 +55,8 @@ class Logging(Callback):
             self._write(context)
         elif context.step == context.plan.first_step + 1:
             assert context.last_steps
-            call, outcome = context.last_steps
-            loss = outcome.summed_losses[0] / call.batches.real_tokens[0, 1]
+            _, outcome = context.last_steps
+            loss = outcome.summed_losses[0] / outcome.divisors[0]
             _log.info("The loss of step %d is %.4f.", context.step, loss)
 
     def _start(self, context: RunContext, sums: Mapping[str, float] | None = None) -> None:
@@ -145,7 +145,9 @@ class _Interval:
     def __init__(self, context: RunContext, sums: Mapping[str, float] | None = None) -> None:
         self._context, self._began = context, context.clock()
         # Checkpoints hold these, so that an interval can span a restart.
-        self.sums = {name: (sums or {}).get(name, 0) for name in _SUMS}
+        assert context.state
+        self._figures = context.state.objective.figures
+        self.sums = {name: (sums or {}).get(name, 0) for name in (*_SUMS, *self._figures)}
         # The speed is that of this start alone.
         self._steps = self._tokens = 0
         self._flops = self._seconds_waited = 0.0
@@ -154,15 +156,16 @@ class _Interval:
         assert self._context.last_steps
         (call, outcome), sums = self._context.last_steps, self.sums
         # One by one, so that the sums do not depend on how steps are grouped into calls.
-        for at, (loss, norm) in enumerate(zip(*outcome, strict=True)):
+        for at, (norm, loss, divisor, figures) in enumerate(zip(*outcome, strict=True)):
             inputs, targets = call.batches.real_tokens[at].tolist()
             sums["steps"] += 1
             sums["real_tokens"] += inputs + targets
             sums["slots"] += call.slots[at]
             sums["learning_rate"] += float(call.batches.learning_rates[at])
             if math.isfinite(norm):
-                sums["target_tokens"] += targets
-                sums["loss"] += float(loss)
+                sums["target_tokens"] += float(divisor)
+                for name, value in zip(("loss", *self._figures), (loss, *figures), strict=True):
+                    sums[name] += float(value)
                 sums["gradient_norm"] += float(norm)
             else:
                 sums["skipped_steps"] += 1
@@ -175,7 +178,7 @@ class _Interval:
         context, sums, metrics = self._context, self.sums, {}
         seconds = context.clock() - self._began
         if taken := sums["steps"] - sums["skipped_steps"]:
-            metrics["loss"] = sums["loss"] / sums["target_tokens"]
+            metrics = {n: sums[n] / sums["target_tokens"] for n in ("loss", *self._figures)}
             metrics["gradient_norm"] = sums["gradient_norm"] / taken
         metrics |= {
             "learning_rate": float(f"{sums['learning_rate'] / sums['steps']:.7g}"),

@@ -28,7 +28,7 @@ _RETRY_SECONDS = 2.0
 _LAST_WAIT_SECONDS = 10.0  # For each answer, once training has ended.
 
 
-@extensions.CALLBACKS.register("mlflow", built_in=True)
+@extensions.CALLBACKS.add("mlflow")
 class MlflowCallback(Callback):
     """Uses MLflow's own settings, such as MLFLOW_TRACKING_URI and MLFLOW_EXPERIMENT_NAME."""
 
@@ -123,7 +123,12 @@ class MlflowCallback(Callback):
 
 
 def _scores(results: Mapping[str, Mapping[str, Any]]) -> dict[str, float]:
-    return {f"{name}/{k}": r[k] for name, r in results.items() for k in score_names.ALL if k in r}
+    return {
+        f"{name}/{k}": r[k]
+        for name, r in results.items()
+        for k in score_names.directions()
+        if k in r
+    }
 
 
 class _Sender:

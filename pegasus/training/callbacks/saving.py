@@ -48,13 +48,13 @@ class DivergenceGuard(Callback):
 
     def on_step_end(self, context: RunContext) -> None:
         assert context.last_steps and context.state
-        call, outcome = context.last_steps
-        hopeless_loss = _HOPELESS * math.log(context.state.model.num_ids)
-        if context.params.teacher:
-            hopeless_loss *= 1 + context.params.teacher_weight * context.params.teacher_temperature
-        for loss, norm, tokens in zip(*outcome, call.batches.real_tokens[:, 1], strict=False):
+        _, outcome = context.last_steps
+        hopeless_loss = _HOPELESS * context.state.objective.loss_of_guessing(
+            context.state.model.num_ids
+        )
+        for norm, summed, divisor, _ in zip(*outcome, strict=True):
             self._skipped_in_a_row = 0 if math.isfinite(norm) else self._skipped_in_a_row + 1
-            self._is_sound = not self._skipped_in_a_row and loss / tokens < hopeless_loss
+            self._is_sound = not self._skipped_in_a_row and summed / divisor < hopeless_loss
             if self._is_sound:
                 self._sound_checkpoint = context.saved_step
             elif self._skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
@@ -62,7 +62,7 @@ class DivergenceGuard(Callback):
             elif not (self._skipped_in_a_row or self._has_warned):
                 self._has_warned = True
                 _log.warning(
-                    f"A loss of {loss / tokens:.3g} is far worse than guessing. %s",
+                    f"A loss of {summed / divisor:.3g} is far worse than guessing. %s",
                     self._advice(context, None),
                 )
         keep = self.checkpoint_to_keep
@@ -165,12 +165,13 @@ class Saving(Callback):
             def starts() -> int:  # The chief has just recorded this one.
                 return len(files.named(context.run.path / "starts", "*"))
 
-            most = hosts.largest(starts())
+            own = starts()
+            hosts.check()
+            most = hosts.largest(own)
+            sees_them, pieces = is_soon(lambda: starts() == most), context.get_vocabulary().pieces()
+            hosts.check()
             hosts.require_same(
-                {
-                    "what they see in --model_dir": is_soon(lambda: starts() == most),
-                    "their vocabulary": context.get_vocabulary().pieces(),
-                },
+                {"what they see in --model_dir": sees_them, "their vocabulary": pieces},
                 "Use a --model_dir and a vocab_filename that every host reaches, as on gs://.",
             )
 

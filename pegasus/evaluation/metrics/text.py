@@ -1,24 +1,18 @@
-"""The scores of a summary, their statistics over a set, and the original's text_metrics file.
+"""The scores that every evaluation has. docs/reference/scores.md says what each means."""
 
-docs/reference/scores.md says what each score means.
-"""
-
-import array
 import collections
-import contextlib
+import dataclasses
 import functools
 import importlib.metadata
 import operator
 import statistics
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from pegasus import files
-from pegasus.errors import UserError
-from pegasus.inference import faithfulness
+from pegasus.evaluation.metrics import Example, Metric, Scores
+from pegasus.params.extensions import METRICS
+from pegasus.params.fields import param
 from pegasus.text import words
 
 ROUGE_TYPES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
@@ -33,12 +27,6 @@ LEAD = [f"lead-{kind}-F" for kind in ROUGE_TYPES]
 
 ORIGINAL = [*ROUGE, "bleu", *REPETITION, *LENGTH]
 ADDED = [*EXTRACTION, "empty-P", *LEAD]
-LIKELIHOOD = ["loss", "perplexity", "token_accuracy"]
-ALL = [*LIKELIHOOD, COMBINED_ROUGE, *ORIGINAL, *ADDED]
-PER_EXAMPLE = [*ORIGINAL, *ADDED, faithfulness.NAME]
-
-HIGHER_IS_BETTER = {*ROUGE, COMBINED_ROUGE, "bleu", "token_accuracy"}
-LOWER_IS_BETTER = {"loss", "perplexity", "empty-P", *(n for n in REPETITION if "-P-" in n)}
 
 
 def combined_rouge(scores: Mapping[str, float]) -> float:
@@ -49,6 +37,32 @@ def combined_rouge(scores: Mapping[str, float]) -> float:
 _BLEU = {"tokenize": "intl", "smooth_method": "exp", "lowercase": False, "effective_order": True}
 # A letter and its accent may be saved as one character or as two, which must score alike.
 _composed = functools.partial(unicodedata.normalize, "NFC")
+
+
+@METRICS.add("text")
+@dataclasses.dataclass
+class TextMetric(Metric):
+    directions = (
+        dict.fromkeys([*ORIGINAL, *ADDED], "")
+        | dict.fromkeys([*ROUGE, COMBINED_ROUGE, "bleu"], "max")
+        | dict.fromkeys(["empty-P", *(name for name in REPETITION if "-P-" in name)], "min")
+    )
+
+    rouge_tokenizer: str = param(
+        "auto",
+        "How ROUGE finds words. auto and pegasus choose for each set, by its references.",
+        choices=("auto", "pegasus", "ascii", "mixed", "unicode"),
+    )
+    rouge_sentence_end: str = param(
+        "line_feed", "Where ROUGE-Lsum ends a sentence.", choices=("line_feed", "punctuation")
+    )
+    multi_reference: str = param("mean", "How several references count.", choices=("mean", "max"))
+
+    def score(self, examples: Iterable[Example], settings: Mapping[str, Any]) -> Iterator[Scores]:
+        scorer = _scorer(settings["rouge"]["tokenizer"], settings["rouge"]["sentence_end"])
+        for example in examples:
+            found = scorer.score_against(*example, self.multi_reference)
+            yield Scores({name: found[name] for name in (*ORIGINAL, *ADDED) if name in found})
 
 
 class _Tokenizer:
@@ -133,6 +147,7 @@ class TextScorer:
         return self._rouge.score(*texts)
 
 
+_scorer = functools.cache(TextScorer)
 # In English these outnumber the accented names and loans, however many a set has.
 _COMMON_IN_ENGLISH = frozenset(["the", "of", "and", "to", "is", "for", "with"])
 
@@ -236,95 +251,3 @@ def consecutive_share(words: Sequence[str]) -> float:
                 )
             start = max(start, end - period) + 1
     return len(marked) / max(len(words), 1)
-
-
-RESAMPLES = 1000
-
-
-class ScoreTable:
-    """The scores of every example of a set, and their statistics."""
-
-    def __init__(self) -> None:
-        self._values, self.names = array.array("d"), list[str]()
-
-    def __len__(self) -> int:
-        return len(self._values) // max(len(self.names), 1)
-
-    def add(self, scores: Mapping[str, float]) -> None:
-        self.names = self.names or [name for name in PER_EXAMPLE if name in scores]
-        self._values.extend(scores[name] for name in self.names)
-
-    def column(self, name: str) -> np.ndarray:
-        return self._rows()[:, self.names.index(name)]
-
-    def means(self) -> dict[str, float]:
-        return dict(zip(self.names, self._rows().mean(axis=0).tolist(), strict=True))
-
-    def intervals(self, seed: int) -> dict[str, list[float]]:
-        return dict(zip(self.names, bootstrap(self._rows(), seed), strict=True))
-
-    def _rows(self) -> np.ndarray:
-        return np.frombuffer(self._values).reshape(-1, len(self.names))
-
-
-def bootstrap(rows: np.ndarray, seed: int) -> list[list[float]]:
-    """Returns the 2.5th and 97.5th percentiles of each column's mean over resampled rows."""
-    rng, count = np.random.default_rng(seed), len(rows)
-    means = [
-        np.bincount(rng.integers(count, size=count), minlength=count) @ rows / count
-        for _ in range(RESAMPLES)
-    ]
-    return list(np.percentile(means, [2.5, 97.5], axis=0).T.tolist())
-
-
-_BIN_WIDTHS = {"char": 20, "word": 5}
-_RATIO_BIN_WIDTH = 0.1
-
-
-def format_text_metrics(table: ScoreTable, intervals: Mapping[str, Sequence[float]]) -> str:
-    means = table.means()
-
-    def line(name: str) -> str:
-        low, high = intervals[name]
-        return f"{name},{low:.6f},{means[name]:.6f},{high:.6f}"
-
-    histograms = [
-        f"{unit}-hist-{side},"
-        + histogram(table.column(f"{unit}-{side}"), _RATIO_BIN_WIDTH if side == "R" else width)
-        for unit, width in _BIN_WIDTHS.items()
-        for side in "TPR"
-    ]
-    # Our own lines come last, so that each of the original's keeps its number.
-    added = table.names[len(ORIGINAL) :]
-    return "\n".join([*map(line, ORIGINAL), *histograms, *map(line, added), ""])
-
-
-def histogram(values: np.ndarray, width: float) -> str:
-    def bound(number: int) -> str:
-        return f"{number * width:.{0 if isinstance(width, int) else 2}f}"
-
-    def label(number: int) -> str:
-        if number <= 1:
-            return f"(0, {bound(1)})" if number else "[0]"
-        return f"[{bound(number - 1)}, {bound(number)})"
-
-    # Rounded first, or 0.3 / 0.1 would fall short of 3.
-    bins = np.where(values > 0, np.floor(np.round(values / width, 9)) + 1, 0).astype(int)
-    numbers, counts = np.unique(bins, return_counts=True)
-    return "".join(
-        f"{label(n)}: {c / len(values):.4f}, " for n, c in zip(numbers, counts, strict=True)
-    )
-
-
-def read_text_metrics(path: files.Path) -> dict[str, float]:
-    """Returns the middle values of a file of ours or of the original's."""
-    with files.reported(f"read {path}", "Check its permissions."):
-        lines = path.read_bytes().decode("utf-8-sig", "replace").splitlines()
-    scores = {}
-    for line in lines:
-        with contextlib.suppress(ValueError):  # A histogram.
-            name, _, middle, _ = line.split(",")
-            scores[name] = float(middle)
-    if not scores.keys() >= {"rouge1-F", "rouge2-F", "rougeL-F"}:
-        raise UserError(f"{path} has no ROUGE scores. Remove it, or evaluate that step again.")
-    return scores

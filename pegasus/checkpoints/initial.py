@@ -1,45 +1,40 @@
-"""Loads weights and their vocabulary: to start a run, to resume one, or to use a model."""
+"""The checkpoint that a model starts from: whether it fits, its weights and its vocabulary."""
 
 import collections
-import contextlib
-import copy
 import dataclasses
 import functools
 import itertools
 import logging
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self, TypeAlias
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
 
 import numpy as np
 
 from pegasus import files
-from pegasus.backend.device import Device
+from pegasus.backend.checkpoints import AVERAGE
 from pegasus.checkpoints import store
-from pegasus.checkpoints.ctranslate2 import CTranslate2Export
 from pegasus.checkpoints.hub import is_hub_model
 from pegasus.checkpoints.hub.model import HubModel
-from pegasus.checkpoints.run_directory import RunDirectory
-from pegasus.checkpoints.store import Bundle, DamagedCheckpoint, find_checkpoint, step_in_name
+from pegasus.checkpoints.run_directory import RunDirectory, run_of
+from pegasus.checkpoints.store import Bundle, find_checkpoint
 from pegasus.errors import UserError
 from pegasus.models.architectures import build_model, is_built_in
 from pegasus.models.encoder_decoder import EMBEDDING, STACKS, Derived, EncoderDecoder
-from pegasus.models.interface import Model, Weights, WeightSpec
+from pegasus.models.interface import Model, WeightSpec
 from pegasus.models.trainable import LORA_A, LORA_B, NEW_ROWS, last_rows, lora_names
-from pegasus.params import overrides, saved
+from pegasus.params import overrides, resolver, schema
+from pegasus.params.extensions import MODELS, OPTIMIZERS
 from pegasus.params.fields import Value
-from pegasus.params.schema import ARCHITECTURE, BUILT_IN_MODELS, DEPTHS, INPUT_FORM, Params
+from pegasus.params.schema import DEPTHS, INPUT_FORM, Params
 from pegasus.text.vocabulary import Vocabulary, load_vocabulary, parse_vocabulary
 
 _log = logging.getLogger(__name__)
 
-Place: TypeAlias = files.Path | HubModel | CTranslate2Export  # The path is a bundle's prefix.
-
 _LAYER = re.compile(r"(encoder|decoder)/layer_(\d+)/")
 _NOT_A_WEIGHT = re.compile(
-    rf"(/(Adafactor|Adam)(_1)?|{store.AVERAGE})$|^(loss_scale/|Adam/|{store.PROGRESS})"
-    rf"|^({store.STEP}|{store.EXAMPLES_SEEN}|{store.LORA_SCALE})$|^checksums/"
-    rf"|({LORA_A}|{LORA_B}|{NEW_ROWS})$"
+    rf"^(loss_scale/|checksums/|{store.PROGRESS})|({AVERAGE}|{LORA_A}|{LORA_B}|{NEW_ROWS})$"
+    rf"|^({store.STEP}|{store.EXAMPLES_SEEN}|{store.LORA_SCALE})$"
 )
 # A warm start may take only some of the weights.
 _MAY_DIFFER_AT_FIRST = (*DEPTHS, "model_name")
@@ -80,15 +75,15 @@ class InitialCheckpoint:
     def adopt_architecture(self, params: Params) -> Params:
         """Replaces the preset's architecture by the checkpoint's. `check` judges the user's."""
         if "published" in self.facts:
-            return saved.adopted(params, self.saved_params, str(self.tensors))
+            return resolver.with_published(params, self.saved_params, str(self.tensors))
         if self.saved_params:
             # The original's presets say for themselves what an input looks like.
-            names = {*ARCHITECTURE, *(INPUT_FORM if params.fit_to_data else ())}
-            if params.model_name not in BUILT_IN_MODELS:
+            names = {*schema.architecture(), *(INPUT_FORM if params.fit_to_data else ())}
+            if params.model_name not in MODELS.built_in():
                 names.remove("model_name")  # A user's model may start from a built-in one.
-            return saved.with_architecture(params, self.saved_params, names)
+            return resolver.with_checkpoint(params, self.saved_params, names)
         sizes = _sizes(self.tensors.shapes)
-        result = saved.with_architecture(params, sizes, sizes)
+        result = resolver.with_checkpoint(params, sizes, sizes)
         if result.hidden_size != params.hidden_size and "num_heads" not in params.assigned:
             raise UserError(
                 f"{self.tensors} has hidden_size={result.hidden_size}, and does not record its "
@@ -96,13 +91,12 @@ class InitialCheckpoint:
             )
         return result
 
-    def check(self, params: Params, vocabulary: Vocabulary, whole: bool) -> None:
-        """Refuses params that do not fit. Unless `whole`, the model may have more or less."""
-        values = self.saved_params if whole else saved.extended(self.saved_params, params)
-        before = copy.copy(params)
-        before.add_tokens = self.saved_params.get("add_tokens", "")
+    def check(self, params: Params, vocabulary: Vocabulary, strict: bool) -> None:
+        """Refuses params that do not fit. `strict=False` allows missing or extra layers."""
+        values = self.saved_params if strict else resolver.extended(self.saved_params, params)
+        before = params.replace(add_tokens=self.saved_params.get("add_tokens", ""))
         if before.added_tokens != params.added_tokens:
-            if whole:
+            if strict:
                 raise UserError(
                     f"{self.tensors} has add_tokens={overrides.spell(before.add_tokens)}. Set it "
                     "so. To add tokens, pass the model as --train_init_checkpoint of a new run."
@@ -110,7 +104,7 @@ class InitialCheckpoint:
             vocabulary = parse_vocabulary(vocabulary.model, before, "The vocabulary")
         model = build_model(params, vocabulary.num_ids)
         specs = model.weight_specs()
-        _check_fit(self.tensors, values, bool(self.saved_params), params, specs, whole)
+        _check_fit(self.tensors, values, bool(self.saved_params), params, specs, strict)
         if store.EXAMPLES_SEEN in self.tensors.shapes and not self.facts and is_built_in(model):
             ours, its = (
                 {_LAYER.sub(r"\1/layer_0/", name) for name in names}
@@ -130,7 +124,7 @@ class InitialCheckpoint:
         tables = (name for name in self.tensors.shapes if name.endswith("/weights"))
         if params.added_tokens and any(map(self.tensors.is_rescaled, tables)):
             return False
-        names = set(ARCHITECTURE) - {"add_tokens"}
+        names = set(schema.architecture()) - {"add_tokens"}
         return all(self.saved_params.get(name) == getattr(params, name) for name in names)
 
     def shrunk(self, params: Params) -> Self:
@@ -166,11 +160,11 @@ class InitialCheckpoint:
     def weight(self, name: str, model: Model, rng: np.random.Generator) -> np.ndarray | None:
         """Returns the value that a warm start gives a weight, or None if it is left random."""
         if name in self._sources:
-            value = _merged(self.tensors, self._sources[name])
+            value = merged_weight(self.tensors, self._sources[name])
             return _grown(value, model.weight_specs()[name].shape, rng)
         source = _derived(model).get(name)
         if source and source.name in self._sources:
-            return source.change(_merged(self.tensors, self._sources[source.name]), rng)
+            return source.change(merged_weight(self.tensors, self._sources[source.name]), rng)
         return None
 
     def new_rows(self, model: Model, resumed: bool) -> dict[str, tuple[int, ...]]:
@@ -197,74 +191,6 @@ class InitialCheckpoint:
             _log.warning("Not in the model, so not loaded: %s.", _by_layer(offered - wanted))
         if layer_counts(offered) - layer_counts(wanted):
             _log.info("The first layers were taken. shrink=true would take evenly spaced ones.")
-
-
-@dataclasses.dataclass(frozen=True)
-class ResumeState:
-    """What a resume restores besides the weights: optimizer state, step, and place in the data."""
-
-    bundle: Bundle
-    damaged: Sequence[files.Path]  # Newer checkpoints of the run that could not be read.
-
-    @classmethod
-    def find(cls, run: RunDirectory) -> Self | None:
-        """Takes the run's newest checkpoint that is whole. Returns None for a new run."""
-        run.facts()  # Refuses a directory that must not be written to.
-        errors = {}
-        for prefix in run.checkpoints.newest_first():
-            try:
-                bundle = _verified(run, prefix)
-            except DamagedCheckpoint as error:
-                errors[prefix] = error
-                continue
-            for damaged in errors:
-                _log.warning("%s is damaged or missing. Going on from %s.", damaged, prefix)
-            return cls(bundle, list(errors))
-        for prefix, damage in errors.items():
-            if run.checkpoints.files_of(prefix.name):
-                raise damage
-            _log.warning("%s is missing, and there is no other. Starting again.", prefix)
-        return None
-
-    @functools.cached_property
-    def step(self) -> int:
-        return _integer(self.bundle, store.STEP)
-
-    def examples_seen(self, default: int = 0) -> int:
-        return _integer(self.bundle, store.EXAMPLES_SEEN, default)
-
-    def counters(self) -> dict[str, float]:
-        """Returns the callbacks' counters, such as the sums since the last log line."""
-        names = (name for name in self.bundle.shapes if name.startswith(store.PROGRESS))
-        return {n.removeprefix(store.PROGRESS): float(self.bundle.read(n)) for n in names}
-
-    def require(self, names: Iterable[str]) -> None:
-        if missing := sorted({*names, store.STEP} - self.bundle.shapes.keys()):
-            raise UserError(
-                f"{self.bundle} cannot be resumed, as it lacks {missing[0]}. Pass it "
-                "as --train_init_checkpoint, with a new --model_dir."
-            )
-
-    def check_base(self, checksum: np.ndarray) -> None:
-        """Refuses other frozen weights than the run has stored, which they would replace."""
-        if self.differs(store.BASE_CHECKSUM, checksum):
-            raise UserError(f"{self.bundle} has other frozen weights. Set freeze as it was.")
-
-    def differs(self, name: str, checksum: np.ndarray) -> bool:
-        return _integer(self.bundle, name, int(checksum)) != checksum
-
-    def set_newer_aside(self, run: RunDirectory) -> None:
-        """Renames newer checkpoints, which would otherwise push the coming ones out of rotation."""
-        checkpoints, prefix = run.checkpoints, self.bundle.prefix
-        with run.writing():
-            if self.damaged:
-                checkpoints.set_aside(self.damaged, prefix, "damaged")
-            later = [other for other in checkpoints.steps() if other > self.step]
-            if later := [other for other in later if checkpoints.at(other) != prefix]:
-                checkpoints.set_aside(map(checkpoints.at, later), prefix, "abandoned")
-                _log.warning(
-                    "Going back from step %d. Later files are now *.abandoned.", max(later)
-                )
 
 
 def find_vocabulary(
@@ -327,155 +253,7 @@ def _grown(value: np.ndarray, shape: tuple[int, ...], rng: np.random.Generator) 
     return value
 
 
-def _integer(checkpoint: store.Checkpoint, name: str, default: int = 0) -> int:
-    return int(checkpoint.read(name)) if name in checkpoint.shapes else default
-
-
-def _verified(run: RunDirectory, prefix: files.Path) -> Bundle:
-    with contextlib.suppress(DamagedCheckpoint):
-        return Bundle(prefix).verified()
-    # The engines' errors do not tell damage from a file that cannot be read just now.
-    parts = [*run.checkpoints.files_of(prefix.name), *run.checkpoints.files_of(store.BASE)]
-    for file in itertools.chain(*map(files.under, parts)):
-        with files.reported(f"read {file}", "Check its permissions."), file.open("rb") as stream:
-            stream.read(1)
-    return Bundle(prefix).verified()
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _StoredWeights(Mapping[str, np.ndarray]):
-    """Reads a weight whenever it is asked for, and keeps none."""
-
-    checkpoint: store.Checkpoint
-    names: list[str]
-    suffix: str
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        return _weight(self.checkpoint, name, self.suffix)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.names)
-
-    def __len__(self) -> int:
-        return len(self.names)
-
-
-@dataclasses.dataclass(frozen=True)
-class TrainedModel:
-    """A model with its weights and vocabulary, ready to evaluate, summarize or export."""
-
-    params: Params
-    vocabulary: Vocabulary
-    model: Model
-    weights: Weights  # Empty for a CTranslate2 export, which that library reads.
-    averaged: bool
-    place: Place
-    step: int
-
-    @classmethod
-    def open(
-        cls,
-        place: Place,
-        params: Params,
-        averaged: bool | None = None,
-        device: Device | None = None,
-        lazily: bool = False,
-    ) -> Self:
-        """Reads every weight now, so the checkpoint may be deleted afterwards, unless `lazily`.
-
-        Takes the averaged weights if there are any, unless `averaged` says which. They go to the
-        `device`, and without one they are NumPy's arrays.
-        """
-        if isinstance(place, CTranslate2Export):
-            params, own = place.open(params, averaged)
-            model = build_model(params, own.num_ids)
-            return cls(params, own, model, {}, place.averaged, place, place.step)
-        bundle = place if isinstance(place, HubModel) else Bundle(place)
-        initial, run = InitialCheckpoint(bundle), run_of(place)
-        params = saved.with_own_defaults(initial.adopt_architecture(params), initial.saved_params)
-        before = run.saved_params() or initial.saved_params
-        params = params.with_unset({name: before[name] for name in INPUT_FORM if name in before})
-        params.validate()
-        vocabulary = find_vocabulary(params, initial, run)
-        assert vocabulary  # There is always one, or an error, where there is a checkpoint.
-        initial.check(params, vocabulary, whole=True)
-        model = build_model(params, vocabulary.num_ids)
-        specs = model.weight_specs()
-        _warn_of_other_inputs(params, before)
-        frozen = bundle.frozen if isinstance(bundle, Bundle) else set()
-        trained = (specs.keys() - frozen) | {
-            n for n in bundle.shapes if n.endswith((LORA_A, NEW_ROWS))
-        }
-        has_average = all(name + store.AVERAGE in bundle.shapes for name in trained)
-        if averaged and not has_average:
-            raise UserError(
-                f"{bundle} has no averaged weights. Remove --averaged, or train with "
-                "weight_averaging_decay above 0."
-            )
-        suffix = store.AVERAGE if has_average and averaged is not False else ""
-        weights: Weights = _StoredWeights(bundle, list(specs), suffix)
-        if device:
-            weights = {n: device.put_weight(w, specs[n].model_axis) for n, w in weights.items()}
-        elif not lazily:
-            weights = dict(weights)
-        step = step_in_name(initial.prefix) if initial.prefix else None
-        if step is None:
-            step = _integer(bundle, store.STEP)
-        return cls(params, vocabulary, model, weights, bool(suffix), place, step)
-
-    def with_params(self, params: Params) -> Self:
-        """Takes params that differ in nothing that the weights depend on."""
-        params.validate()
-        if isinstance(self.place, CTranslate2Export):
-            params = self.place.as_it_runs(params)
-        model = build_model(params, self.vocabulary.num_ids)
-        return dataclasses.replace(self, params=params, model=model)
-
-    def checksum(self) -> int:
-        if isinstance(self.place, CTranslate2Export):
-            return self.place.checksum()
-        return int(store.checksum(self.weights.values()))
-
-    @property
-    def run(self) -> RunDirectory:
-        return run_of(self.place)
-
-    def __str__(self) -> str:
-        return f"{self.place}{' (averaged weights)' if self.averaged else ''}"
-
-
-def run_of(place: Place) -> RunDirectory:
-    return RunDirectory(place.parent) if isinstance(place, files.Path) else RunDirectory.nowhere()
-
-
-def with_own_params(location: str, param: str) -> tuple[files.Path | HubModel, Params | None]:
-    """Finds the model that a param names. The original's checkpoints have no params."""
-    if is_hub_model(location):
-        model = HubModel(location)
-        return model, copy.copy(model.params)
-    run = run_of(prefix := find_checkpoint(location, param))
-    return prefix, saved_params(run) if run.saved_params() else None
-
-
-def saved_params(run: RunDirectory) -> Params:
-    values = run.saved_params()
-    if values is None:
-        raise UserError(
-            f"{run.path} has no run.json to take params from. Pass the --params and "
-            "--param_overrides that it was trained with."
-        )
-    try:
-        params = saved.restored(values)
-    except UserError as error:
-        raise UserError(f"{run.path / 'run.json'}: {error}") from None
-    # Otherwise, removing dev_pattern would score rows that were trained on as if held out.
-    params.dev_share = params.held_out_share
-    if run.vocabulary_file():
-        params.vocab_filename = ""  # The file that it was copied from may be long gone.
-    return params
-
-
-def _merged(checkpoint: store.Checkpoint, name: str, suffix: str = "") -> np.ndarray:
+def merged_weight(checkpoint: store.Checkpoint, name: str, suffix: str = "") -> np.ndarray:
     """Reads a weight, with its new rows and LoRA's product. A frozen weight is its own average."""
     stored = name + suffix if name + suffix in checkpoint.shapes else name
     value = checkpoint.read(stored).astype(np.float32, copy=False)
@@ -488,32 +266,13 @@ def _merged(checkpoint: store.Checkpoint, name: str, suffix: str = "") -> np.nda
     return np.asarray(value + float(checkpoint.read(store.LORA_SCALE)) * (a @ b))
 
 
-def _weight(bundle: store.Checkpoint, name: str, suffix: str) -> np.ndarray:
-    if name not in bundle.shapes:
-        raise UserError(f"{bundle} lacks the weight {name}. Use a whole PEGASUS checkpoint.")
-    value = _merged(bundle, name, suffix)
-    if not np.isfinite(value).all():
-        raise DamagedCheckpoint(
-            f"The checkpoint {bundle} is damaged: {name} is not finite. Use an earlier one."
-        )
-    return value
-
-
-def _warn_of_other_inputs(params: Params, before: dict[str, Any]) -> None:
-    for name in INPUT_FORM:
-        value = getattr(params, name)
-        if before.get(name, value) != value:
-            spelled = map(overrides.spell, (before[name], value))
-            _log.warning("The model was trained with %s=%s, not %s.", name, *spelled)
-
-
 def _check_fit(
     checkpoint: store.Checkpoint,
     saved: Mapping[str, Any],
     is_recorded: bool,
     params: Params,
     specs: Mapping[str, WeightSpec],
-    whole: bool,
+    strict: bool,
 ) -> None:
     """Names the params to change. `saved` are those that the checkpoint calls for."""
     shapes = checkpoint.shapes
@@ -525,12 +284,12 @@ def _check_fit(
     made_as = saved.get("model_name", "transformer")
     wanted: dict[str, Value] = {
         name: saved[name]
-        for name in ARCHITECTURE
-        if name in saved and (whole or name not in _MAY_DIFFER_AT_FIRST)
+        for name in schema.architecture()
+        if name in saved and (strict or name not in _MAY_DIFFER_AT_FIRST)
     }
-    if params.is_another_built_in_model(made_as):
+    if {made_as, params.model_name} <= MODELS.built_in().keys():
         wanted["model_name"] = made_as
-    if whole:
+    if strict:
         wanted.pop("add_tokens", None)  # The tokens agree, however they are spelled.
         wanted |= layer_counts(shapes)
     changes = {k: (getattr(params, k), v) for k, v in wanted.items() if v != getattr(params, k)}
@@ -548,12 +307,13 @@ def _check_fit(
     if changes:
         fixes = ", ".join(_fix(param, *values) for param, values in changes.items())
         heads = "" if is_recorded else " Check num_heads too, which it does not record."
-        elsewhere = " Or choose another --model_dir." if whole else ""
+        elsewhere = " Or choose another --model_dir." if strict else ""
         raise UserError(f"{checkpoint} is another model. Set {fixes}.{heads}{elsewhere}")
 
 
 def _weight_names(checkpoint: store.Checkpoint) -> set[str]:
-    return {name for name in checkpoint.shapes if not _NOT_A_WEIGHT.search(name)}
+    slots = tuple(slot for entry in OPTIMIZERS.all().values() for slot in entry.function.slots)
+    return {n for n in checkpoint.shapes if not (n.endswith(slots) or _NOT_A_WEIGHT.search(n))}
 
 
 def _by_layer(names: Iterable[str]) -> str:
