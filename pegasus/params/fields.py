@@ -57,9 +57,10 @@ class Param:
         try:
             if kind is bool:
                 return _BOOLEANS[text.strip()] if text.strip() in _BOOLEANS else bool(int(text))
-            return kind(text)
+            value = kind(text)
         except ValueError:
             raise self._wrong_type(text) from None
+        return self.checked(value)
 
     def checked(self, value: Any, is_saved: bool = False) -> Value:
         """A value that a run has saved need not be within the limit, so that every run opens."""

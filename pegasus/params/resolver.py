@@ -24,7 +24,7 @@ Texts = Mapping[str, str]
 
 # The original's spellings of other params.
 SPELLINGS = {
-    "max_output_len": Param(1, "", name="max_output_len", use="shared"),
+    "max_output_len": Param(1, "", limit=2**20, name="max_output_len", use="shared"),
     "use_bfloat16": Param(False, "", name="use_bfloat16"),
 }
 _EXCLUSIVE = [("train_steps", "num_epochs"), ("precision", "use_bfloat16")]

@@ -32,7 +32,8 @@ def home(tmp_path_factory):
     (home / "elsewhere/soft").symlink_to("../train.jsonl")
     os.link(home / "test.jsonl", home / "elsewhere/hard")
     flags = ["--flagfile=flags", "--model_dir=run", "--results=scores.json"]
-    result = support.pegasus("train", *flags, cwd=home)
+    # The run records the command line of its process.
+    result = run(*support.PEGASUS, "train", *flags, cwd=home)
     assert result.returncode == 0, result.stderr
     return home
 
@@ -134,7 +135,7 @@ def main(_):
                 while _streams._Stream.last_write == before:
                     time.sleep(0.01)
 
-_program.run(main)
+_program.Program(lambda: None, main).run_as_process()
 """
 
 

@@ -64,8 +64,8 @@ def test_params_lists_and_shows(no_tensorflow):
     listing = support.pegasus("params", PYTHONPATH=no_tensorflow).stdout
     assert len(listing.splitlines()) == 1 + 13 + 7
     shown = support.pegasus("params", "base", "--param_overrides=seed=5", PYTHONPATH=no_tensorflow)
-    assert re.search(r"(?m)^hidden_size=768 +# Width", shown.stdout)
-    assert re.search(r"(?m)^seed=5 ", shown.stdout)
+    assert re.search(r"(?m)^hidden_size=768 +# preset base +Width", shown.stdout)
+    assert re.search(r"(?m)^seed=5 +# overrides ", shown.stdout)
     accented = ["base", "--param_overrides=input_field=Résumé"]
     assert "=Résumé" in support.pegasus("params", *accented, PYTHONIOENCODING="ascii").stdout
 

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from pegasus.errors import UserError
-from pegasus.evaluation import report, scoring
+from pegasus.evaluation import metrics, report
 from pegasus.evaluation.comparison import Comparison, require_same_settings
 from pegasus.evaluation.evaluator import score_settings
 from pegasus.evaluation.predictions import References
@@ -24,9 +24,7 @@ def references():
 
 
 def compared(references, **summaries):
-    return Comparison(
-        references.dataset, scoring.settings_of(Params(), references.dataset), summaries
-    )
+    return Comparison(references.dataset, Params(), metrics.build([], Params()), summaries)
 
 
 def damaged(rng, share):

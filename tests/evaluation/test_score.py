@@ -7,7 +7,7 @@ import pytest
 from pegasus.data import sources
 from pegasus.data.formats import references_of
 from pegasus.errors import UserError
-from pegasus.evaluation import scoring
+from pegasus.evaluation import metrics, scoring
 from pegasus.evaluation.evaluator import are_comparable, score_settings
 from pegasus.evaluation.metrics.text import TextScorer
 from pegasus.evaluation.predictions import References, paired
@@ -33,7 +33,9 @@ def scored(references, predictions, **values):
     found = {"system": opened.summaries_in(str(predictions), params)}
     dataset, summaries = opened.lined_up(found, params.eval_max_predictions)
     pairs = paired(dataset, summaries["system"])
-    return scoring.score(dataset, scoring.settings_of(params, dataset), pairs)
+    return scoring.score(
+        dataset, scoring.settings_of(params, dataset), pairs, metrics.build([], params)
+    )
 
 
 @pytest.mark.long

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rouge_score import rouge_scorer
 
-from pegasus.evaluation import metrics, sets
+from pegasus.evaluation import sets
 from pegasus.evaluation.evaluator import (
     are_comparable,
     score_settings,
@@ -251,7 +251,7 @@ def test_any_text_gets_every_score(document, target, prediction):
     scores = score(document, target, prediction)
     assert scores.keys() == {*text_metric.ORIGINAL, *text_metric.ADDED}
     assert np.isfinite(list(scores.values())).all()
-    shares = [*text_metric.ROUGE, *metrics.REPETITION, *metrics.LEAD, "coverage-P"]
+    shares = [*text_metric.ROUGE, *text_metric.REPETITION, *text_metric.LEAD, "coverage-P"]
     assert all(0 <= scores[name] <= 1 for name in shares)
 
 

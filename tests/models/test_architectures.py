@@ -172,7 +172,7 @@ def test_a_published_pegasus_warm_starts_pegasus_x(tmp_path):
     params = initial.adopt_architecture(reference_params(**PEGASUS_X, max_input_len=16_384))
     initial.check(params, trained.vocabulary, strict=False)
     model, rng = build_model(params, 454), np.random.default_rng(0)
-    assert (model.built_in_name, model.block_size, model.hidden_size) == ("pegasus_x", 6, 32)
+    assert (type(model).__name__, model.block_size, model.hidden_size) == ("PegasusX", 6, 32)
     for name, spec in model.weight_specs().items():
         assert initial.weight(name, model, rng).shape == spec.shape
 

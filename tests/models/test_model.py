@@ -63,7 +63,7 @@ def test_saving_memory_changes_nothing_even_with_dropout(change):
 def test_only_matrix_products_lose_precision(name):
     model, weights = reference_model()
     step, rows = (
-        Step(model, reference_params(**{f"use_{name}": True}), 8),
+        Step(model, reference_params(precision=name), 8),
         padded_rows(np.ones([2, 4])),
     )
     weights, rows = tf.nest.map_structure(tf.constant, (weights, rows))

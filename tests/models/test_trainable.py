@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pegasus.backend import tf
+from pegasus.backend import ops, tf
 from pegasus.backend.tensorflow.loop import tensor_specs
 from pegasus.data import packing
 from pegasus.errors import UserError
@@ -16,6 +16,7 @@ from pegasus.models.architectures import build_model
 from pegasus.models.interface import Rows
 from pegasus.models.pegasus import Transformer
 from pegasus.models.trainable import NEW_ROWS, TrainableSet, lora_names, most_new_rows
+from pegasus.objectives import Objective, Sums
 from pegasus.training.step import Replica, Step
 from tests import support
 from tests.models.test_architectures import PACKED, VALUES, assert_close
@@ -209,7 +210,7 @@ def test_a_teacher_adds_its_divergence(engine, pieces):
     taught = dataclasses.replace(alone, teacher=other.model)
     both = state | {f"teacher/{name}": weight for name, weight in its.items()}
     loss, gradients = support.gradients(taught, both, BATCH, pieces, engine)
-    plain_loss, plain = support.gradients(alone, state, BATCH)
+    plain_loss, plain = support.gradients(made("bart", extra_biases=True)[0], state, BATCH)
 
     sides = [Rows(*side) for side in BATCH[0]]
     ours, theirs = (
@@ -221,3 +222,18 @@ def test_a_teacher_adds_its_divergence(engine, pieces):
     added = 0.7 * 3 * np.sum(np.exp(ours) - np.exp(theirs), 0)
     assert_close(gradients["logits/bias"], plain["logits/bias"] + added)
     assert gradients.keys() == state.keys()
+
+
+@pytest.mark.parametrize("pieces", [1, 3])
+@support.on_both_engines
+def test_an_objective_of_log_probabilities_gets_the_same_gradient(engine, pieces):
+    class Summed(Objective):
+        def sums(self, forward, params):
+            return Sums(-ops.sum(forward.log_probs()), forward.token_count)
+
+    step, state = made("bart", extra_biases=True, label_smoothing=0.0)
+    expected_loss, expected = support.gradients(step, state, BATCH)
+    vars(step)["objective"] = Summed()
+    loss, gradients = support.gradients(step, state, BATCH, pieces, engine)
+    assert loss == pytest.approx(expected_loss, rel=1e-5)
+    assert_close(*(support.flat({n: own[n] for n in state}) for own in (gradients, expected)))

@@ -29,7 +29,7 @@ def updated(weights, gradients_of_steps, rate, **values):
     step = Step(OnlyWeights(), reference_params(**values), 1)
     state = {name: tf.zeros(shape) for name, shape in step.state_shapes().items()} | weights
     for number, gradients in enumerate(gradients_of_steps):
-        state, norm = step.update(state, 1.0, gradients, 1, tf.constant(number), rate)
+        state, norm = step.update(state, tf.ones(2), gradients, tf.constant(number), rate)
         np.testing.assert_allclose(norm, tf.linalg.global_norm([*gradients.values()]), 1e-6)
     assert {name: tuple(value.shape) for name, value in state.items()} == step.state_shapes()
     return state

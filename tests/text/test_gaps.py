@@ -24,9 +24,8 @@ DAYS = [f"The budget is due on day {number}. " for number in range(10)]
 
 
 def params_with(**values):
-    params = Params(pretrains=True)
-    for name, value in values.items():
-        setattr(params, name if params.has(name) else f"parser_{name}", value)
+    known = vars(Params(pretrains=True))
+    params = Params(True, **{n if n in known else f"parser_{n}": v for n, v in values.items()})
     params.validate()
     return params
 

@@ -57,7 +57,7 @@ def test_a_published_model_has_fewer_layers_only_with_shrink(tmp_path):
         ({"shrink": True}, {}, "shrink needs a model to start from"),
         ({"shrink": True, "num_encoder_layers": 3}, START, "Set num_encoder_layers to 2 or less"),
         ({"shrink": True} | dict.fromkeys(TINY, 2), START, "shrink would do nothing"),
-        ({"teacher_weight": 2}, {}, "teacher_weight would do nothing. Set teacher"),
+        ({"teacher_weight": 2}, {}, "teacher_weight would do nothing. Set objective=distillation"),
         ({"teacher": "/no/run"}, {}, "teacher=/no/run: There is no checkpoint"),
         ({"teacher": str(CHECKPOINT), "hidden_size": 16}, {}, "teacher=.*is another model"),
         ({"teacher": "RUN", "add_tokens": "<a>"}, {}, "454 ids is not the student's of 455"),

@@ -61,8 +61,7 @@ class TextMetric(Metric):
     def score(self, examples: Iterable[Example], settings: Mapping[str, Any]) -> Iterator[Scores]:
         scorer = _scorer(settings["rouge"]["tokenizer"], settings["rouge"]["sentence_end"])
         for example in examples:
-            found = scorer.score_against(*example, self.multi_reference)
-            yield Scores({name: found[name] for name in (*ORIGINAL, *ADDED) if name in found})
+            yield Scores(scorer.score_against(*example, self.multi_reference))
 
 
 class _Tokenizer:
@@ -139,7 +138,7 @@ class TextScorer:
         for unit in ("char", "word"):
             length = scores[f"{unit}-T"]
             scores[f"{unit}-R"] = scores[f"{unit}-P"] / length if length else 0.0
-        return scores
+        return {name: scores[name] for name in (*ORIGINAL, *ADDED) if name in scores}
 
     def _rouge_of(self, *texts: str) -> Any:
         if self._splits:  # rouge-score ends sentences at line feeds.
