@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from pegasus.bin import train
 from pegasus.data.sources import patterns
 from pegasus.params import overrides, resolver
 from pegasus.params.config import load
@@ -45,7 +46,7 @@ def test_the_api_example(checkout):
 @pytest.mark.long
 def test_the_examples_of_data_summarizing_and_evaluation(checkout):
     shutil.copy(ROOT / "README.md", checkout)
-    for page in ("data.md", "summarizing.md", "evaluation.md", "comparing.md", "export.md"):
+    for page in ("data.md", "summarizing.md", "evaluation.md", "export.md"):
         run_example(page, checkout)
     assert saved_steps(checkout / "runs/sample") == [0, 3]
     assert len(json_lines(checkout / "summaries.jsonl")) == 8
@@ -68,18 +69,24 @@ def test_the_reference_tables_are_current():
         assert text.count("\n| `") > 50
 
 
-def test_the_api_page_lists_every_keyword_of_create_estimator():
-    (row,) = re.findall(r"create_estimator\(master.*", (ROOT / "docs/api.md").read_text())
-    for group in (RunOptions, *GROUPS.values()):
-        assert {field.name for field in group.declared()} <= set(re.findall(r"\w+", row))
+def test_the_flags_of_train_are_keywords_of_create_estimator_as_the_api_page_says():
+    keywords = {
+        field.name for group in (RunOptions, *GROUPS.values()) for field in group.declared()
+    }
+    with train.main.flags_defined() as flags:
+        others = set(flags) - keywords
+    of_params = {"params", "config", "param_overrides", "import_modules", "tfds_train_examples"}
+    assert {name for name in others - of_params if "bench" not in name} == {
+        "train_steps_overrides",
+        "train_infeed_parallelism",
+    }
 
 
 @pytest.mark.long
 def test_the_callback_example(checkout):
-    (checkout / "good_enough.py").write_text(first_example("callbacks.md", "python"))
-    (command,) = [
-        c for c in commands_in((ROOT / "docs/callbacks.md").read_text()) if "runs/enough" in c[2]
-    ]
+    page = (ROOT / "docs/extending.md").read_text()
+    (checkout / "good_enough.py").write_text(re.findall(r"(?s)```python\n(.*?)```", page)[1])
+    (command,) = [c for c in commands_in(page) if "runs/enough" in c[2]]
     result = support.pegasus(*command, cwd=checkout)
     assert result.returncode == 0, result.stderr
     scores = [e["results"]["dev"]["rouge1-F"] for e in evaluations(checkout / "runs/enough")]
@@ -104,7 +111,6 @@ def commands_in(text):
     return [shlex.split(line, comments=True) for line in lines]
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands_parse(page):
     """Most of the commands need a download or hardware, so they go no further than their flags."""

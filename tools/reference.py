@@ -96,7 +96,7 @@ def _flag_row(flag: Any) -> tuple[str, str, str]:
 def _params_page() -> Iterator[str]:
     yield f"# Params\n\n{_NOTE}"
     yield "A [preset](../params.md) changes the defaults. `pegasus params NAME` shows its values."
-    yield "An error names the range of a number.\n"
+    yield "Each number has a range, and a limit far above real use, which an error names.\n"
     params = [p for name, p in schema.declarations().items() if "." not in name]
     for use, (title, rule) in _USES.items():
         yield f"## {title}\n\n{rule}\n"

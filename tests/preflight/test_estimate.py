@@ -36,7 +36,7 @@ def test_t5_xxl_lowers_on_64_devices_and_needs_sharding(tmp_path):
     assert "With --sharding=fsdp it should fit" in result.stdout
 
 
-# docs/memory.md has these figures of the TPU compiler's, in GiB.
+# docs/benchmarks.md has these figures of the TPU compiler's, in GiB.
 @pytest.mark.parametrize(
     ("setting", "compiled"),
     [

@@ -231,7 +231,7 @@ def test_mistakes_write_nothing(tmp_path):
     with pytest.raises(UserError, match="at least 1"):
         support.train(model_dir, params, 0)
     adamw = registry.get_params("small")(f"optimizer_name=adamw,train_pattern={DEV}")
-    with pytest.raises(UserError, match="is high for adamw.* Set learning_rate"):
+    with pytest.raises(UserError, match=r"is high for adamw.* Set learning_rate"):
         support.train(model_dir, adamw, 1)
     with pytest.raises(UserError, match="Cannot read the vocabulary"):
         support.train(model_dir, reference_params(vocab_filename="missing.model"), 1)

@@ -1,6 +1,6 @@
 """The protocol of callbacks, which do everything around the steps of training.
 
-docs/callbacks.md lists the part of it that is public.
+docs/extending.md lists the part of it that is public.
 """
 
 import contextlib
