@@ -135,9 +135,9 @@ def run(*command, cwd=None, timeout=600, stdin="", keeps_status=False, **variabl
     return result
 
 
-# What a process can choose only once: its devices, its registered names, and TensorFlow's log.
+# What a process can choose only once: its devices, registered names, streams and log.
 _NEEDS_A_PROCESS = re.compile(
-    r"--(cpu_replicas|use_tpu|import_modules|verbosity|\w+_type|gpu_memory)"
+    r"--(cpu_replicas|use_tpu|import_modules|verbosity|\w+_type|gpu_memory|.*/dev/)"
 )
 
 
@@ -421,10 +421,10 @@ def aeslc_pairs(count):
         return [(row["inputs"].strip(), row["targets"].strip()) for row in rows]
 
 
-def opened(model_dir, param_overrides=None, averaged=None):
+def opened(model_dir, param_overrides=None, averaged=None, best=False):
     from pegasus.evaluation.selector import CheckpointSelector
 
-    choice = CheckpointSelector(str(model_dir), param_overrides=param_overrides, averaged=averaged)
+    choice = CheckpointSelector(str(model_dir), None, param_overrides, best, averaged)
     return choice.open(choice.find())
 
 

@@ -27,7 +27,11 @@ def trained(step, layout, batches, engine="jax"):
     state = TrainState(step, support.cpu(True, engine=engine))
     loop = state.loop(layout)
     results = loop.run(make_batches([layout.deal(b, 1) for b in batches], [0.01] * 3), 0, id)
-    return np.array(results), state.variables.on_host(step.state_shapes()), loop
+    return (
+        np.array([results.summed_losses, results.gradient_norms]),
+        state.variables.on_host(step.state_shapes()),
+        loop,
+    )
 
 
 def assert_same(ours, expected):

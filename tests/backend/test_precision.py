@@ -227,7 +227,8 @@ def test_scores_hold_with_the_cpus_own_bfloat16(tmp_path, monkeypatch):
 def test_calls_with_other_options_share_the_rounded_weights(tmp_path):
     model = pegasus.load(support.reference_run(tmp_path), param_overrides="precision=bfloat16")
     first, other, wide = (
-        model._predictor(changes, 0)[1].weights for changes in ("", "top_k=2", "precision=float32")
+        model._predictor(changes, 0)[1]
+        for changes in ((), (("top_k", "2"),), (("precision", "float32"),))
     )
     assert first is other
     assert {weight.dtype.name for weight in wide.values()} == {"float32"}
@@ -236,8 +237,7 @@ def test_calls_with_other_options_share_the_rounded_weights(tmp_path):
 @pytest.mark.long
 def test_a_presets_auto_is_for_new_runs(has_bfloat16, tmp_path, caplog):
     caplog.set_level(logging.INFO, "pegasus")
-    params = reference_params(**TINY, precision="auto")
-    params.forget_assignments()
+    params = reference_params(**TINY).replace("preset", precision="auto")
     old = support.reference_run(tmp_path / "old", **TINY, steps=())
     support.train(old, reference_params(**TINY), 1)
     record = json.loads((old / "run.json").read_text())

@@ -204,7 +204,7 @@ def inspect_on_four_devices():
         state = TrainState(step, device)
         batches = make_batches([layout.deal(examples, device.replicas)], [0.01])
         taken = state.loop(layout)
-        return np.ravel(taken.run(batches, 0, lambda _: None)).tolist(), state, taken
+        return np.ravel(taken.run(batches, 0, lambda _: None)[:3]).tolist(), state, taken
 
     # A teacher's or a large vocabulary's logits come in pieces, which each replica cuts alike.
     loss._MOST_LOGITS = 454 * 6

@@ -138,7 +138,8 @@ def test_a_staged_run_logs_plain_lines_and_no_noise(tmp_path, flags, kernels):
     words = " ".join(line.split()[0] for line in result.stderr.splitlines())
     # Checkpoints are written in the background, so their lines may come later.
     assert (
-        words.replace(" Saved", "") == "Using Holding Training Warning: Building The" + " step" * 4
+        words.replace(" Saved", "")
+        == "Using Holding Training Warning: 18% Building The" + " step" * 4
     )
     assert (words.count("Saved"), words[-5:]) == (3, "Saved")
     assert "warm-up of 10 steps is longer than the run of 7" in result.stderr

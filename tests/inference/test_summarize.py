@@ -51,7 +51,7 @@ def test_a_file_gives_one_line_for_each_input_in_order(model_dir, tmp_path):
     assert json_lines(tmp_path / "new/out.jsonl") == [{"summary": text} for text in expected]
     assert os.listdir(tmp_path / "new") == ["out.jsonl"]
     capped = 2 * sum(1 not in ids for ids in DECODES["runs"]["greedy"]["ids"])
-    vocabulary = pegasus.load(model_dir)._trained.vocabulary
+    vocabulary = support.reference_vocabulary()
     truncated = 2 * sum(len(vocabulary.encode(text, 999)) - 1 > 48 for text in TEXTS)
     assert truncated and capped
     assert f"{truncated} of 66 inputs were truncated" in result.stderr

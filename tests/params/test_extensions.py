@@ -26,7 +26,7 @@ def test_the_worked_example(tmp_path):
     (tmp_path / "README.md").write_text(f"#\n## Short\nno\n## Long\n{'some more words ' * 20}")
     result = support.run_example("extending.md", tmp_path)
     assert "on 1 examples of sections:README.md" in result.stderr
-    assert re.search(r"(?m)^staircase.factor=0.5 +# Of staircase", result.stdout)
+    assert re.search(r"(?m)^staircase.factor=0.5 +# default +Of staircase", result.stdout)
     model_dir = tmp_path / "runs/headings"
     rates = [line["learning_rate"] for line in support.metrics(model_dir)]
     assert rates == [0.01, 0.005, 0.0025]

@@ -6,7 +6,6 @@ import shutil
 import numpy as np
 import pytest
 
-import pegasus
 from pegasus.backend.checkpoints import AVERAGE
 from pegasus.data import infeed
 from pegasus.errors import UserError
@@ -70,7 +69,7 @@ def test_the_command_scores_prints_and_keeps_the_best(first_run):
     assert board["loss"][7] == pytest.approx(final["dev"]["loss"])
     assert not [tag for tag in board if tag.startswith("samples")]
     assert reference not in (model_dir / "starts/0001/log.txt").read_text()
-    assert pegasus.load(model_dir, best=True)._trained.step == 3
+    assert support.opened(model_dir, best=True).step == 3
 
 
 @pytest.mark.long
@@ -82,7 +81,7 @@ def test_evaluating_changes_no_weight_and_scores_the_average(first_run, tmp_path
     mean = np.average([one[name] for one in saved], axis=0, weights=0.5 ** np.arange(7)[::-1])
     np.testing.assert_allclose(saved[-1][name + AVERAGE], mean, atol=1e-6)
     for averaged, suffix in [(None, AVERAGE), (False, "")]:
-        weights = pegasus.load(tmp_path, averaged=averaged)._trained.weights
+        weights = support.opened(tmp_path, averaged=averaged).weights
         np.testing.assert_array_equal(weights[name], saved[-1][name + suffix])
 
     params = reference_params(**VALUES)
