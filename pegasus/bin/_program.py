@@ -35,7 +35,7 @@ class Program:
         """Runs the verb in this process, and returns its exit status."""
         with self.flags_defined():
             try:
-                FLAGS.only_check_args = False  # It may be left from an earlier call.
+                FLAGS["only_check_args"].unparse()  # It may be left from an earlier call.
                 argv = self._parse(["pegasus", *arguments])
                 return 0 if FLAGS.only_check_args else self._status(argv, _Signals())
             except SystemExit as error:
