@@ -62,7 +62,9 @@ def test_both_engines_have_the_same_ops_and_the_docs_list_only_those():
         return {name for name in own if not name.startswith("_")}
 
     assert names("jax") == names("tensorflow")
-    page = (ROOT / "docs/extending.md").read_text().partition("### The ops")[2]
+    page = (
+        (ROOT / "docs/extending.md").read_text().partition("### The ops")[2].partition("\n## ")[0]
+    )
     listed = {
         n for row in re.findall(r"(?m)^\| (`.*?) \|", page) for n in re.findall(r"`(\w+)", row)
     }

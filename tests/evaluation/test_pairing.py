@@ -7,7 +7,7 @@ import pytest
 
 from pegasus.data import sources
 from pegasus.errors import UserError
-from pegasus.evaluation import report, scoring, sets
+from pegasus.evaluation import metrics, report, sets
 from pegasus.evaluation.comparison import Comparison
 from pegasus.evaluation.predictions import References
 from pegasus.params.schema import Params
@@ -116,7 +116,7 @@ def test_a_sample_is_compared_with_a_whole_file_on_its_own_examples(tmp_path):
     names = [dump(tmp_path / "some.txt", numbers), dump(tmp_path / "all.txt", range(12))]
     references = References.open(dev, params, "dev")
     dataset, found = references.lined_up({n: references.summaries_in(n, params) for n in names})
-    outcome = Comparison(dataset, scoring.settings_of(params, dataset), found)
+    outcome = Comparison(dataset, params, metrics.build([], params), found)
     assert [system.evaluation.scores["rouge1-F"] for system in outcome.systems] == [1, 1]
     page = report.render_comparison(outcome)
     assert all(f'data-number="{n}"' in page and f">about{n}<" in page for n in numbers)
