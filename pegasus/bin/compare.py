@@ -5,12 +5,13 @@ Usage: pegasus compare A B ... [--references=PATTERN] [--results=FILE] [--report
 Each is a run, a checkpoint, hf:NAME, a file of predictions, or the word lead for that baseline.
 """
 
-if not __package__:
-    __import__("_checkout")
-
-import logging
 import os
 import sys
+
+if not __package__:  # Run as a file: the checkout need not be installed.
+    sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
+
+import logging
 
 from absl import flags
 

@@ -3,8 +3,11 @@
 Usage: pegasus data --params=NAME [--param_overrides=name=value,...] [--limit=N]
 """
 
-if not __package__:
-    __import__("_checkout")
+import os
+import sys
+
+if not __package__:  # Run as a file: the checkout need not be installed.
+    sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
 
 import dataclasses
 import itertools

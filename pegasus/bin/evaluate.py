@@ -3,8 +3,11 @@
 Usage: pegasus evaluate --model_dir=DIR [--eval_sets=dev,NAME=PATTERN] [--results=FILE]
 """
 
-if not __package__:
-    __import__("_checkout")
+import os
+import sys
+
+if not __package__:  # Run as a file: the checkout need not be installed.
+    sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
 
 import contextlib
 import logging

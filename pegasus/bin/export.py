@@ -3,10 +3,12 @@
 Usage: pegasus export --model_dir=DIR --format=FORMAT --output=DIR [--best]
 """
 
-if not __package__:
-    __import__("_checkout")
-
 import os
+import sys
+
+if not __package__:  # Run as a file: the checkout need not be installed.
+    sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
+
 
 from absl import flags
 

@@ -3,8 +3,11 @@
 Usage: pegasus params [NAME] [--config=FILE.yaml] [--param_overrides=name=value,...]
 """
 
-if not __package__:
-    __import__("_checkout")
+import os
+import sys
+
+if not __package__:  # Run as a file: the checkout need not be installed.
+    sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
 
 from absl import flags
 

@@ -5,12 +5,14 @@ Usage: pegasus preflight --params=NAME --tpu_type=v5e-8 [--param_overrides=name=
        pegasus preflight --setup
 """
 
-if not __package__:
-    __import__("_checkout")
+import os
+import sys
+
+if not __package__:  # Run as a file: the checkout need not be installed.
+    sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
 
 import dataclasses
 import logging
-import sys
 from typing import TYPE_CHECKING, Any
 
 from absl import flags

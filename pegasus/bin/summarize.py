@@ -3,14 +3,16 @@
 Usage: pegasus summarize --model_dir=DIR [--text=TEXT | --input=PATTERN] [--output=FILE]
 """
 
-if not __package__:
-    __import__("_checkout")
+import os
+import sys
+
+if not __package__:  # Run as a file: the checkout need not be installed.
+    sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
 
 import contextlib
 import io
 import logging
 import re
-import sys
 from collections.abc import Iterable, Iterator
 from typing import cast
 

@@ -4,11 +4,13 @@ Usage: pegasus train --params=NAME --model_dir=DIR [--param_overrides=name=value
        pegasus train --config=FILE.yaml --model_dir=DIR
 """
 
-if not __package__:
-    __import__("_checkout")
+import os
+import sys
+
+if not __package__:  # Run as a file: the checkout need not be installed.
+    sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
 
 import json
-import os
 
 from absl import flags
 

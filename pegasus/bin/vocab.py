@@ -3,8 +3,11 @@
 Usage: pegasus vocab --input=PATTERN --output=FILE.model [--vocab_size=N]
 """
 
-if not __package__:
-    __import__("_checkout")
+import os
+import sys
+
+if not __package__:  # Run as a file: the checkout need not be installed.
+    sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
 
 import logging
 
