@@ -378,7 +378,7 @@ _open_files: weakref.WeakValueDictionary[str, DataFile] = weakref.WeakValueDicti
 
 def _registered_file(name: str, rest: str, params: Params, row_filter: RowFilter) -> DataFile:
     own = {key: value for key, value in params.values().items() if key.startswith(f"{name}.")}
-    key = repr((extensions.DATASETS.find(name), rest, own, type(params), row_filter))
+    key = repr((extensions.DATASETS.find(name), rest, own, params.pretrains, row_filter))
     file = _open_files.get(key) or Spool().add(
         f"{name}:{rest}", _registered_rows(name, rest, params), row_filter, Skipped()
     )
