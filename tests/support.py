@@ -68,6 +68,10 @@ REFERENCE_VALUES = {
 TINY = {"num_encoder_layers": 1, "num_decoder_layers": 1}
 # Texts that a careless reader gets wrong.
 PAIRS = [('Café “Süd”, or "South"; open\n9-5 €', "NA"), ("null", "007"), ("tab\there", "=1+1")]
+CHAT_ML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 PEGASUS = [sys.executable, "-m", "pegasus"]
 
 
@@ -445,6 +449,16 @@ def export_example(format_):
     return examples[
         ["huggingface", "saved_model", "ctranslate2", "peft"].index(format_.removesuffix("_int8"))
     ]
+
+
+def prompted_example(number):
+    """Returns the docs' code for a chat model's export: to transformers, PEFT or CTranslate2."""
+    blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/chat-models.md").read_text())
+    if number != 1:
+        return blocks[number]
+    lines = blocks[0].splitlines()
+    first = next(at for at, line in enumerate(lines) if line.startswith("chats ="))
+    return blocks[1] + "\n".join(lines[first:])
 
 
 def served(path, batches):

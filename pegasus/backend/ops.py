@@ -7,7 +7,7 @@ operators, slicing, `ndim`, `dtype` and `shape`.
 As in NumPy, with a dtype given by name:
     arange, argmax, asarray, broadcast_to, clip, concatenate, cos, einsum, exp, expm1, full,
     isfinite, log, max, maximum, mean, min, minimum, ones_like, pad, reshape, sin, sort, sqrt,
-    square, stack, sum, all, bitwise_xor, take, tile, transpose, where, zeros, zeros_like
+    square, stack, sum, tanh, all, bitwise_xor, take, tile, transpose, where, zeros, zeros_like
 As in every framework, along the last axis where that matters:
     cast, gelu, log_softmax, logsumexp, relu, rsqrt, sigmoid, softmax, top_k
 

@@ -21,6 +21,8 @@ from pegasus.training.options import RunOptions
 
 FLAGS = flags.FLAGS
 
+_WIDEST = 64
+
 
 def define_flags() -> None:
     _flags.define_param_flags("The preset, in place of NAME.")
@@ -52,7 +54,8 @@ def run(names: list[str]) -> None:
             _overview(name, registry.get_params(name)(None))
             for name in sorted(extensions.PRESETS.all())
         ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    # One long value, such as a chat template, must not push all the others' columns away.
+    widths = [min(max(map(len, column)), _WIDEST) for column in zip(*rows, strict=True)]
     for row in rows:
         _streams.answer(terminal.printable("  ".join(map(str.ljust, row, widths)).rstrip()))
 

@@ -16,7 +16,7 @@ from pegasus.params import overrides, resolver, saved
 from pegasus.params.schema import CHECKPOINT, Params
 from pegasus.text.vocabulary import Vocabulary, load_vocabulary
 
-WEIGHTS, _TOKENS = "model.bin", "shared_vocabulary.json"
+WEIGHTS = "model.bin"
 _PRECISIONS = {"ctranslate2": "float32", "ctranslate2_int8": "int8"}
 # What CTranslate2 has no setting for, by the value that is nearest to what it does.
 _AS_IT_RUNS = {
@@ -39,10 +39,12 @@ class CTranslate2Export:
     def __init__(self, location: str) -> None:
         self.repository = repository = Repository(location, files.user_path(location))
         record = export_record(repository)
-        for name in {CONFIG, _TOKENS, tokenizer.FILE} - repository.names:
+        is_decoder_only = record.get("params", {}).get("num_encoder_layers") == 0
+        self._tokens_file = "vocabulary.json" if is_decoder_only else "shared_vocabulary.json"
+        for name in {CONFIG, self._tokens_file, tokenizer.FILE} - repository.names:
             raise UserError(f"{location} has no {name}. Copy the whole export.")
-        with repository.reading(_TOKENS):
-            self.tokens: list[str] = json.loads(repository.read(_TOKENS))
+        with repository.reading(self._tokens_file):
+            self.tokens: list[str] = json.loads(repository.read(self._tokens_file))
         with repository.reading(EXPORT_RECORD):
             self.precision, self.step = _PRECISIONS[record["format"]], int(record["step"])
             self.averaged = record["weights"] == "averaged"
@@ -86,7 +88,7 @@ class CTranslate2Export:
     @functools.cached_property
     def directory(self) -> pathlib.Path:
         """A local one, with what CTranslate2 reads."""
-        paths = [self.repository.fetch(name) for name in (WEIGHTS, CONFIG, _TOKENS)]
+        paths = [self.repository.fetch(name) for name in (WEIGHTS, CONFIG, self._tokens_file)]
         return paths[0].parent
 
 

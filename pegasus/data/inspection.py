@@ -112,7 +112,12 @@ class DataStatistics:
             self.unpunctuated += is_alone and not gaps.has_sentence_end(row.inputs)
         # A document counts with its whole length, and not with that of its input.
         for lengths, side, extra in (
-            (self.inputs, row.inputs, encoder.prefix.length),
+            # A prompt has no EOS.
+            (
+                self.inputs,
+                row.inputs,
+                encoder.prompt.length - 1 if encoder.prompt else encoder.prefix.length,
+            ),
             (self.targets, item.sides[1], 0),
         ):
             most = lengths.longest_measured + 1

@@ -19,6 +19,7 @@ from pegasus.data.workers import WorkerPool
 from pegasus.errors import UserError
 from pegasus.params.schema import Params
 from pegasus.text.gaps import Masked, Masker
+from pegasus.text.prompt import Prompt
 from pegasus.text.vocabulary import InputPrefix, Vocabulary, parse_vocabulary, train_vocabulary
 
 _log = logging.getLogger(__name__)
@@ -50,23 +51,31 @@ class ExampleEncoder:
     target_filter_min: int = 0
     global_slots: int = 0
     end_cut_targets: bool = False
+    prompt: Prompt | None = None  # It takes the place of the prefix and of an input's EOS.
 
     @classmethod
     def from_params(cls, params: Params, vocabulary: Vocabulary, masks: bool = True) -> Self:
         pretraining = params if masks and params.pretrains else None
+        prompt = Prompt.from_params(params, vocabulary) if vocabulary.has_prompt else None
         return cls(
             vocabulary,
             params.max_input_len,
             params.max_target_len,
-            InputPrefix.from_params(params, vocabulary),
+            InputPrefix(vocabulary) if prompt else InputPrefix.from_params(params, vocabulary),
             params.task_id,
             Masker(pretraining, vocabulary) if pretraining else None,
             pretraining.pretrain_target_filter_min if pretraining else 0,
             params.global_slots,
             params.end_cut_targets,
+            prompt,
         )
 
     def __call__(self, inputs: Side, targets: Side) -> Example:
+        if self.prompt and isinstance(targets, str):
+            targets = [
+                *self.prompt.encode_answer(targets, self.max_target_len),
+                self.vocabulary.eos_id,
+            ]
         ids = [*self.vocabulary.leading_ids, *self._ids(targets, self.max_target_len)]
         # An EOS after a cut would teach the model to stop in the middle of a sentence.
         most = self.max_target_len
@@ -77,6 +86,8 @@ class ExampleEncoder:
     @property
     def room(self) -> int:
         """How many ids of its own text an input keeps."""
+        if self.prompt:  # Less one, since a text can split a piece of the template in two.
+            return max(self.max_input_len - self.prompt.length - 1, 1)
         vocabulary = self.vocabulary
         special = len(vocabulary.leading_ids) + (not vocabulary.follows_the_original)
         return self.max_input_len - self.prefix.length - special
@@ -89,6 +100,9 @@ class ExampleEncoder:
         self, inputs: Side, target_len: int, most_counted: int = 1
     ) -> tuple[np.ndarray, int]:
         """Returns the input's slots, and how many ids were cut off, up to about `most_counted`."""
+        if self.prompt and isinstance(inputs, str):
+            slots, cut = self.prompt.encode(inputs, self.max_input_len, most_counted)
+            return np.array([0] * self.global_slots + slots, np.int32), cut
         vocabulary = self.vocabulary
         own = self._ids(inputs, self.max_input_len + most_counted, bool(self.prefix.prefix_ids))
         ids = [*vocabulary.leading_ids, *self.prefix.ids(self.task_id, target_len), *own]

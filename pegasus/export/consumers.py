@@ -9,6 +9,7 @@ from pegasus.checkpoints.hub import tokenizer
 from pegasus.errors import UserError
 from pegasus.params import extensions
 from pegasus.params.schema import Params
+from pegasus.text.prompt import Prompt
 from pegasus.text.vocabulary import InputPrefix, Vocabulary, convert, tokenizer_json
 from pegasus.text.vocabulary.sentence_piece import SentencePieceVocabulary
 
@@ -39,7 +40,9 @@ def _check_the_search(params: Params) -> None:
 
 
 def prefix(params: Params, vocabulary: Vocabulary) -> str:
-    """Returns the text that gives the ids in front of an input."""
+    """Returns the text that gives the ids in front of an input, within any chat template."""
+    if vocabulary.has_prompt:
+        return Prompt.from_params(params, vocabulary).prefix
     names, words = vocabulary.tokens(), params.input_prefix.strip(" ")
     return "".join(names[id_] for id_ in _markers(params, vocabulary)) + (words and words + " ")
 
@@ -48,7 +51,10 @@ def write_tokenizer(params: Params, vocabulary: Vocabulary, directory: pathlib.P
     """Returns whether the names of its special tokens, such as </s>, are text in an input."""
     cut = {"direction": "Right", "strategy": "LongestFirst", "stride": 0}
     whole = convert.to_json(vocabulary, _markers(params, vocabulary))
-    whole["truncation"] = cut | {"max_length": params.max_input_len}
+    # A cut would take the end of a prompt's template away.
+    whole["truncation"] = (
+        None if vocabulary.has_prompt else cut | {"max_length": params.max_input_len}
+    )
     special = {token["id"]: token["content"] for token in whole["added_tokens"] if token["special"]}
     own = {id_ for id_, name in special.items() if tokenizer_json.BUILT_IN_TOKEN.fullmatch(name)}
     if tokenizer_json.is_unigram(whole) and not vocabulary.follows_the_original:
@@ -61,6 +67,9 @@ def write_tokenizer(params: Params, vocabulary: Vocabulary, directory: pathlib.P
     # Whoever reads spiece.model would miss the added tokens.
     if isinstance(vocabulary, SentencePieceVocabulary) and not vocabulary.added_tokens:
         (directory / tokenizer.SENTENCEPIECE_FILE).write_bytes(vocabulary.model)
+    if vocabulary.has_prompt:
+        (directory / tokenizer.TEMPLATE_FILE).write_bytes(params.prompt_template.encode())
+        return False
     # The switch is one for all special tokens, and those that a user has added must stay tokens.
     return vocabulary.follows_the_original or own == special.keys()
 
@@ -70,4 +79,6 @@ def write_json(path: pathlib.Path, record: Mapping[str, Any], indent: int | None
 
 
 def _markers(params: Params, vocabulary: Vocabulary) -> list[int]:
+    if vocabulary.has_prompt:
+        return []
     return InputPrefix.from_params(params, vocabulary).markers(params.task_id, params.asked_length)

@@ -10,10 +10,11 @@ from ctranslate2 import specs
 
 from pegasus.checkpoints.trained import TrainedModel
 from pegasus.export import consumers
-from pegasus.inference.ctranslate2 import check_sampling, translation_options
+from pegasus.inference.ctranslate2 import check_sampling, decoding_options
 from pegasus.models.architectures import converters
-from pegasus.models.encoder_decoder import EMBEDDING, STACKS
-from pegasus.params.schema import Params
+from pegasus.models.encoder_decoder import EMBEDDING
+from pegasus.params.schema import DEPTHS, Params
+from pegasus.text.prompt import Prompt
 from pegasus.text.vocabulary import Vocabulary
 
 _log = logging.getLogger(__name__)
@@ -36,10 +37,14 @@ def write(trained: TrainedModel, directory: pathlib.Path, name: str) -> None:
         )
     spec = _SpecBuilder(trained.weights).build(params)
     tokens = vocabulary.tokens()
-    spec.register_source_vocabulary(tokens)
-    spec.register_target_vocabulary(tokens)
     config = spec.config
-    config.bos_token = config.decoder_start_token = tokens[vocabulary.special.start]
+    config.bos_token = tokens[vocabulary.special.start]
+    if params.is_decoder_only:
+        spec.register_vocabulary(tokens)
+    else:
+        spec.register_source_vocabulary(tokens)
+        spec.register_target_vocabulary(tokens)
+        config.decoder_start_token = config.bos_token
     config.eos_token, config.unk_token = tokens[vocabulary.eos_id], tokens[vocabulary.unknown_id]
     config.layer_norm_epsilon = params.layer_norm_epsilon
     spec.validate()
@@ -48,8 +53,11 @@ def write(trained: TrainedModel, directory: pathlib.Path, name: str) -> None:
     consumers.write_tokenizer(params, vocabulary, directory)
     settings: dict[str, Any] = {
         "prefix": consumers.prefix(params, vocabulary),
-        "options": translation_options(params, len(tokens), for_gpu=True),
+        "options": decoding_options(params, tokens, for_gpu=True),
     }
+    if vocabulary.has_prompt:
+        form = Prompt.from_params(params, vocabulary).form
+        settings |= {"prefix": form.before + settings["prefix"], "suffix": form.after}
     if (first := vocabulary.special.forced_first) >= 0:
         settings["target_prefix"] = [tokens[first]]
     consumers.write_json(directory / "summarize.json", settings)
@@ -63,15 +71,20 @@ class _SpecBuilder:
 
     def build(self, params: Params) -> Any:
         converter = converters()[params.model_name]
-        spec = specs.TransformerSpec.from_config(
-            (params.num_encoder_layers, params.num_decoder_layers),
+        kind, depth = specs.TransformerSpec, tuple(params[name] for name in DEPTHS)
+        if params.is_decoder_only:
+            kind, depth = specs.TransformerDecoderModelSpec, depth[1]
+        spec = kind.from_config(
+            depth,
             params.num_heads,
             activation=getattr(specs.Activation, _ACTIVATIONS[params.activation]),
             **converter.ctranslate2_options(params),
         )
-        spec.encoder.embeddings[0].weight = spec.decoder.embeddings.weight = self._get(EMBEDDING)
-        for stack in STACKS:
-            self._stack(getattr(spec, stack), stack)
+        spec.decoder.embeddings.weight = self._get(EMBEDDING)
+        self._stack(spec.decoder, "decoder")
+        if not params.is_decoder_only:
+            spec.encoder.embeddings[0].weight = spec.decoder.embeddings.weight
+            self._stack(spec.encoder, "encoder")
         converter.fill_ctranslate2(spec, params, self._get)
         return spec
 
@@ -80,7 +93,7 @@ class _SpecBuilder:
         for number, layer in enumerate(spec.layer):
             scope = f"{stack}/layer_{number}"
             self._attention(layer.self_attention, f"{scope}/self_attention", ["qkv"])
-            if stack == "decoder":
+            if f"{scope}/memory_attention/q_proj/kernel" in self._weights:
                 self._attention(layer.attention, f"{scope}/memory_attention", ["q", "kv"])
             self._feed_forward(layer.ffn, f"{scope}/ffn")
 

@@ -16,7 +16,7 @@ from pegasus.checkpoints.hub.model import EXPORT_RECORD, EXPORT_VERSION, RECORDE
 from pegasus.checkpoints.trained import OpenModel, TrainedModel
 from pegasus.errors import UserError
 from pegasus.export import load_writer
-from pegasus.params.schema import Params, architecture
+from pegasus.params.schema import INPUT_FORM, Params, architecture
 
 _log = logging.getLogger(__name__)
 
@@ -153,5 +153,5 @@ def export(trained: OpenModel, name: str, destination: Destination) -> None:
 
 def _of_its_use(params: Params) -> dict[str, object]:
     """Returns the params that using the model needs, and none about the data or the machine."""
-    names = (*architecture(), *RECORDED, *generation.PARAMS)
+    names = (*architecture(), *INPUT_FORM, *RECORDED, *generation.PARAMS)
     return {name: getattr(params, name) for name in names}

@@ -41,7 +41,7 @@ def write(trained: TrainedModel, directory: pathlib.Path, name: str) -> None:
     task = {"summarization": {"prefix": consumers.prefix(params, vocabulary)}}
     config = converter.config(params, vocabulary.num_ids) | ids
     config.pop("forced_bos_token_id", None)  # transformers would refuse to save it there.
-    config |= {"is_encoder_decoder": True, "task_specific_params": task}
+    config |= {"is_encoder_decoder": not params.is_decoder_only, "task_specific_params": task}
     consumers.write_json(directory / CONFIG, config)
     write_text_settings(trained, directory)
 
@@ -74,6 +74,10 @@ def write_text_settings(trained: TrainedModel, directory: pathlib.Path) -> None:
         "split_special_tokens": names_are_text,
         "clean_up_tokenization_spaces": False,
     }
+    if vocabulary.has_prompt:
+        settings["bos_token"] = names[params.start_id]
+    if params.is_decoder_only:  # `generate` goes on from the end of each row.
+        settings["padding_side"] = "left"
     consumers.write_json(directory / tokenizer.SETTINGS_FILE, settings)
 
 

@@ -55,8 +55,11 @@ def write(trained: TrainedModel, directory: pathlib.Path, name: str) -> None:
         # PEFT resizes the base to fit the tokenizer, and transformers then ties even an untied
         # output layer. So the new rows alone would not do, and that layer needs its own module.
         for ours, table in grown.items():
-            tensors[adapter.NAME_PREFIX + converter.MODULE_PREFIX + names[ours]] = table
-            saved_whole += ["lm_head"] * (names[ours] == adapter.HEAD)
+            is_head = names[ours] == converter.TABLES[-1]
+            tensors[adapter.NAME_PREFIX + converter.MODULE_PREFIX * (not is_head) + names[ours]] = (
+                table
+            )
+            saved_whole += ["lm_head"] * is_head
     else:
         _log.info("The adapter's base model is not on the hub, so the export holds that too.")
         weights = {name: bundle.read(name) for name in trained.weights} | grown
@@ -67,7 +70,7 @@ def write(trained: TrainedModel, directory: pathlib.Path, name: str) -> None:
     consumers.write_json(directory / "summarize.json", {"prefix": prefix})
     config = {
         "peft_type": "LORA",
-        "task_type": "SEQ_2_SEQ_LM",
+        "task_type": "CAUSAL_LM" if trained.params.is_decoder_only else "SEQ_2_SEQ_LM",
         "inference_mode": True,
         "r": rank,
         "lora_alpha": float(bundle.read(store.LORA_SCALE)) * rank,

@@ -23,6 +23,8 @@ def check(params: Params, vocabulary: Vocabulary) -> None:
             f'A SavedModel cannot hold your model "{params.model_name}", which is registered for '
             "JAX alone. Write it for both engines."
         )
+    if vocabulary.has_prompt:
+        raise UserError("A SavedModel cannot hold a model's prompt. Use huggingface.")
     convert.to_sentencepiece(vocabulary)
 
 

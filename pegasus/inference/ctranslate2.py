@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.metadata
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from pegasus.inference.search import IMPOSSIBLE
 from pegasus.models.interface import Weights
 from pegasus.models.pegasus import stored_positions
 from pegasus.params.schema import Params
+from pegasus.text.vocabulary import SpecialIds
 
 _CUBLAS = "libcublas.so.12"
 # On a GPU, CTranslate2 applies top_p to at most 8,192 ids. It also holds the top_k ids in 48 KB of
@@ -22,21 +24,26 @@ _CUBLAS = "libcublas.so.12"
 _MOST_FOR_TOP_P, _MOST_TOP_K = 8192, 4096
 
 
-def translation_options(params: Params, num_ids: int, for_gpu: bool) -> dict[str, Any]:
-    """Returns the keywords for CTranslate2's `Translator.translate_batch`.
+def decoding_options(params: Params, tokens: Sequence[str], for_gpu: bool) -> dict[str, Any]:
+    """Returns the keywords for `Translator.translate_batch`, or for `Generator.generate_batch`.
 
     Those `for_gpu` work on a CPU too.
     """
-    most = max(params.max_decode_len - params.force_eos, 1)
+    most, num_ids = max(params.max_decode_len - params.force_eos, 1), len(tokens)
+    lengths = {"max_length": most, "min_length": min(params.min_decode_len, most)}
     options: dict[str, Any] = {
         "beam_size": params.beam_size,
         "length_penalty": params.beam_alpha,
-        "max_input_length": params.max_input_len,
-        "max_decoding_length": most,
-        "min_decoding_length": min(params.min_decode_len, most),
         "no_repeat_ngram_size": params.no_repeat_ngram_size,
         "repetition_penalty": params.repetition_penalty,
     }
+    if params.is_decoder_only:
+        options |= lengths | {"include_prompt_in_result": False}
+    else:
+        options |= {name.replace("_", "_decoding_"): size for name, size in lengths.items()}
+        options["max_input_length"] = params.max_input_len
+    if len(ends := SpecialIds.from_params(params).ends) > 1:
+        options["end_token"] = [tokens[id_] for id_ in ends]
     if params.temperature:
         top_k = params.top_k if params.top_k < num_ids else 0  # Either way, all ids are kept.
         if for_gpu and not top_k and 0 < params.top_p < 1 and num_ids > _MOST_FOR_TOP_P:
@@ -67,8 +74,8 @@ class CTranslate2Decoder:
         library = environment.require_extra("ctranslate2", "ctranslate2", f"Running {export}")
         self._params, self._results, self._tokens = params, results, export.tokens
         self._ids = {token: id_ for id_, token in enumerate(self._tokens)}
-        self._options = translation_options(params, len(self._tokens), device.kind == "GPU")
-        self._options["max_input_length"] = 0  # The inputs are cut already.
+        self._options = decoding_options(params, self._tokens, device.kind == "GPU")
+        self._options |= {"num_hypotheses": results, "return_scores": True}
         # One worker for each task that a `DevicePool` has under way.
         places: dict[str, Any] = {
             "inter_threads": device.batches_at_once,
@@ -78,28 +85,35 @@ class CTranslate2Decoder:
             load_cublas()
             places = {"device": "cuda", "device_index": list(range(len(device.descriptions)))}
         with export.repository.reading(WEIGHTS):
-            self._translator = library.Translator(str(export.directory), **places)
+            kind = library.Generator if params.is_decoder_only else library.Translator
+            self._model = kind(str(export.directory), **places)
 
     def weights_of(self, opened: object) -> Weights:
         return {}  # The library has read them.
 
     def __call__(self, weights: Weights, inputs: list[np.ndarray], draw: int = 0) -> Decoded:
-        params, first = self._params, self._params.forced_first_id
-        translations = self._translator.translate_batch(
-            [[self._tokens[id_] for id_ in ids] for ids in inputs],
-            [[self._tokens[first]]] * len(inputs) if first >= 0 else None,
-            num_hypotheses=self._results,
-            return_scores=True,
-            **self._options,
-        )
+        params = self._params
         ids = np.zeros((len(inputs), self._results, params.max_decode_len), np.int32)
         scores = np.full(ids.shape[:2], IMPOSSIBLE, np.float32)
-        for row, translation in enumerate(translations):
-            scores[row, : len(translation.scores)] = translation.scores
-            for rank, tokens in enumerate(translation.hypotheses):
+        batch = [[self._tokens[id_] for id_ in own] for own in inputs]
+        for row, (hypotheses, own_scores) in enumerate(self._searched(batch)):
+            scores[row, : len(own_scores)] = own_scores
+            for rank, tokens in enumerate(hypotheses):
                 found = [*map(self._ids.__getitem__, tokens), params.eos_id][: ids.shape[2]]
                 ids[row, rank, : len(found)] = found
         return Decoded(ids, scores)
+
+    def _searched(self, batch: list[list[str]]) -> list[tuple[list[list[str]], list[float]]]:
+        if self._params.is_decoder_only:
+            return [
+                (r.sequences, r.scores) for r in self._model.generate_batch(batch, **self._options)
+            ]
+        first = self._params.forced_first_id
+        starts = [[self._tokens[first]]] * len(batch) if first >= 0 else None
+        options = self._options | {"max_input_length": 0}  # The inputs are cut already.
+        return [
+            (r.hypotheses, r.scores) for r in self._model.translate_batch(batch, starts, **options)
+        ]
 
 
 def load_cublas() -> None:
@@ -132,7 +146,10 @@ def _check(export: CTranslate2Export, params: Params, device: Device) -> None:
             "ids, or pass --device=cpu."
         )
     most = stored_positions(export.params)
-    if params.model_name != "t5" and max(params.max_input_len, params.max_decode_len) > most:
+    if (
+        params.reads("learned_positions")
+        and max(params.max_input_len, params.max_decode_len) > most
+    ):
         raise UserError(
             f"{export} has {most} positions. Lower max_input_len and max_decode_len, or export "
             "the run again with those."

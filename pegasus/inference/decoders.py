@@ -136,7 +136,7 @@ class _StagedDecoder:
             for output in self._encode.structured_outputs.projections
         ]
         memory = Cache(projections, Spec((None, 1, None), "bool"))
-        self._start = compile_(search.start, memory, _KEYS)
+        self._start = compile_(search.start, memory, _IDS, _LENGTHS, _KEYS)
         state = ops.map_structure(
             lambda x: Spec(tuple(x.shape), x.dtype.name), self._start.structured_outputs
         )
@@ -147,7 +147,8 @@ class _StagedDecoder:
 
     def __call__(self, weights: Weights, inputs: list[np.ndarray], draw: int = 0) -> Decoded:
         search, length = self._search, self._search.settings.max_decode_len
-        state = self._start(self._memory(weights, inputs), _keys(search, inputs, draw))
+        memory, keys = self._memory(weights, inputs), _keys(search, inputs, draw)
+        state = self._start(memory, *_padded(inputs), keys)
         ids = np.zeros((len(inputs), search.results, length), np.int32)
         scores = np.zeros(ids.shape[:2], np.float32)
         rows, position = np.arange(len(inputs)), 0

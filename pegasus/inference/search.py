@@ -1,7 +1,7 @@
 """Beam search as pure functions. Greedy decoding and plain sampling are its case of one beam.
 
 Shapes in names: B inputs, M beams, N = B * M, L `max_decode_len`, V ids, C continuations,
-K results.
+K results, I input slots, P ids of a prefix.
 """
 
 import dataclasses
@@ -52,6 +52,8 @@ class State(NamedTuple):
 
     memory: Cache
     keys_B: Tensor  # int32, for sampling.
+    # What the decoder continues: the start id, or a decoder-only model's prompt after -1s.
+    prefix_BxP: Tensor
     # The past is never reordered. A beam notes whose slot it descends from at each position.
     past: list[Tensor]
     ancestors_BxMxL: Tensor
@@ -75,12 +77,13 @@ class Search:
     candidates: int = 0  # Above 0, this many results are wanted, with their scores.
     ids_at_once: int = 1  # How many positions are chosen before the next look at whether to stop.
     may_overflow: bool = False  # If so, a beam whose logits are not numbers becomes impossible.
+    is_decoder_only: bool = False
 
     @classmethod
     def from_params(cls, model: Model, params: Params, candidates: int = 0) -> Self:
         settings = SearchSettings.from_params(params)
         special, may_overflow = SpecialIds.from_params(params), params.compute_type == "float16"
-        return cls(model, settings, special, candidates, may_overflow=may_overflow)
+        return cls(model, settings, special, candidates, 1, may_overflow, params.is_decoder_only)
 
     @property
     def results(self) -> int:
@@ -100,9 +103,8 @@ class Search:
     ) -> tuple[Tensor, Tensor]:
         """Runs the whole search on padded inputs. Its shapes are static, as XLA needs."""
         length = self.settings.max_decode_len
-        state = self.with_room(
-            self.start(self.encode_inputs(weights, ids_BxI, lengths_B), keys_B), length
-        )
+        memory = self.encode_inputs(weights, ids_BxI, lengths_B)
+        state = self.with_room(self.start(memory, ids_BxI, lengths_B, keys_B), length)
         return self.result(self.advance(weights, state, ops.asarray(0), ops.asarray(length)))
 
     def encode_inputs(self, weights: Weights, ids_BxI: Tensor, lengths_B: Tensor) -> Cache:
@@ -110,15 +112,23 @@ class Search:
         real_BxI = positions < lengths_B[:, None]
         inputs = Rows(ids_BxI, ops.cast(real_BxI, "int32"), positions)
         memory = self.model.encode(weights, inputs, Dropout())
-        return Cache(self.model.project_memory(weights, memory, inputs), real_BxI[:, None])
+        # The first step reads a prompt's last id, so the memory must not show that too.
+        visible_BxI = positions < lengths_B[:, None] - int(self.is_decoder_only)
+        return Cache(self.model.project_memory(weights, memory, inputs), visible_BxI[:, None])
 
-    def start(self, memory: Cache, keys_B: Tensor) -> State:
+    def start(self, memory: Cache, ids_BxI: Tensor, lengths_B: Tensor, keys_B: Tensor) -> State:
         """Returns the first state. Its cache is empty until `with_room` has been called."""
         count = ops.shape(keys_B)[0]
         beams, length = self.settings.beam_size, self.settings.max_decode_len
+        prefix_BxP = ops.full([count, 1], self.special.start)
+        if self.is_decoder_only:
+            places_BxP = lengths_B[:, None] + ops.arange(-ops.shape(ids_BxI)[1], 0)
+            prefix_BxP = ops.take_in_rows(ids_BxI, ops.maximum(places_BxP, 0))
+            prefix_BxP = ops.where(places_BxP < 0, -1, prefix_BxP)
         return State(
             memory,
             keys_B,
+            prefix_BxP,
             past=[projection[:, :, :0] for projection in memory.projections],
             ancestors_BxMxL=ops.full([count, beams, length], -1),
             ids_BxMxL=ops.zeros([count, beams, length], "int32"),
@@ -184,13 +194,15 @@ class Search:
         visible = ancestors_BxMxL[:, :, : slots // beams, None] == ops.arange(beams)
         past = Cache(state.past, ops.reshape(visible, [-1, beams, slots]))
         previous_BxM = ops.take(state.ids_BxMxL, ops.maximum(position - 1, 0), axis=2)
-        previous_BxM = ops.where(position > 0, previous_BxM, self.special.start)
+        previous_BxM = ops.where(position > 0, previous_BxM, state.prefix_BxP[:, -1:])
         states, written = self.model.decode_next(
             weights, state.memory, past, previous_BxM, position
         )
         sums_BxC, parents_BxC, next_BxC = self._candidates(
             self.model.logits(weights, states), state, position
         )
+        for other in self.special.ends[1:]:
+            next_BxC = ops.where(next_BxC == other, self.special.eos, next_BxC)
         ids_BxCxL = ops.where(
             here_L, next_BxC[:, :, None], ops.take_in_rows(state.ids_BxMxL, parents_BxC)
         )
@@ -246,8 +258,8 @@ class Search:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the summed log-probability, beam and id of the best continuations, in order."""
         beams = self.settings.beam_size
-        # Twice the beams leaves enough that do not end. A lone beam ends when it chooses EOS.
-        count = 2 * beams if beams > 1 else 1
+        # So many leave enough that do not end. A lone beam ends when it chooses EOS.
+        count = (1 + len(self.special.ends)) * beams if beams > 1 else 1
         # Each beam's own best come first, which spares the other ids all arithmetic.
         each = min(count, logits_NxV.shape[-1])
         ids_NxC, *values = self._choices(logits_NxV, state, position, each)
@@ -310,19 +322,21 @@ class Search:
         settings = self.settings
         ids_NxL, length = ops.reshape(state.ids_BxMxL, [-1, settings.max_decode_len]), position
         one_Nx1 = ops.ones_like(ids_NxL[:, :1])
-        if self._as_transformers:  # There the start id counts as one that the summary has had.
-            ids_NxL, length = (
-                ops.concatenate([one_Nx1 * self.special.start, ids_NxL], 1),
-                length + 1,
+        if self._as_transformers:  # There the prefix counts as ids that the summary has had.
+            width = ops.shape(state.prefix_BxP)[1]
+            prefix_NxP = ops.reshape(
+                ops.tile(state.prefix_BxP, [1, settings.beam_size]), [-1, width]
             )
+            ids_NxL, length = ops.concatenate([prefix_NxP, ids_NxL], 1), length + width
         if settings.repetition_penalty != 1:
             logits_NxV = penalize(
                 logits_NxV, norm_Nx1, ids_NxL, length, settings.repetition_penalty
             )
         if settings.min_decode_len:
-            early_Nx1 = one_Nx1 * position < settings.min_decode_len
-            logits_NxV = ban(logits_NxV, one_Nx1 * self.special.eos, early_Nx1)
-        if 0 < settings.no_repeat_ngram_size < ids_NxL.shape[1]:
+            ends_NxK = one_Nx1 * ops.asarray(self.special.ends)
+            early_NxK = ops.ones_like(ends_NxK) * position < settings.min_decode_len
+            logits_NxV = ban(logits_NxV, ends_NxK, early_NxK)
+        if settings.no_repeat_ngram_size:
             logits_NxV = ban_repeats(logits_NxV, ids_NxL, length, settings.no_repeat_ngram_size)
         return logits_NxV
 
@@ -350,12 +364,13 @@ IMPOSSIBLE = -1e30
 
 
 def ban(logits_NxV: Tensor, ids_NxK: Tensor, banned_NxK: Tensor) -> Tensor:
-    return ops.minimum_at(logits_NxV, ids_NxK, ops.where(banned_NxK, IMPOSSIBLE, -IMPOSSIBLE))
+    bounds_NxK = ops.where(banned_NxK & (ids_NxK >= 0), IMPOSSIBLE, -IMPOSSIBLE)
+    return ops.minimum_at(logits_NxV, ops.maximum(ids_NxK, 0), bounds_NxK)
 
 
 def ban_repeats(logits_NxV: Tensor, ids_NxL: Tensor, position: Tensor, size: int) -> Tensor:
     """Bans each id that, at `position`, would end a run of `size` ids that the row has had."""
-    ends_L = ops.arange(ids_NxL.shape[1])
+    ends_L = ops.arange(ops.shape(ids_NxL)[1])
     repeats_NxL = ops.broadcast_to((size - 1 <= ends_L) & (ends_L < position), ops.shape(ids_NxL))
     for back in range(1, size):
         latest_N = ops.take(ids_NxL, ops.maximum(position - back, 0), axis=1)
@@ -368,10 +383,11 @@ def penalize(
     logits_NxV: Tensor, norm_Nx1: Tensor, ids_NxL: Tensor, length: Tensor, penalty: float
 ) -> Tensor:
     """For a row's first `length` ids, scales logit - norm down by `penalty`, whatever its sign."""
+    is_past_NxL = (ops.arange(ops.shape(ids_NxL)[1]) < length) & (ids_NxL >= 0)
+    ids_NxL, sign = ops.maximum(ids_NxL, 0), 1.0 if penalty > 1 else -1.0
     old_NxL = ops.take_in_rows(logits_NxV, ids_NxL) - norm_Nx1
     new_NxL = ops.where(old_NxL < 0, old_NxL * penalty, old_NxL / penalty) + norm_Nx1
-    sign, is_past_L = 1.0 if penalty > 1 else -1.0, ops.arange(ids_NxL.shape[1]) < length
-    bounds_NxL = ops.where(is_past_L, sign * new_NxL, -IMPOSSIBLE)
+    bounds_NxL = ops.where(is_past_NxL, sign * new_NxL, -IMPOSSIBLE)
     return sign * ops.minimum_at(sign * logits_NxV, ids_NxL, bounds_NxL)
 
 

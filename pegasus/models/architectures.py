@@ -130,6 +130,8 @@ def _attention_kernel(
     precision = params.matmul_precision
     if not isinstance(model, EncoderDecoder):
         return "the model has an attention of its own"
+    if obstacle := model.fusing_obstacle():
+        return obstacle
     if params.attention == "auto" and precision == "float32":
         return "auto does not fuse it in float32"
     needs = AttentionNeeds(

@@ -1,11 +1,11 @@
 """Attention over rows that hold several examples: whole, in blocks, or by a fused kernel.
 
 Shapes in names: R rows, W width, Q queries, K keys, N = R * W, D features, H heads, B ids in a
-block, G global tokens.
+block, G global tokens. Keys and values may have fewer heads, each of which serves a group of the H.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from pegasus.backend import ops
@@ -24,6 +24,9 @@ class AttentionSpec(NamedTuple):
     num_heads: int
     query_scale: float
     causal: bool = False
+    num_kv_heads: int = 0  # 0 means as many as the queries have.
+    window: int = 0  # Above 0, a token sees only the keys that are nearer than this.
+    soft_cap: float = 0.0  # Above 0, the scores stay below this.
     block_size: int = 0  # Above 0, a token sees only its own block and the global tokens.
     block_shift: int = 0
     global_tokens: int = 0  # The first slots of each example, which see all of it.
@@ -56,11 +59,13 @@ class Blocks(NamedTuple):
 Mask = Tensor | Fused | list[Blocks]
 
 
-def attention_bias(queries: Rows, keys: Rows, causal: bool = False) -> Tensor:
+def attention_bias(queries: Rows, keys: Rows, causal: bool = False, window: int = 0) -> Tensor:
     """Returns [R, 1, Q, K], which keeps each query within its own example."""
     allowed = queries.segments[:, :, None] == keys.segments[:, None, :]
     if causal:
         allowed &= queries.positions[:, :, None] >= keys.positions[:, None, :]
+    if window:
+        allowed &= abs(queries.positions[:, :, None] - keys.positions[:, None, :]) < window
     return bias_from(allowed)
 
 
@@ -80,7 +85,7 @@ def diagonals(by_offset_HxQK: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
 
 
 def blocks_of(
-    size: int, queries: Rows, keys: Rows, causal: bool, *by_offset: Tensor
+    size: int, queries: Rows, keys: Rows, causal: bool, *by_offset: Tensor, window: int = 0
 ) -> list[Blocks]:
     """Masks as `attention_bias` does, `size` queries at a time. `by_offset` is for `diagonals`."""
     (rows, width), key_width = ops.shape(queries.ids), ops.shape(keys.ids)[1]
@@ -90,7 +95,8 @@ def blocks_of(
     def block(number: Tensor, *by_offset: Tensor) -> Block:
         slots_Q = number * even + ops.arange(even)
         real_Q, slots_Q = slots_Q < width, ops.minimum(slots_Q, width - 1)
-        bias = attention_bias(Rows(*(ops.take(x, slots_Q, 1) for x in queries)), keys, causal)
+        own = Rows(*(ops.take(x, slots_Q, 1) for x in queries))
+        bias = attention_bias(own, keys, causal, window)
         for table in by_offset:
             entries = ops.arange(even + key_width) + width - (number + 1) * even
             bias += diagonals(ops.take(table, ops.maximum(entries, 0), 1), even, key_width)
@@ -154,7 +160,13 @@ def split_heads(x_NxD: Tensor, rows: Tensor, num_heads: int) -> Tensor:
 
 
 def attend(
-    queries: Tensor, keys: Tensor, values: Tensor, mask: Mask, dropout: Dropout, site: str
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Mask,
+    dropout: Dropout,
+    site: str,
+    soft_cap: float = 0.0,
 ) -> Tensor:
     """Takes split heads, the queries already scaled. Returns the heads joined, as [N, D].
 
@@ -163,28 +175,85 @@ def attend(
     if isinstance(mask, Fused):
         rate, seed = dropout.rate_in_attention, dropout.seed_for(site)
         call = mask.call._replace(dropout_rate=rate, dropout_seed=seed)
+        keys, values = (_for_each_head(x, queries) for x in (keys, values))
         mixed = mask.kernel(queries, keys, values, call)
     elif isinstance(mask, list):
         mixed = sum(
-            _in_blocks(queries, keys, values, blocks, dropout, f"{site}/{number}")
+            _in_blocks(queries, keys, values, blocks, dropout, f"{site}/{number}", soft_cap)
             for number, blocks in enumerate(mask)
         )
     else:
-        mixed = _plain(queries, keys, values, mask, dropout, site)
+        mixed = _plain(queries, keys, values, mask, dropout, site, soft_cap)
+    return _joined_heads(mixed, queries)
+
+
+def attend_to_parts(queries: Tensor, *parts: tuple[Sequence[Tensor], Tensor]) -> Tensor:
+    """Does what `attend` would do if the parts' keys, values and biases were copied together."""
+    scores = [_scores(queries, keys, bias) for (keys, _), bias in parts]
+    weights_RxHxQxK = ops.softmax(ops.concatenate(scores, 3))
+    mixed, start = [], 0
+    for (_, values), _ in parts:
+        end = start + ops.shape(values)[2]
+        own = ops.cast(weights_RxHxQxK[..., start:end], values.dtype)
+        mixed.append(ops.matmul(_with_heads(own, values.shape[1]), values))
+        start = end
+    return _joined_heads(_with_heads(sum(mixed[1:], mixed[0]), queries.shape[1]), queries)
+
+
+def soft_capped(x: Tensor, cap: float) -> Tensor:
+    return ops.tanh(x * (1 / cap)) * cap if cap else x
+
+
+def _joined_heads(mixed: Tensor, queries: Tensor) -> Tensor:
     mixed = ops.transpose(mixed, [0, 2, 1, 3])
     return ops.reshape(mixed, [-1, queries.shape[1] * queries.shape[3]])
 
 
+def _with_heads(x_RxHxQxK: Tensor, heads: int) -> Tensor:
+    """Lines a group's queries up as one head's, so that their keys need no copies. Or undoes it."""
+    rows, had, width, depth = ops.shape(x_RxHxQxK)
+    shape = [rows, heads, width * had // heads, depth]
+    return x_RxHxQxK if had == heads else ops.reshape(x_RxHxQxK, shape)
+
+
+def _for_each_head(keys: Tensor, queries: Tensor) -> Tensor:
+    (rows, groups, *rest), heads = ops.shape(keys), queries.shape[1]
+    if groups == heads:
+        return keys
+    repeated = ops.broadcast_to(keys[:, :, None], [rows, groups, heads // groups, *rest])
+    return ops.reshape(repeated, [rows, heads, *rest])
+
+
+def _scores(queries: Tensor, keys: Tensor, bias: Tensor, soft_cap: float = 0.0) -> Tensor:
+    scores = ops.matmul(_with_heads(queries, keys.shape[1]), keys, transpose_b=True)
+    return soft_capped(ops.cast(_with_heads(scores, queries.shape[1]), bias.dtype), soft_cap) + bias
+
+
 def _plain(
-    queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, dropout: Dropout, site: str
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    bias: Tensor,
+    dropout: Dropout,
+    site: str,
+    soft_cap: float,
 ) -> Tensor:
-    scores_RxHxQxK = ops.cast(ops.matmul(queries, keys, transpose_b=True), bias.dtype)
+    scores_RxHxQxK = _scores(queries, keys, bias, soft_cap)
     mask_QxK = dropout.attention_mask(ops.shape(scores_RxHxQxK)[2:], site)
-    return _mix(scores_RxHxQxK + bias, values, mask_QxK)
+    heads, groups = queries.shape[1], keys.shape[1]
+    if mask_QxK is not None and groups < heads:
+        mask_QxK = ops.tile(mask_QxK, [heads // groups, 1])
+    return _with_heads(_mix(_with_heads(scores_RxHxQxK, groups), values, mask_QxK), heads)
 
 
 def _in_blocks(
-    queries: Tensor, keys: Tensor, values: Tensor, blocks: Blocks, dropout: Dropout, site: str
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    blocks: Blocks,
+    dropout: Dropout,
+    site: str,
+    soft_cap: float,
 ) -> Tensor:
     """Holds one block's scores at a time, and computes them again for the gradient.
 
@@ -201,7 +270,8 @@ def _in_blocks(
 
     def of_block(number: Tensor, parts: list[Tensor]) -> Tensor:
         block = blocks.at(number, *parts[3:])
-        mixed = _plain(parts[0], parts[1], parts[2], block.bias, dropout.for_block(number), site)
+        own = dropout.for_block(number)
+        mixed = _plain(parts[0], parts[1], parts[2], block.bias, own, site, soft_cap)
         return mixed * ops.cast(block.real_RxQ, mixed.dtype)[:, None, :, None]
 
     def over_blocks(add: Callable[[Tensor, Any], Any], first: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The encoder-decoder Transformer that every built-in architecture is built on."""
+"""The Transformer that every built-in architecture is built on. A subclass may lack the encoder."""
 
 import abc
 import dataclasses
@@ -17,7 +17,9 @@ from pegasus.models import attention
 from pegasus.models.attention import AttentionSpec, Mask
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Cache, Rows, Weights, WeightSpec
+from pegasus.models.rotary import Rotation
 from pegasus.models.sublayers import Memory, Sublayers
+from pegasus.params.extensions import MODELS
 from pegasus.params.fields import Value, declared
 from pegasus.params.groups import Architecture
 from pegasus.params.schema import Params
@@ -25,7 +27,6 @@ from pegasus.params.schema import Params
 EMBEDDING = "embeddings/weights"
 STACKS = ("encoder", "decoder")
 _LAYER = "layer"  # What a layer calls itself. See `EncoderDecoder._as_layer`.
-_ATTENTIONS = {"encoder": ["self_attention"], "decoder": ["self_attention", "memory_attention"]}
 _OF_THE_MEMORY = ("memory_attention/k_proj/kernel", "memory_attention/v_proj/kernel")
 # Up to this length all of a row's scores are kept for the gradient, which is faster.
 _LONGEST_WHOLE = 1024
@@ -46,6 +47,8 @@ class EncoderDecoder(abc.ABC):
 
     has_attention_bias: ClassVar[bool] = False  # Whether attention adds more than the mask.
     post_norm: ClassVar[bool] = False
+    is_prompted: ClassVar[bool] = False  # Published ones read a prompt, with no EOS after it.
+    stacks: ClassVar[tuple[str, ...]] = STACKS
     extends: ClassVar[str] = ""  # Another model, whose checkpoints can warm-start this one.
 
     num_ids: int
@@ -83,6 +86,15 @@ class EncoderDecoder(abc.ABC):
             raise UserError(
                 f"hidden_size={width} must be even and a multiple of num_heads={heads}. Change one."
             )
+        if (chosen := MODELS.built_in().get(params.model_name)) and not MODELS.is_a_users(
+            params.model_name
+        ):
+            has_encoder = "encoder" in chosen.function.stacks
+            if has_encoder == params.is_decoder_only:
+                raise UserError(
+                    f"model_name={params.model_name} has {'an' if has_encoder else 'no'} encoder. "
+                    f"Set num_encoder_layers to {'1 or more' if has_encoder else '0'}."
+                )
 
     @classmethod
     def fine_tuning(cls, params: Params) -> dict[str, Value]:
@@ -171,17 +183,25 @@ class EncoderDecoder(abc.ABC):
     ) -> tuple[Tensor, list[Tensor]]:
         # An input's beams are one row of queries, so they share its keys without a copy.
         rows = Rows(previous_ids_BxM, ops.ones_like(previous_ids_BxM), position)
-        sublayers = self._make_sublayers(weights, "decoder", rows, Dropout())
-        past_bias = self._as_scores(self._past_bias(weights, past.visible, position))
+        offset = self._first_position(memory)
+        sublayers = self._make_sublayers(weights, "decoder", rows, Dropout(), offset)
         memory_bias = self._as_scores(attention.bias_from(memory.visible))
+
+        @functools.cache
+        def past_bias(window: int) -> Tensor:
+            visible, (_, beams, slots) = past.visible, ops.shape(past.visible)
+            if window:
+                visible &= position - ops.arange(slots) // beams < window
+            return self._as_scores(self._past_bias(weights, visible, position))
+
         x_NxD, written = self._begin(sublayers, "decoder"), []
         for number, name in enumerate(self._layers("decoder")):
             own = slice(2 * number, 2 * number + 2)
             seen = Memory(memory.projections[own], memory_bias)
-            layer = dataclasses.replace(
-                sublayers, spec=self.attention_spec("decoder", number)
-            ).layer
-            x_NxD, projections = layer(x_NxD, name, past_bias, seen, past.projections[own])
+            spec = self.attention_spec("decoder", number)
+            x_NxD, projections = dataclasses.replace(sublayers, spec=spec).layer(
+                x_NxD, name, past_bias(spec.window), seen, past.projections[own]
+            )
             written += projections
         return self._finish(sublayers, "decoder", x_NxD), written
 
@@ -197,6 +217,17 @@ class EncoderDecoder(abc.ABC):
         """Adds rows of zeros, since a GPU's fastest products need each row of logits aligned."""
         missing = -table_VxD.shape[0] % _ALIGNED_IDS
         return ops.pad(table_VxD, [[0, missing], [0, 0]]) if self.on_gpu and missing else table_VxD
+
+    def fusing_obstacle(self) -> str:
+        """Says why no fused kernel can serve this model, or returns ""."""
+        return ""
+
+    def _first_position(self, memory: Cache) -> Tensor:
+        """Returns the position of each summary's first id."""
+        return 0
+
+    def _rotation(self, rows: Rows, offset: Tensor) -> Rotation | None:
+        return None
 
     def _encoder_pairs(self, lengths: np.ndarray) -> np.ndarray:
         """Counts the scores that a head of the encoder has."""
@@ -246,10 +277,11 @@ class EncoderDecoder(abc.ABC):
             )
             biases = tuple(attention.diagonals(table, width, width) for table in by_offset)
             return lambda *bias: attention.Fused(kernel, call(*bias)), biases
-        keys = keys or queries
+        window, keys = 0 if keys else spec.window, keys or queries
         if size := self.queries_at_once:
-            return functools.partial(attention.blocks_of, size, queries, keys, causal), by_offset
-        bias = attention.attention_bias(queries, keys, causal)
+            arguments = size, queries, keys, causal
+            return functools.partial(attention.blocks_of, *arguments, window=window), by_offset
+        bias = attention.attention_bias(queries, keys, causal, window)
         for table in by_offset:
             bias += attention.diagonals(table, width, width)
         return lambda bias: bias, (self._as_scores(bias),)
@@ -290,20 +322,21 @@ class EncoderDecoder(abc.ABC):
         return ops.cast(scores_NxV[:, : self.num_ids] if self.on_gpu else scores_NxV, "float32")
 
     def _sublayer_scopes(self, stack: str) -> Iterator[str]:
+        across = ["memory_attention"] * (stack == "decoder" and "encoder" in self.stacks)
         for layer in self._layers(stack):
-            yield from (f"{layer}/{name}" for name in (*_ATTENTIONS[stack], "ffn"))
+            yield from (f"{layer}/{name}" for name in ("self_attention", *across, "ffn"))
 
     def _layers(self, stack: str) -> list[str]:
         count = self.num_encoder_layers if stack == "encoder" else self.num_decoder_layers
         return [f"{stack}/layer_{n}" for n in range(count)]
 
     def _make_sublayers(
-        self, weights: Weights, stack: str, rows: Rows, dropout: Dropout
+        self, weights: Weights, stack: str, rows: Rows, dropout: Dropout, offset: Tensor = 0
     ) -> Sublayers:
         form = self.attention_spec(stack), self.activation, self.layer_norm_epsilon
         is_narrow = self.on_gpu and self.dtype != "float32"
-        widths = is_narrow, self.has_wide_ffn(self.dtype)
-        return Sublayers(weights, rows, dropout, *form, self.dtype, self.post_norm, *widths)
+        rest = is_narrow, self.has_wide_ffn(self.dtype), self._rotation(rows, offset)
+        return Sublayers(weights, rows, dropout, *form, self.dtype, self.post_norm, *rest)
 
     def _as_layer(
         self, one_layer: Callable[..., Tensor], sublayers: Sublayers

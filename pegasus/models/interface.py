@@ -119,6 +119,12 @@ class StoredTensor(NamedTuple):
 
 Tensors = Mapping[str, StoredTensor]
 ReadWeight = Callable[[str], np.ndarray]
+SHARED_TABLES = (
+    "shared.weight",
+    "encoder.embed_tokens.weight",
+    "decoder.embed_tokens.weight",
+    "lm_head.weight",
+)
 # transformers' names for ours. The first of each is the one that is written.
 ACTIVATIONS = {
     "relu": ("relu",),
@@ -137,7 +143,9 @@ class Converter(Protocol):
 
     # Each model_type of transformers' that it reads, with the values that a config may leave out.
     DEFAULTS: dict[str, dict[str, Any]]
-    MODULE_PREFIX: str  # What their class with a head puts before each of the `names`.
+    MODULE_PREFIX: str  # What their class with a head puts before the `names`, but the head's.
+    # Their names of the embedding, of any copies of it, and last of the head.
+    TABLES: tuple[str, ...]
 
     def architecture(self, config: Mapping[str, Any], tensors: Tensors) -> dict[str, Value]:
         """Returns the params that compute what transformers does with these files."""
@@ -157,7 +165,7 @@ class Converter(Protocol):
         """Takes weights under their `names`, and returns all that the file is to hold."""
 
     def ctranslate2_options(self, params: Params) -> dict[str, Any]:
-        """Returns this architecture's keywords for `TransformerSpec.from_config`, or refuses it."""
+        """Returns this architecture's keywords for the spec's `from_config`, or refuses it."""
 
     def fill_ctranslate2(self, spec: Any, params: Params, weight: ReadWeight) -> None:
         """Sets all but the embeddings, norms and dense layers, which every architecture shares."""
@@ -172,4 +180,6 @@ def our_activation(theirs: str) -> str:
 
 def tensors_differ(tensors: Tensors, name: str, other: str) -> bool:
     """Tells whether a weight that might be tied to another is stored with other values."""
-    return name in tensors and not np.array_equal(tensors[name].read(), tensors[other].read())
+    if tensors.get(name, tensors[other]) is tensors[other]:
+        return False
+    return not np.array_equal(tensors[name].read(), tensors[other].read())

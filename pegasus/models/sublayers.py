@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pegasus.backend import ops
 from pegasus.backend.ops import DType, Tensor
-from pegasus.models import attention, layers
+from pegasus.models import attention, layers, rotary
 from pegasus.models.attention import AttentionSpec, Mask
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Rows, Weights
@@ -35,7 +35,7 @@ class Memory(NamedTuple):
 class Sublayers:
     """The sublayers take the residual stream, and return its next value.
 
-    A bias, a gate or LoRA's matrices are used if the weights hold them.
+    A bias, a gate, a further norm or LoRA's matrices are used if the weights hold them.
     """
 
     weights: Weights
@@ -48,6 +48,7 @@ class Sublayers:
     post_norm: bool  # The norm follows the sum, and not the sublayer's input.
     has_narrow_norms: bool = False
     has_wide_ffn: bool = False  # The feed-forward layer is float32 from its activation on.
+    rotation: rotary.Rotation | None = None  # Of self-attention's queries and keys.
 
     def layer(
         self,
@@ -66,6 +67,13 @@ class Sublayers:
         if past:
             pairs = zip(past, own, strict=True)
             own = [ops.write_slots(old, new, self.rows.positions) for old, new in pairs]
+        if memory and f"{name}/memory_attention/q_proj{KERNEL}" not in self.weights:
+            # A decoder-only model sees its prompt as the start of its own past.
+            queries = self._queries(input_NxD, scope, self.spec.query_scale)
+            x_NxD = self._output(
+                x_NxD, attention.attend_to_parts(queries, memory, (own, mask)), scope
+            )
+            return self._feed_forward(x_NxD, f"{name}/ffn"), own
         x_NxD = self._attention(x_NxD, input_NxD, own, mask, scope)
         if memory:
             input_NxD = self._input(x_NxD, scope := f"{name}/memory_attention")
@@ -74,7 +82,10 @@ class Sublayers:
 
     def keys_and_values(self, source_NxD: Tensor, scope: str) -> list[Tensor]:
         source_NxD = ops.cast(source_NxD, self.dtype)
-        return [self._heads(self._dense(source_NxD, f"{scope}/{name}_proj")) for name in "kv"]
+        heads = self.spec.num_kv_heads or self.spec.num_heads
+        keys_NxD, values_NxD = (self._dense(source_NxD, f"{scope}/{name}_proj") for name in "kv")
+        keys_NxD = self._normed_and_rotated(keys_NxD, scope, "k_norm", heads)
+        return [self._heads(x_NxD, heads) for x_NxD in (keys_NxD, values_NxD)]
 
     def drop(self, x_NxD: Tensor, site: str) -> Tensor:
         return self.dropout.per_example(x_NxD, self.rows.segments, site)
@@ -98,14 +109,32 @@ class Sublayers:
     def _attention(
         self, x_NxD: Tensor, input_NxD: Tensor, seen: Sequence[Tensor], mask: Mask, scope: str
     ) -> Tensor:
-        scale, queries_NxD = self.spec.query_scale, self._dense(input_NxD, f"{scope}/q_proj")
+        scale, (keys, values) = self.spec.query_scale, seen
         if isinstance(mask, attention.Fused):  # The kernel scales them without another pass.
             mask, scale = mask._replace(call=mask.call._replace(scale=scale)), 1
-        queries, (keys, values) = (
-            self._heads(queries_NxD * scale if scale != 1 else queries_NxD),
-            seen,
+        queries, site = self._queries(input_NxD, scope, scale), f"{scope}/weights"
+        mixed_NxD = attention.attend(
+            queries, keys, values, mask, self.dropout, site, self.spec.soft_cap
         )
-        mixed_NxD = attention.attend(queries, keys, values, mask, self.dropout, f"{scope}/weights")
+        return self._output(x_NxD, mixed_NxD, scope)
+
+    def _queries(self, input_NxD: Tensor, scope: str, scale: float) -> Tensor:
+        heads, queries_NxD = self.spec.num_heads, self._dense(input_NxD, f"{scope}/q_proj")
+        queries_NxD = self._normed_and_rotated(queries_NxD, scope, "q_norm", heads)
+        return self._heads(queries_NxD * scale if scale != 1 else queries_NxD, heads)
+
+    def _normed_and_rotated(self, x_NxD: Tensor, scope: str, norm: str, heads: int) -> Tensor:
+        width = x_NxD.shape[1]
+        if f"{scope}/{norm}/LayerNorm/gamma" in self.weights:  # Each head is normalized alone.
+            each = ops.cast(ops.reshape(x_NxD, [-1, width // heads]), "float32")
+            x_NxD = ops.reshape(
+                ops.cast(self.norm(each, f"{scope}/{norm}"), self.dtype), [-1, width]
+            )
+        if self.rotation and scope.endswith("/self_attention"):
+            return rotary.rotated(x_NxD, self.rotation)
+        return x_NxD
+
+    def _output(self, x_NxD: Tensor, mixed_NxD: Tensor, scope: str) -> Tensor:
         return self._added(x_NxD, self._dense(mixed_NxD, f"{scope}/output_proj"), scope)
 
     def _feed_forward(self, stream_NxD: Tensor, scope: str) -> Tensor:
@@ -127,6 +156,8 @@ class Sublayers:
         return self._added(stream_NxD, rest._dense(inner_NxF, f"{scope}/dense_1"), scope)
 
     def _added(self, x_NxD: Tensor, output_NxD: Tensor, scope: str) -> Tensor:
+        if f"{scope}/output/LayerNorm/gamma" in self.weights:
+            output_NxD = self.norm(ops.cast(output_NxD, "float32"), f"{scope}/output")
         x_NxD += ops.cast(self.drop(output_NxD, scope), "float32")
         return self.norm(x_NxD, scope) if self.post_norm else x_NxD
 
@@ -141,5 +172,5 @@ class Sublayers:
         bias = self.weights.get(f"{scope}/bias")
         return y_NxO if bias is None else ops.bias_add(y_NxO, ops.cast(bias, self.dtype))
 
-    def _heads(self, x_NxD: Tensor) -> Tensor:
-        return attention.split_heads(x_NxD, ops.shape(self.rows.segments)[0], self.spec.num_heads)
+    def _heads(self, x_NxD: Tensor, heads: int) -> Tensor:
+        return attention.split_heads(x_NxD, ops.shape(self.rows.segments)[0], heads)

@@ -90,6 +90,12 @@ def param(default: Value, meaning: str, **rules: Any) -> Any:
     return dataclasses.field(default=default, metadata={"param": Param(default, meaning, **rules)})
 
 
+def param_of(owner: Any, name: str) -> Any:
+    """Declares a field as the param that another dataclass has under that name."""
+    field = next(field for field in dataclasses.fields(owner) if field.name == name)
+    return dataclasses.field(default=field.default, metadata=field.metadata)
+
+
 def declared(owner: Any, use: Use) -> dict[str, Param]:
     """Returns the params among the fields of a dataclass."""
     return {

@@ -12,11 +12,15 @@ MOST_TASKS = 55  # Their ids are 50 to 104.
 
 @dataclasses.dataclass
 class Architecture:
-    model_name: str = param("transformer", "transformer, t5, bart, pegasus_x or your own.")
+    model_name: str = param(
+        "transformer", "transformer, t5, bart, pegasus_x, llama, t5gemma or your own."
+    )
     hidden_size: int = param(1024, "Width of the model.", at_least=2, limit=2**16)
     filter_size: int = param(4096, "Width inside the feed-forward layers.", at_least=1, limit=2**18)
     num_heads: int = param(16, "Attention heads.", at_least=1, limit=1024)
-    num_encoder_layers: int = param(16, "Depth of the encoder.", at_least=1, limit=1024)
+    num_encoder_layers: int = param(
+        16, "Depth of the encoder. llama has 0.", at_least=0, limit=1024
+    )
     num_decoder_layers: int = param(16, "Depth of the decoder.", at_least=1, limit=1024)
     activation: str = param(
         "relu", "The feed-forward activation.", choices=("relu", "gelu", "gelu_tanh", "silu")
@@ -33,6 +37,7 @@ class Architecture:
     add_tokens: str = param("", "Tokens to add, with spaces between them. \\n is the line feed.")
     pad_id: int = param(0, "The id of padding.", at_least=0)
     eos_id: int = param(1, "The id that ends a text.", at_least=0)
+    other_eos_ids: str = param("", "Ids that end a summary too, with spaces between them.")
     start_id: int = param(0, "The id that the decoder starts from.", at_least=0)
     forced_first_id: int = param(-1, "The first id of every summary. -1 means any.", at_least=-1)
 
@@ -66,6 +71,7 @@ class Data:
     )
     add_task_id: bool = param(False, "Start each input with the id of its data set.")
     input_prefix: str = param("", "Words to put before each input, such as summarize:.")
+    chat_template: str = param("", "A Jinja template that makes a prompt of the prefix and input.")
     vocab_filename: str = param(
         "",
         "A SentencePiece model or a tokenizer.json. Empty means the checkpoint's, or a new one.",

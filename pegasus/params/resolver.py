@@ -143,6 +143,9 @@ def _implied(params: Params, name: str, value: Value) -> dict[str, Value]:
         return {"precision": "bfloat16", "eval.precision": vars(params).get("eval.precision", "")}
     if name == "use_bfloat16" and params.origins.get("precision") not in schema.OF_THE_USER:
         return {"precision": ""}
+    model = MODELS.built_in().get(str(value)) if name == "model_name" else None
+    if model and "encoder" not in model.function.stacks:
+        return {"num_encoder_layers": 0}
     # A public corpus's dev and test sets say nothing about a model of other data.
     source = _PUBLIC_SOURCE.match(params.train_pattern) if name == "train_pattern" else None
     if source and source[0].removesuffix("-") not in str(value):
@@ -191,6 +194,13 @@ def with_checkpoint(params: Params, saved: Mapping[str, Any], names: Iterable[st
     params = params.replace(CHECKPOINT, **{n: taken[n] for n in taken.keys() - params.assigned})
     if params.fit_to_data and (most := params["learned_positions"]):
         params = params.fill(CHECKPOINT, {name: min(params[name], most) for name in LENGTHS})
+    return within_context(params)
+
+
+def within_context(params: Params) -> Params:
+    """Shortens the inputs until the model has positions for them, unless the user set a length."""
+    if 0 < params.longest_input < params.max_input_len and "max_input_len" not in params.assigned:
+        return params.replace(CHECKPOINT, max_input_len=params.longest_input)
     return params
 
 
@@ -206,9 +216,10 @@ def with_published(params: Params, saved: Mapping[str, Any], owner: str) -> Para
                 f"{owner} has {name}={overrides.spell(theirs)}, not {overrides.spell(given)}. "
                 f"Remove {name} from the overrides or the config.{more}"
             )
-    if entry := MODELS.built_in().get(params.model_name):
+    preset = f"{schema.PRESET} fine_tune"
+    if (entry := MODELS.built_in().get(params.model_name)) and preset in params.origins.values():
         suited = entry.function.fine_tuning(params)
-        own = [name for name in suited if params.origins.get(name) == f"{schema.PRESET} fine_tune"]
+        own = [name for name in suited if params.origins.get(name, preset) == preset]
         params = params.replace(CHECKPOINT, **{name: suited[name] for name in own})
     params.validate()
     params.for_evaluation().validate()

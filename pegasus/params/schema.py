@@ -15,7 +15,9 @@ DEFAULT, PRESET, RUN, CHECKPOINT, DATA = "default", "preset", "run", "checkpoint
 CONFIG, OVERRIDES, FLAG, PROGRAM = OF_THE_USER = ("config", "overrides", "flag", "program")
 
 # They change no weight's shape, but a model does badly on inputs unlike those it was trained on.
-INPUT_FORM = ("encoder_type", "input_prefix", "length_bucket_size", "add_task_id")
+INPUT_FORM = ("encoder_type", "input_prefix", "chat_template", "length_bucket_size", "add_task_id")
+# The prompt of a decoder-only model that has no template of its own.
+PLAIN_TEMPLATE = "{{ messages[0]['content'] + '\\n\\nSummary:\\n' }}"
 LENGTHS = ("max_input_len", "max_target_len", "max_decode_len")
 DEPTHS = ("num_encoder_layers", "num_decoder_layers")
 PRETRAINING = fields.declared(groups.Pretraining, "shared")
@@ -165,6 +167,24 @@ class Params(
     def pretrains(self) -> bool:
         return "parser_strategy" in vars(self)
 
+    def reads(self, name: str) -> bool:
+        return reads(self.model_name, name)
+
+    @property
+    def is_decoder_only(self) -> bool:
+        return not self.num_encoder_layers
+
+    @property
+    def prompt_template(self) -> str:
+        """Is empty for a model whose input is a text and an EOS."""
+        return self.chat_template or PLAIN_TEMPLATE * self.is_decoder_only
+
+    @property
+    def longest_input(self) -> int:
+        """The ids that the model's context has room for, or 0 if it has no end."""
+        beside = max(self.max_target_len, self.max_decode_len) * self.is_decoder_only
+        return self["max_positions"] and max(int(self["max_positions"]) - beside, 1)
+
     @property
     def examples_at_once(self) -> int:
         """How many full-length examples one device holds at a time."""
@@ -182,7 +202,7 @@ class Params(
     @property
     def global_slots(self) -> int:
         """The slots before each input's ids, in which the encoder keeps its global tokens."""
-        return int(self["global_tokens"]) * reads(self.model_name, "global_tokens")
+        return int(self["global_tokens"]) * self.reads("global_tokens")
 
     @property
     def input_width(self) -> int:
@@ -225,6 +245,7 @@ class Params(
             if self[name] != declaration(name).default and not self[needed]:
                 raise UserError(f"{name} would do nothing. Set {needed}, or remove it.")
         self._validate_data()
+        self._validate_prompt()
         if -1 < self.attention_dropout < 0:
             raise UserError("attention_dropout must be a rate, or -1 to follow dropout.")
         if self.long_inputs == "chunk" and 2 * self.max_decode_len > self.max_input_len:
@@ -254,6 +275,22 @@ class Params(
                     raise UserError(
                         f"{name} would do nothing. Set {registry.chosen_by}={other}, or remove it."
                     )
+
+    def _validate_prompt(self) -> None:
+        if not all(id_.isdecimal() for id_ in self.other_eos_ids.split()):
+            raise UserError("other_eos_ids must be whole numbers, with spaces between them.")
+        if 0 < self.longest_input < self.max_input_len:
+            raise UserError(
+                f"The model's context of {self['max_positions']:,} ids has room for an input of "
+                f"{self.longest_input:,}. Lower max_input_len"
+                + ", max_target_len or max_decode_len" * self.is_decoder_only
+                + "."
+            )
+        if self.prompt_template and (self.pretrains or self.add_task_id or self.length_bucket_size):
+            raise UserError(
+                "A model with a prompt has no ids for gaps, tasks or lengths. Use a preset such as "
+                "fine_tune, without add_task_id and length_bucket_size."
+            )
 
     def _validate_data(self) -> None:
         for token in self.added_tokens:

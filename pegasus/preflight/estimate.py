@@ -192,15 +192,19 @@ class Estimate:
             scores = copies * params.num_heads * queries * keys
             return queries * norm + split * (2 * (queries + keys) * joined + scores)
 
-        inner = 4 if params["gated_ffn"] else 1 if params.activation == "relu" else 2
+        is_gated = params["gated_ffn"] or params.reads("rope_theta")
+        inner = 4 if is_gated else 1 if params.activation == "relu" else 2
         feed_forward = norm + split * inner * params.filter_size
         encoder = attending(inputs, inputs) + inputs * feed_forward
         decoder = attending(targets, targets) + attending(targets, inputs)
         decoder += targets * feed_forward
         depths = params.num_encoder_layers, params.num_decoder_layers
+        whole = inputs + targets if params.is_decoder_only else targets
+        if params.is_decoder_only:
+            encoder, decoder = 0, attending(whole, whole) + whole * feed_forward
         kept = depths[0] * encoder + depths[1] * decoder
         if params.remat:  # Each layer's input.
-            kept = 4 * hidden * (depths[0] * inputs + depths[1] * targets)
+            kept = 4 * hidden * (depths[0] * inputs + depths[1] * whole)
         # The layer at work holds its gradients too, and the loss its logits three times over.
         slots = params.examples_at_once * targets
         logits = 4 * slots * self.num_ids / loss.pieces_for(slots, self.num_ids, self.room_bytes)
@@ -209,7 +213,8 @@ class Estimate:
 
     def _decoding_bytes(self, params: Params) -> int:
         inputs, beams = params.input_width, params.beam_size
-        joined = params["head_size"] * params.num_heads or params.hidden_size
+        width = params["head_size"] or params.hidden_size // params.num_heads
+        joined = width * (params["num_kv_heads"] or params.num_heads)
         cache = 2 * params.num_decoder_layers * joined * (inputs + beams * params.max_decode_len)
         encoder = inputs * 2 * (params.num_heads * min(inputs, 1024) + params.filter_size)
         values = params.examples_at_once * (cache + encoder + 3 * beams * self.num_ids)

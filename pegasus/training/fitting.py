@@ -51,19 +51,21 @@ def fit(
         most_input = params["learned_positions"] or max(its_limit, params.max_input_len)
         most_target = params["learned_positions"] or _LONGEST
         targets = [vocabulary.encode(row.targets, most_target) for row in rows]
-        found: dict[str, Value] = {
-            "max_target_len": _covering(
-                list(map(len, targets)), params.max_target_len, most_target
-            ),
-            "no_repeat_ngram_size": _ngram_size(targets),
-        }
-        if params.is_unset("max_input_len"):
+        longest = _covering(list(map(len, targets)), params.max_target_len, most_target)
+        found: dict[str, Value] = {"max_target_len": longest}
+        most_input = min(params.fill(DATA, found).longest_input or most_input, most_input)
+        # `generate` counts a decoder-only model's prompt among the ids that must not repeat.
+        counts_prompt = params.is_decoder_only and params.search_rules == "transformers"
+        prompts: list[list[int]] = [[]] * len(rows)
+        if params.is_unset("max_input_len") or counts_prompt:
             encoder = ExampleEncoder.from_params(
                 params.fill(DATA, {"max_input_len": most_input}), vocabulary, masks=False
             )
-            lengths = [len(encoder.encode_input(row.inputs, 0)[0]) for row in rows]
-            lengths = [length - params.global_slots for length in lengths]
+            inputs = [encoder.encode_input(row.inputs, 0)[0] for row in rows]
+            lengths = [len(ids) - params.global_slots for ids in inputs]
             found["max_input_len"] = _covering(lengths, params.max_input_len, most_input)
+            prompts = [ids.tolist() for ids in inputs] if counts_prompt else prompts
+        found["no_repeat_ngram_size"] = _ngram_size(list(zip(prompts, targets, strict=True)))
     found["max_decode_len"] = _decode_len(params.fill(DATA, found))
     chosen = {name: found[name] for name in sorted(found) if params.is_unset(name)}
     if chosen:
@@ -102,16 +104,21 @@ def _decode_len(params: Params) -> int:
     return max(min(params.max_target_len, most), params.max_decode_len)
 
 
-def _ngram_size(targets: Sequence[Sequence[int]]) -> int:
-    """Returns the smallest size at which nearly every reference could be written, or else 0."""
-    most = (1 - _ALLOWED) * len(targets)
+def _ngram_size(examples: Sequence[tuple[list[int], list[int]]]) -> int:
+    """Returns the smallest size at which nearly every reference could be written, or else 0.
+
+    Each reference comes after the ids that count as written before it.
+    """
+    most = (1 - _ALLOWED) * len(examples)
     for size in _NGRAM_SIZES:
-        targets = [ids for ids in targets if _repeats(ids, size)]
-        if len(targets) <= most:
+        examples = [(before, ids) for before, ids in examples if _repeats(before, ids, size)]
+        if len(examples) <= most:
             return size
     return 0
 
 
-def _repeats(ids: Sequence[int], size: int) -> bool:
-    ngrams = list(zip(*(itertools.islice(ids, at, None) for at in range(size)), strict=False))
-    return len(set(ngrams)) < len(ngrams)
+def _repeats(before: list[int], ids: list[int], size: int) -> bool:
+    whole = before + ids
+    ngrams = list(zip(*(itertools.islice(whole, at, None) for at in range(size)), strict=False))
+    old = max(len(before) - size + 1, 0)
+    return len(set(ngrams[old:]).difference(ngrams[:old])) < len(ngrams) - old

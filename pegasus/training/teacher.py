@@ -71,6 +71,11 @@ def _find(student: Params) -> tuple[files.Path | HubModel, Params]:
     params = params.replace(
         PROGRAM, **{name: student[name] for name in names}, long_inputs="truncate"
     )
+    if params.is_decoder_only != student.is_decoder_only:
+        raise UserError(
+            "Only one of it and the student has an encoder, so they read different inputs. Choose "
+            "a teacher of the student's kind, or train on its pseudo-labels."
+        )
     if params.global_slots != student.global_slots:
         raise UserError(
             f"It has {params.global_slots} global tokens, and the student {student.global_slots}. "

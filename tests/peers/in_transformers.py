@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import peft
+import tokenizers
 import torch
 import transformers
 
@@ -49,6 +50,71 @@ def make(path, kind, vocabulary, config, trained_positions=False, weights="safet
         torch.save(state, path / "pytorch_model.bin", _use_new_zipfile_serialization=is_zip)
 
 
+LLAMA = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "head_dim": 12}
+LLAMA |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512}
+
+
+def make_prompted(path, kind, config, texts, family, settings):
+    """Saves a Llama, a Qwen or a T5Gemma, with a tokenizer of that `family` for the texts."""
+    torch.manual_seed(0)
+    by_bytes, marks = family in ("Qwen2", "GPT2"), ["<|im_start|>", "<|im_end|>", "<|end|>"]
+    names = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *marks]
+    splits, alphabet = tokenizers.pre_tokenizers, tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    trained = tokenizers.Tokenizer(tokenizers.models.BPE())
+    trained.pre_tokenizer = splits.ByteLevel(False) if by_bytes else splits.Metaspace()
+    spelled = [] if by_bytes else [f"<0x{byte:02X}>" for byte in range(256)]
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=450, special_tokens=names + spelled, initial_alphabet=alphabet * by_bytes
+    )
+    trained.train_from_iterator([*texts, ".\n\n" * 99], trainer)
+    model = json.loads(trained.to_str())["model"]
+    tokenizer = getattr(transformers, f"{family}Tokenizer")(
+        vocab=model["vocab"],
+        merges=list(map(tuple, model["merges"])),
+        extra_special_tokens=marks,
+        **{f"{name[1:-1]}_token": name for name in names[:4]} | settings,
+    )
+    sizes = LLAMA | {"vocab_size": len(tokenizer) + 3, "pad_token_id": 0, "bos_token_id": 2}
+    sizes |= {"eos_token_id": 1} | config
+    if kind == "T5Gemma":
+        whole = {name: sizes.get(name, True) for name in ("vocab_size", "tie_word_embeddings")}
+        sizes = whole | {"encoder": sizes | {"num_hidden_layers": 2}, "decoder": sizes}
+    config = getattr(transformers, f"{kind}Config")(**sizes)
+    model = _loader(config).from_config(config)
+    for weight in model.parameters():
+        weight += torch.randn_like(weight) * 0.15
+    tokenizer.save_pretrained(path)
+    model.save_pretrained(path)
+
+
+def _loader(config):
+    kind = "Seq2SeqLM" if config.is_encoder_decoder else "CausalLM"
+    return getattr(transformers, f"AutoModelFor{kind}")
+
+
+def _model(path):
+    path = pathlib.Path(path)
+    if (path / "adapter_config.json").exists() and not (path / "config.json").exists():
+        is_causal = peft.PeftConfig.from_pretrained(path).task_type == "CAUSAL_LM"
+        loader = peft.AutoPeftModelForCausalLM if is_causal else peft.AutoPeftModelForSeq2SeqLM
+        return loader.from_pretrained(str(path), dtype=torch.float32)
+    config = transformers.AutoConfig.from_pretrained(path)
+    # The default attention leaves T5Gemma's soft cap out.
+    eager = {"attn_implementation": "eager"} if config.model_type == "t5gemma" else {}
+    return _loader(config).from_pretrained(str(path), dtype=torch.float32, **eager)
+
+
+def prompts(path, messages, **options):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(path)
+    chats = [[{"role": "user", "content": message}] for message in messages]
+    return tokenizer.apply_chat_template(chats, add_generation_prompt=True, **options).input_ids
+
+
+def chat(path, message, answer):
+    turns = [{"role": "user", "content": message}, {"role": "assistant", "content": answer}]
+    return transformers.AutoTokenizer.from_pretrained(path).apply_chat_template(turns).input_ids
+
+
 def resave(path, output):
     transformers.AutoModelForSeq2SeqLM.from_pretrained(path).save_pretrained(output)
     transformers.AutoTokenizer.from_pretrained(path).save_pretrained(output)
@@ -66,8 +132,9 @@ def round_trip(path, texts):
 
 def make_adapter(base, path, config, safetensors=True):
     torch.manual_seed(0)
-    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(base)
-    model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_2_SEQ_LM", **config))
+    model = _model(base)
+    task = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type=task, **config))
     for name, weight in model.named_parameters():
         if "lora_B" in name or "modules_to_save" in name:
             weight += torch.randn_like(weight) * 0.1
@@ -76,15 +143,14 @@ def make_adapter(base, path, config, safetensors=True):
 
 def logits(path, inputs, targets, output):
     """Takes ids. Saves the logits of all the target tokens, one after another."""
-    path = pathlib.Path(path)
-    is_adapter = (path / "adapter_config.json").exists() and not (path / "config.json").exists()
-    loader = peft.AutoPeftModelForSeq2SeqLM if is_adapter else transformers.AutoModelForSeq2SeqLM
-    model = loader.from_pretrained(str(path), dtype=torch.float32)
-    each = (
-        model(input_ids=torch.tensor([x]), labels=torch.tensor([y])).logits[0]
-        for x, y in zip(inputs, targets, strict=True)
-    )
-    np.save(output, torch.cat(list(each)).numpy())
+    model = _model(path)
+
+    def of_example(x, y):
+        if model.config.is_encoder_decoder:
+            return model(input_ids=torch.tensor([x]), labels=torch.tensor([y])).logits[0]
+        return model(input_ids=torch.tensor([x + y])).logits[0, len(x) - 1 : -1]
+
+    np.save(output, torch.cat(list(map(of_example, inputs, targets))).numpy())
 
 
 def greedy(path, texts, max_input_len, max_decode_len):
@@ -99,10 +165,16 @@ def greedy(path, texts, max_input_len, max_decode_len):
     return tokenizer.batch_decode(outputs, **options)
 
 
-def generate(path, inputs):
+def generate(path, inputs, **options):
     """Takes ids, and decodes as the directory says."""
-    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(path)
-    return [model.generate(torch.tensor([ids]))[0, 1:].tolist() for ids in inputs]
+    model = _model(path)
+
+    def generated(ids):
+        given = torch.tensor([ids])
+        output = model.generate(given, attention_mask=torch.ones_like(given), **options)
+        return output[0, 1 if model.config.is_encoder_decoder else len(ids) :].tolist()
+
+    return list(map(generated, inputs))
 
 
 def first_id_shares(path, ids):

@@ -18,7 +18,7 @@ arange, asarray, full, zeros = tf.range, tf.convert_to_tensor, tf.fill, tf.zeros
 ones_like, zeros_like = tf.ones_like, tf.zeros_like
 relu, sigmoid, softmax, log_softmax = tf.nn.relu, tf.sigmoid, tf.nn.softmax, tf.nn.log_softmax
 as_dtype, bitwise_xor, cast, einsum = tf.as_dtype, tf.bitwise.bitwise_xor, tf.cast, tf.einsum
-top_k = tf.math.top_k
+top_k, tanh = tf.math.top_k, tf.tanh
 # Decorates a function that returns its result, and a function from that's gradient to its inputs'.
 custom_gradient = tf.custom_gradient
 bias_add = tf.nn.bias_add

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,11 +22,14 @@ from pegasus.models.interface import StoredTensor, tensors_differ
 
 # PEFT's name for a matrix is this, its layer's name in transformers, and one of the two endings.
 NAME_PREFIX, ENDINGS = "base_model.model.", (".lora_A.weight", ".lora_B.weight")
-# An adapter with added tokens holds these two whole.
-EMBEDDING, HEAD = "shared.weight", "lm_head.weight"
-_TABLE = re.compile(rf"{re.escape(NAME_PREFIX)}(?:model\.)?((?:shared|lm_head)\.weight)")
+# An adapter with added tokens holds the embedding and the head whole.
+_TABLE = re.compile(
+    rf"{re.escape(NAME_PREFIX)}(?:model\.)?"
+    r"((?:shared|(?:\w+coder\.)?embed_tokens|lm_head(?:\.out_proj)?)\.weight)"
+)
 _LOGITS_BIAS = "final_logits_bias"
 _DECODING_FILES = frozenset({generation.FILE, "export.json"})
+_OF_NO_VOCABULARY = {tokenizer.SETTINGS_FILE, tokenizer.TEMPLATE_FILE, tokenizer.NAMES_FILE}
 # Settings with which an adapter is more than a sum with its base.
 _VARIANT = re.compile(
     r"use_(?!rslora$).*|(?!eva_).*_config"
@@ -43,7 +46,8 @@ class _WithItsBase(Repository):
         self.location, self.revision, self._adapter = adapter.location, adapter.revision, adapter
         own = {name for name in adapter.names if name.startswith("adapter_")}
         of_base = {name for name in base.names if not name.startswith("adapter_")}
-        if adapter.names & tokenizer.FILES - {tokenizer.SETTINGS_FILE}:
+        own |= adapter.names & {tokenizer.TEMPLATE_FILE}
+        if adapter.names & tokenizer.FILES - _OF_NO_VOCABULARY:
             own, of_base = own | adapter.names & tokenizer.FILES, of_base - tokenizer.FILES
         own |= adapter.names & _DECODING_FILES
         self._owners = dict.fromkeys(of_base, base) | dict.fromkeys(own, adapter)
@@ -52,8 +56,8 @@ class _WithItsBase(Repository):
     def json(self, name: str) -> dict[str, Any]:
         """PEFT resizes the base for an adapter that has added tokens."""
         record = super().json(name)
-        if name == CONFIG and (embedding := _tables(self._adapter).get(EMBEDDING)):
-            record["vocab_size"] = embedding.shape[0]
+        for table in _tables(self._adapter).values() if name == CONFIG else ():
+            record["vocab_size"] = table.shape[0]
         return record
 
     def _local_copy(self, name: str) -> Any:
@@ -91,8 +95,10 @@ def with_its_base(repository: Repository) -> Repository:
     return _WithItsBase(repository, base)
 
 
-def merged(repository: Repository, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """Returns the base's tensors that the repository's adapter changes, with it added."""
+def merged(
+    repository: Repository, tensors: Mapping[str, StoredTensor], tables: Sequence[str]
+) -> dict[str, StoredTensor]:
+    """Returns the base's tensors that the adapter changes. `tables` are the converter's."""
     if ADAPTER_CONFIG not in repository.names:
         return {}
     config, own = repository.json(ADAPTER_CONFIG), weights.open_adapter(repository)
@@ -100,7 +106,7 @@ def merged(repository: Repository, tensors: Mapping[str, StoredTensor]) -> dict[
     pairs = {layer + ending for layer in layers for ending in ENDINGS}
     if others := {name for name in own if not _TABLE.fullmatch(name)} ^ pairs:
         raise _unsupported(repository, f"a weight that is not one of a LoRA pair ({min(others)})")
-    found = _in_place_of_the_tables(repository, tensors)
+    found = _in_place_of_the_tables(repository, tensors, tables)
     tensors = {**tensors, **found}
     for layer in sorted(layers):
         module, (a, b) = layer.removeprefix(NAME_PREFIX), (own[layer + end] for end in ENDINGS)
@@ -124,13 +130,15 @@ def _tables(repository: Repository) -> dict[str, StoredTensor]:
 
 
 def _in_place_of_the_tables(
-    repository: Repository, tensors: Mapping[str, StoredTensor]
+    repository: Repository, tensors: Mapping[str, StoredTensor], tables: Sequence[str]
 ) -> dict[str, StoredTensor]:
     """Returns the adapter's embedding and output layer, and what must change with them."""
     found = _tables(repository)
-    if embedding := found.get(EMBEDDING):
-        if not tensors_differ(tensors, HEAD, EMBEDDING):
-            found.setdefault(HEAD, embedding)
+    for name in found.keys() & set(tables[1:-1]):
+        raise _unsupported(repository, f"a weight that is not one of a LoRA pair ({name})")
+    if embedding := found.get(tables[0]):
+        if not tensors_differ(tensors, tables[-1], tables[0]):
+            found.setdefault(tables[-1], embedding)
         bias, rows = tensors[_LOGITS_BIAS], embedding.shape[0]
         if (added := rows - bias.shape[-1]) < 0:
             raise _unsupported(repository, "fewer tokens than its base")

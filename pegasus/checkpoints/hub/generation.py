@@ -6,6 +6,7 @@ from typing import Any
 from pegasus.models.interface import Unsupported
 from pegasus.params.fields import Value
 from pegasus.params.schema import CHECKPOINT, Params
+from pegasus.text.vocabulary import SpecialIds
 
 FILE = "generation_config.json"
 PARAMS = (
@@ -47,20 +48,24 @@ def ignored(settings: Mapping[str, Any], eos_id: object) -> list[str]:
 
 
 def special_ids(settings: Mapping[str, Any]) -> dict[str, Value]:
-    values = {}
+    values: dict[str, Value] = {"other_eos_ids": ""}
     for ours, theirs in _IDS.items():
         given = settings.get(theirs)
         if isinstance(given, list):
-            if len(set(given)) != 1:
+            if not given or (len(set(given)) > 1 and ours != "eos_id"):
                 raise Unsupported(f"{theirs}={given!r:.40}")
-            given = given[0]
+            given, *others = dict.fromkeys(given)
+            values |= {"other_eos_ids": " ".join(map(str, others))} if others else {}
         values[ours] = getattr(Params, ours) if given is None else given
     return values
 
 
-def special_settings(params: Params) -> dict[str, int]:
-    ids = {theirs: getattr(params, ours) for ours, theirs in _IDS.items()}
-    return {name: id_ for name, id_ in ids.items() if id_ >= 0}
+def special_settings(params: Params) -> dict[str, Any]:
+    ids = {theirs: params[ours] for ours, theirs in _IDS.items() if params[ours] >= 0}
+    if params.is_decoder_only:
+        ids["bos_token_id"] = ids.pop("decoder_start_token_id")
+    ends = SpecialIds.from_params(params).ends
+    return ids | ({"eos_token_id": list(ends)} if len(ends) > 1 else {})
 
 
 def to_params(settings: Mapping[str, Any], eos_id: object) -> dict[str, Value]:

@@ -12,6 +12,7 @@ from pegasus.checkpoints.hub import (
     CONFIG,
     Repository,
     adapter,
+    chat,
     generation,
     open_repository,
     tokenizer,
@@ -20,7 +21,8 @@ from pegasus.checkpoints.hub import (
 from pegasus.errors import UserError
 from pegasus.models import architectures
 from pegasus.models.interface import StoredTensor, Unsupported, tensors_differ
-from pegasus.params import overrides, saved
+from pegasus.params import overrides, resolver, saved
+from pegasus.params.extensions import MODELS
 from pegasus.params.fields import Value
 from pegasus.params.schema import CHECKPOINT, INPUT_FORM, Params
 from pegasus.text.vocabulary import Vocabulary
@@ -28,17 +30,12 @@ from pegasus.text.vocabulary import Vocabulary
 _log = logging.getLogger(__name__)
 
 EXPORT_RECORD, EXPORT_VERSION = "export.json", 1
-# A file may hold the embedding under any of these, the first of which we use.
-_EMBEDDINGS = (
-    "shared.weight",
-    "encoder.embed_tokens.weight",
-    "decoder.embed_tokens.weight",
-    "lm_head.weight",
-)
+_LOGITS_BIAS = "final_logits_bias"
 _NO_LIMIT = 10**6  # A tokenizer without one records a huge length.
 # What transformers has no field for, or a coarser one, and an export's record therefore decides.
 RECORDED = (
-    *("layer_norm_epsilon", "vocab_convention", *INPUT_FORM),
+    *("layer_norm_epsilon", "vocab_convention"),
+    *(name for name in INPUT_FORM if name != "chat_template"),
     *("max_input_len", "max_target_len", "bucket_decode_len", "task_id", "seed"),
 )
 
@@ -61,14 +58,23 @@ class HubModel:
             self._converter = architectures.converters()[self._model_name]
             self._tensors = weights.open_weights(repository)
             self._complete_weights()
-            self._tensors |= adapter.merged(repository, self._tensors)
-            self.params = saved.restored(self._values(), CHECKPOINT)
+            self._tensors |= adapter.merged(repository, self._tensors, self._converter.TABLES)
+            self.params = resolver.within_context(saved.restored(self._values(), CHECKPOINT))
             self.params.validate()
         self._names = self._converter.names(self.params)
         if missing := [name for name in self._names.values() if name not in self._tensors]:
             raise UserError(
                 f"{self} lacks {len(missing)} of the weights that its {CONFIG} calls for, such as "
-                f"{missing[0]}. Name a whole encoder-decoder."
+                f"{missing[0]}. Name a whole model."
+            )
+        used = {*self._names.values(), *self._converter.TABLES, _LOGITS_BIAS}
+        # Such as a classifier's head. Older files of transformers' also hold the rotary angles.
+        if self._is_prompted and (
+            unused := [n for n in self._tensors.keys() - used if "rotary" not in n]
+        ):
+            raise UserError(
+                f"{self} has the weight {min(unused)}, which its {CONFIG} does not call for. Name "
+                "a model that writes text."
             )
         self.shapes = {name: self._shape(name) for name in self._names}
 
@@ -139,16 +145,17 @@ class HubModel:
 
     def _complete_weights(self) -> None:
         """Adds those that transformers leaves out of a file, since it can make them itself."""
-        present = [name for name in _EMBEDDINGS if name in self._tensors]
+        tables = self._converter.TABLES
+        present = [name for name in tables if name in self._tensors]
         if not present:
-            raise UserError(f"{self} has no {_EMBEDDINGS[0]}. Name a whole encoder-decoder.")
-        embedding = self._tensors.setdefault(_EMBEDDINGS[0], self._tensors[present[0]])
-        if any(tensors_differ(self._tensors, name, _EMBEDDINGS[0]) for name in _EMBEDDINGS[1:3]):
+            raise UserError(f"{self} has no {tables[0]}. Name a whole model.")
+        embedding = self._tensors.setdefault(tables[0], self._tensors[present[0]])
+        if any(tensors_differ(self._tensors, name, tables[0]) for name in tables[1:-1]):
             raise Unsupported("different embeddings in its encoder and decoder")
         if self._config.get("tie_word_embeddings") is not False:
-            self._tensors.setdefault(_EMBEDDINGS[-1], embedding)
+            self._tensors.setdefault(tables[-1], embedding)
         zeros = np.zeros((1, embedding.shape[0]), np.float32)
-        self._tensors.setdefault("final_logits_bias", StoredTensor(zeros.shape, lambda: zeros))
+        self._tensors.setdefault(_LOGITS_BIAS, StoredTensor(zeros.shape, lambda: zeros))
 
     def _values(self) -> dict[str, Value]:
         config, repository = self._config, self._repository
@@ -161,6 +168,10 @@ class HubModel:
         # With a file of its own for them, `generate` forces nothing that only the config names.
         given = {name: value for name, value in settings.items() if value is not None}
         ids = generation.special_ids(config | {"forced_bos_token_id": None} | given)
+        prefix = self._task().get("prefix") or config.get("prefix") or ""
+        if self._is_prompted:
+            ids |= chat.prompt_params(repository, config | given, ids)
+            prefix = (prefix or chat.DEFAULT_PREFIX).strip()
         return {
             **ids,
             **self._decoding(settings, recorded, ids["eos_id"]),
@@ -169,15 +180,20 @@ class HubModel:
             "max_input_len": min(
                 (int(n) for n in limits if n and n < _NO_LIMIT), default=Params.max_input_len
             ),
-            "input_prefix": (self._task().get("prefix") or config.get("prefix") or "").strip(" "),
+            "input_prefix": prefix.strip(" "),
             "model_name": self._model_name,
             **self._converter.architecture(config, self._tensors),
             **{name: recorded[name] for name in RECORDED if name in recorded},
             "encoder_type": tokenizer.encoder_type(repository, recorded),
         }
 
+    @property
+    def _is_prompted(self) -> bool:
+        return bool(MODELS.built_in()[self._model_name].function.is_prompted)
+
     def _generation_settings(self) -> dict[str, Any]:
-        return self._repository.json(generation.FILE) or self._config
+        settings = self._repository.json(generation.FILE) or self._config
+        return chat.with_room_for_a_summary(settings) if self._is_prompted else settings
 
     def _task(self) -> dict[str, Any]:
         return dict((self._config.get("task_specific_params") or {}).get("summarization", {}))
@@ -207,7 +223,7 @@ class HubModel:
         except Unsupported as what:
             raise UserError(
                 f"{self} has {what}, which is not supported. Name a BART, PEGASUS, PEGASUS-X, "
-                "T5 or mT5 model."
+                "T5, mT5, T5Gemma, Llama, Qwen2 or Qwen3 model."
             ) from None
         except UserError as error:
             if str(self) in str(error):

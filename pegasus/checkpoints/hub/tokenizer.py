@@ -9,13 +9,15 @@ from pegasus.checkpoints.hub import CONFIG, Repository
 from pegasus.errors import UserError
 from pegasus.params.schema import Params
 from pegasus.text.vocabulary import Vocabulary, convert, parse_vocabulary, tokenizer_json
-from pegasus.text.vocabulary.interface import RESERVED, pegasus_name
+from pegasus.text.vocabulary.interface import RESERVED, SPACE_MARK, pegasus_name
 from pegasus.text.vocabulary.tokenizer_json import BUILT_IN_TOKEN, Json, is_unigram, steps
 
 FILE, SETTINGS_FILE, SENTENCEPIECE_FILE = "tokenizer.json", "tokenizer_config.json", "spiece.model"
 _PIECES_FILE, _MERGES_FILE, _ADDED_FILE = "vocab.json", "merges.txt", "added_tokens.json"
+TEMPLATE_FILE, NAMES_FILE = "chat_template.jinja", "special_tokens_map.json"
 FILES = frozenset(
     {FILE, SETTINGS_FILE, SENTENCEPIECE_FILE, _PIECES_FILE, _MERGES_FILE, _ADDED_FILE}
+    | {TEMPLATE_FILE, NAMES_FILE}
 )
 # These classes run a tokenizer.json as it is. The others rebuild it from their settings.
 _PLAIN_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
@@ -72,6 +74,7 @@ def open_vocabulary(repository: Repository, params: Params) -> Vocabulary | None
         return parse_vocabulary(model, params, name)
     if settings and settings.get("tokenizer_class") not in _PLAIN_CLASSES:
         with repository.reading(FILE):
+            tokenizer = _as_its_class_splits(tokenizer, settings)
             tokenizer = _with_prefix_space(tokenizer, bool(settings.get("add_prefix_space")))
     return parse_vocabulary(json.dumps(tokenizer).encode(), params, name)
 
@@ -132,6 +135,20 @@ def _with_added(tokenizer: Json, added: list[Json]) -> Json:
     for token in added if is_unigram(tokenizer) else ():
         if token["id"] < len(pieces := tokenizer["model"]["vocab"]):  # Its spare ids are pieces.
             pieces[token["id"]][0] = token["content"]
+    return tokenizer
+
+
+def _as_its_class_splits(tokenizer: Json, settings: Mapping[str, Any]) -> Json:
+    """These classes of transformers' have their own way to split a text, whatever the file says."""
+    kind = str(settings.get("tokenizer_class")).removesuffix("Fast")
+    by_bytes = [step for step in steps(tokenizer, "pre_tokenizer") if step["type"] == "ByteLevel"]
+    if kind == "GPT2Tokenizer" and by_bytes:
+        return tokenizer | {"pre_tokenizer": by_bytes[0] | {"use_regex": True}}
+    if kind == "LlamaTokenizer" and tokenizer["model"].get("byte_fallback"):
+        scheme = "always" if settings.get("legacy") else "first"
+        scheme = "never" if settings.get("add_prefix_space") is False else scheme
+        spaces = _PREFIX_SPACE | {"replacement": SPACE_MARK, "prepend_scheme": scheme}
+        return tokenizer | {"normalizer": None, "pre_tokenizer": spaces}
     return tokenizer
 
 

@@ -15,7 +15,7 @@ DEFAULTS = {
     "bart": pegasus.DEFAULTS["pegasus"]
     | {"pad_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 2, "forced_eos_token_id": 2}
 }
-MODULE_PREFIX = pegasus.MODULE_PREFIX
+MODULE_PREFIX, TABLES = pegasus.MODULE_PREFIX, pegasus.TABLES
 
 _UNUSED_ROWS = 2  # At the top of their position tables.
 

@@ -12,6 +12,7 @@ import numpy as np
 from pegasus.errors import UserError
 from pegasus.models.interface import (
     ACTIVATIONS,
+    SHARED_TABLES,
     ReadWeight,
     Tensors,
     Unsupported,
@@ -41,7 +42,7 @@ _DEFAULTS: dict[str, Any] = {
     "forced_eos_token_id": 1,
 }
 DEFAULTS = {"pegasus": _DEFAULTS}
-MODULE_PREFIX = "model."
+MODULE_PREFIX, TABLES = "model.", SHARED_TABLES
 _ATTENTIONS = {"self_attention": "self_attn", "memory_attention": "encoder_attn"}
 _PROJECTIONS = {"q": "q", "k": "k", "v": "v", "output": "out"}
 

@@ -17,7 +17,7 @@ DEFAULTS = {
     | {"vocab_size": 96103, "encoder_layers": 16, "decoder_layers": 16, "scale_embedding": True}
     | {"block_size": 512, "stagger_local_blocks": True, "num_global_tokens": 32}
 }
-MODULE_PREFIX = pegasus.MODULE_PREFIX
+MODULE_PREFIX, TABLES = pegasus.MODULE_PREFIX, pegasus.TABLES
 _FIELDS = {
     "block_size": "block_size",
     "stagger_blocks": "stagger_local_blocks",

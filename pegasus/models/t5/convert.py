@@ -7,6 +7,7 @@ import numpy as np
 
 from pegasus.models.interface import (
     ACTIVATIONS,
+    SHARED_TABLES,
     ReadWeight,
     Tensors,
     Unsupported,
@@ -22,7 +23,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "mt5": {"vocab_size": 250112, "feed_forward_proj": "gated-gelu", "scale_decoder_outputs": False}
     | {"d_ff": 1024, "num_layers": 8, "num_heads": 6},
 }
-MODULE_PREFIX = ""
+MODULE_PREFIX, TABLES = "", SHARED_TABLES
 
 _HEAD = "lm_head.weight"
 # Each of our params, with their field and its default.

@@ -38,6 +38,8 @@ def parse_vocabulary(model: bytes, params: Params, name: str) -> Vocabulary:
     for special in ("pad_id", "start_id", "forced_first_id"):
         if getattr(params, special) >= vocabulary.num_ids:
             raise UserError(f"{name} has only {vocabulary.num_ids:,} ids. Lower {special}.")
+    if max(vocabulary.special.ends) >= vocabulary.num_ids:
+        raise UserError(f"{name} has only {vocabulary.num_ids:,} ids. Lower other_eos_ids.")
     for token in params.added_tokens:
         if not vocabulary.can_write(token):
             raise UserError(

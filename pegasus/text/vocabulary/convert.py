@@ -48,7 +48,8 @@ def to_json(vocabulary: Vocabulary, markers: Sequence[int] = ()) -> Json:
     added |= {id_: added_token(id_, names[id_], special=True) for id_ in spare}
     added |= {id_: added_token(id_, names[id_], special=False) for id_ in markers}
     tokenizer["added_tokens"] = [added[id_] for id_ in sorted(added)]
-    if not (tokenizer.get("post_processor") or vocabulary.follows_the_original):
+    adds_no_eos = vocabulary.follows_the_original or vocabulary.has_prompt
+    if not (tokenizer.get("post_processor") or adds_no_eos):
         tokenizer["post_processor"] = _template(names[vocabulary.eos_id], vocabulary.eos_id)
     # With the original's rules, the normalizer adds the EOS by its name.
     return tokenizer if vocabulary.follows_the_original else splitting_names(tokenizer)

@@ -4,7 +4,7 @@ import abc
 import functools
 import itertools
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 from pegasus.errors import UserError
@@ -27,10 +27,12 @@ class SpecialIds(NamedTuple):
     start: int  # What the decoder is given first.
     eos: int
     forced_first: int  # What every summary begins with, or -1.
+    ends: tuple[int, ...]  # The EOS, and any other id that ends a summary.
 
     @classmethod
     def from_params(cls, params: Params) -> Self:
-        return cls(params.pad_id, params.start_id, params.eos_id, params.forced_first_id)
+        ends = tuple(dict.fromkeys([params.eos_id, *map(int, params.other_eos_ids.split())]))
+        return cls(params.pad_id, params.start_id, params.eos_id, params.forced_first_id, ends)
 
 
 def pegasus_name(number: int) -> str:
@@ -66,6 +68,7 @@ class Vocabulary(abc.ABC):
     def __init__(self, model: bytes, params: Params) -> None:
         self.model, self._params = model, params  # The file, as the user gave it.
         self.special = SpecialIds.from_params(params)
+        self.has_prompt = bool(params.prompt_template)  # That then adds all special tokens.
         self.eos_id, self.added_tokens = params.eos_id, params.added_tokens
         self.keeps_newlines = (
             params.encoder_type == "sentencepiece_newline" or "\n" in self.added_tokens
@@ -116,13 +119,15 @@ class Vocabulary(abc.ABC):
         """Returns the ids of a whole input or target, cut to `max_len`."""
         return self.cut([*self.leading_ids, *self.encode_bare(text, max_len), self.eos_id], max_len)
 
-    def encode_bare(self, text: str, max_len: int) -> list[int]:
+    def encode_bare(
+        self, text: str, max_len: int, encode: Callable[[str], list[int]] | None = None
+    ) -> list[int]:
         """Returns up to `max_len` ids, none of them special. It reads no more than that takes."""
         size = _CHARACTERS_A_PIECE * (max_len + _MARGIN_PIECES)
         while True:
             # No piece spans a space. Without one, the margin keeps the cut away from the result.
             end = text.rfind(" ", size // 2, size) if size < len(text) else -1
-            ids = self._encode(text[: end if end > 0 else size])
+            ids = (encode or self._encode)(text[: end if end > 0 else size])
             if size >= len(text) or len(ids) >= max_len + _MARGIN_PIECES:
                 return ids[:max_len]
             size *= 4
@@ -130,6 +135,18 @@ class Vocabulary(abc.ABC):
     def encode_following(self, text: str, max_len: int) -> list[int]:
         """Does what `encode_bare` does, for a text that comes after another and a space."""
         return self.encode_bare(text, max_len)
+
+    def encode_part(self, text: str, max_len: int, follows_a_token: bool) -> list[int]:
+        """Does what `encode_bare` does, for a text between the special tokens of a prompt."""
+        return self.encode_bare(text, max_len)
+
+    def encode_continuing(self, text: str, max_len: int) -> list[int]:
+        """Does what `encode_bare` does, for a text that goes on from another with no space."""
+        return self.encode_bare(text, max_len)
+
+    def special_tokens(self) -> dict[str, int]:
+        """Returns the ids that a chat template can name."""
+        return {name: id_ for id_, name in enumerate(self.tokens()) if not self.is_text(id_)}
 
     def cut(self, ids: list[int], max_len: int) -> list[int]:
         """Cuts ids that end with EOS. The original drops the EOS then, and the others keep it."""

@@ -67,7 +67,7 @@ class SentencePieceVocabulary(Vocabulary):
         super().__init__(model, params)
         self._processor = processor = sentencepiece.SentencePieceProcessor()
         processor.load_from_serialized_proto(model)
-        self.follows_the_original = params.vocab_convention == "pegasus"
+        self.follows_the_original = params.vocab_convention == "pegasus" and not self.has_prompt
         self.offset = 0 if params.vocab_convention == "t5" else len(RESERVED)
         self.text_ids = range(2 + self.offset, len(processor) + self.offset)
         self.unknown_id = processor.unk_id() + self.offset

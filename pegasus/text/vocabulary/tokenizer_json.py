@@ -55,6 +55,9 @@ class JsonVocabulary(Vocabulary):
         first = next(filter(self.is_text, range(pieces)))
         self.text_ids = range(first, min([pieces, *(i for i in self._hidden if i > first)]))
         self._run, self._decoder = _compiled(self._reading_names_as_text())
+        self._trailing_ids: list[int] = []
+        if self.has_prompt:
+            return
         bare, whole = self._encode("a"), self._run("a", add_special_tokens=True).ids
         self.leading_ids = tuple(whole[: whole.index(bare[0])])
         self._trailing_ids = whole[len(self.leading_ids) + len(bare) :]
@@ -67,7 +70,7 @@ class JsonVocabulary(Vocabulary):
                 f"{name} ends a text with the id {found[-1]}, not {self.eos_id}. Set "
                 f"eos_id={found[-1]}, or use the model's own vocabulary."
             )
-        if self._ids.get("<pad>", self.special.pad) != self.special.pad:
+        if self._ids.get("<pad>", self.special.pad) != self.special.pad and not self.has_prompt:
             raise UserError(f"{name} has another pad. Set pad_id={self._ids['<pad>']}.")
         # bart-large-cnn has no row for its <mask>, which does no harm.
         needed = 1 + max(self.eos_id, *filter(self.is_text, range(len(self._tokens))))
@@ -86,6 +89,35 @@ class JsonVocabulary(Vocabulary):
     def encode_following(self, text: str, max_len: int) -> list[int]:
         # In a byte-level vocabulary, a space is part of the word after it.
         return self.encode_bare(" " + text.strip(" "), max_len) if text.strip() else []
+
+    def encode_part(self, text: str, max_len: int, follows_a_token: bool) -> list[int]:
+        if follows_a_token and self._space_scheme == "first":
+            return self.encode_continuing(text, max_len)
+        return self.encode_bare(text, max_len)
+
+    def encode_continuing(self, text: str, max_len: int) -> list[int]:
+        return self.encode_bare(text, max_len, self._without_space if self._space_scheme else None)
+
+    @functools.cached_property
+    def _space_scheme(self) -> str:
+        """Says where a space is put in front of a text: always, only first, or "" for nowhere."""
+        if any(step["type"] == "Prepend" for step in steps(self.tokenizer, "normalizer")):
+            return "always"
+        schemes = (step.get("prepend_scheme") for step in steps(self.tokenizer, "pre_tokenizer"))
+        return next((scheme for scheme in schemes if scheme in ("always", "first")), "")
+
+    @functools.cached_property
+    def _without_space(self) -> Callable[[str], list[int]]:
+        tokenizer = self._reading_names_as_text()
+        before = [step for step in steps(tokenizer, "normalizer") if step["type"] != "Prepend"]
+        splits = [
+            step | {"prepend_scheme": "never"} if step["type"] == "Metaspace" else step
+            for step in steps(tokenizer, "pre_tokenizer")
+        ]
+        tokenizer["normalizer"] = {"type": "Sequence", "normalizers": before}
+        tokenizer["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": splits}
+        run, _ = _compiled(tokenizer)
+        return lambda text: list(run(text, add_special_tokens=False).ids)
 
     def _reserved_id(self, number: int) -> int | None:
         names = [pegasus_name(number), t5_name(number), *["<mask>"] * (number <= WORD_MASK)]
@@ -155,7 +187,9 @@ class JsonVocabulary(Vocabulary):
 
     def _reading_names_as_text(self) -> Json:
         """Returns the tokenizer with only the built-in tokens special, and no piece for those."""
-        model, special_ids = self.tokenizer["model"], {*self.special, self.unknown_id}
+        model, special_ids = self.tokenizer["model"], {*self.special[:-1], self.unknown_id}
+        if self.has_prompt:  # Any special token may mark a turn.
+            special_ids = self._hidden | {self.unknown_id}
 
         def is_built_in(id_: int, name: str) -> bool:
             return id_ in special_ids or bool(BUILT_IN_TOKEN.fullmatch(name))
@@ -207,17 +241,17 @@ def keeps_newlines(tokenizer: Mapping[str, Any]) -> bool:
 
 
 def steps(tokenizer: Mapping[str, Any], part: str) -> list[Json]:
-    """Lists the steps of the normalizer or of the decoder."""
+    """Lists the steps of the normalizer, pre_tokenizer, post_processor or decoder."""
     whole = tokenizer.get(part)
-    return list(whole.get(f"{part}s", [whole])) if whole else []
+    key = "processors" if part == "post_processor" else f"{part.replace('_', '')}s"
+    return list(whole.get(key, [whole])) if whole else []
 
 
 def splitting_names(tokenizer: Json) -> Json:
     """Splits a built-in token's name after its <, since an unknown < scores even below NEVER."""
     pattern = {"Regex": f"<(?={BUILT_IN_TOKEN.pattern.removeprefix('<')})"}
     split = {"type": "Split", "pattern": pattern, "behavior": "MergedWithPrevious", "invert": False}
-    whole = tokenizer.get("pre_tokenizer")
-    before = whole.get("pretokenizers", [whole]) if whole else []
+    before = steps(tokenizer, "pre_tokenizer")
     if split in before or not is_unigram(tokenizer):
         return tokenizer
     return tokenizer | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": [*before, split]}}
