@@ -64,14 +64,17 @@ def make_prompted(path, kind, config, texts, family, settings):
     trained.pre_tokenizer = splits.ByteLevel(False) if by_bytes else splits.Metaspace()
     spelled = [] if by_bytes else [f"<0x{byte:02X}>" for byte in range(256)]
     trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=450, special_tokens=names + spelled, initial_alphabet=alphabet * by_bytes
+        vocab_size=450,
+        show_progress=False,
+        special_tokens=names + spelled,
+        initial_alphabet=alphabet * by_bytes,
     )
     trained.train_from_iterator([*texts, ".\n\n" * 99], trainer)
     model = json.loads(trained.to_str())["model"]
     tokenizer = getattr(transformers, f"{family}Tokenizer")(
         vocab=model["vocab"],
         merges=list(map(tuple, model["merges"])),
-        extra_special_tokens=marks,
+        extra_special_tokens=names[4:],
         **{f"{name[1:-1]}_token": name for name in names[:4]} | settings,
     )
     sizes = LLAMA | {"vocab_size": len(tokenizer) + 3, "pad_token_id": 0, "bos_token_id": 2}

@@ -108,7 +108,8 @@ def test_each_form_in_and_out(peer, name, tmp_path):
         ids = [i for side in support.encoded(trained, [(TEXTS[0], "The end")])[0] for i in side]
         assert ids == peer("chat", path=path, message=messages[0], answer="The end")[: len(ids)]
 
-    changes = "max_decode_len=12,min_decode_len=2,beam_size=3,no_repeat_ngram_size=2,repetition_penalty=1.3"
+    changes = "max_decode_len=12,min_decode_len=2,beam_size=3"
+    changes += ",no_repeat_ngram_size=2,repetition_penalty=1.3"
     options = {"num_beams": 3, "no_repeat_ngram_size": 2, "repetition_penalty": 1.3}
     assert_same_search(peer, path, changes, TEXTS, max_new_tokens=12, min_new_tokens=2, **options)
 

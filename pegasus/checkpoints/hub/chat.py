@@ -8,8 +8,7 @@ from pegasus.checkpoints.hub import Repository, tokenizer
 from pegasus.params.fields import Value
 from pegasus.params.schema import PLAIN_TEMPLATE
 from pegasus.text.chat_template import ChatFormat, self_contained
-from pegasus.text.vocabulary import tokenizer_json
-from pegasus.text.vocabulary.tokenizer_json import Json
+from pegasus.text.vocabulary.tokenizer_json import Json, steps
 
 DEFAULT_PREFIX = "Summarize the following text."
 _MOST_IDS = 256  # Of a summary. A chat model that has not been tuned writes long ones.
@@ -28,7 +27,8 @@ def prompt_params(
     }
     has_encoder = "encoder" in settings
     template = _own_template(repository) or _around(
-        _MESSAGE_ALONE if has_encoder else PLAIN_TEMPLATE, file
+        _MESSAGE_ALONE if has_encoder else PLAIN_TEMPLATE,
+        tokenizer.as_its_class_splits(file, of_tokenizer),
     )
     template = self_contained(template, tokens)
     special = {t["content"]: t["id"] for t in file.get("added_tokens", ()) if t["special"]}
@@ -63,7 +63,10 @@ def _own_template(repository: Repository) -> str:
 
 def _around(template: str, file: Json) -> str:
     """Adds the special tokens that the tokenizer puts around any text, such as Llama's BOS."""
-    for step in tokenizer_json.steps(file, "post_processor"):
+    # Such a tokenizer begins a text with a space, but not one that follows a special token.
+    if any(step.get("prepend_scheme") == "first" for step in steps(file, "pre_tokenizer")):
+        template = "{{ ' ' }}" + template
+    for step in steps(file, "post_processor"):
         if step["type"] == "TemplateProcessing":
             return "".join(
                 template

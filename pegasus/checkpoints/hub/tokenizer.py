@@ -74,7 +74,7 @@ def open_vocabulary(repository: Repository, params: Params) -> Vocabulary | None
         return parse_vocabulary(model, params, name)
     if settings and settings.get("tokenizer_class") not in _PLAIN_CLASSES:
         with repository.reading(FILE):
-            tokenizer = _as_its_class_splits(tokenizer, settings)
+            tokenizer = as_its_class_splits(tokenizer, settings)
             tokenizer = _with_prefix_space(tokenizer, bool(settings.get("add_prefix_space")))
     return parse_vocabulary(json.dumps(tokenizer).encode(), params, name)
 
@@ -138,13 +138,13 @@ def _with_added(tokenizer: Json, added: list[Json]) -> Json:
     return tokenizer
 
 
-def _as_its_class_splits(tokenizer: Json, settings: Mapping[str, Any]) -> Json:
+def as_its_class_splits(tokenizer: Json, settings: Mapping[str, Any]) -> Json:
     """These classes of transformers' have their own way to split a text, whatever the file says."""
     kind = str(settings.get("tokenizer_class")).removesuffix("Fast")
     by_bytes = [step for step in steps(tokenizer, "pre_tokenizer") if step["type"] == "ByteLevel"]
     if kind == "GPT2Tokenizer" and by_bytes:
         return tokenizer | {"pre_tokenizer": by_bytes[0] | {"use_regex": True}}
-    if kind == "LlamaTokenizer" and tokenizer["model"].get("byte_fallback"):
+    if kind == "LlamaTokenizer" and tokenizer.get("model", {}).get("byte_fallback"):
         scheme = "always" if settings.get("legacy") else "first"
         scheme = "never" if settings.get("add_prefix_space") is False else scheme
         spaces = _PREFIX_SPACE | {"replacement": SPACE_MARK, "prepend_scheme": scheme}
