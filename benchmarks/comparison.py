@@ -36,7 +36,7 @@ def compare(
     for number in range(1, args.rounds + 1):
         for name, rounds in results.items():
             rounds.append(systems[name](args))
-            print(f"round {number}, {name}: {rounds[-1][0]:.1f} examples/s", flush=True)
+            print(f"round {number}, {name}: {rounds[-1][0]:.3g} examples/s", flush=True)
     print(f"\n{'system':18} {'examples/s':>24} {'x ' + baseline:>24} {'peak GB':>8}")
 
     def ratio(name: str, other: str) -> str:
