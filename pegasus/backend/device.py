@@ -115,7 +115,8 @@ class Device(abc.ABC):
     def slots(self, params: Params) -> int:
         """Returns how many input tokens a device works on at a time."""
         if self.kind == "CPU" and not params.micro_batch_size:
-            return packing.cpu_slots(params.hidden_size)
+            depth = params.num_encoder_layers or params.num_decoder_layers  # That an input meets.
+            return packing.cpu_slots(params.hidden_size, depth)
         return params.examples_at_once * params.input_width
 
     def layout(

@@ -246,9 +246,9 @@ class FittedLayout:
         return _work(rows, input_width, target_width, input_width / self.hidden_size)
 
 
-def cpu_slots(hidden_size: int) -> int:
-    """Larger micro-batches make a CPU no faster, and a wide model's take much memory."""
-    return 1536 if hidden_size <= 512 else 1024
+def cpu_slots(hidden_size: int, depth: int = 0) -> int:
+    """Larger micro-batches make a CPU no faster, and a wide or deep model's take much memory."""
+    return 512 if depth > 24 else 1536 if hidden_size <= 512 else 1024
 
 
 def sample_steps(examples: Iterator[Example], size: int) -> list[list[Example]]:

@@ -1,4 +1,4 @@
-"""Norms, sinusoids and initializers. Shapes in names: N tokens, D features."""
+"""Norms, SwiGLU, sinusoids and initializers. Shapes in names: N tokens, D features."""
 
 import math
 from collections.abc import Callable
@@ -73,6 +73,21 @@ def narrow_norm(
         return sum(beta, y * gamma), gradient
 
     return norm(x_NxD, gamma, *[beta] * centres)
+
+
+def swiglu(x: Tensor, gate: Tensor) -> Tensor:
+    """Returns x * silu(gate). Its gradient keeps two wide tensors, and not four."""
+
+    @ops.custom_gradient
+    def product(x: Tensor, gate: Tensor) -> tuple[Tensor, Callable[..., object]]:
+        def gradient(dy: Tensor) -> tuple[Tensor, Tensor]:
+            share = ops.sigmoid(ops.after(dy, gate))
+            silu = gate * share
+            return dy * silu, (share + silu - silu * share) * x * dy
+
+        return ops.sigmoid(gate) * gate * x, gradient
+
+    return product(x, gate)
 
 
 def _centred(x_NxD: Tensor) -> Tensor:

@@ -147,7 +147,11 @@ class Sublayers:
 
         inner_NxF = inner("dense")
         if f"{scope}/gate/kernel" in self.weights:
-            inner_NxF = self.drop(inner_NxF, site) * activate(inner("gate"))
+            inner_NxF, gate_NxF = self.drop(inner_NxF, site), inner("gate")
+            is_swiglu = self.activation == "silu"
+            inner_NxF = (
+                layers.swiglu(inner_NxF, gate_NxF) if is_swiglu else inner_NxF * activate(gate_NxF)
+            )
         elif self.activation == "relu":
             # Dropout commutes with it, and this order keeps one wide tensor less for the gradient.
             inner_NxF = activate(self.drop(inner_NxF, site))
