@@ -19,6 +19,7 @@ from pegasus.checkpoints.hub.chat import DEFAULT_PREFIX
 from pegasus.checkpoints.hub.model import HubModel
 from pegasus.data import sources
 from pegasus.params import overrides
+from pegasus.params.fields import Value
 from pegasus.params.schema import Params
 
 _BATCH_SIZE, _RANK, _UNTIMED_STEPS = 8, 8, 3
@@ -67,7 +68,11 @@ def time_lora(args: argparse.Namespace) -> Result:
     with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file:
         for text, summary in itertools.chain(*some):
             print(json.dumps({"text": text, "summary": summary}), file=file, flush=True)
-        values = {"train_pattern": file.name, "batch_size": _BATCH_SIZE, "lora_rank": _RANK}
+        values: dict[str, Value] = {
+            "train_pattern": file.name,
+            "batch_size": _BATCH_SIZE,
+            "lora_rank": _RANK,
+        }
         values |= {"dev_share": 0, "precision": args.precision}
         flags = [
             "--params=fine_tune",

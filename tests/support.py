@@ -409,6 +409,49 @@ def write_byte_level_bpe(directory):
     return directory
 
 
+def write_chat_model(directory, template=CHAT_ML, **config):
+    """Writes a small random Llama as transformers would. Ids 1 and 2 open and end a turn."""
+    import safetensors.numpy
+
+    from pegasus.models.architectures import build_model, converters
+    from pegasus.params.schema import Params
+    from pegasus.text.vocabulary import convert, tokenizer_json
+
+    write_byte_level_bpe(directory)
+    pieces = json.loads((directory / "vocab.json").read_text())
+    tokenizer = convert.from_merges(pieces, (directory / "merges.txt").read_text())
+    names = {"<s>": "<|end|>", "<pad>": "<|im_start|>", "</s>": "<|im_end|>", "<unk>": "<|x|>"}
+    tokenizer["model"]["vocab"] = {
+        names.get(p, p): id_ for p, id_ in pieces.items() if p != "<mask>"
+    }
+    tokenizer["added_tokens"] = [
+        tokenizer_json.added_token(*each, True) for each in enumerate(names.values())
+    ]
+    sizes = {"hidden_size": 32, "filter_size": 48, "num_heads": 4, "num_kv_heads": 2}
+    params = Params(
+        model_name="llama", num_encoder_layers=0, num_decoder_layers=2, activation="silu", **sizes
+    )
+    num_ids, converter, rng = len(pieces), converters()["llama"], np.random.default_rng(0)
+    tensors = {}
+    for name, spec in build_model(params, num_ids).weight_specs().items():
+        value = spec.initializer(rng, spec.shape)
+        tensors[converter.names(params)[name]] = (
+            value.T.copy() if name.endswith("kernel") else value
+        )
+    safetensors.numpy.save_file(
+        converter.exported(params, tensors), directory / "model.safetensors"
+    )
+    ids = {"bos_token_id": 1, "eos_token_id": 0, "max_position_embeddings": 1024}
+    records = {
+        "tokenizer.json": tokenizer | {"post_processor": None},
+        "tokenizer_config.json": {"chat_template": template, "bos_token": "<|im_start|>"},
+        "config.json": converter.config(params, num_ids) | ids | config,
+    }
+    for name, record in records.items():
+        (directory / name).write_text(json.dumps(record))
+    return f"hf:{directory}"
+
+
 def encoder(**values):
     from pegasus.data.tokenizing import ExampleEncoder
 
@@ -474,14 +517,14 @@ for texts in batches:
     return list(map(json.loads, result.stdout.splitlines()))
 
 
-def in_ctranslate2(path, texts):
+def in_ctranslate2(path, texts, code=None):
     """Runs the docs' code where only its two libraries are. Returns summaries and input tokens."""
     python = ROOT / ".venv-ctranslate2/bin/python"
     if not python.exists():
         pytest.skip("there is no environment with CTranslate2 alone; `make test-peers` makes one")
     script = f"""import json, sys
 path, texts = json.load(sys.stdin)
-{export_example("ctranslate2")}
+{code or export_example("ctranslate2")}
 print(json.dumps([summaries, batch]))"""
     result = run(python, "-I", "-c", script, stdin=json.dumps([str(path), texts]))
     assert result.returncode == 0, result.stderr

@@ -12,6 +12,7 @@ if not __package__:  # Run as a file: the checkout need not be installed.
     sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
 
 import logging
+import time
 
 from absl import flags
 
@@ -86,7 +87,8 @@ def run(names: list[str]) -> None:
         raise UserError("A model and lead need the inputs. Set input_field to their column.")
     if selectors:
         comparison.require_same_settings(
-            {n: score_settings(own, examples[n].dataset, False) for n, own in of_models.items()}
+            {n: score_settings(own, examples[n].dataset, False) for n, own in of_models.items()},
+            of_models,
         )
     metrics.require_inputs(chosen, references.dataset.has_inputs)
     reading = sets.for_named_data(params)
@@ -96,13 +98,18 @@ def run(names: list[str]) -> None:
     dataset, summaries = references.lined_up(found, limit)
     if _LEAD in names:
         summaries[_LEAD] = [text_metric.lead(*row) for row in dataset.source.texts()]
+    speeds = {}
     if needs_device:
         device = open_device(options, params=params if len(selectors) < 2 else None)
         for name, selector in selectors.items():
-            summaries[name] = _summarize(selector.open(places[name], device), device, dataset)
+            summaries[name], speeds[name] = _summarize(
+                selector.open(places[name], device), device, dataset
+            )
         metrics.opened(chosen, device)
     with terminal.busy("scoring"):
-        outcome = comparison.Comparison(dataset, params, chosen, {n: summaries[n] for n in names})
+        outcome = comparison.Comparison(
+            dataset, params, chosen, {n: summaries[n] for n in names}, speeds
+        )
     _streams.say(terminal.printable(outcome.table()))
     if results:
         results.write(files.json_text(outcome.results()))
@@ -141,16 +148,20 @@ def _references(params: Params) -> References:
     return References.open(pattern, params, name)
 
 
-def _summarize(trained: OpenModel, device: Device, dataset: sets.EvalSet) -> list[str]:
+def _summarize(
+    trained: OpenModel, device: Device, dataset: sets.EvalSet
+) -> tuple[list[str], float]:
+    """Also returns the inputs a second."""
     source, counts = dataset.source, LengthCounts()
     _log.info("Summarizing with %s.", trained)
+    start = time.perf_counter()
     with terminal.Progress("input", len(source), fleeting=True) as progress:
         inputs = (row.inputs for row in source.texts())
         predictor = Predictor(trained, device)
         found = predictor.predict(predictor.weights_of(trained), inputs, counts, progress.add)
         summaries = [prediction.text for prediction in found]
     _log.info(counts.describe(trained.params))
-    return summaries
+    return summaries, len(summaries) / (time.perf_counter() - start)
 
 
 main = _program.Program(define_flags, run, max_arguments=sys.maxsize - 1)

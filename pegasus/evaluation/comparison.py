@@ -28,6 +28,8 @@ _FEWEST_EXAMPLES = 30
 _MOST_SHOWN = 2000
 # These are a part of a model, or change only its loss, or only say where the data lies.
 _MAY_DIFFER = {*INPUT_FORM, "label_smoothing", "max_target_len", "weights", "pattern", "bootstrap"}
+# These count ids, so the same number would not mean the same text to two vocabularies.
+_IN_IDS = {"max_input_len", "max_decode_len", "min_decode_len", "no_repeat_ngram_size"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +38,7 @@ class System:
     name: str
     summaries: list[str]
     evaluation: Evaluation
+    inputs_per_sec: float | None = None  # For a model, which was timed.
 
     @functools.cached_property
     def combined(self) -> np.ndarray:
@@ -72,12 +75,17 @@ class Comparison:
         params: Params,
         chosen: Mapping[str, Metric],
         summaries: Mapping[str, list[str]],
+        speeds: Mapping[str, float] | None = None,
     ) -> None:
-        """`summaries` has each system's, by its name."""
+        """`summaries` and `speeds` have each system's, by its name."""
         settings = scoring.settings_of(params, dataset, chosen)
         self.systems = [
             System(
-                letter, name, own, scoring.score(dataset, settings, paired(dataset, own), chosen)
+                letter,
+                name,
+                own,
+                scoring.score(dataset, settings, paired(dataset, own), chosen),
+                (speeds or {}).get(name),
             )
             for letter, (name, own) in zip(string.ascii_uppercase, summaries.items(), strict=False)
         ]
@@ -132,7 +140,9 @@ class Comparison:
             for d in self.differences
         }
         systems = {system.name: system.evaluation.results() for system in self.systems}
-        return {"baseline": self.baseline.name, "systems": systems, "differences": differences}
+        speeds = {s.name: s.inputs_per_sec for s in self.systems if s.inputs_per_sec}
+        found = {"baseline": self.baseline.name, "systems": systems, "differences": differences}
+        return found | {"inputs_per_sec": speeds}
 
     def table(self) -> str:
         lines = [f"{system.letter}: {system.name}" for system in self.systems]
@@ -148,14 +158,22 @@ class Comparison:
                 gain = f"{100 * means[name]:+8.2f}  {low:+.2f} to {high:+.2f}"
                 lines.append(f"  {title:{width}} {old:7.2f} {new:7.2f} {gain}")
             lines.append(sentence)
+        if timed := [
+            f"{s.letter} {s.inputs_per_sec:.3g}" for s in self.systems if s.inputs_per_sec
+        ]:
+            lines.append(f"\nInputs a second, with compiling: {', '.join(timed)}")
         return "\n".join(lines)
 
 
-def require_same_settings(settings: Mapping[str, dict[str, Any]]) -> None:
-    """Takes the settings of each model, by its name."""
+def require_same_settings(
+    settings: Mapping[str, dict[str, Any]], params: Mapping[str, Params]
+) -> None:
+    """Takes those of each model, by its name."""
     (first, ours), *others = settings.items()
     for name, theirs in others:
-        if found := list(_differences(ours, theirs)):
+        tables = {(params[each].model_name, params[each].vocab_rows) for each in (first, name)}
+        may_differ = _MAY_DIFFER | _IN_IDS if len(tables) > 1 else _MAY_DIFFER
+        if found := list(_differences(ours, theirs, may_differ)):
             raise UserError(
                 f"{first} and {name} would be scored with other settings: {'; '.join(found)}. Give "
                 "both the same, with --references and --param_overrides. To compare each with "
@@ -163,13 +181,13 @@ def require_same_settings(settings: Mapping[str, dict[str, Any]]) -> None:
             )
 
 
-def _differences(ours: Any, theirs: Any, name: str = "") -> Iterator[str]:
+def _differences(ours: Any, theirs: Any, may_differ: set[str], name: str = "") -> Iterator[str]:
     if isinstance(ours, dict) and isinstance(theirs, dict):
         # The seed changes no summary unless the search samples.
         idle = {"seed"} if ours.get("temperature") == theirs.get("temperature") == 0 else set()
         for key in ours | theirs:
-            if key not in _MAY_DIFFER | idle:
+            if key not in may_differ | idle:
                 path = f"{name}.{key}" if name not in ("", "params") else key
-                yield from _differences(ours.get(key), theirs.get(key), path)
+                yield from _differences(ours.get(key), theirs.get(key), may_differ, path)
     elif ours != theirs:
         yield f"{name} is {ours!r} and {theirs!r}"

@@ -135,6 +135,8 @@ def test_the_offsets_pair_each_target_with_its_input(lengths):
         ("offsets", {"model_name": "t5", "remat": True}, 3e-3),
         ("offsets", {"model_name": "pegasus_x", "global_tokens": 2, "block_size": 8}, 3e-3),
         ("mask", {"model_name": "bart"}, 3e-3),
+        ("offsets", {"model_name": "llama", "num_encoder_layers": 0, "num_kv_heads": 1}, 3e-3),
+        ("splash", {"model_name": "llama", "num_encoder_layers": 0, "num_kv_heads": 1}, 1e-4),
     ],
     ids=str,
 )
@@ -298,6 +300,11 @@ def test_the_search_lowers_with_splash(unchecked):
         ([OFFSETS, MASK], {"num_heads": 32}, "not 4"),
         ([OFFSETS], {"model_name": "t5", "max_input_len": 4096}, "too much memory above 2,048"),
         ([OFFSETS], {"precision": "float32"}, "float32"),
+        (
+            [OFFSETS],
+            {"model_name": "t5gemma", "attention_soft_cap": 50},
+            "no sliding window or soft",
+        ),
         ([attention.Splash()], {"attention_dropout": -1}, "set attention_dropout=0"),
         ([attention.Splash()], {"model_name": "t5"}, "no bias"),
         ([attention.Splash()], {"num_heads": 4}, "not 32"),

@@ -235,6 +235,14 @@ def inspect_on_four_devices():
     t5 = Step(build_model(params, 454), params, 7)
     found["t5"] = figures(with_kernel(t5, attention.Cudnn(), on_gpu=True), device)[0]
     found["t5_expected"] = figures(t5, support.cpu(engine="jax"))[0]
+    # The model shards outnumber its heads of keys.
+    params.model_name, params.num_kv_heads = "llama", 1
+    llama = Step(build_model(params, 454), params, 7)
+    found["llama"] = [
+        figures(each, device)[0]
+        for each in (llama, with_kernel(llama, attention.Cudnn(), on_gpu=True))
+    ]
+    found["llama_expected"] = figures(llama, support.cpu(engine="jax"))[0]
     needs = AttentionNeeds(2, 8, "bfloat16", bias_width=48)
     found["check"] = fusing.failure(attention.Cudnn(), needs, device)
     print(json.dumps(found))
@@ -251,4 +259,6 @@ def test_a_device_holds_its_share_and_never_gathers_all_the_weights():
     assert found["figures"] == pytest.approx(found["expected"], rel=1e-5)
     assert found["fused"] == pytest.approx(found["expected"], rel=1e-5)
     assert found["t5"] == pytest.approx(found["t5_expected"], rel=2e-3)  # The kernel has 16 bits.
+    for each, tolerance in zip(found["llama"], (1e-4, 2e-3), strict=True):
+        assert each == pytest.approx(found["llama_expected"], rel=tolerance)
     assert found["tpu"] and found["check"] == ""

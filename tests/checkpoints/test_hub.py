@@ -118,7 +118,7 @@ def test_a_file_that_holds_no_weights(model, name, content):
         ({"model_type": "led"}, "the architecture 'led', which is not supported"),
         ({"quantization_config": {}}, "quantized weights"),
         ({"eos_token_id": 2}, "has pad_id=0 and eos_id=1, and the model has 0 and 2"),
-        ({"eos_token_id": [1, 2]}, r"eos_token_id=\[1, 2\], which is not supported"),
+        ({"pad_token_id": [0, 2]}, r"pad_token_id=\[0, 2\], which is not supported"),
         ({"encoder_layers": 3}, r"lacks \d+ of the weights"),
         ({"d_model": "wide"}, "hidden_size|config.json"),
     ],

@@ -64,7 +64,7 @@ def test_it_samples_with_any_top_k(export, top_k, beam_size):
 )
 def test_a_gpu_gets_a_top_k_that_it_can_take(changes, num_ids, on_a_cpu, on_a_gpu):
     params = reference_params(temperature=1.0, **changes)
-    each = (ctranslate2.translation_options(params, num_ids, gpu) for gpu in (False, True))
+    each = (ctranslate2.decoding_options(params, ["a"] * num_ids, gpu) for gpu in (False, True))
     assert [options["sampling_topk"] for options in each] == [on_a_cpu, on_a_gpu]
 
 

@@ -24,7 +24,12 @@ T5 = {"model_name": "t5", "gated_ffn": True, "tie_embeddings": False, "head_size
 T5 |= {"relative_buckets": 8, "relative_max_distance": 12}
 PEGASUS_X = {"model_name": "pegasus_x", "block_size": 6, "global_tokens": 3}
 BART = {"model_name": "bart", "learned_positions": 48, "decoder_start": "pad", "start_id": 1}
+LLAMA = {"model_name": "llama", "num_encoder_layers": 0, "num_kv_heads": 2, "qk_norm": True}
+T5GEMMA = {"model_name": "t5gemma", "num_kv_heads": 1, "num_encoder_layers": 1, "sliding_window": 4}
+T5GEMMA |= {"attention_soft_cap": 2.0, "logits_soft_cap": 3.0, "tie_embeddings": False}
 VALUES = {
+    "llama": LLAMA | {"tie_embeddings": False},
+    "t5gemma": T5GEMMA,
     "t5": T5,
     "bart": BART | support.TINY | {"max_decode_len": 16},
     "pegasus_x": PEGASUS_X | {"num_decoder_layers": 1},
@@ -93,14 +98,15 @@ def test_both_engines_give_one_gradient(name):
 
 
 @support.on_both_engines
-def test_attention_in_blocks_changes_no_gradient(engine):
+@pytest.mark.parametrize("name", ["t5", "t5gemma"])
+def test_attention_in_blocks_changes_no_gradient(name, engine):
     whole = [packing.to_arrays([EXAMPLES[:3], EXAMPLES[3:]], 2, 64, 31)]
-    assert_close(gradient("t5", whole, 1, engine, queries_at_once=25, remat=True), unpacked("t5"))
+    assert_close(gradient(name, whole, 1, engine, queries_at_once=25, remat=True), unpacked(name))
 
 
 @pytest.mark.long
 @needs_xla
-@pytest.mark.parametrize(("name", "queries_at_once"), [("t5", 25), ("pegasus_x", 0)])
+@pytest.mark.parametrize(("name", "queries_at_once"), [("t5", 25), ("pegasus_x", 0), ("llama", 0)])
 def test_xla_compiles_the_gradient_of_blocks(name, queries_at_once):
     model, weights = made(name)
     model = dataclasses.replace(model, queries_at_once=queries_at_once)

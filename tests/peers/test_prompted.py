@@ -125,6 +125,8 @@ def test_each_form_in_and_out(peer, name, tmp_path):
     if trained.params.is_decoder_only and name != "qwen2":
         export = support.exported(trained, "ctranslate2", tmp_path / "ctranslate2")
         assert pegasus.load(export).summarize(TEXTS) == ours
+        # The template of llama_2 strips a text, which this code leaves to its user.
+        assert support.in_ctranslate2(export, TEXTS[:6], support.prompted_example(2))[0] == ours[:6]
 
 
 @pytest.mark.parametrize("name", ["qwen2", "qwen3", "t5gemma"])

@@ -41,6 +41,8 @@ def preflight(tmp_path):
         ("precision=bfloat16", "h100", "cuDNN with offsets", 6),
         ("model_name=t5,precision=bfloat16", "h100", "cuDNN with offsets", 6),
         ("model_name=pegasus_x,global_tokens=8,block_size=64", "h100", "cuDNN with offsets", 4),
+        ("model_name=llama,num_encoder_layers=0,num_kv_heads=1", "h100", "cuDNN with offsets", 2),
+        ("model_name=t5gemma,num_kv_heads=1", "h100", "cuDNN with offsets", 6),
         ("model_name=bart", "a100", "cuDNN with a mask", 6),
         ("model_name=t5,precision=bfloat16,remat=true", "l4", "cuDNN with a mask", 9),
     ],

@@ -80,7 +80,17 @@ def test_a_users_model_with_adamw(tmp_path):
 
 
 @pytest.mark.skipif(not IS_TPU_BUILD, reason="needs tensorflow-tpu; `make test-tpu` runs it")
-@pytest.mark.parametrize("model", ["transformer", "t5", "t5,max_input_len=2000", "pegasus_x"])
+@pytest.mark.parametrize(
+    "model",
+    [
+        "transformer",
+        "t5",
+        "t5,max_input_len=2000",
+        "pegasus_x",
+        "llama,num_kv_heads=2",
+        "t5gemma,sliding_window=8,attention_soft_cap=50",
+    ],
+)
 @pytest.mark.parametrize(("step", "op"), [("training", b"all-reduce"), ("decoding", b"while")])
 def test_a_tpu_has_a_kernel_for_every_op(tmp_path, model, step, op):
     params = resolver.override(

@@ -75,13 +75,20 @@ def test_limits_and_the_users_lengths_hold(tmp_path, facts, values, lengths):
     params.validate()
 
 
-@hypothesis.given(st.lists(st.lists(st.integers(0, 2), max_size=60), min_size=1, max_size=70))
-def test_the_limit_on_repeats_is_the_lowest_that_the_references_keep(targets):
-    def allows(size):
-        runs = [[tuple(t[at : at + size]) for at in range(len(t) - size + 1)] for t in targets]
-        return sum(len(set(each)) == len(each) for each in runs) >= 0.98 * len(targets)
+IDS = st.lists(st.integers(0, 2), max_size=60)
 
-    assert fitting._ngram_size(targets) == next(filter(allows, range(3, 33)), 0)
+
+@hypothesis.given(st.lists(st.tuples(st.just([]) | IDS, IDS), min_size=1, max_size=70))
+def test_the_limit_on_repeats_is_the_lowest_that_the_references_keep(examples):
+    def can_be_written(prompt, target, size):
+        ids = prompt + target
+        runs = [ids[at : at + size] for at in range(len(ids) - size + 1)]
+        return not any(run in runs[:at] for at, run in enumerate(runs) if at + size > len(prompt))
+
+    def allows(size):
+        return sum(can_be_written(*each, size) for each in examples) >= 0.98 * len(examples)
+
+    assert fitting._ngram_size(examples) == next(filter(allows, range(3, 33)), 0)
 
 
 def test_references_that_repeat_a_name_may_do_so(tmp_path):
