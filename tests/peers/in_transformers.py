@@ -102,7 +102,7 @@ def _model(path):
         loader = peft.AutoPeftModelForCausalLM if is_causal else peft.AutoPeftModelForSeq2SeqLM
         return loader.from_pretrained(str(path), dtype=torch.float32)
     config = transformers.AutoConfig.from_pretrained(path)
-    # The default attention leaves T5Gemma's soft cap out.
+    # The default attention has no soft cap.
     eager = {"attn_implementation": "eager"} if config.model_type == "t5gemma" else {}
     return _loader(config).from_pretrained(str(path), dtype=torch.float32, **eager)
 

@@ -47,7 +47,7 @@ def tuned(base, tmp_path_factory):
     ("changes", "expected"),
     [
         ("", ("adamw", 0.002, 0.0)),
-        ("lora_rank=4", ("adamw", 5e-4, 0.0)),
+        ("lora_rank=4", ("adamw", 0.02, 0.0)),
         ("optimizer_name=adafactor,learning_rate=0.001,dropout=0.1", ("adafactor", 0.001, 0.1)),
     ],
 )

@@ -24,8 +24,8 @@ from pegasus.params.fields import NO_LIMIT, Value, param, param_of
 from pegasus.params.schema import Params
 
 OUTPUT = "logits/weights"
-_LORA_RATE = 5e-4
 _RATE_TIMES_WIDTH = 0.06  # With Adam, a wider model needs a lower rate.
+_LORA_FACTOR = 10
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -61,15 +61,11 @@ class LlamaLayers(EncoderDecoder):
 
     @classmethod
     def fine_tuning(cls, params: Params) -> dict[str, Value]:
-        rate = (
-            _LORA_RATE
-            if params.lora_rank
-            else float(f"{_RATE_TIMES_WIDTH / params.hidden_size:.1g}")
-        )
+        rate = _RATE_TIMES_WIDTH / params.hidden_size * (_LORA_FACTOR if params.lora_rank else 1)
         # These models were trained by Adam, with clipping and without dropout.
         return {
             "optimizer_name": "adamw",
-            "learning_rate": rate,
+            "learning_rate": float(f"{rate:.1g}"),
             "max_gradient_norm": 1.0,
             "dropout": 0.0,
         }
