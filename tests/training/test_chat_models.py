@@ -46,8 +46,8 @@ def tuned(base, tmp_path_factory):
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [
-        ("", ("adamw", 0.002, 0.0)),
-        ("lora_rank=4", ("adamw", 0.02, 0.0)),
+        ("", ("adamw", 1e-4, 0.0)),
+        ("lora_rank=4", ("adamw", 1e-3, 0.0)),
         ("optimizer_name=adafactor,learning_rate=0.001,dropout=0.1", ("adafactor", 0.001, 0.1)),
     ],
 )

@@ -25,7 +25,7 @@ from pegasus.params.schema import Params
 
 OUTPUT = "logits/weights"
 _RATE_TIMES_WIDTH = 0.06  # With Adam, a wider model needs a lower rate.
-_LORA_FACTOR = 10
+_NARROWEST, _LORA_FACTOR = 512, 10
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -61,7 +61,11 @@ class LlamaLayers(EncoderDecoder):
 
     @classmethod
     def fine_tuning(cls, params: Params) -> dict[str, Value]:
-        rate = _RATE_TIMES_WIDTH / params.hidden_size * (_LORA_FACTOR if params.lora_rank else 1)
+        rate = (
+            _RATE_TIMES_WIDTH
+            / max(params.hidden_size, _NARROWEST)
+            * (_LORA_FACTOR if params.lora_rank else 1)
+        )
         # These models were trained by Adam, with clipping and without dropout.
         return {
             "optimizer_name": "adamw",
