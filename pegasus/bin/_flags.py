@@ -192,6 +192,7 @@ def define_score_file_flags() -> None:
 def define_metric_flags() -> None:
     define_options(ValidationOptions, "metrics")
     flags.DEFINE_bool("faithfulness", False, "Short for --metrics=faithfulness.")
+    flags.DEFINE_string("group_by", "", "A column, each of whose values gets scores of its own.")
 
 
 def metric_names() -> list[str]:

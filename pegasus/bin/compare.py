@@ -11,8 +11,10 @@ import sys
 if not __package__:  # Run as a file: the checkout need not be installed.
     sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
 
+import dataclasses
 import logging
 import time
+from typing import Any
 
 from absl import flags
 
@@ -33,6 +35,7 @@ from pegasus.evaluation.metrics import text as text_metric
 from pegasus.evaluation.predictions import References
 from pegasus.evaluation.selector import CheckpointSelector
 from pegasus.inference.predictor import LengthCounts, Predictor
+from pegasus.params import overrides
 from pegasus.params.schema import Params
 
 FLAGS = flags.FLAGS
@@ -46,6 +49,11 @@ def define_flags() -> None:
     flags.DEFINE_string("references", None, "The examples. If not given: the runs' dev set.")
     flags.DEFINE_bool("evaluate_test", False, "Compare on the runs' test set instead of dev.")
     flags.DEFINE_bool("best", False, "Take each run's best checkpoint instead of its newest.")
+    flags.DEFINE_string(
+        "best_metric",
+        "",
+        "The score that ranks the systems. If not given: the first of --metrics, or else ROUGE.",
+    )
     _flags.define_param_flags("A preset. If not given: each run's params, and fine_tune for files.")
     _flags.define_result_flags("An HTML report, with the summaries side by side.")
     _flags.define_metric_flags()
@@ -71,8 +79,28 @@ def run(names: list[str]) -> None:
         name: run_data.located(selectors[name].params_at(place), run_of(place))
         for name, place in places.items()
     }
-    params = next(iter(of_models.values()), None) or _flags.chosen_params(FLAGS.params, "fine_tune")
-    chosen = metrics.build(_flags.metric_names(), params)
+    runs = [name for name, selector in selectors.items() if selector.is_of_a_run]
+    # The params that say how each model's examples are read and scored.
+    scoring_params = dict(of_models)
+    for name in (
+        filter(is_hub_model, selectors) if runs and not (FLAGS.params or config.base) else ()
+    ):
+        values = comparison.as_the_run_does(of_models[runs[0]], of_models[name])
+        changes = overrides.parse(values) | overrides.parse(FLAGS.param_overrides)
+        selectors[name] = dataclasses.replace(selectors[name], param_overrides=changes)
+        of_models[name], scoring_params[name] = (
+            selectors[name].params_at(places[name]),
+            of_models[runs[0]],
+        )
+        if values:
+            _log.info("%s decodes as %s does, with %s.", name, runs[0], overrides.join(values))
+    params = next(iter(scoring_params.values()), None) or _flags.chosen_params(
+        FLAGS.params, "fine_tune"
+    )
+    best_metric = _best_metric()
+    owner = [metrics.owners()[best_metric]] if best_metric else []
+    chosen = metrics.build([*_flags.metric_names(), *owner], params)
+    may_lack = metrics.need_no_references(chosen, params) and metrics.ALWAYS not in owner
     needs_device = bool(selectors) or any(metric.runs_a_model for metric in chosen.values())
     _check_flags(bool(selectors), needs_device)
     read = in_use.of_patterns(name for name in names if name not in selectors)
@@ -81,16 +109,23 @@ def run(names: list[str]) -> None:
     page = _flags.output("report", params, results, read=read)
 
     # Each run has its own patterns and fields, which must come to the same examples.
-    examples = {name: _references(own) for name, own in of_models.items()}
-    references = next(iter(examples.values()), None) or _references(params)
+    examples = {name: _references(own, may_lack) for name, own in scoring_params.items()}
+    references = next(iter(examples.values()), None) or _references(params, may_lack)
     if (selectors or _LEAD in names) and not references.dataset.has_inputs:
         raise UserError("A model and lead need the inputs. Set input_field to their column.")
     if selectors:
         comparison.require_same_settings(
-            {n: score_settings(own, examples[n].dataset, False) for n, own in of_models.items()},
+            {
+                n: _settings(own, scoring_params[n], examples[n].dataset)
+                for n, own in of_models.items()
+            },
             of_models,
         )
-    metrics.require_inputs(chosen, references.dataset.has_inputs)
+    chosen = metrics.for_data(
+        chosen, references.dataset.has_inputs, references.dataset.has_references
+    )
+    if not metrics.criteria(chosen):
+        raise UserError("No score says which system is better. Name references, or another metric.")
     reading = sets.for_named_data(params)
     found = {n: references.summaries_in(n, reading) for n in names if n not in (*selectors, _LEAD)}
     # A limit that a run has stored was meant for its training.
@@ -106,9 +141,10 @@ def run(names: list[str]) -> None:
                 selector.open(places[name], device), device, dataset
             )
         metrics.opened(chosen, device)
+    of_runs = {n: saved for n in runs if (saved := run_of(places[n]).saved_params())}
     with terminal.busy("scoring"):
         outcome = comparison.Comparison(
-            dataset, params, chosen, {n: summaries[n] for n in names}, speeds
+            dataset, params, chosen, {n: summaries[n] for n in names}, speeds, best_metric, of_runs
         )
     _streams.say(terminal.printable(outcome.table()))
     if results:
@@ -136,7 +172,21 @@ def _check_flags(has_models: bool, needs_device: bool) -> None:
             raise UserError(f"--{name} is for runs, and none is named. Remove it.")
 
 
-def _references(params: Params) -> References:
+def _best_metric() -> str:
+    name = FLAGS.best_metric and metrics.score_named(FLAGS.best_metric)
+    if name and (name in metrics.LIKELIHOOD or not metrics.directions()[name]):
+        raise UserError(
+            f"{name} cannot tell which summaries are better. Name another --best_metric."
+        )
+    return str(name)
+
+
+def _settings(decoding: Params, scoring: Params, dataset: sets.EvalSet) -> dict[str, Any]:
+    own = score_settings(decoding, dataset, False)["params"]
+    return score_settings(scoring, dataset, False) | {"params": own}
+
+
+def _references(params: Params, may_lack: bool) -> References:
     name = "test" if FLAGS.evaluate_test else "dev"
     pattern = FLAGS.references or getattr(params, f"{name}_pattern")
     if not pattern and name == "dev" and sources.open_held_out(params):
@@ -145,7 +195,7 @@ def _references(params: Params) -> References:
         raise UserError(f"There is no {name} set to compare on. Name one with --references.")
     if FLAGS.references:
         name, params = "references", sets.for_named_data(params, pattern)
-    return References.open(pattern, params, name)
+    return References.open(pattern, params, name, FLAGS.group_by, may_lack)
 
 
 def _summarize(

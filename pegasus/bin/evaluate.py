@@ -65,16 +65,16 @@ def run(_: list[str]) -> None:
         score_files = ScoreFiles(selector.output_directory(run_of(place).path))
         score_files.check_writable()
     params = run_data.located(selector.params_at(place), run_of(place))
-    metrics.build(_flags.metric_names(), params)  # Reports a wrong name early.
+    may_lack = metrics.need_no_references(metrics.build(_flags.metric_names(), params), params)
     results = _flags.output("results", params)
     report = _flags.output("report", params, results)
     per_example = _flags.output("per_example", params, results, report)
     for name, own in sets.parse(entries).items():
         if own:
-            _flags.check_fields([own], sets.for_named_data(params, own))
+            _flags.check_fields([own], sets.for_named_data(params, own), labelled=not may_lack)
         else:
             run_data.require_files(params, name)
-            _flags.check_fields([getattr(params, f"{name}_pattern")], params)
+            _flags.check_fields([getattr(params, f"{name}_pattern")], params, labelled=not may_lack)
     device = open_device(options, params=params)
     if selector.is_of_a_run:  # A trainer may have saved while the engine started.
         place = selector.find()
@@ -82,7 +82,8 @@ def run(_: list[str]) -> None:
     trained = selector.open(place, device)
     params = run_data.located(trained.params, trained.run)
     cap = 0 if FLAGS.full else params.eval_max_predictions
-    datasets = [dataset.capped(cap) for dataset in sets.open_all(entries, params)]
+    opened = sets.open_all(entries, params, FLAGS.group_by, may_lack)
+    datasets = [dataset.capped(cap) for dataset in opened]
 
     evaluations = []
     job = EvaluationJob(

@@ -48,15 +48,23 @@ def run(_: list[str]) -> None:
     needs_device = any(metric.runs_a_model for metric in chosen.values())
     for name in ("engine", "device"):
         if FLAGS[name].present and not needs_device:
-            raise UserError(f"--{name} would do nothing. Pass --faithfulness, or remove it.")
+            raise UserError(
+                f"--{name} would do nothing. Add a metric that runs a model, or remove it."
+            )
     results = _flags.output("results", params)
     page = _flags.output("report", params, results)
     per_example = _flags.output("per_example", params, results, page)
-    references = References.open(FLAGS.references, params, "predictions")
+    may_lack = metrics.need_no_references(chosen, params)
+    if may_lack and FLAGS.references == FLAGS.predictions:  # Its summaries are no references.
+        references = References.of_inputs(FLAGS.references, params, "predictions", FLAGS.group_by)
+    else:
+        references = References.open(
+            FLAGS.references, params, "predictions", FLAGS.group_by, may_lack
+        )
     found = {FLAGS.predictions: references.summaries_in(FLAGS.predictions, params)}
     dataset, summaries = references.lined_up(found, params.eval_max_predictions)
     pairs = paired(dataset, summaries[FLAGS.predictions])
-    metrics.require_inputs(chosen, dataset.has_inputs)
+    chosen = metrics.for_data(chosen, dataset.has_inputs, dataset.has_references)
     if needs_device:
         metrics.opened(chosen, open_device(DeviceOptions(engine=FLAGS.engine, device=FLAGS.device)))
     with (

@@ -10,22 +10,33 @@ import numpy as np
 
 from pegasus.data.formats import references_of
 from pegasus.errors import UserError
-from pegasus.evaluation import scoring
-from pegasus.evaluation.metrics import Metric
-from pegasus.evaluation.metrics import text as text_metric
-from pegasus.evaluation.metrics.text import COMBINED_ROUGE
+from pegasus.evaluation import metrics, scoring
+from pegasus.evaluation.metrics import COMBINED_ROUGE, Criterion, Metric
 from pegasus.evaluation.predictions import paired
 from pegasus.evaluation.scoring import Evaluation
 from pegasus.evaluation.sets import EvalSet
 from pegasus.evaluation.table import (
+    aligned,
     bootstrap,
 )
+from pegasus.inference.search import SearchSettings
+from pegasus.params import overrides, schema
 from pegasus.params.schema import INPUT_FORM, Params
+from pegasus.terminal import one_line
 
 MOST_SYSTEMS = len(string.ascii_uppercase)
 # With fewer, the bootstrap's intervals are too narrow.
 _FEWEST_EXAMPLES = 30
 _MOST_SHOWN = 2000
+_LONGEST_VALUE = 60
+_OF_DECODING = (
+    "long_inputs",
+    "rerank",
+    "rerank_candidates",
+    "faithfulness_model",
+    "precision",
+    "batch_size",
+)
 # These are a part of a model, or change only its loss, or only say where the data lies.
 _MAY_DIFFER = {*INPUT_FORM, "label_smoothing", "max_target_len", "weights", "pattern", "bootstrap"}
 # These count ids, so the same number would not mean the same text to two vocabularies.
@@ -41,13 +52,12 @@ class System:
     inputs_per_sec: float | None = None  # For a model, which was timed.
 
     @functools.cached_property
-    def combined(self) -> np.ndarray:
+    def columns(self) -> dict[str, Any]:
         table = self.evaluation.table
         columns: dict[str, Any] = {name: table.column(name) for name in table.names}
-        return np.asarray(text_metric.combined_rouge(columns))
-
-    def column(self, name: str) -> np.ndarray:
-        return self.combined if name == COMBINED_ROUGE else self.evaluation.table.column(name)
+        if self.evaluation.dataset.has_references:
+            columns[COMBINED_ROUGE] = metrics.combined_rouge(columns)
+        return columns
 
 
 class Difference(NamedTuple):
@@ -56,14 +66,15 @@ class Difference(NamedTuple):
     system: System
     means: dict[str, float]
     intervals: dict[str, list[float]]
-    verdict: str  # better, worse, noise or too_few
-    sentence: str
+    verdicts: dict[str, str]  # For each criterion: better, worse, noise or too_few.
+    sentences: list[str]
 
 
 class Case(NamedTuple):
     place: int  # Among the examples that were scored.
     number: int  # In the whole set.
-    margin: float  # The largest difference from the baseline in the combined score, with its sign.
+    id: str
+    margin: float  # The largest gain over the baseline or loss against it, by the criterion.
     inputs: str
     references: Sequence[str]
 
@@ -76,8 +87,10 @@ class Comparison:
         chosen: Mapping[str, Metric],
         summaries: Mapping[str, list[str]],
         speeds: Mapping[str, float] | None = None,
+        best_metric: str = "",
+        of_runs: Mapping[str, Mapping[str, Any]] | None = None,
     ) -> None:
-        """`summaries` and `speeds` have each system's, by its name."""
+        """`summaries`, `speeds` and the params `of_runs` go by the system's name."""
         settings = scoring.settings_of(params, dataset, chosen)
         self.systems = [
             System(
@@ -89,80 +102,175 @@ class Comparison:
             )
             for letter, (name, own) in zip(string.ascii_uppercase, summaries.items(), strict=False)
         ]
-        self.titles = {
-            **{f"{kind}-F": kind.replace("rouge", "ROUGE-") for kind in text_metric.ROUGE_TYPES},
-            COMBINED_ROUGE: "Combined",
-            **{name: name for name in self.systems[0].evaluation.added},
-        }
         self.baseline, *others = self.systems
+        first = self.baseline.evaluation
+        self.shown, self.differing = first.shown, differing_params(of_runs or {})
+        named = [Criterion(best_metric, metrics.directions()[best_metric])] if best_metric else []
+        # Few scores get a verdict, since of many one would too often differ by chance.
+        self.criteria = list(dict.fromkeys([*named, *first.sample.criteria]))
+        titles = (
+            first.titles | {COMBINED_ROUGE: "Combined"} if dataset.has_references else first.titles
+        )
+        self.titles = dict(sorted(titles.items(), key=lambda title: title[0] in first.added))
+        self.titles |= {c.name: c.name for c in named if c.name not in titles}
+        self._verdict_by = best_metric or (
+            COMBINED_ROUGE if dataset.has_references else self.criteria[0].name
+        )
         self.differences = [self._difference(s, settings["bootstrap"]["seed"]) for s in others]
 
+    @functools.cached_property
+    def merits(self) -> dict[str, np.ndarray]:
+        """Each letter's scores by the first criterion, signed so that more is better."""
+        return {system.letter: self.criteria[0].merit(system.columns) for system in self.systems}
+
+    @functools.cached_property
+    def ranking(self) -> list[System]:
+        return sorted(self.systems, key=lambda system: -self.merits[system.letter].mean())
+
     def _difference(self, system: System, seed: int) -> Difference:
-        gains = np.stack([system.column(n) - self.baseline.column(n) for n in self.titles], axis=1)
+        gains = np.stack(
+            [system.columns[n] - self.baseline.columns[n] for n in self.titles], axis=1
+        )
         means = dict(zip(self.titles, gains.mean(axis=0).tolist(), strict=True))
         intervals = dict(zip(self.titles, bootstrap(gains, seed), strict=True))
-        # One score decides, since of several one would too often differ by chance.
-        low, high = intervals[COMBINED_ROUGE]
-        verdict = "better" if low > 0 else "worse" if high < 0 else "noise"
-        names, count = f"{system.name} and {self.baseline.name}", len(gains)
-        if count < _FEWEST_EXAMPLES:
-            verdict = "too_few"
-            sentence = f"To tell {names} apart takes {_FEWEST_EXAMPLES} examples, not {count}."
-        elif verdict == "noise":
-            sentence = (
-                f"The difference between {names} is no more than noise, on {count:,} examples."
-            )
-        else:
-            sentence = (
-                f"{system.name} is {verdict} than {self.baseline.name} by ROUGE, and the "
-                f"difference is more than noise, on {count:,} examples."
-            )
-        return Difference(system, means, intervals, verdict, sentence)
+        names, count, verdicts, sentences = (
+            f"{system.name} and {self.baseline.name}",
+            len(gains),
+            {},
+            [],
+        )
+        for name, direction in self.criteria:
+            low, high = sorted(x if direction == "max" else -x for x in intervals[name])
+            verdict = "better" if low > 0 else "worse" if high < 0 else "noise"
+            by = "ROUGE" if name == COMBINED_ROUGE else name
+            if count < _FEWEST_EXAMPLES:
+                verdict = "too_few"
+                sentence = f"To tell {names} apart takes {_FEWEST_EXAMPLES} examples, not {count}."
+            elif verdict == "noise":
+                kind = f" in {by}" * (len(self.criteria) > 1 or by != "ROUGE")
+                sentence = (
+                    f"The difference{kind} between {names} is no more than noise, on {count:,} "
+                    "examples."
+                )
+            else:
+                sentence = (
+                    f"{system.name} is {verdict} than {self.baseline.name} by {by}, and the "
+                    f"difference is more than noise, on {count:,} examples."
+                )
+            verdicts[name] = verdict
+            sentences.append(sentence)
+        return Difference(system, means, intervals, verdicts, list(dict.fromkeys(sentences)))
 
     def largest_differences(self) -> list[Case]:
-        gains = np.array([d.system.combined - self.baseline.combined for d in self.differences])
+        gains = np.array([self.merits[s.letter] - self.merits["A"] for s in self.systems[1:]])
         margins = gains[np.abs(gains).argmax(axis=0), np.arange(gains.shape[1])]
         order = np.argsort(-np.abs(margins), kind="stable")[:_MOST_SHOWN].tolist()
         cases: dict[int, Any] = dict.fromkeys(order)
         dataset = self.baseline.evaluation.dataset
         for at, row in enumerate(dataset.source.texts()):
             if at in cases:
-                inputs = scoring.clipped(row.inputs, scoring.LONGEST_TEXT)
-                cases[at] = Case(at, dataset.numbers[at], margins[at], inputs, references_of(row))
+                inputs, number = (
+                    scoring.clipped(row.inputs, scoring.LONGEST_TEXT),
+                    dataset.numbers[at],
+                )
+                cases[at] = Case(
+                    at, number, dataset.id_of(row), margins[at], inputs, references_of(row)
+                )
         return list(cases.values())
 
     def results(self) -> dict[str, Any]:
-        differences = {
-            d.system.name: {
-                "verdict": d.verdict,
-                **{n: {"mean": d.means[n], "interval": d.intervals[n]} for n in self.titles},
-            }
-            for d in self.differences
+        def of_a_score(d: Difference, name: str) -> dict[str, Any]:
+            verdict = {"verdict": d.verdicts[name]} if name in d.verdicts else {}
+            return {"mean": d.means[name], "interval": d.intervals[name], **verdict}
+
+        return {
+            "baseline": self.baseline.name,
+            "systems": {system.name: system.evaluation.results() for system in self.systems},
+            "differences": {
+                d.system.name: {"verdict": d.verdicts[self._verdict_by]}
+                | {n: of_a_score(d, n) for n in self.titles}
+                for d in self.differences
+            },
+            "ranked_by": self.criteria[0].name,
+            "ranking": [system.name for system in self.ranking],
+            "differing_params": self.differing,
+            "inputs_per_sec": {s.name: s.inputs_per_sec for s in self.systems if s.inputs_per_sec},
         }
-        systems = {system.name: system.evaluation.results() for system in self.systems}
-        speeds = {s.name: s.inputs_per_sec for s in self.systems if s.inputs_per_sec}
-        found = {"baseline": self.baseline.name, "systems": systems, "differences": differences}
-        return found | {"inputs_per_sec": speeds}
+
+    def changes(self, system: System) -> str:
+        """Lists the params in which a run differs from the other runs."""
+        own = self.differing.get(system.name, {})
+        return ", ".join(
+            f"{n}={scoring.clipped(overrides.spell(v), _LONGEST_VALUE)}" for n, v in own.items()
+        )
 
     def table(self) -> str:
         lines = [f"{system.letter}: {system.name}" for system in self.systems]
-        width = max(map(len, self.titles.values()))
-        for system, means, intervals, _, sentence in self.differences:
+        width, shown = max(map(len, self.titles.values())), self.shown
+        for system, means, intervals, _, sentences in self.differences:
             letter = system.letter
             lines.append(
                 f"\n  {'':{width}} {'A':>7} {letter:>7} {letter + ' - A':>8}  95% interval"
             )
             for name, title in self.titles.items():
-                old, new = (100 * s.evaluation.scores[name] for s in (self.baseline, system))
-                low, high = (100 * bound for bound in intervals[name])
-                gain = f"{100 * means[name]:+8.2f}  {low:+.2f} to {high:+.2f}"
-                lines.append(f"  {title:{width}} {old:7.2f} {new:7.2f} {gain}")
-            lines.append(sentence)
+                old, new = (shown(name, s.evaluation.scores[name]) for s in (self.baseline, system))
+                gain, low, high = (shown(name, x, "+") for x in (means[name], *intervals[name]))
+                lines.append(f"  {title:{width}} {old:>7} {new:>7} {gain:>8}  {low} to {high}")
+            lines += sentences
+        by = self.criteria[0].name
+        if groups := self.baseline.evaluation.by_group:
+            heading = [
+                self.baseline.evaluation.dataset.group_by,
+                "examples",
+                *(s.letter for s in self.systems),
+            ]
+            rows = [
+                [name or "(empty)", f"{own['examples']:,}"]
+                + [shown(by, s.evaluation.by_group[name][by]) for s in self.systems]
+                for name, own in groups.items()
+            ]
+            lines += [f"\n{by} of each group", *aligned([heading, *rows])]
+        if len(self.systems) > 2 or self.differing:
+            lines.append(f"\nRanked by {by}")
+            for s in self.ranking:
+                score = shown(by, s.evaluation.scores[by])
+                lines.append(
+                    f"  {s.letter} {score:>7}  {s.name}  {one_line(self.changes(s))}".rstrip()
+                )
         if timed := [
             f"{s.letter} {s.inputs_per_sec:.3g}" for s in self.systems if s.inputs_per_sec
         ]:
             lines.append(f"\nInputs a second, with compiling: {', '.join(timed)}")
         return "\n".join(lines)
+
+
+def differing_params(of_runs: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+    """Takes each run's recorded params. Of different architectures, only the names are given."""
+    defaults = {name: param.default for name, param in schema.declarations().items()}
+    runs = {name: defaults | dict(values) for name, values in of_runs.items()}
+    names = dict.fromkeys(name for values in of_runs.values() for name in values)
+    differing = [n for n in names if len({values.get(n) for values in runs.values()}) > 1]
+    if "model_name" in differing:
+        left_out = {*schema.architecture(), "chat_template"} - {"model_name"}
+        differing = [name for name in differing if name not in left_out]
+    return {
+        run: {n: values.get(n, "") for n in differing} for run, values in runs.items() if differing
+    }
+
+
+def as_the_run_does(run: Params, own: Params) -> dict[str, Any]:
+    """Returns the params with which a published model decodes as a run does."""
+    names = {*SearchSettings.__dataclass_fields__, *_OF_DECODING, "max_target_len"}
+    if _table(run) != _table(own):
+        names -= {*_IN_IDS, "max_target_len"}
+    else:
+        names |= {"max_input_len", *["input_prefix"] * bool(run.input_prefix)}
+    return {name: run[name] for name in sorted(names) if run[name] != own[name]}
+
+
+def _table(params: Params) -> tuple[str, int]:
+    """Stands for the vocabulary, which is known only once the model has been opened."""
+    return params.model_name, params.vocab_rows
 
 
 def require_same_settings(
@@ -171,8 +279,8 @@ def require_same_settings(
     """Takes those of each model, by its name."""
     (first, ours), *others = settings.items()
     for name, theirs in others:
-        tables = {(params[each].model_name, params[each].vocab_rows) for each in (first, name)}
-        may_differ = _MAY_DIFFER | _IN_IDS if len(tables) > 1 else _MAY_DIFFER
+        is_alike = _table(params[first]) == _table(params[name])
+        may_differ = _MAY_DIFFER if is_alike else _MAY_DIFFER | _IN_IDS
         if found := list(_differences(ours, theirs, may_differ)):
             raise UserError(
                 f"{first} and {name} would be scored with other settings: {'; '.join(found)}. Give "

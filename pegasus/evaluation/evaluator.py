@@ -23,6 +23,7 @@ from pegasus.errors import UserError
 from pegasus.evaluation import metrics, scoring
 from pegasus.evaluation.scoring import Evaluation, ScoredExample
 from pegasus.evaluation.sets import EvalSet
+from pegasus.inference import faithfulness
 from pegasus.inference.predictor import LengthCounts, Predictor
 from pegasus.inference.search import SearchSettings
 from pegasus.models import loss
@@ -69,7 +70,8 @@ class Evaluator:
             pairs = zip(map(encoder.readable, items), predictions, strict=True)
             evaluation = scoring.score(dataset, settings, pairs, self._metrics, on_example)
         del weights, predictions, pairs  # They may hold a rounded copy of the model.
-        scores = self.measure(trained, source) | evaluation.scores
+        scores = self.measure(trained, source) if dataset.has_references else {}
+        scores |= evaluation.scores
         return dataclasses.replace(evaluation, scores=scores, step=trained.step, counts=counts)
 
     def measure(self, trained: OpenModel, source: Source) -> dict[str, float]:
@@ -153,7 +155,7 @@ class Likelihood:
 _OTHER_SETTINGS = (
     *INPUT_FORM,
     *("max_input_len", "max_target_len", "bucket_decode_len", "task_id", "label_smoothing"),
-    "long_inputs",
+    *("long_inputs", "rerank", "rerank_candidates"),
 )
 
 
@@ -164,6 +166,8 @@ def score_settings(
     chosen: Mapping[str, metrics.Metric] | None = None,
 ) -> dict[str, Any]:
     decoding = dataclasses.asdict(SearchSettings.from_params(params))
+    if params.rerank == faithfulness.NAME:
+        decoding["faithfulness_model"] = params["faithfulness_model"]
     if params.pretrains:
         decoding["masking"] = _masking(params)
     return scoring.settings_of(params, dataset, chosen) | {

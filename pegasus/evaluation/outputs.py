@@ -30,6 +30,7 @@ from pegasus.evaluation.metrics import text as text_metric
 from pegasus.evaluation.scoring import Evaluation, ScoredExample, clipped
 from pegasus.evaluation.sets import EvalSet
 from pegasus.evaluation.table import (
+    aligned,
     format_text_metrics,
 )
 from pegasus.params.extensions import METRICS
@@ -94,9 +95,9 @@ class ScoreFiles:
         for number in itertools.count(1):
             suffix = f".{number}" * (number > 1)
             with self._reading():
-                if not self.path("text_metrics", step, tag + suffix).exists():
-                    break
                 path = self.path("results", step, tag + suffix, "json")
+                if not (self.path("text_metrics", step, tag + suffix).exists() or path.exists()):
+                    break
                 content = path.read_bytes() if path.exists() else b""  # The original writes none.
             yield suffix, _parsed(content).get(name) or {}
         yield suffix, None
@@ -133,11 +134,12 @@ class ScoreFiles:
 
     def write_scores(self, evaluation: Evaluation, step: int, tag: str) -> None:
         """Writes text_metrics last, so that its presence means that the other files are there."""
-        lines = format_text_metrics(evaluation.table, evaluation.intervals)
         results = files.json_text({evaluation.dataset.name: evaluation.results()})
         with self.writing():
             files.write_atomically(self.path("results", step, tag, "json"), results.encode())
-            files.write_atomically(self.path("text_metrics", step, tag), lines.encode())
+            if evaluation.dataset.has_references:
+                lines = format_text_metrics(evaluation.table, evaluation.intervals)
+                files.write_atomically(self.path("text_metrics", step, tag), lines.encode())
 
     def has_scores(self, trained: OpenModel, dataset: EvalSet, tag: str) -> bool:
         """Tells whether this very checkpoint has been scored, under the same settings."""
@@ -148,7 +150,7 @@ class ScoreFiles:
                 lines = self.path("text_metrics", trained.step, tag + suffix)
                 # The trainer may have deleted the checkpoint.
                 with contextlib.suppress(UserError), self._reading():
-                    if lines.stat().mtime >= checkpoint.stat().mtime:
+                    if lines.exists() and lines.stat().mtime >= checkpoint.stat().mtime:
                         return True
         return False
 
@@ -172,7 +174,8 @@ def format_headline(evaluation: Evaluation) -> str:
         "/".join(f"{100 * scores[f'{who}{kind}-F']:.2f}" for kind in text_metric.ROUGE_TYPES[:3])
         for who in ("", "lead-")
     )
-    return f"{_title(evaluation)}: loss {scores['loss']:.4f}  ROUGE-1/2/L {rouge}  (lead {lead})"
+    line = f"{_title(evaluation)}: loss {scores['loss']:.4f}  ROUGE-1/2/L {rouge}  (lead {lead})"
+    return line + "".join(f"  {name} {scores[name]:.3f}" for name in evaluation.added)
 
 
 def format_samples(evaluation: Evaluation) -> str:
@@ -188,9 +191,23 @@ def format_samples(evaluation: Evaluation) -> str:
 
 
 def format_table(evaluation: Evaluation) -> str:
+    scores, lines = evaluation.scores, [_title(evaluation)]
+    lines += _text_lines(evaluation) if evaluation.dataset.has_references else []
+    for name, metric in evaluation.added.items():
+        remark = metric.remark(evaluation.table.column(name))
+        low, high = evaluation.intervals[name]
+        lines.append(
+            f"  {name[0].upper()}{name[1:]} {scores[name]:.3f} ({low:.3f}-{high:.3f}){remark}"
+        )
+    if (count := evaluation.trained_on) is not None:
+        so = ", so these scores are too good" * (count > 0 and evaluation.dataset.name != "train")
+        lines.append(f"  The run trained on {count:,} of these inputs{so}")
+    return "\n".join(lines + _group_lines(evaluation))
+
+
+def _text_lines(evaluation: Evaluation) -> list[str]:
     scores, has_inputs = evaluation.scores, evaluation.dataset.has_inputs
-    heading = f"  {'':10} {'model':>6}  {'95% interval':>13}" + f"  {'lead':>6}" * has_inputs
-    lines = [_title(evaluation), heading]
+    lines = [f"  {'':10} {'model':>6}  {'95% interval':>13}" + f"  {'lead':>6}" * has_inputs]
     for kind in text_metric.ROUGE_TYPES:
         low, high = evaluation.intervals[f"{kind}-F"]
         model, interval = 100 * scores[f"{kind}-F"], f"{100 * low:.2f}-{100 * high:.2f}"
@@ -207,13 +224,17 @@ def format_table(evaluation: Evaluation) -> str:
         f"  {scores['word-P']:.1f} words a summary ({scores['word-T']:.1f} a reference){copied}; "
         f"{scores['empty-P']:.1%} are empty"
     )
-    for name, metric in evaluation.added.items():
-        remark = metric.remark(evaluation.table.column(name))
-        lines.append(f"  {name[0].upper()}{name[1:]} {scores[name]:.3f}{remark}")
-    if (count := evaluation.trained_on) is not None:
-        so = ", so these scores are too good" * (count > 0 and evaluation.dataset.name != "train")
-        lines.append(f"  The run trained on {count:,} of these inputs{so}")
-    return "\n".join(lines)
+    return lines
+
+
+def _group_lines(evaluation: Evaluation) -> list[str]:
+    titles = evaluation.titles
+    rows = [
+        [name or "(empty)", f"{own['examples']:,}", *(evaluation.shown(n, own[n]) for n in titles)]
+        for name, own in evaluation.by_group.items()
+    ]
+    heading = [evaluation.dataset.group_by, "examples", *titles.values()]
+    return ["", *aligned([heading, *rows])] if rows else []
 
 
 def _title(evaluation: Evaluation) -> str:

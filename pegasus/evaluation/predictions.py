@@ -13,15 +13,15 @@ from pegasus.data import sources
 from pegasus.data.formats import Record, TextPair, references_of
 from pegasus.data.sources import patterns
 from pegasus.errors import UserError
-from pegasus.evaluation.sets import EvalSet
+from pegasus.evaluation import sets
+from pegasus.evaluation.sets import ID, EvalSet, labels_of
 from pegasus.inference.predictor import Prediction
 from pegasus.params.schema import Params
 
 _log = logging.getLogger(__name__)
 
 _SEPARATOR = re.compile(r"(?m)^-----:([0-9]{1,18})(?:\n|\Z)")
-# The names of columns that identify an example, and of those that hold a system's summaries.
-_ID = r"(?i:(\w+[_ -])?(id|idx|uid|guid|uuid)|fname)|\w*[a-z]I[dD]"
+# The names of the columns that hold a system's summaries.
 _GENERATED = (
     r"(?i:(\w+[_ -])?(preds?|predictions?|hyps?|hypothesis|generations?|generated|output)"
     r"|(generated|predicted|pred|model|system)[_ -]?(summary|summaries|text))"
@@ -39,7 +39,18 @@ class References:
     ids: list[Labels]  # Likewise.
 
     @classmethod
-    def open(cls, pattern: str, params: Params, name: str) -> Self:
+    def of_inputs(cls, pattern: str, params: Params, name: str, group_by: str) -> Self:
+        """Opens examples for metrics that need no references."""
+        rows = sources.open_inputs(pattern, params, labels=ID).texts()
+        found = [(bool(row.inputs.strip()), _ids(row)) for row in rows]
+        dataset = sets.of_inputs(name, pattern, params, group_by)
+        return cls(dataset, [is_scored for is_scored, _ in found], [ids for _, ids in found])
+
+    @classmethod
+    def open(
+        cls, pattern: str, params: Params, name: str, group_by: str = "", may_lack: bool = False
+    ) -> Self:
+        """With `may_lack`, a table of inputs alone will do. Plain lines are always references."""
         parsed = patterns.parse(pattern := patterns.or_text_file(pattern))
         if (
             isinstance(parsed, patterns.FilePattern)
@@ -48,8 +59,10 @@ class References:
         ):
             lines = sources.open_column(pattern, "summary", params.text_encoding).texts()
             source = sources.spooled(pattern, (Record("", line.inputs) for line in lines))
+        elif may_lack and sources.has_only_inputs(pattern, params):
+            return cls.of_inputs(pattern, params, name, group_by)
         else:
-            source = sources.open_references(pattern, params, labels=_ID)
+            source = sources.open_references(pattern, params, labels=sets.labels_for(group_by))
         rows = [
             (bool(row.inputs.strip()), bool(row.targets.strip()), _ids(row))
             for row in source.texts()
@@ -64,11 +77,11 @@ class References:
             _log.warning(f"Skipped {empty:,} rows of %s whose input or target is empty.", pattern)
             source = sources.spooled(pattern, itertools.compress(source.texts(), is_scored))
         dataset = EvalSet(name, pattern, source, len(source), source.fingerprint(), has_inputs)
-        return cls(dataset, is_scored, [ids for _, _, ids in rows])
+        return cls(dataset.grouped(group_by), is_scored, [ids for _, _, ids in rows])
 
     def summaries_in(self, pattern: str, params: Params) -> Summaries:
         """Pairs a file's summaries by the numbers that `evaluate` gave them, by id or by place."""
-        labels = "|".join([_ID, _GENERATED, *_OF_PER_EXAMPLE])
+        labels = "|".join([ID, _GENERATED, *_OF_PER_EXAMPLE])
         readable = patterns.or_text_file(pattern)
         rows = list(sources.open_column(readable, "summary", params.text_encoding, labels).texts())
         texts, ids = [row.inputs for row in rows], list(map(_ids, rows))
@@ -84,7 +97,7 @@ class References:
         else:
             self._refuse_another_order(pattern, ids)
             found = self._by_place(pattern, texts)
-        if not is_named and self._are_read_again(readable, found):
+        if not is_named and self.dataset.has_references and self._are_read_again(readable, found):
             raise UserError(
                 f"The summaries of {pattern} are the references themselves. Name the file of "
                 f"predictions, or their column, as in {pattern}#FIELD."
@@ -182,13 +195,9 @@ def paired(dataset: EvalSet, summaries: list[str]) -> Iterator[tuple[TextPair, P
     return zip(dataset.source.texts(), predictions, strict=True)
 
 
-def _labels(row: TextPair) -> Labels:
-    return getattr(row, "labels", {})
-
-
 def _ids(row: TextPair) -> Labels:
-    labels = _labels(row).items()
-    return {name.casefold(): text.strip() for name, text in labels if re.fullmatch(_ID, name)}
+    labels = labels_of(row).items()
+    return {name.casefold(): text.strip() for name, text in labels if re.fullmatch(ID, name)}
 
 
 def _names(rows: Iterable[Labels]) -> set[str]:
@@ -198,7 +207,7 @@ def _names(rows: Iterable[Labels]) -> set[str]:
 
 def _refuse_another_column(pattern: str, rows: Sequence[TextPair]) -> None:
     """Beside a column such as generated_summary, `summary` is likely to hold the references."""
-    for name in sorted(_names(map(_labels, rows))):
+    for name in sorted(_names(map(labels_of, rows))):
         if re.fullmatch(_GENERATED, name):
             raise UserError(
                 f"{pattern} has the columns summary and {name}, and either could hold the "
@@ -211,8 +220,8 @@ def _numbered(pattern: str, rows: Sequence[TextPair]) -> Summaries | None:
     if rows and _SEPARATOR.fullmatch(rows[0].inputs):
         _, *pieces = _SEPARATOR.split("\n".join(row.inputs for row in rows))
         numbers, texts = pieces[::2], [text.removesuffix("\n") for text in pieces[1::2]]
-    elif rows and _labels(rows[0]).keys() >= {*_OF_PER_EXAMPLE}:
-        numbers, texts = [_labels(r).get("example", "") for r in rows], [r.inputs for r in rows]
+    elif rows and labels_of(rows[0]).keys() >= {*_OF_PER_EXAMPLE}:
+        numbers, texts = [labels_of(r).get("example", "") for r in rows], [r.inputs for r in rows]
         if not all(re.fullmatch("[0-9]{1,18}", number) for number in numbers):
             return None
     else:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from pegasus import files
 from pegasus.checkpoints.store import CheckpointList
 from pegasus.errors import NotThereYet, UserError
+from pegasus.evaluation import metrics
 from pegasus.evaluation.evaluator import comparable_part
-from pegasus.evaluation.metrics import text as text_metric
 from pegasus.evaluation.table import (
     read_text_metrics,
 )
@@ -63,7 +63,7 @@ def _comparable_scores(directory: files.Path, pattern: str | None) -> list[Score
         if name := _NAME.fullmatch(path.name):
             # The original files no settings, so its scores count as comparable if their tag is one.
             settings = _settings(path.with_name(f"results-{name[1]}-{name[2]}.json")) or name[2]
-            score = text_metric.combined_rouge(read_text_metrics(path))
+            score = metrics.combined_rouge(read_text_metrics(path))
             groups[settings].setdefault(int(name[1]), score)
     return list(groups.values())
 
@@ -73,6 +73,6 @@ def _settings(path: files.Path) -> str:
         content = path.read_bytes() if path.exists() else b""
     with contextlib.suppress(ValueError, AttributeError):
         (results,) = json.loads(content).values()
-        if part := comparable_part(results, text_metric.COMBINED_ROUGE):
+        if part := comparable_part(results, metrics.COMBINED_ROUGE):
             return json.dumps(part, sort_keys=True)
     return ""

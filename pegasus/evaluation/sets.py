@@ -1,21 +1,28 @@
 """Evaluation sets by name, as --eval_sets lists them."""
 
 import dataclasses
+import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Self
 
 from pegasus.data import sources
+from pegasus.data.formats import TextPair
 from pegasus.data.sources import patterns
 from pegasus.data.sources.blocks import Source
 from pegasus.errors import UserError
 from pegasus.params import saved
 from pegasus.params.schema import Params
 
+_log = logging.getLogger(__name__)
+
 _OWN = ("train", "dev", "test")
 # Not the param `seed`, so that all runs and all systems are scored on the same sample.
 _SAMPLE_SEED = 0
 SAMPLE_WHILE_TRAINING = 1000
+# The names of the columns that identify an example.
+ID = r"(?i:(\w+[_ -])?(id|idx|uid|guid|uuid)|fname)|\w*[a-z]I[dD]"
+_MOST_GROUPS = 200
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +34,8 @@ class EvalSet:
     fingerprint: str  # Of the examples before the cap.
     has_inputs: bool = True  # References alone can score a file of predictions.
     sampled: Sequence[int] = ()  # The numbers of the examples that a cap has kept.
+    has_references: bool = True
+    group_by: str = ""  # The column whose values each get scores of their own.
 
     @property
     def numbers(self) -> Sequence[int]:
@@ -37,6 +46,28 @@ class EvalSet:
     def shown_pattern(self) -> str:
         return saved.without_credentials(self.pattern)
 
+    def id_of(self, row: TextPair) -> str:
+        labels = labels_of(row).items()
+        return ", ".join(text for name, text in labels if text and re.fullmatch(ID, name))
+
+    def group_of(self, row: TextPair) -> str:
+        return labels_of(row).get(self.group_by, "").strip()
+
+    def grouped(self, column: str) -> Self:
+        """Takes --group_by, whose column must have been among the `labels_for` the set's rows."""
+        grouped = dataclasses.replace(self, group_by=column)
+        groups = set(map(grouped.group_of, self.source.texts())) if column else set()
+        if column and not any(groups):
+            raise UserError(
+                f'"{self.shown_pattern}" has no values in a column "{column}". Correct --group_by.'
+            )
+        if len(groups) > _MOST_GROUPS:
+            raise UserError(
+                f"--group_by={column} makes {len(groups):,} groups, and at most {_MOST_GROUPS} can "
+                "be shown. Name another column, or pass --per_example."
+            )
+        return grouped
+
     def capped(self, most: int) -> Self:
         """Keeps a sample of `most` examples, or all if that is not above 0."""
         if not 0 < most < len(self.source):
@@ -45,6 +76,29 @@ class EvalSet:
         # Each of them may lie in a block of its own, so they are read once and copied.
         some = sources.spooled(self.pattern, self.source.at(numbers).texts())
         return dataclasses.replace(self, source=some, sampled=numbers.tolist())
+
+
+def labels_for(group_by: str) -> str:
+    """Returns the regex of the columns that are read beside the texts."""
+    return f"{ID}|{re.escape(group_by)}" if group_by else ID
+
+
+def labels_of(row: TextPair) -> Mapping[str, str]:
+    return getattr(row, "labels", {})
+
+
+def of_inputs(name: str, pattern: str, params: Params, group_by: str = "") -> EvalSet:
+    """Opens a set without references. Its blank rows are left out."""
+    _log.info(
+        "No references are read from %s, so there is no ROUGE.", saved.without_credentials(pattern)
+    )
+    rows = sources.open_inputs(pattern, params, labels=labels_for(group_by)).texts()
+    if not (source := sources.spooled(pattern, (row for row in rows if row.inputs.strip()))):
+        raise UserError(f'"{pattern}" has no inputs. Name data that has some.')
+    dataset = EvalSet(
+        name, pattern, source, len(source), source.fingerprint(), has_references=False
+    )
+    return dataset.grouped(group_by)
 
 
 def for_named_data(params: Params, pattern: str = "") -> Params:
@@ -79,15 +133,20 @@ def parse(entries: Iterable[str]) -> dict[str, str | None]:
     return named
 
 
-def open_all(entries: Iterable[str], params: Params) -> list[EvalSet]:
-    opened = []
+def open_all(
+    entries: Iterable[str], params: Params, group_by: str = "", may_lack_references: bool = False
+) -> list[EvalSet]:
+    opened, labels = [], labels_for(group_by)
     for name, own_pattern in parse(entries).items():
         if pattern := own_pattern or getattr(params, f"{name}_pattern"):
             reading = for_named_data(params, pattern) if own_pattern else params
-            source = sources.for_task(sources.open_source(pattern, reading), params)
+            if may_lack_references and sources.has_only_inputs(pattern, reading):
+                opened.append(of_inputs(name, pattern, reading, group_by))
+                continue
+            source = sources.for_task(sources.open_source(pattern, reading, labels=labels), params)
         else:
             pattern = sources.held_out_pattern(params)
-            source = sources.open_held_out(params) if name == "dev" else Source([])
+            source = sources.open_held_out(params, labels) if name == "dev" else Source([])
         if not source:
             raise UserError(
                 f"There is no {name} set to evaluate. Set {name}_pattern, as in "
@@ -95,5 +154,7 @@ def open_all(entries: Iterable[str], params: Params) -> list[EvalSet]:
             )
         # The fingerprint goes by training's order of files, as it does in stored scores.
         ordered = source.in_natural_order()
-        opened.append(EvalSet(name, pattern, ordered, len(source), source.fingerprint()))
+        opened.append(
+            EvalSet(name, pattern, ordered, len(source), source.fingerprint()).grouped(group_by)
+        )
     return opened

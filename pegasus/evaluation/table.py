@@ -9,8 +9,10 @@ import numpy as np
 from pegasus import files
 from pegasus.errors import UserError
 from pegasus.evaluation.metrics.text import ORIGINAL
+from pegasus.terminal import one_line
 
 RESAMPLES = 1000
+_WIDEST_NAME = 40
 
 
 class ScoreTable:
@@ -29,14 +31,24 @@ class ScoreTable:
     def column(self, name: str) -> np.ndarray:
         return self._rows()[:, self.names.index(name)]
 
-    def means(self) -> dict[str, float]:
-        return dict(zip(self.names, self._rows().mean(axis=0).tolist(), strict=True))
+    def means(self, places: Sequence[int] | None = None) -> dict[str, float]:
+        rows = self._rows() if places is None else self._rows()[list(places)]
+        return dict(zip(self.names, rows.mean(axis=0).tolist(), strict=True))
 
     def intervals(self, seed: int) -> dict[str, list[float]]:
         return dict(zip(self.names, bootstrap(self._rows(), seed), strict=True))
 
     def _rows(self) -> np.ndarray:
         return np.frombuffer(self._values).reshape(-1, len(self.names))
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Lays a table out for a terminal, with names in its first column and figures in the rest."""
+    rows = [[one_line(name)[:_WIDEST_NAME], *rest] for name, *rest in rows]
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return [
+        "  ".join(["", name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in rows
+    ]
 
 
 def bootstrap(rows: np.ndarray, seed: int) -> list[list[float]]:

@@ -140,6 +140,8 @@ def export(trained: OpenModel, name: str, destination: Destination) -> None:
     writer.check(trained.params, trained.vocabulary)
     if trained.params.long_inputs == "chunk":
         _log.warning("An export truncates a long input, whatever long_inputs says.")
+    if trained.params.rerank:
+        _log.warning("An export gives its likeliest summary, whatever rerank says.")
     record = {
         "format": name,
         "step": trained.step,

@@ -53,9 +53,9 @@ class Sentence(NamedTuple):
         return [(piece, piece in self.unseen) for piece in _NUMBER_OR_NAME.split(self.text)]
 
 
-def score(sentences: Sequence[Sentence]) -> float:
+def score(checked: Sequence[Sentence]) -> float:
     """A summary is as faithful as its weakest sentence. An empty one must not come out best."""
-    return min((sentence.support for sentence in sentences), default=0.0)
+    return min((sentence.support for sentence in checked), default=0.0)
 
 
 class FaithfulnessChecker:
@@ -131,18 +131,33 @@ def _open(location: str, device: Device) -> TrainedModel:
     return TrainedModel.open(place, params, device=device)
 
 
-def _sentences(text: str, room: int, length: chunking.Length) -> list[str]:
-    """Splits a text at the ends of sentences, and within one that is longer than `room`."""
+def sentences(text: str) -> list[str]:
+    """Splits a text at the ends of sentences, but not after a title or an initial."""
     found, unfinished = list[str](), ""
     for piece in [*words.after_sentences(text), ""]:
         unfinished += piece
         if not (piece and _ABBREVIATION.search(piece[-8:])):
-            found += chunking.fitting(unfinished, room, length)
+            found.append(unfinished)
             unfinished = ""
-    return [sentence for sentence in found if words.words(sentence)]
+    return found
 
 
-def _terms(text: str) -> set[object]:
+def _sentences(text: str, room: int, length: chunking.Length) -> list[str]:
+    """Also splits within a sentence that is longer than `room`."""
+    parts = (part for whole in sentences(text) for part in chunking.fitting(whole, room, length))
+    return [part for part in parts if words.words(part)]
+
+
+def names_and_numbers(sentence: str) -> list[str]:
+    """The first word of a sentence has its capital anyway, so it does not count as a name."""
+    return [
+        found[0]
+        for found in _NUMBER_OR_NAME.finditer(sentence)
+        if found[0][0].isdigit() or words.words(sentence[: found.start()])
+    ]
+
+
+def terms(text: str) -> set[object]:
     split = words.words(_THOUSANDS.sub("", text))
     return {*split, *itertools.pairwise(split)}
 
@@ -153,12 +168,12 @@ class _Input:
     def __init__(self, text: str, length: chunking.Length) -> None:
         self._sentences = [each.strip() for each in _sentences(text, _PASSAGE, length)]
         self._lengths = list(map(length, self._sentences))
-        self._terms = list(map(_terms, self._sentences))
+        self._terms = list(map(terms, self._sentences))
         self._counts = Counter(itertools.chain.from_iterable(self._terms))
 
     def most_like(self, claim: str, room: int) -> str:
         """Fills the room with the sentences that cover the claim best, in their own order."""
-        wanted = {term: 1 / self._counts[term] for term in _terms(claim) if term in self._counts}
+        wanted = {term: 1 / self._counts[term] for term in terms(claim) if term in self._counts}
         left, chosen = list(range(len(self._sentences))), []
         while left := [at for at in left if self._lengths[at] <= room]:
             best = max(
@@ -172,10 +187,5 @@ class _Input:
         return " ".join(self._sentences[at] for at in sorted(chosen))
 
     def lacks(self, sentence: str) -> frozenset[str]:
-        """The first word of a sentence has its capital anyway, so it does not count as a name."""
-        return frozenset(
-            found[0]
-            for found in _NUMBER_OR_NAME.finditer(sentence)
-            if (found[0][0].isdigit() or words.words(sentence[: found.start()]))
-            and not _terms(found[0]) <= self._counts.keys()
-        )
+        known = self._counts.keys()
+        return frozenset(each for each in names_and_numbers(sentence) if not terms(each) <= known)

@@ -18,12 +18,14 @@ from pegasus.inference import chunking
 from pegasus.inference.ctranslate2 import CTranslate2Decoder
 from pegasus.inference.decoders import (
     Decode,
+    Decoded,
     Decoder,
     ResultCache,
     SearchDecoder,
     decode_all,
     with_result_cache,
 )
+from pegasus.inference.reranking import Reranker
 from pegasus.inference.search import IMPOSSIBLE
 from pegasus.models.interface import Weights
 from pegasus.params.schema import Params
@@ -58,7 +60,7 @@ class Predictor:
         self, trained: OpenModel, device: Device, candidates: int = 0, hosts: Hosts | None = None
     ) -> None:
         params = device.resolved(trained.params)
-        _warn_of_idle_params(params, scored=candidates > 0)
+        _warn_of_idle_params(params, scored=candidates > 0 or bool(params.rerank))
         check_candidates(candidates, params)
         self._vocabulary = trained.vocabulary
         self._encoder = ExampleEncoder.from_params(params, trained.vocabulary, masks=False)
@@ -68,8 +70,11 @@ class Predictor:
         self._device, self._hosts = device, hosts
         self._batch_size = params.examples_at_once * device.replicas_in_a_call
         # A lone beam gives its candidates by sampling several times.
-        results = max(candidates, 1) if params.beam_size > 1 else 1
-        self._candidates, self._draws = candidates, max(candidates, 1) // results
+        self._candidates, self._reranked = candidates, params.reranked
+        wanted = max(candidates, params.reranked, 1)
+        results = wanted if params.beam_size > 1 else 1
+        self._draws = wanted // results
+        self._reranker = Reranker(params, device) if params.rerank else None
         if isinstance(trained, ExportedModel):
             self._decoder: Decoder = CTranslate2Decoder(trained.place, params, device, results)
         else:
@@ -100,7 +105,7 @@ class Predictor:
         while window := list(itertools.islice(rest, self.window)):
             with self._device.failures_explained(_MEMORY_FIX):
                 inputs = self._shortened(predict, window) if self._chunks else window
-                predictions = predict(inputs, on_progress, self._draws)
+                predictions = predict(inputs, on_progress, self._draws, window, cached)
             for given, read, prediction in zip(window, inputs, predictions, strict=True):
                 prediction = prediction._replace(chunked=given != read)
                 counts.add(prediction)
@@ -118,7 +123,10 @@ class Predictor:
         texts: Sequence[Side],
         on_progress: Callable[[int], object],
         draws: int = 1,
+        originals: Sequence[Side] = (),
+        cached: ResultCache | None = None,
     ) -> list[Prediction]:
+        """Reranks against the `originals`, from which chunking has made the `texts`."""
         encoded = {
             at: self._encoder.encode_input(text, self._asked_length, _MOST_COUNTED)
             for at, text in enumerate(texts)
@@ -136,21 +144,44 @@ class Predictor:
             for draw in range(draws)
         ]
         on_progress(len(texts) - len(inputs))
+        found = {at: self._possible(outputs) for at, *outputs in zip(encoded, *drawn, strict=True)}
+        if self._reranker and originals and found:
+            inputs_read = [self._as_text(originals[at]) for at in found]
+            summaries = [[c.summary for c, _ in own[: self._reranked]] for own in found.values()]
+            places = self._reranker.best(
+                inputs_read, summaries, cached or (lambda key, work: work())
+            )
+            for own, place in zip(found.values(), places, strict=True):
+                own.insert(0, own.pop(place))
         predictions = [Prediction("", False, False)] * len(texts)
-        for (at, (_, cut)), *outputs in zip(encoded.items(), *drawn, strict=True):
-            found = [result for output in outputs for result in zip(*output, strict=True)]
-            found = sorted(found, key=lambda result: -result[1]) if draws > 1 else found
-            if self.precision == "float16" and not found[0][1] > IMPOSSIBLE / 2:
-                raise UserError(
-                    "The model's values overflow float16, so it can write no summary. Set "
-                    "precision=auto or precision=float32."
-                )
-            each = [Candidate(self._vocabulary.decode(ids), float(score)) for ids, score in found]
-            capped = self._vocabulary.eos_id not in found[0][0][: self._free_ids]
-            # Rules such as top_k can leave fewer ways to go on than there are beams.
-            possible = [c for c in each[: self._candidates] if c.score > IMPOSSIBLE / 2]
-            predictions[at] = Prediction(each[0].summary, cut > 0, capped, cut, False, possible)
+        for at, own in found.items():
+            (best, is_capped), cut = own[0], encoded[at][1]
+            kept = [c for c, _ in own[: self._candidates] if c.score > IMPOSSIBLE / 2]
+            predictions[at] = Prediction(best.summary, cut > 0, is_capped, cut, False, kept)
         return predictions
+
+    def _possible(self, outputs: Sequence[Decoded]) -> list[tuple[Candidate, bool]]:
+        """Returns an input's candidates, the likeliest first, each with whether it hit the cap."""
+        found = [result for output in outputs for result in zip(*output, strict=True)]
+        found = sorted(found, key=lambda result: -result[1]) if len(outputs) > 1 else found
+        if self.precision == "float16" and not found[0][1] > IMPOSSIBLE / 2:
+            raise UserError(
+                "The model's values overflow float16, so it can write no summary. Set "
+                "precision=auto or precision=float32."
+            )
+        # Rules such as top_k can leave fewer ways to go on than there are beams.
+        found = found[:1] + [result for result in found[1:] if result[1] > IMPOSSIBLE / 2]
+        vocabulary = self._vocabulary
+        return [
+            (
+                Candidate(vocabulary.decode(ids), float(score)),
+                vocabulary.eos_id not in ids[: self._free_ids],
+            )
+            for ids, score in found
+        ]
+
+    def _as_text(self, side: Side) -> str:
+        return side if isinstance(side, str) else self._vocabulary.decode(side)
 
     def _shortened(self, predict: Callable[..., list[Prediction]], sides: list[Side]) -> list[Side]:
         """Leaves alone the documents of pre-training, which are ids with gaps."""

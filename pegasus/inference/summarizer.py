@@ -18,7 +18,7 @@ _log = logging.getLogger(__name__)
 
 _OPTIONS = (
     *SearchSettings.__dataclass_fields__,
-    *("long_inputs", "bucket_decode_len", "task_id", "precision"),
+    *("long_inputs", "bucket_decode_len", "task_id", "precision", "rerank", "rerank_candidates"),
 )
 _MOST_COMPILED = 4
 

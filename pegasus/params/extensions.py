@@ -40,6 +40,7 @@ class Extension:
     function: Any
     params: dict[str, Param]
     engines: tuple[str, ...] = ("tensorflow", "jax")  # Those that a model runs on.
+    direction: str = ""  # Of a user's metric: max or min, whichever is better.
 
     def given(self, values: Mapping[str, Any]) -> Callable[..., Any]:
         """Returns the function with its own params filled in."""
@@ -99,14 +100,15 @@ class Registry:
 
     def find(self, name: str) -> Extension:
         if name not in (entries := self.all()):
-            is_open = self in (DATASETS, MODELS, SCHEDULES, CALLBACKS)
+            is_open = self in (DATASETS, MODELS, SCHEDULES, CALLBACKS, METRICS)
             own = " For one of your own, pass --import_modules." * is_open
             raise UserError(f'There is no {self.kind} "{name}". {suggest(name, entries)}{own}')
         return entries[name]
 
     def _own(self, name: str, function: Callable[..., Any]) -> dict[str, Param]:
+        is_mutable = self in (CALLBACKS, METRICS)
         return {
-            own: Param(default, f"Of {name}.", name=own, mutable_on_resume=self is CALLBACKS)
+            own: Param(default, f"Of {name}.", name=own, mutable_on_resume=is_mutable)
             for own, default in _own_defaults(name, function).items()
         }
 

@@ -203,6 +203,14 @@ class Evaluation:
         "stops at once. heuristic stops when no live beam leads.",
         choices=("never", "always", "heuristic"),
     )
+    rerank: str = param(
+        "",
+        "Takes the most faithful of several candidates, or with mbr the one most like the others.",
+        choices=("faithfulness", "mbr"),
+    )
+    rerank_candidates: int = param(
+        0, "How many those are. 0 means all the beams, or 4 samples.", at_least=0, limit=256
+    )
     temperature: float = param(0.0, "Sampling temperature. 0 does not sample.", at_least=0)
     top_k: int = param(0, "Above 0, sample from this many ids.", at_least=0)
     top_p: float = param(0.0, "Above 0, sample from this much mass.", at_least=0, at_most=1)

@@ -1,4 +1,4 @@
-"""Where users register presets, data sets, models, schedules and callbacks."""
+"""Where users register presets, data sets, models, schedules, metrics and callbacks."""
 
 from collections.abc import Callable, Iterable
 
@@ -31,6 +31,15 @@ def register_model(
 def register_schedule(name: str) -> Callable[[Function], Function]:
     """Decorates a function from the step, warm-up steps and last step to a share of the rate."""
     return extensions.SCHEDULES.register(name)
+
+
+def register_metric(name: str, *, direction: str = "max") -> Callable[[Function], Function]:
+    """Decorates a function from lists of inputs, predictions and references to one of numbers."""
+    if direction not in ("max", "min"):
+        raise UserError(
+            f'direction must be "max" or "min", whichever is better, not {direction!r}.'
+        )
+    return extensions.METRICS.register(name, direction=direction)
 
 
 def register_callback(name: str) -> Callable[[Function], Function]:

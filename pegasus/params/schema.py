@@ -20,6 +20,7 @@ INPUT_FORM = ("encoder_type", "input_prefix", "chat_template", "length_bucket_si
 PLAIN_TEMPLATE = "{{ messages[0]['content'] + '\\n\\nSummary:\\n' }}"
 LENGTHS = ("max_input_len", "max_target_len", "max_decode_len")
 DEPTHS = ("num_encoder_layers", "num_decoder_layers")
+_SAMPLES_TO_RERANK = 4
 PRETRAINING = fields.declared(groups.Pretraining, "shared")
 _COMMON = {n: p for group in groups.USES.items() for n, p in fields.declared(*group).items()}
 _FOR_EVALUATION = [
@@ -215,6 +216,12 @@ class Params(
         return self.bucket_decode_len or self.max_target_len // 2
 
     @property
+    def reranked(self) -> int:
+        """How many candidates each summary is chosen from, or 0 without rerank."""
+        usual = self.beam_size if self.beam_size > 1 else _SAMPLES_TO_RERANK
+        return (self.rerank_candidates or usual) * bool(self.rerank)
+
+    @property
     def held_out_share(self) -> float:
         is_named = f"heldout:{self.train_pattern}" in (self.dev_pattern, self.test_pattern)
         return self.dev_share if is_named or not self.dev_pattern else 0.0
@@ -240,6 +247,7 @@ class Params(
         for entry in (each for r in extensions.CHOSEN for each in r.built_in().values()):
             getattr(entry.function, "check", id)(self)
         needs = {"task_id": "add_task_id", "bucket_decode_len": "length_bucket_size"}
+        needs["rerank_candidates"] = "rerank"
         needs |= dict.fromkeys(self.assigned & {"lora_alpha", "lora_targets"}, "lora_rank")
         for name, needed in needs.items():
             if self[name] != declaration(name).default and not self[needed]:
@@ -252,6 +260,12 @@ class Params(
             raise UserError(
                 "long_inputs=chunk needs two summaries to fit into an input. Set max_decode_len to "
                 f"{self.max_input_len // 2} or less, or raise max_input_len."
+            )
+        is_sampled = self.beam_size == 1 and self.temperature
+        if self.rerank and not 1 < self.reranked <= (math.inf if is_sampled else self.beam_size):
+            raise UserError(
+                f"rerank needs several candidates. Set beam_size={max(self.reranked, 2)} or more, "
+                "or sample with beam_size=1 and a temperature above 0."
             )
         if self.min_decode_len > self.max_decode_len:
             raise UserError(

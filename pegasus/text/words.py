@@ -2,6 +2,7 @@
 
 import itertools
 import unicodedata
+from collections.abc import Sequence
 
 import regex
 
@@ -31,6 +32,10 @@ def is_unspaced(character: str) -> bool:
 def words(text: str) -> list[str]:
     """Returns runs of letters and digits, without case."""
     return _WORD.findall(spaced(unicodedata.normalize("NFKC", text).casefold()))
+
+
+def ngrams(items: Sequence[str], size: int) -> list[tuple[str, ...]]:
+    return [tuple(items[at : at + size]) for at in range(len(items) - size + 1)]
 
 
 def as_long_as(text: str, other: str) -> str:

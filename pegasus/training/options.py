@@ -5,10 +5,8 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from pegasus.backend.options import DeviceOptions, HostOptions
-from pegasus.errors import UserError, suggest
-from pegasus.evaluation import sets
-from pegasus.evaluation.metrics import directions, owners
-from pegasus.evaluation.metrics import text as text_metric
+from pegasus.errors import UserError
+from pegasus.evaluation import metrics, sets
 from pegasus.export import FORMATS, check_format
 from pegasus.params.extensions import METRICS
 from pegasus.params.fields import Options, option
@@ -25,7 +23,10 @@ class ValidationOptions(Options):
     eval_sets: Sequence[str] = option(
         (), "Sets to score: train, dev, test or NAME=PATTERN. If not given: dev."
     )
-    metrics: Sequence[str] = option((), "Metrics to add to the usual scores, such as faithfulness.")
+    metrics: Sequence[str] = option(
+        (),
+        "Any of faithfulness, bertscore, chrf, entity_precision, novel_ngrams and your own.",
+    )
     best_set: str = option(
         "", "The set that decides which checkpoint is best. If not given: the first."
     )
@@ -47,8 +48,6 @@ class ValidationOptions(Options):
         set_name, metric, direction = self.criterion
         if set_name not in sets.parse(self.entries):
             raise UserError(f"--best_set={set_name} is not evaluated. Add it to --eval_sets.")
-        if metric not in (known := directions()):
-            raise UserError(f'--best_metric: there is no "{metric}". {suggest(metric, known)}')
         for name in self.metrics:
             METRICS.find(name)
         if not direction:
@@ -62,14 +61,14 @@ class ValidationOptions(Options):
 
     @property
     def metric_names(self) -> list[str]:
-        owner = owners().get(self.best_metric)
+        owner = metrics.owners().get(self.criterion[1])
         return [*self.metrics, *filter(None, [owner])]
 
     @property
     def criterion(self) -> tuple[str, str, str]:
         """The set, metric and direction that make a checkpoint the best."""
-        metric = self.best_metric or text_metric.COMBINED_ROUGE
-        usual = directions().get(metric, "")
+        metric = metrics.score_named(self.best_metric or metrics.COMBINED_ROUGE)
+        usual = metrics.directions().get(metric, "")
         first_set = next(iter(sets.parse(self.entries)))
         return self.best_set or first_set, metric, self.best_direction or usual
 

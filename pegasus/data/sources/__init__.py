@@ -34,10 +34,13 @@ LEAST_TO_HOLD_OUT = 100
 
 
 def open_source(
-    pattern: str, params: Params | None = None, known: Mapping[str, Index] | None = None
+    pattern: str,
+    params: Params | None = None,
+    known: Mapping[str, Index] | None = None,
+    labels: str = "",
 ) -> Source:
     """Opens examples that have targets, or for pre-training documents too. There must be some."""
-    source = _Request(pattern, params or Params(), known or {}, labelled=True).open()
+    source = _Request(pattern, params or Params(), known or {}, labelled=True, labels=labels).open()
     if not source:
         raise UserError(f'The pattern "{pattern}" has no examples. Name data that has some.')
     return source
@@ -56,12 +59,14 @@ def open_for_its_inputs(pattern: str, params: Params) -> Source:
     return _Request(pattern, params, {}, labelled=False, is_quiet=True).open()
 
 
-def open_inputs(pattern: str, params: Params | None = None, kept: Sequence[str] = ()) -> Source:
+def open_inputs(
+    pattern: str, params: Params | None = None, kept: Sequence[str] = (), labels: str = ""
+) -> Source:
     """Opens texts to be read once, so they may come from a pipe, and need no targets."""
     params = params or Params()
     if kept and not all(map(_has_fields_to_keep, patterns.leaves(patterns.parse(pattern)))):
         raise UserError(f'"{pattern}" has no fields. Remove --keep_fields.')
-    source = _Request(pattern, params, {}, labelled=False, kept=kept).open()
+    source = _Request(pattern, params, {}, labelled=False, kept=kept, labels=labels).open()
     return for_task(source, params).in_natural_order()
 
 
@@ -82,11 +87,12 @@ def held_out_pattern(params: Params) -> str:
     return f"{patterns.HELD_OUT}:{params.train_pattern}"
 
 
-def open_held_out(params: Params) -> Source:
+def open_held_out(params: Params, labels: str = "") -> Source:
     """Returns what training leaves out, which may be nothing."""
     if not (params.train_pattern and params.held_out_share):
         return Source([])
-    return for_task(_Request(held_out_pattern(params), params, {}, labelled=True).open(), params)
+    request = _Request(held_out_pattern(params), params, {}, labelled=True, labels=labels)
+    return for_task(request.open(), params)
 
 
 def spooled(name: str, rows: Iterable[TextPair]) -> Source:
@@ -111,6 +117,18 @@ def check_fields(
     for leaf in patterns.leaves(patterns.parse(pattern)):
         if isinstance(leaf, patterns.FilePattern) and not files.is_remote(leaf.glob):
             request.opener(leaf, share).check_fields()
+
+
+def has_only_inputs(pattern: str, params: Params) -> bool:
+    """Tells from the first row of a local file whether it has inputs, and no column of targets."""
+
+    def has_fields(labelled: bool) -> bool:
+        with contextlib.suppress(UserError):
+            check_fields(pattern, params, labelled)
+            return True
+        return False
+
+    return has_fields(labelled=False) and not has_fields(labelled=True)
 
 
 def files_of(pattern: str, directory: str = "") -> list[files.Path]:

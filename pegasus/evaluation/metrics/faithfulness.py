@@ -19,6 +19,7 @@ from pegasus.params.fields import param
 class Faithfulness(Metric):
     directions: ClassVar = {NAME: "max"}
     runs_a_model = needs_inputs = True
+    needs_references = False
 
     faithfulness_model: str = param("hf:google/flan-t5-base", "The model that judges faithfulness.")
 

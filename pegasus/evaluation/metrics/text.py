@@ -10,13 +10,12 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from pegasus.evaluation.metrics import Example, Metric, Scores
+from pegasus.evaluation.metrics import COMBINED_ROUGE, Example, Metric, Scores
 from pegasus.params.extensions import METRICS
 from pegasus.params.fields import param
 from pegasus.text import words
 
 ROUGE_TYPES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
-COMBINED_ROUGE = "rouge-combined"
 
 # T is the target, P the prediction and R their ratio; for ROUGE, R and P are recall and precision.
 ROUGE = [f"{kind}-{part}" for kind in ROUGE_TYPES for part in "RPF"]
@@ -27,11 +26,6 @@ LEAD = [f"lead-{kind}-F" for kind in ROUGE_TYPES]
 
 ORIGINAL = [*ROUGE, "bleu", *REPETITION, *LENGTH]
 ADDED = [*EXTRACTION, "empty-P", *LEAD]
-
-
-def combined_rouge(scores: Mapping[str, float]) -> float:
-    """Returns the score by which the original ranks checkpoints."""
-    return scores["rouge1-F"] + 2 * scores["rouge2-F"] + scores["rougeL-F"]
 
 
 _BLEU = {"tokenize": "intl", "smooth_method": "exp", "lowercase": False, "effective_order": True}
@@ -218,11 +212,9 @@ def coverage_and_density(document: Sequence[str], summary: Sequence[str]) -> tup
     return sum(lengths) / count, sum(length**2 for length in lengths) / count
 
 
-def ngram_share(words: Sequence[str], size: int) -> float:
+def ngram_share(split: Sequence[str], size: int) -> float:
     """Returns the share of n-grams that occur more than once."""
-    counts = collections.Counter(
-        tuple(words[at : at + size]) for at in range(len(words) - size + 1)
-    )
+    counts = collections.Counter(words.ngrams(split, size))
     return sum(count for count in counts.values() if count > 1) / max(counts.total(), 1)
 
 

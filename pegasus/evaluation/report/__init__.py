@@ -6,6 +6,7 @@ import hashlib
 import importlib.resources
 import json
 import math
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,18 +14,11 @@ import jinja2
 import numpy as np
 
 from pegasus.checkpoints.run_directory import RunDirectory
-from pegasus.evaluation import metrics as metrics
 from pegasus.evaluation.comparison import Comparison
 from pegasus.evaluation.evaluator import are_comparable
 from pegasus.evaluation.metrics import text as text_metric
 from pegasus.evaluation.outputs import ScoreFiles
 from pegasus.evaluation.scoring import LONGEST_TEXT, Evaluation
-from pegasus.evaluation.table import RESAMPLES as RESAMPLES
-from pegasus.evaluation.table import ScoreTable as ScoreTable
-from pegasus.evaluation.table import bootstrap as bootstrap
-from pegasus.evaluation.table import format_text_metrics as format_text_metrics
-from pegasus.evaluation.table import histogram as histogram
-from pegasus.evaluation.table import read_text_metrics as read_text_metrics
 from pegasus.inference import faithfulness
 from pegasus.terminal import printable
 
@@ -135,6 +129,7 @@ def _page(template: str, **values: object) -> str:
         lstrip_blocks=True,
     )
     environment.filters["shown"] = lambda text: printable(text.replace("\r\n", "\n"))
+    environment.tests["has"] = operator.contains
     environment.filters["json"] = lambda value: json.dumps(value, indent=2, ensure_ascii=False)
     script = _part("report.js")
     return environment.get_template(template).render(

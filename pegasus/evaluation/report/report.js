@@ -5,7 +5,8 @@ const ORDERS = {
   best: (row) => -row.dataset.rank,
   behind: (row) => +row.dataset.margin,
   ahead: (row) => -row.dataset.margin,
-  unfaithful: (row) => +row.dataset.support,
+  loops: (row) => -row.dataset.loops,
+  capped: (row) => -row.dataset.capped,
   number: (row) => +row.dataset.number,
 };
 
@@ -15,13 +16,15 @@ for (const section of document.querySelectorAll("section")) {
   let limit = PAGE;
 
   const show = () => {
-    const key = ORDERS[part("[name=order]").value];
+    // An order that is a number goes by that one of the row's scores.
+    const order = part("[name=order]").value;
+    const key = ORDERS[order] ?? ((row) => +row.dataset.merits.split(" ")[order]);
     const mark = part("[name=mark]").value;
     const wanted = part("[name=find]").value.toLowerCase();
     const holds = (text) => text.textContent.toLowerCase().includes(wanted);
     const chosen = rows
       .filter((row) => !mark || row.querySelector(`.${mark}`))
-      .filter((row) => [...row.querySelectorAll(".text")].some(holds))
+      .filter((row) => [...row.querySelectorAll(".text, .label")].some(holds))
       .sort((a, b) => key(a) - key(b));
     part("tbody").replaceChildren(...chosen.slice(0, limit));
     part("output").value = `${Math.min(limit, chosen.length)} of ${chosen.length} shown`;
