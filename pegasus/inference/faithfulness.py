@@ -38,6 +38,8 @@ _LEAST_WIDTH = 32
 _SUMMARIES_AT_ONCE = 16
 # The end of a title or an initial, such as "Mr." or "U.S.", rather than of a sentence.
 _ABBREVIATION = regex.compile(r"\b(\p{Lu}\p{Ll}{0,2}|\p{L}\.\p{L})\. *\Z")
+# "Kim." looks like a title too, so `sentences` leaves the next sentence attached to it.
+_SHORT_NAME_AT_THE_END = regex.compile(r"\b(?!(Mr|Mrs|Ms|Dr|St)\.)\p{Lu}\p{Ll}{1,2}\. +\Z")
 _NUMBER_OR_NAME = regex.compile(r"(\d+(?:[.,]\d+)*|\b\p{Lu}[\p{L}\p{M}]+\d*)")
 _THOUSANDS = regex.compile(r"(?<=\d),(?=\d{3})")
 
@@ -126,7 +128,7 @@ def _open(location: str, device: Device) -> TrainedModel:
     place, params = with_own_params(location, "faithfulness_model")
     if not params:
         raise UserError("It has no run.json. Name a run, or hf:NAME.")
-    most = min(params["learned_positions"] or _LONGEST_QUESTION, _LONGEST_QUESTION)
+    most = min(params["learned_positions"] or params.longest_input or math.inf, _LONGEST_QUESTION)
     params = params.replace(PROGRAM, max_input_len=most, input_prefix="", long_inputs="truncate")
     return TrainedModel.open(place, params, device=device)
 
@@ -150,10 +152,14 @@ def _sentences(text: str, room: int, length: chunking.Length) -> list[str]:
 
 def names_and_numbers(sentence: str) -> list[str]:
     """The first word of a sentence has its capital anyway, so it does not count as a name."""
+
+    def is_first(before: str) -> bool:
+        return not words.words(before) or bool(_SHORT_NAME_AT_THE_END.search(before[-8:]))
+
     return [
         found[0]
         for found in _NUMBER_OR_NAME.finditer(sentence)
-        if found[0][0].isdigit() or words.words(sentence[: found.start()])
+        if found[0][0].isdigit() or not is_first(sentence[: found.start()])
     ]
 
 

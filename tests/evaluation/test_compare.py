@@ -35,14 +35,18 @@ def damaged(rng, share):
 def test_equally_good_systems_seldom_differ(references):
     rng = random.Random(0)
     trials = (compared(references, a=damaged(rng, 0.3), b=damaged(rng, 0.3)) for _ in range(100))
-    assert sum(trial.differences[0].verdict == "noise" for trial in trials) >= 90
+    assert sum(trial.differences[0].verdicts["rouge-combined"] == "noise" for trial in trials) >= 90
 
 
 def test_a_better_a_worse_and_the_same_system(references):
     first = damaged(random.Random(0), 0.3)
     outcome = compared(references, first=first, good=TARGETS, bad=[""] * 32, same=first)
-    assert [d.verdict for d in outcome.differences] == ["better", "worse", "noise"]
-    assert outcome.differences[0].sentence.startswith("good is better than first")
+    assert [d.verdicts["rouge-combined"] for d in outcome.differences] == [
+        "better",
+        "worse",
+        "noise",
+    ]
+    assert outcome.differences[0].sentences[0].startswith("good is better than first")
     results = outcome.results()
     gain = results["differences"]["good"]["rouge1-F"]
     assert gain["mean"] == pytest.approx(1 - results["systems"]["first"]["rouge1-F"])
@@ -54,7 +58,9 @@ def test_a_better_a_worse_and_the_same_system(references):
 
 def test_a_few_examples_decide_nothing(tmp_path):
     few = References.open(support.write_jsonl(tmp_path / "few", [("a", "b")] * 3), Params(), "few")
-    assert compared(few, a=["x"] * 3, b=["b"] * 3).differences[0].verdict == "too_few"
+    assert compared(few, a=["x"] * 3, b=["b"] * 3).differences[0].verdicts == {
+        "rouge-combined": "too_few"
+    }
 
 
 def test_the_report_shows_markup_as_text(references):
@@ -75,10 +81,10 @@ def test_other_settings_are_refused(references, values, message):
     each = {"a": Params(), "b": Params(**values)}
     settings = {name: score_settings(p, references.dataset, False) for name, p in each.items()}
     if not message:
-        assert require_same_settings(settings) is None
+        assert require_same_settings(settings, dict.fromkeys(settings, Params())) is None
         return
     with pytest.raises(UserError, match=f"a and b would be scored with other settings: {message}"):
-        require_same_settings(settings)
+        require_same_settings(settings, dict.fromkeys(settings, Params()))
 
 
 @pytest.mark.long
