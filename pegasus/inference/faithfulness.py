@@ -129,8 +129,9 @@ def _open(location: str, device: Device) -> TrainedModel:
     if not params:
         raise UserError("It has no run.json. Name a run, or hf:NAME.")
     most = min(params["learned_positions"] or params.longest_input or math.inf, _LONGEST_QUESTION)
-    params = params.replace(PROGRAM, max_input_len=most, input_prefix="", long_inputs="truncate")
-    return TrainedModel.open(place, params, device=device)
+    params = params.replace(PROGRAM, max_input_len=most, long_inputs="truncate")
+    trained = TrainedModel.open(place, params, device=device)
+    return trained.with_params(trained.params.replace(input_prefix=""))
 
 
 def sentences(text: str) -> list[str]:

@@ -24,6 +24,7 @@ from pegasus.evaluation.selector import CheckpointSelector
 from pegasus.evaluation.table import (
     read_text_metrics,
 )
+from pegasus.params.schema import Params
 from tests import mock_gcs, support
 from tests.support import (
     CHECKPOINT,
@@ -83,7 +84,7 @@ def test_every_output_has_the_same_scores(evaluated):
     assert results == json.loads((directory / "results-1500-.dev.json").read_text())
     dev = results["dev"]
     assert (list(results), dev["examples"], dev["step"]) == (["dev"], 32, 1500)
-    assert dev.keys() > set(metrics.directions().keys() - {"faithfulness"})
+    assert dev.keys() > {*metrics.LIKELIHOOD, *metrics.build([], Params())["text"].directions}
     assert dev["settings"]["params"]["beam_size"] == 4
     assert dev["libraries"]["rouge-score"]
     middles = read_text_metrics(directory / "text_metrics-1500-.dev.txt")

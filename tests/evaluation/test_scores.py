@@ -14,6 +14,7 @@ from pegasus.evaluation.evaluator import (
     are_comparable,
     score_settings,
 )
+from pegasus.evaluation.metrics import Criterion
 from pegasus.evaluation.metrics import text as text_metric
 from pegasus.evaluation.metrics.text import TextScorer, lead
 from pegasus.evaluation.scoring import ExampleSample, ScoredExample
@@ -282,13 +283,23 @@ def test_extraction_emptiness_and_lead():
 
 @pytest.mark.parametrize(("total", "kept"), [(1, 1), (2000, 2000), (9000, 2000)])
 def test_the_gallery_is_bounded_and_has_the_worst(total, kept):
-    sample, values = ExampleSample(total), np.random.default_rng(0).random(total)
+    sample = ExampleSample(total, [Criterion("rouge-combined", "max")])
+    values = np.random.default_rng(0).random(total)
     for number, value in enumerate(values):
         scores = dict.fromkeys(text_metric.ROUGE, value)
         sample.add(ScoredExample(number, "x" * 5000, "", Prediction("", False, False), scores))
     cases = sample.worst_first()
     assert (len(cases), len(cases[0].inputs)) == (kept, 3000)
     assert [case.number for case in cases[:1000]] == np.argsort(values)[:1000].tolist()
+
+
+def test_the_gallery_keeps_the_worst_by_each_criterion_and_the_cut_summaries():
+    sample = ExampleSample(9000, [Criterion("a", "min"), Criterion("b", "max")])
+    for number in range(9000):
+        scores = {"a": number, "b": number}
+        sample.add(ScoredExample(number, "", "", Prediction("", False, number == 4501), scores))
+    numbers = [case.number for case in sample.worst_first()]
+    assert numbers[:500] == list(range(8999, 8499, -1)) and {*range(500), 4501} < set(numbers)
 
 
 @pytest.mark.parametrize("scorer", SCORERS.values())

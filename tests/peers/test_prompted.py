@@ -163,7 +163,7 @@ def test_adapters_in_and_out(peer, name, tmp_path):
 
 
 def test_real_smollm2(peer, tmp_path):
-    """benchmarks/published.py compares more summaries, which take minutes."""
+    """benchmarks/chat.py compares more summaries, which take minutes."""
     assert_same_logits(peer, SMOL, support.dev_pairs()[:2], tmp_path)
     trained = opened(f"hf:{SMOL}")
     assert prompts(trained, TEXTS) == peer(
