@@ -1,27 +1,29 @@
-"""Measures how well --faithfulness finds the summaries that QAGS's crowd workers found unsupported.
+"""Measures how well --faithfulness finds the summaries that people found unsupported.
 
-Usage: python -m benchmarks.faithfulness --data cnndm.jsonl xsum.jsonl [--model=hf:NAME]
+Usage: python -m benchmarks.faithfulness --data FILE... [--model=hf:NAME] [--half=validation]
 
-Each line has an `article`, a `summary`, and whether each of its sentences is `supported`.
+A line has an `article` or a `text`, a `summary`, and whether that or each sentence is `supported`.
+Documents go to the validation and the test half in turn, with all their summaries.
 """
 
 import argparse
+import gzip
 import json
 import pathlib
 import tempfile
 import time
+from typing import Any
 
 import numpy as np
 
 from benchmarks import workloads
-from pegasus.evaluation.table import (
-    RESAMPLES,
-)
+from pegasus.evaluation.table import RESAMPLES
 from pegasus.inference.faithfulness import DOUBTFUL
 from pegasus.params.schema import Params
 
 # With the article as the reference, ROUGE's precision is the overlap with the input.
 _SCORES = ("faithfulness", "rouge1-P", "rouge2-P")
+_HALVES = ("validation", "test")
 
 
 def area_under_the_curve(scores: np.ndarray, is_supported: np.ndarray) -> float:
@@ -30,24 +32,34 @@ def area_under_the_curve(scores: np.ndarray, is_supported: np.ndarray) -> float:
     return float(signs.mean() + 1) / 2
 
 
-def read(path: pathlib.Path) -> list[dict[str, list[float]]]:
-    return [json.loads(line) for line in path.read_bytes().splitlines()]
+def read(path: pathlib.Path) -> list[dict[str, Any]]:
+    with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as lines:
+        return list(map(json.loads, lines))
 
 
-def measure(data: pathlib.Path, model: str) -> None:
+def half_of(data: pathlib.Path, half: str) -> list[dict[str, Any]]:
+    rows = [{"text": row.pop("article", "")} | row for row in read(data)]
+    documents = list(dict.fromkeys(row["text"] for row in rows))[_HALVES.index(half) :: 2]
+    return [row for row in rows if row["text"] in documents]
+
+
+def measure(data: pathlib.Path, model: str, half: str) -> None:
+    judged = half_of(data, half)
     with tempfile.TemporaryDirectory() as directory:
-        output, began = pathlib.Path(directory, "scores.jsonl"), time.monotonic()
+        pairs, output = (pathlib.Path(directory, name) for name in ("in.jsonl", "out.jsonl"))
+        pairs.write_text("".join(json.dumps(row) + "\n" for row in judged))
+        began = time.monotonic()
         workloads.pegasus(
             "score",
-            {"faithfulness_model": model, "input_field": "article", "reference_fields": "article"},
-            predictions=data,
-            references=data,
+            {"faithfulness_model": model, "input_field": "text", "reference_fields": "text"},
+            predictions=f"{pairs}#summary",
+            references=pairs,
             faithfulness=True,
             per_example=output,
         )
         rows, seconds = read(output), time.monotonic() - began
-    labels = np.array([all(row["supported"]) for row in read(data)])
-    print(f"{data.name}: {len(rows)} summaries, {seconds / len(rows):.1f} s each")
+    labels = np.array([np.all(row["supported"]) for row in judged])
+    print(f"{data.name}: {len(rows)} summaries, {seconds / len(rows):.2f} s each")
     samples = np.random.default_rng(0).integers(len(rows), size=(RESAMPLES, len(rows)))
     for name in _SCORES:
         scores = np.array([row[name] for row in rows])
@@ -66,9 +78,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", required=True, nargs="+", type=pathlib.Path)
     parser.add_argument("--model", default=Params()["faithfulness_model"])
+    parser.add_argument("--half", choices=_HALVES, default="test")
     args = parser.parse_args()
     for data in args.data:
-        measure(data, args.model)
+        measure(data, args.model, args.half)
 
 
 if __name__ == "__main__":

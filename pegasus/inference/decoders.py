@@ -76,9 +76,14 @@ class SearchDecoder:
         return self._decode(weights, inputs, draw)
 
 
+def key_of(*values: np.ndarray | int) -> str:
+    lists = [np.asarray(value).tolist() for value in values]
+    return hashlib.sha256(repr(lists).encode()).hexdigest()
+
+
 def with_result_cache(decoder: Decode, cached: ResultCache) -> Decode:
     def decode(weights: Weights, inputs: list[np.ndarray], draw: int = 0) -> Decoded:
-        key = hashlib.sha256(repr([draw, *(ids.tolist() for ids in inputs)]).encode()).hexdigest()
+        key = key_of(draw, *inputs)
         parts = cached(key, lambda: [part.tolist() for part in decoder(weights, inputs, draw)])
         return Decoded(*map(np.array, parts))
 

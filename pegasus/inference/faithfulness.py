@@ -1,41 +1,29 @@
 """Judges whether an input supports its summary, by a yes-or-no question for each sentence."""
 
 import functools
-import hashlib
 import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import regex
 
-from pegasus.backend import ops
 from pegasus.backend.device import Device
-from pegasus.backend.ops import Spec, Tensor
-from pegasus.backend.pool import DevicePool
-from pegasus.checkpoints.trained import TrainedModel, with_own_params
-from pegasus.data.packing import bucket_size
-from pegasus.data.tokenizing import ExampleEncoder
 from pegasus.errors import UserError
 from pegasus.inference import chunking
 from pegasus.inference.decoders import ResultCache
-from pegasus.models.dropout import Dropout
-from pegasus.models.interface import Rows, Weights, weight_signature
-from pegasus.models.loss import Forward
+from pegasus.inference.entailment import EntailmentModel
 from pegasus.params import overrides
-from pegasus.params.schema import PROGRAM
 from pegasus.text import words
 
 NAME = "faithfulness"
 DOUBTFUL = 0.5
 
-_QUESTION = '{} Question: Does it follow from this text that "{}"? Yes or No?'
-# Lengths in ids: of a question, of the sentence in it, and of the two texts that it is put to.
-_LONGEST_QUESTION, _LONGEST_SENTENCE, _CONTEXT, _PASSAGE = 1024, 192, 768, 128
-_LEAST_WIDTH = 32
-_SUMMARIES_AT_ONCE = 16
+# Lengths in ids. A passage is shorter, the more of the claim it has word for word.
+_LONGEST_CLAIM, _LONGEST_SENTENCE, _SHORTEST_PASSAGE, _LONGEST_PASSAGE = 192, 128, 80, 272
+_STEM = 5  # Words that begin with so many of the same letters are sought as one.
+_SUMMARIES_AT_ONCE = 32
 # The end of a title or an initial, such as "Mr." or "U.S.", rather than of a sentence.
 _ABBREVIATION = regex.compile(r"\b(\p{Lu}\p{Ll}{0,2}|\p{L}\.\p{L})\. *\Z")
 # "Kim." looks like a title too, so `sentences` leaves the next sentence attached to it.
@@ -47,7 +35,7 @@ _THOUSANDS = regex.compile(r"(?<=\d),(?=\d{3})")
 class Sentence(NamedTuple):
     text: str
     support: float  # From 0 to 1.
-    passage: str  # The part of the input that is most like it.
+    passage: str  # The part of the input that it was judged by.
     unseen: frozenset[str]  # Its numbers and names that the input lacks.
 
     def pieces(self) -> list[tuple[str, bool]]:
@@ -62,76 +50,33 @@ def score(checked: Sequence[Sentence]) -> float:
 
 class FaithfulnessChecker:
     def __init__(self, location: str, device: Device) -> None:
-        self.location, self._device = location, device
         try:
-            trained = _open(location, device)
-            self._encoder = ExampleEncoder.from_params(trained.params, trained.vocabulary, False)
-            yes, no = (self._encoder("", answer).targets for answer in ("Yes", "No"))
-            if (yes[:2] == no[:2]).all():
-                raise UserError("Its vocabulary cannot tell Yes from No. Name a FLAN-T5.")
+            self._model = EntailmentModel(location, device)
         except UserError as error:
             raise UserError(f"faithfulness_model={overrides.spell(location)}: {error}") from error
-        # The answers part at this position, after any id that every text begins with.
-        at = int(yes[0] == no[0])
-        self._answer, self._choices = yes[None, : at + 1], np.array([yes[at], no[at]])
-        self._model, self._pool = trained.model, DevicePool(device, trained.weights)
-        self._odds = device.compile(
-            self._odds_of_yes, weight_signature(self._model), Spec((3, 1, None), "int32")
-        )
 
     def check(
         self, pairs: Iterable[tuple[str, str]], cached: ResultCache = lambda key, work: work()
     ) -> Iterator[list[Sentence]]:
         """Takes inputs with their summaries, and yields each summary's sentences."""
-        rest = iter(pairs)
+        rest, length = iter(pairs), self._model.length
         while some := list(itertools.islice(rest, _SUMMARIES_AT_ONCE)):
-            drafts = [list(self._questions(*pair)) for pair in some]
-            asked = list(dict.fromkeys(q for own in drafts for _, each in own for q in each))
-            with self._device.failures_explained("Name a smaller faithfulness_model."):
-                answers = self._pool.map(functools.partial(self._ask, cached), asked)
-                odds = dict(zip(asked, answers, strict=True))
+            inputs = {text: _Input(text, length) for text in {text for text, _ in some}}
+            drafts = [
+                [
+                    Sentence(claim, 0.0, inputs[text].most_like(claim), inputs[text].lacks(claim))
+                    for claim in _sentences(summary, _LONGEST_CLAIM, length)
+                ]
+                for text, summary in some
+            ]
+            asked = sorted(
+                {(s.passage, s.text.strip()) for own in drafts for s in own if s.passage}
+            )
+            support = dict(zip(asked, self._model.support(asked, cached), strict=True))
             for own in drafts:
                 yield [
-                    sentence._replace(support=sum(odds[q] for q in each) / max(len(each), 1))
-                    for sentence, each in own
+                    s._replace(support=support.get((s.passage, s.text.strip()), 0.0)) for s in own
                 ]
-
-    def _questions(self, document: str, summary: str) -> Iterator[tuple[Sentence, list[str]]]:
-        """Yields each sentence with its questions: one on much of the input, one on a passage."""
-        length = functools.cache(self._encoder.text_length)
-        source = _Input(document, length)
-        for sentence in _sentences(summary, _LONGEST_SENTENCE, length):
-            context, passage = (source.most_like(sentence, room) for room in (_CONTEXT, _PASSAGE))
-            questions = [_QUESTION.format(t, sentence.strip()) for t in (context, passage) if t]
-            yield Sentence(sentence, 0.0, passage, source.lacks(sentence)), questions
-
-    def _ask(self, cached: ResultCache, weights: Weights, question: str) -> float:
-        def answer() -> float:
-            ids, _ = self._encoder.encode_input(question, 1)
-            row = np.stack([ids, np.ones_like(ids), np.arange(len(ids), dtype=np.int32)])
-            padding = bucket_size(len(ids), _LEAST_WIDTH) - len(ids)
-            return float(self._odds(weights, np.pad(row, [(0, 0), (0, padding)])[:, None]))
-
-        return float(cached(hashlib.sha256(question.encode()).hexdigest(), answer))
-
-    def _odds_of_yes(self, weights: Weights, side: Tensor) -> Tensor:
-        inputs, ids, model = Rows(side[0], side[1], side[2]), self._answer, self._model
-        positions = np.arange(ids.size, dtype=np.int32)[None]
-        targets = Rows(*map(ops.asarray, (ids, np.ones_like(ids), positions)))
-        logits = model.logits(
-            weights, Forward.of(model, weights, inputs, targets, Dropout()).states
-        )
-        return ops.softmax(ops.take(logits, ops.asarray(self._choices), axis=1))[-1, 0]
-
-
-def _open(location: str, device: Device) -> TrainedModel:
-    place, params = with_own_params(location, "faithfulness_model")
-    if not params:
-        raise UserError("It has no run.json. Name a run, or hf:NAME.")
-    most = min(params["learned_positions"] or params.longest_input or math.inf, _LONGEST_QUESTION)
-    params = params.replace(PROGRAM, max_input_len=most, long_inputs="truncate")
-    trained = TrainedModel.open(place, params, device=device)
-    return trained.with_params(trained.params.replace(input_prefix=""))
 
 
 def sentences(text: str) -> list[str]:
@@ -164,8 +109,9 @@ def names_and_numbers(sentence: str) -> list[str]:
     ]
 
 
-def terms(text: str) -> set[object]:
-    split = words.words(_THOUSANDS.sub("", text))
+def terms(text: str, letters: int | None = None) -> set[object]:
+    """Returns the words, cut to so many letters, and the pairs of them."""
+    split = [word[:letters] for word in words.words(_THOUSANDS.sub("", text))]
     return {*split, *itertools.pairwise(split)}
 
 
@@ -173,26 +119,41 @@ class _Input:
     """An input's sentences, to be searched by their words and pairs of words."""
 
     def __init__(self, text: str, length: chunking.Length) -> None:
-        self._sentences = [each.strip() for each in _sentences(text, _PASSAGE, length)]
+        self._sentences: list[str] = []
+        length = functools.cache(length)
+        for sentence in map(str.strip, _sentences(text, _LONGEST_SENTENCE, length)):
+            # An answer such as "No." shares no word with a claim, so it stays with its question.
+            last = "".join(self._sentences[-1:])
+            if last.endswith("?") and length(last) + length(sentence) <= _LONGEST_SENTENCE:
+                self._sentences[-1] += f" {sentence}"
+            else:
+                self._sentences.append(sentence)
         self._lengths = list(map(length, self._sentences))
-        self._terms = list(map(terms, self._sentences))
-        self._counts = Counter(itertools.chain.from_iterable(self._terms))
+        self._stems = [terms(sentence, _STEM) for sentence in self._sentences]
+        self._counts = Counter(itertools.chain.from_iterable(self._stems))
+        self._terms = terms(text)
 
-    def most_like(self, claim: str, room: int) -> str:
-        """Fills the room with the sentences that cover the claim best, in their own order."""
-        wanted = {term: 1 / self._counts[term] for term in terms(claim) if term in self._counts}
-        left, chosen = list(range(len(self._sentences))), []
-        while left := [at for at in left if self._lengths[at] <= room]:
-            best = max(
-                left, key=lambda at: math.fsum(wanted[t] for t in wanted.keys() & self._terms[at])
-            )
+    def most_like(self, claim: str) -> str:
+        """Returns the sentences that cover the claim best, in their own order."""
+        sought = terms(claim, _STEM)
+        weights = {stem: 1 / self._counts[stem] for stem in sought & self._counts.keys()}
+        chosen, missing, room = set[int](), set(sought), float(_LONGEST_PASSAGE)
+
+        def gain(at: int) -> float:
+            # A neighbour says who "she" is, so it is worth as much as a rare word.
+            is_neighbour = at - 1 in chosen or at + 1 in chosen
+            return math.fsum(weights[stem] for stem in sought & self._stems[at]) + is_neighbour
+
+        left = list(range(len(self._sentences)))
+        while left := [at for at in left if at not in chosen and self._lengths[at] <= room]:
+            chosen.add(best := max(left, key=gain))
             # What has been found counts for less, so that the rest of the claim is sought next.
-            wanted |= {term: wanted[term] / 4 for term in wanted.keys() & self._terms[best]}
-            chosen.append(best)
-            left.remove(best)
-            room -= self._lengths[best]
+            weights |= {stem: weights[stem] / 4 for stem in sought & self._stems[best]}
+            missing -= self._stems[best]
+            more = (_LONGEST_PASSAGE - _SHORTEST_PASSAGE) * len(missing) / len(sought)
+            room = _SHORTEST_PASSAGE + more - sum(self._lengths[at] for at in chosen)
         return " ".join(self._sentences[at] for at in sorted(chosen))
 
     def lacks(self, sentence: str) -> frozenset[str]:
-        known = self._counts.keys()
+        known = self._terms
         return frozenset(each for each in names_and_numbers(sentence) if not terms(each) <= known)

@@ -11,21 +11,18 @@ from typing import Any, ClassVar
 import numpy as np
 
 from pegasus.backend.device import Device
-from pegasus.backend.ops import Spec, Tensor
-from pegasus.backend.pool import DevicePool
+from pegasus.backend.ops import Spec
 from pegasus.checkpoints.hub.roberta import Roberta
-from pegasus.data import packing
 from pegasus.errors import UserError
 from pegasus.evaluation.metrics import Criterion, Example, Metric, Scores, over_references
-from pegasus.models.architectures import build_model, for_device
+from pegasus.inference.packed import PackedModel
+from pegasus.models.architectures import build_model
 from pegasus.models.dropout import Dropout
-from pegasus.models.interface import Rows, Weights
 from pegasus.params import overrides
 from pegasus.params.extensions import METRICS
 from pegasus.params.fields import param
 
 _NAMES = ("bertscore-F", "bertscore-P", "bertscore-R")
-_TEXTS_IN_A_ROW = 64
 
 
 @METRICS.add("bertscore")
@@ -66,43 +63,26 @@ def _matched(prediction: np.ndarray, reference: np.ndarray) -> dict[str, float]:
 
 class _Embedder:
     def __init__(self, roberta: Roberta, device: Device) -> None:
-        params, self._vocabulary = roberta.params, roberta.vocabulary
-        model = for_device(build_model(params, roberta.vocabulary.num_ids), params, device)
-        weights = {name: device.put_weight(value, None) for name, value in roberta.weights.items()}
-        self._device, self._pool = device, DevicePool(device, weights)
+        params, self._vocabulary, self._device = roberta.params, roberta.vocabulary, device
         self._longest = params.max_input_len
-        self._layout: packing.Layout = packing.FittedLayout(
-            device.slots(params), params.hidden_size
+        self._model = PackedModel(
+            build_model(params, roberta.vocabulary.num_ids),
+            params,
+            device,
+            {name: device.put_weight(value, None) for name, value in roberta.weights.items()},
+            {name: Spec(value.shape) for name, value in roberta.weights.items()},
+            lambda model, weights, inputs, _: model.encode(weights, inputs, Dropout()),
         )
-        if device.xla:
-            rows = max(device.slots(params) // self._longest, 1) * device.replicas_in_a_call
-            self._layout = packing.FixedLayout(rows, self._longest, _TEXTS_IN_A_ROW)
-
-        def encode(weights: Weights, side: Tensor) -> Tensor:
-            return model.encode(weights, Rows(side[0], side[1], side[2]), Dropout())
-
-        specs = {name: Spec(value.shape) for name, value in roberta.weights.items()}
-        self._encode = device.compile(encode, specs, Spec((3, None, None), "int32"))
 
     def __call__(self, texts: Sequence[str]) -> dict[str, np.ndarray]:
         """Returns a vector of length 1 for each token of each text."""
         distinct = list(dict.fromkeys(texts))
-        # Packing changes the order, so each text has its number for a target.
-        examples = [
-            packing.Example(self._ids(text), np.array([n])) for n, text in enumerate(distinct)
-        ]
-        batches, found = self._layout.pack(examples), {}
         with self._device.failures_explained("Name a smaller bertscore_model."):
-            for batch, states in zip(batches, self._pool.map(self._states, batches), strict=True):
-                for segment, number in enumerate(batch.targets[0][batch.targets[1] > 0], 1):
-                    found[distinct[number]] = states[batch.inputs[1].ravel() == segment]
-        return found
+            states = self._model.of_inputs(list(map(self._ids, distinct)))
+        units = (own / np.linalg.norm(own, axis=1, keepdims=True) for own in states)
+        return dict(zip(distinct, units, strict=True))
 
     def _ids(self, text: str) -> np.ndarray:
         # In a byte-level vocabulary, a first word without a space is another token.
         text = unicodedata.normalize("NFC", text.strip())
         return np.array(self._vocabulary.encode(text and f" {text}", self._longest), np.int32)
-
-    def _states(self, weights: Weights, batch: packing.MicroBatch) -> np.ndarray:
-        states = np.asarray(self._encode(weights, batch.inputs))
-        return np.asarray(states / np.linalg.norm(states, axis=1, keepdims=True))

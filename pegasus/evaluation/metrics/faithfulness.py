@@ -21,7 +21,9 @@ class Faithfulness(Metric):
     runs_a_model = needs_inputs = True
     needs_references = False
 
-    faithfulness_model: str = param("hf:google/flan-t5-base", "The model that judges faithfulness.")
+    faithfulness_model: str = param(
+        "hf:google/flan-t5-large", "The model that judges faithfulness."
+    )
 
     def open(self, device: Device) -> None:
         self._checker = faithfulness.FaithfulnessChecker(self.faithfulness_model, device)
