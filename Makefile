@@ -81,7 +81,7 @@ test-all: $(VENV)/installed-test
 test-slow: $(VENV)/installed-test
 	$(PYTEST) --dist=worksteal -m slow
 
-# Downloads t5-small, flan-t5-small, flan-t5-base and bart-large-cnn, 3.2 GB in all.
+# Downloads t5-small, three sizes of flan-t5, bart-large-cnn, roberta-base and SmolLM2, 7 GB in all.
 test-peers: $(VENV)/installed-test $(foreach peer,peer ctranslate2 mlflow tokenizers,.venv-$(peer)/installed)
 	PYTHONPATH=.venv-tokenizers $(BIN)/pytest -m "not long" tests/text/test_tokenizers.py
 	$(PYTEST) -m peers

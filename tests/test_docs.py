@@ -85,7 +85,8 @@ def test_the_flags_of_train_are_keywords_of_create_estimator_as_the_api_page_say
 @pytest.mark.long
 def test_the_callback_example(checkout):
     page = (ROOT / "docs/extending.md").read_text()
-    (checkout / "good_enough.py").write_text(re.findall(r"(?s)```python\n(.*?)```", page)[1])
+    (code,) = [c for c in re.findall(r"(?s)```python\n(.*?)```", page) if "GoodEnough" in c]
+    (checkout / "good_enough.py").write_text(code)
     (command,) = [c for c in commands_in(page) if "runs/enough" in c[2]]
     result = support.pegasus(*command, cwd=checkout)
     assert result.returncode == 0, result.stderr

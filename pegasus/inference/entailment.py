@@ -11,8 +11,9 @@ from pegasus.backend.ops import Tensor
 from pegasus.checkpoints.trained import TrainedModel, with_own_params
 from pegasus.data.tokenizing import ExampleEncoder
 from pegasus.errors import UserError
-from pegasus.inference.decoders import ResultCache, decoding_signature
+from pegasus.inference.decoders import ResultCache
 from pegasus.inference.packed import PackedModel
+from pegasus.models.architectures import decoding_signature
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Model, Rows, Weights
 from pegasus.models.loss import Forward

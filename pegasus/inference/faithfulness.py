@@ -20,8 +20,9 @@ from pegasus.text import words
 NAME = "faithfulness"
 DOUBTFUL = 0.5
 
-# Lengths in ids. A passage is shorter, the more of the claim it has word for word.
-_LONGEST_CLAIM, _LONGEST_SENTENCE, _SHORTEST_PASSAGE, _LONGEST_PASSAGE = 192, 128, 80, 272
+# A passage's room when it has the whole claim word for word, and when it has none of it.
+PASSAGE_IDS = 80, 272
+_LONGEST_CLAIM, _LONGEST_SENTENCE = 192, 128  # In ids too.
 _STEM = 5  # Words that begin with so many of the same letters are sought as one.
 _SUMMARIES_AT_ONCE = 32
 # The end of a title or an initial, such as "Mr." or "U.S.", rather than of a sentence.
@@ -137,7 +138,8 @@ class _Input:
         """Returns the sentences that cover the claim best, in their own order."""
         sought = terms(claim, _STEM)
         weights = {stem: 1 / self._counts[stem] for stem in sought & self._counts.keys()}
-        chosen, missing, room = set[int](), set(sought), float(_LONGEST_PASSAGE)
+        least, most = PASSAGE_IDS
+        chosen, missing, room = set[int](), set(sought), float(most)
 
         def gain(at: int) -> float:
             # A neighbour says who "she" is, so it is worth as much as a rare word.
@@ -150,8 +152,8 @@ class _Input:
             # What has been found counts for less, so that the rest of the claim is sought next.
             weights |= {stem: weights[stem] / 4 for stem in sought & self._stems[best]}
             missing -= self._stems[best]
-            more = (_LONGEST_PASSAGE - _SHORTEST_PASSAGE) * len(missing) / len(sought)
-            room = _SHORTEST_PASSAGE + more - sum(self._lengths[at] for at in chosen)
+            used = sum(self._lengths[at] for at in chosen)
+            room = least + (most - least) * len(missing) / len(sought) - used
         return " ".join(self._sentences[at] for at in sorted(chosen))
 
     def lacks(self, sentence: str) -> frozenset[str]:

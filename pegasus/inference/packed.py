@@ -79,7 +79,7 @@ class PackedModel:
             is_last = (segments > 0) & (positions == len(start))
             numbers.append(ids[is_last])
             ids[is_last] = 0
-        parts = {}
+        parts: dict[int, np.ndarray] = {}
         for batch, own, slots in zip(batches, numbers, self._pool.map(run, batches), strict=True):
             segments = batch[side][1].ravel()
             parts |= {number: slots[segments == at] for at, number in enumerate(own, 1)}

@@ -44,6 +44,9 @@ def upgraded(values: Mapping[str, Any], format_version: int) -> dict[str, Any]:
         # 1000 was the default rather than a user's limit, and 0 meant all in the trainer too.
         if (limit := values.get("eval_max_predictions")) in (1000, 0):
             values["eval_max_predictions"] = 0 if limit else -1
+        # This was the default rather than a user's choice.
+        if values.get("faithfulness_model") == "hf:google/flan-t5-base":
+            values["faithfulness_model"] = schema.declaration("faithfulness_model").default
         # Format 1 lacks this param, and has the original's value.
         is_the_originals = values.get("rouge_sentence_end", "line_feed") == "line_feed"
         if is_the_originals and values.get("rouge_tokenizer") == "auto":

@@ -309,3 +309,9 @@ def test_accents_score_alike_however_they_are_saved(scorer, changed):
     expected = scorer.score(*texts)
     texts[changed] = unicodedata.normalize("NFD", texts[changed])
     assert scorer.score(*texts) == expected
+
+
+@pytest.mark.parametrize(("stored", "now"), [("base", "large"), ("small", "small")])
+def test_an_earlier_run_gets_todays_judge_unless_it_chose_one(stored, now):
+    values = saved.upgraded({"faithfulness_model": f"hf:google/flan-t5-{stored}"}, 2)
+    assert values["faithfulness_model"] == f"hf:google/flan-t5-{now}"

@@ -31,10 +31,28 @@ def test_sentences_fit_and_lose_no_word(text):
     assert [c for c in "".join(found) if c.isalpha()] == [c for c in text if c.isalpha()]
 
 
+FILLER = "The weather was fine. " * 2000
+
+
 def test_a_passage_covers_each_part_of_the_claim_wherever_it_lies():
-    source = _Input("The weather was fine. " * 5000 + DOCUMENT, count_words)
-    passage = source.most_like("The canteen opens when the lift is out of order", 11)
-    assert passage == "The lift is out of order. The canteen opens at seven."
+    source = _Input(
+        f"{FILLER}The lift is out of order. {FILLER}The canteen opens at 7.", count_words
+    )
+    passage = source.most_like("The canteens opened when the lift was out of order")
+    assert "The lift is out of order." in passage and passage.endswith("The canteen opens at 7.")
+
+
+def test_a_passage_is_longer_for_a_paraphrase():
+    source = _Input(FILLER + DOCUMENT, count_words)
+    copied, paraphrased = map(source.most_like, ["The lift is out of order.", "A lift broke."])
+    least, most = faithfulness.PASSAGE_IDS
+    assert count_words(copied) <= least < count_words(paraphrased) <= most
+
+
+def test_an_answer_stays_with_its_question():
+    chat = "".join(f"Any trouble with part{n}?\nNo, number {n}.\n" for n in range(300))
+    passage = _Input(chat, count_words).most_like("Trouble with part250 is denied.")
+    assert passage.count("?") == passage.count("? No, number") > 0
 
 
 def test_numbers_and_names_that_the_input_lacks():
@@ -42,23 +60,31 @@ def test_numbers_and_names_that_the_input_lacks():
     assert _Input(DOCUMENT, count_words).lacks(claim) == {"Tanaka", "1,300"}
 
 
+def float32_checker(location, monkeypatch, **options):
+    device = support.cpu(**options)
+    monkeypatch.setattr(type(device), "has_bfloat16", False)
+    return FaithfulnessChecker(location, device)
+
+
 @pytest.mark.long
 @support.on_both_engines
-def test_support_is_the_models_chance_of_yes(tmp_path, engine):
+def test_support_is_the_models_chance_of_yes(tmp_path, monkeypatch, engine):
     location = str(support.reference_run(tmp_path))
-    checker = FaithfulnessChecker(location, support.cpu(engine=engine))
+    checker = float32_checker(location, monkeypatch, engine=engine)
     pairs = [("It rains.", "It is wet. It is dry."), ("It rains.", " "), ("", "It is wet.")]
-    two, none, without_input = checker.check(pairs)
+    two, none, without_input, *others = checker.check([*pairs, *support.dev_pairs()])
     assert (len(two), faithfulness.score(none), faithfulness.score(without_input)) == (2, 0, 0)
     assert faithfulness.score(two) == min(sentence.support for sentence in two)
 
-    trained = support.opened(location, "max_input_len=999")
-    question = 'It rains. Question: Does it follow from this text that "It is wet."? Yes or No?'
-    yes, no = support.encoded(trained, [(question, "Yes"), (question, "No")])
-    at = int(np.flatnonzero(yes.targets[:2] != no.targets[:2])[0])
-    logits = support.logits(trained, [yes])[at]
-    odds = np.exp(logits[yes.targets[at]] - logits[no.targets[at]])
-    assert two[0].support == pytest.approx(odds / (1 + odds), abs=1e-5)
+    # They were packed, and here each is asked alone.
+    trained = support.opened(location, "max_input_len=512")
+    for text, found, passage, _ in [*two, *(own[0] for own in others[:6])]:
+        question = f'{passage} Question: Does it follow from this text that "{text.strip()}"?'
+        yes, no = support.encoded(trained, [(f"{question} Yes or No?", a) for a in ("Yes", "No")])
+        at = int(np.flatnonzero(yes.targets[:2] != no.targets[:2])[0])
+        logits = support.logits(trained, [yes])[at]
+        odds = np.exp(logits[yes.targets[at]] - logits[no.targets[at]])
+        assert found == pytest.approx(odds / (1 + odds), abs=1e-5)
 
 
 def test_a_model_that_is_missing():

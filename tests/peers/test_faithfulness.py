@@ -2,16 +2,55 @@
 
 import json
 
+import numpy as np
 import pytest
 
+from pegasus.checkpoints.hub.model import HubModel
+from pegasus.errors import UserError
+from pegasus.params.schema import Params
 from tests import support
 from tests.evaluation.test_report import MARKUP, Page
-from tests.inference.test_faithfulness import DOCUMENT
+from tests.inference.test_faithfulness import DOCUMENT, float32_checker
 from tests.support import json_lines
 
 pytestmark = pytest.mark.peers
 
 FLAGS = ["--faithfulness", "--param_overrides=faithfulness_model=hf:google/flan-t5-small"]
+
+
+YES_OR_NO = support.AESLC.parents[1] / "cases/yes_or_no/data.jsonl"
+
+
+@pytest.fixture
+def default_judge():
+    try:
+        HubModel(Params()["faithfulness_model"]).params.validate()
+    except UserError as error:
+        pytest.skip(f"this hub does not serve the default judge: {error}")
+
+
+@pytest.mark.skipif(not YES_OR_NO.exists(), reason=f"there is no {YES_OR_NO}")
+def test_short_answers_in_a_dialogue(default_judge, tmp_path):
+    flags = [f"--predictions={YES_OR_NO}#summary", f"--references={YES_OR_NO}", "--faithfulness"]
+    fields = "--param_overrides=reference_fields=text"
+    result = support.pegasus("score", *flags, fields, "--per_example=out", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    found = [row["faithfulness"] > 0.5 for row in json_lines(tmp_path / "out")]
+    assert found == [row["supported"] for row in json_lines(YES_OR_NO)]
+
+
+def test_a_minicheck_is_asked_as_its_authors_ask(peer, tmp_path, monkeypatch):
+    path, claim = tmp_path / "MiniCheck-random", "The lift works."
+    vocabulary = HubModel("hf:google/flan-t5-small")
+    (spiece := tmp_path / "spiece.model").write_bytes(
+        vocabulary.vocabulary(vocabulary.params).model
+    )
+    peer("make", path=path, kind="T5", vocabulary=spiece, config={})
+    ids = peer("ids", path=path, texts=[f"predict: {DOCUMENT}</s>{claim}"], max_len=512)
+    peer("logits", path=path, inputs=ids, targets=[[1]], output=tmp_path / "logits.npy")
+    no, yes = np.exp(np.load(tmp_path / "logits.npy")[0, [3, 209]])
+    ((sentence,),) = float32_checker(f"hf:{path}", monkeypatch).check([(DOCUMENT, claim)])
+    assert sentence.support == pytest.approx(yes / (yes + no), abs=1e-4)
 
 
 def test_an_invented_sentence_is_found_in_a_long_input(tmp_path):
@@ -20,6 +59,7 @@ def test_an_invented_sentence_is_found_in_a_long_input(tmp_path):
     text = "The weather was fine all week. " * 3000 + DOCUMENT
     pattern = support.write_jsonl(tmp_path / "in", [(text, summary) for summary in summaries])
     flags = [f"--predictions={pattern}#targets", f"--references={pattern}", "--faithfulness"]
+    flags.append("--param_overrides=faithfulness_model=hf:google/flan-t5-base")
     result = support.pegasus(
         "score", *flags, "--per_example=out", "--report=out.html", cwd=tmp_path
     )

@@ -29,7 +29,7 @@ class Faithfulness(Metric):
         self._checker = faithfulness.FaithfulnessChecker(self.faithfulness_model, device)
 
     def settings(self) -> dict[str, Any]:
-        return {"model": self.faithfulness_model}
+        return {"model": self.faithfulness_model, "passage_ids": list(faithfulness.PASSAGE_IDS)}
 
     def score(self, examples: Iterable[Example], settings: Mapping[str, Any]) -> Iterator[Scores]:
         for sentences in self._checker.check((e.inputs or "", e.prediction) for e in examples):
