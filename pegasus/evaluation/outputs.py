@@ -196,9 +196,7 @@ def format_table(evaluation: Evaluation) -> str:
     for name, metric in evaluation.added.items():
         remark = metric.remark(evaluation.table.column(name))
         low, high = evaluation.intervals[name]
-        lines.append(
-            f"  {name[0].upper()}{name[1:]} {scores[name]:.3f} ({low:.3f}-{high:.3f}){remark}"
-        )
+        lines.append(f"  {name} {scores[name]:.3f} ({low:.3f}-{high:.3f}){remark}")
     if (count := evaluation.trained_on) is not None:
         so = ", so these scores are too good" * (count > 0 and evaluation.dataset.name != "train")
         lines.append(f"  The run trained on {count:,} of these inputs{so}")

@@ -63,7 +63,7 @@ def test_an_invented_sentence_is_found_in_a_long_input(tmp_path):
     result = support.pegasus(
         "score", *flags, "--per_example=out", "--report=out.html", cwd=tmp_path
     )
-    assert "Faithfulness 0." in result.stdout, result.stderr
+    assert "faithfulness 0." in result.stdout, result.stderr
     good, bad, _ = (row["faithfulness"] for row in json_lines(tmp_path / "out"))
     assert good > 0.5 > bad
     source = (tmp_path / "out.html").read_text()
