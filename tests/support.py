@@ -572,11 +572,15 @@ def logits(trained, examples, engine="tensorflow"):
 def gradients(step, weights, batches, pieces=1, engine="tensorflow"):
     """Returns the summed loss and gradients, with the same dropout key for each batch."""
     from pegasus.models.interface import Rows
+    from pegasus.models.loss import Marks
 
     def of_all(weights, key, sides):
-        return [step.gradients(weights, *pair, key, pieces) for pair in sides]
+        return [step.gradients(weights, *own[:2], key, pieces, *own[2:]) for own in sides]
 
-    sides = [tuple(Rows(*side) for side in batch) for batch in batches]
+    sides = [
+        (Rows(*inputs), Rows(*targets[:3]), *([Marks(*targets[3:])] if len(targets) > 3 else []))
+        for inputs, targets in batches
+    ]
     losses, each = zip(*computed(engine, of_all, weights, np.int32([1, 2]), sides), strict=True)
     return sum(losses)[0], {name: sum(own[name] for own in each) for name in each[0]}
 

@@ -120,23 +120,37 @@ class Device(abc.ABC):
         return params.examples_at_once * params.input_width
 
     def layout(
-        self, params: Params, sample: Iterator[Example], replicas: int = 1, hosts: int = 1
+        self,
+        params: Params,
+        sample: Iterator[Example],
+        replicas: int = 1,
+        hosts: int = 1,
+        target_width: int = 0,
     ) -> packing.Layout:
         """Reads from `sample` only if one shape must be chosen for the whole run.
 
-        Each of the `hosts` packs its part of a step for its own `replicas`.
+        Each of the `hosts` packs its part of a step for its own `replicas`. Examples that have
+        several targets come with the `target_width` that the longest needs.
         """
         if not self.xla:
             in_pairs = self.tasks_at_once == 2
             return packing.FittedLayout(self.slots(params), params.hidden_size, in_pairs)
         steps = packing.sample_steps(sample, -(-self.options.global_batch_size(params) // hosts))
-        lengths = params.input_width, params.max_target_len
+        lengths = params.input_width, target_width or params.max_target_len
         must_be_plain = self.kind == "TPU" and params.attention_dropout_rate > 0
         may_fuse = bool(self.attention_kernels) and not must_be_plain
         most_rows = max(self.slots(params) // params.input_width, 1)
         return packing.FixedLayout.for_steps(
             steps, lengths, most_rows, replicas, params.hidden_size, may_fuse
         )
+
+    def padded_layout(self, params: Params, target_width: int) -> packing.Layout:
+        """Returns a layout for passes without a gradient, which needs no sample."""
+        slots = self.slots(params)
+        if not self.xla:
+            return packing.FittedLayout(slots, params.hidden_size)
+        rows = max(slots // params.input_width, 1) * self.replicas_in_a_call
+        return packing.FixedLayout(rows, params.input_width, target_width)
 
     @contextlib.contextmanager
     def failures_explained(self, memory_fix: str) -> Iterator[None]:

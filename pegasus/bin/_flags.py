@@ -20,7 +20,7 @@ from pegasus.params.fields import Options
 from pegasus.params.resolver import Config
 from pegasus.params.schema import Params
 from pegasus.training.options import ValidationOptions
-from pegasus.training.start import Start
+from pegasus.training.start import Start, with_data_of_run
 
 FLAGS = flags.FLAGS
 command: list[str] = []  # The arguments, before any flag file is expanded.
@@ -141,6 +141,7 @@ def chosen_params(name: str | None, default: str = "") -> Params:
 def new_run() -> Start:
     """Returns what a new run with these flags would have before it reads its data."""
     params, location = chosen_params(FLAGS.params), FLAGS.train_init_checkpoint
+    params = with_data_of_run(params, location) if location else params
     return Start.of(params, InitialCheckpoint.open(location) if location else None)
 
 

@@ -14,9 +14,11 @@ import json
 
 from absl import flags
 
+from pegasus import files
 from pegasus.backend.hosts import Hosts
 from pegasus.backend.options import HostOptions, slurm_tasks
 from pegasus.bin import _flags, _program, _streams
+from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.data import infeed
 from pegasus.data.sources import patterns
 from pegasus.errors import UserError
@@ -25,6 +27,7 @@ from pegasus.params.fields import Options
 from pegasus.params.schema import FLAG
 from pegasus.training.estimator import create_estimator
 from pegasus.training.options import GROUPS, RunOptions
+from pegasus.training.start import with_data_of_run
 
 FLAGS = flags.FLAGS
 
@@ -67,7 +70,9 @@ def run(_: list[str]) -> None:
     _check_benchmark_flags()
     hosts = HostOptions(**_flags.option_values(HostOptions))
     _flags.device_options(hosts)
-    params = _flags.chosen_params(FLAGS.params)
+    is_new = FLAGS.overwrite_output or FLAGS.benchmark or not FLAGS.model_dir
+    own = None if is_new else RunDirectory(files.user_path(FLAGS.model_dir))
+    params = with_data_of_run(_flags.chosen_params(FLAGS.params), FLAGS.train_init_checkpoint, own)
     if FLAGS.tfds_train_examples > 0:
         pattern = _first_examples(params.train_pattern, FLAGS.tfds_train_examples)
         params = params.replace(FLAG, train_pattern=pattern)

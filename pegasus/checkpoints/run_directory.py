@@ -31,6 +31,7 @@ _RECORD_TYPES = {
     "published": dict,
     "origins": dict,
     "base_is_published": bool,
+    "ranked_rows": int,
 }
 _EVENTS = "events.out.tfevents.*"
 _ORBAX = r"model\.ckpt-\d+\.orbax(\.orbax-checkpoint-tmp.*|\.damaged|\.abandoned)?"
@@ -99,6 +100,14 @@ class RunDirectory:
     @property
     def data_index_file(self) -> files.Path:
         return self.path / "data-index.json"
+
+    @property
+    def candidates(self) -> files.Path:
+        return self.path / "candidates"
+
+    def candidate_files(self) -> list[files.Path]:
+        found = files.named(self.candidates, "*.jsonl")
+        return [path for path in found if re.fullmatch(r"\d{6}-[0-9a-f]{16}\.jsonl", path.name)]
 
     @property
     def metrics(self) -> StepLog:
@@ -196,7 +205,11 @@ class RunDirectory:
                         path.unlink()
             self.checkpoints.delete_base()
             traces = files.named(self.path / "plugins/profile", "[0-9]*")
-            for path in [*files.named(self.path / "starts", "[0-9]*"), *traces]:
+            for path in [
+                *files.named(self.path / "starts", "[0-9]*"),
+                *traces,
+                *self.candidate_files(),
+            ]:
                 files.remove(path)
             for board in filter(files.is_own_directory, files.named(self.path, "*")):
                 events = [] if (board / _RECORD).exists() else files.named(board, _EVENTS)
@@ -217,6 +230,7 @@ class RunDirectory:
         best = self.best()
         spared = [*self.facts().get("segment_ends", []), *([best["step"]] if best else [])]
         spared += [] if also is None else [also]
+        spared += [0] if self.candidate_files() else []  # It is needed to make those again.
         with self.writing():
             files.sync(self.metrics.path)  # A resume counts on the lines up to its step.
             return self.checkpoints.add(step, write, keep, spared)
@@ -224,7 +238,8 @@ class RunDirectory:
     def own_files(self) -> list[files.Path]:
         """Returns the files of the run that no output flag may replace."""
         checkpoints = [*files.named(self.path, "model.ckpt*"), *files.named(self.path, f"{BASE}*")]
-        return [*self._records(), *(file for part in checkpoints for file in files.under(part))]
+        parts = (file for part in checkpoints for file in files.under(part))
+        return [*self._records(), *parts, *self.candidate_files()]
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

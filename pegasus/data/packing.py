@@ -8,8 +8,8 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -21,6 +21,29 @@ class Example(NamedTuple):
     targets: np.ndarray
 
 
+class SeveralTargets(Example):
+    """An input with several targets, which lie end to end in `targets`."""
+
+    # int32 [3, slots]: each slot's position in its target, and that target's two `Marks`.
+    planes: np.ndarray
+
+    @classmethod
+    def of(
+        cls,
+        inputs: np.ndarray,
+        targets: Sequence[np.ndarray],
+        ranks: Iterable[int],
+        start_log_probs: Sequence[float] = (),
+    ) -> Self:
+        example, lengths = cls(inputs, np.concatenate(targets)), list(map(len, targets))
+        units = np.round(np.array(start_log_probs or [0] * len(targets)) / LOG_PROB_UNIT)
+        marks = np.repeat([list(ranks), np.maximum(units, -(2**31))], lengths, axis=1)
+        positions = np.concatenate([np.arange(length) for length in lengths])
+        example.planes = np.array([positions, *marks], np.int32)
+        return example
+
+
+LOG_PROB_UNIT = 2**-16  # A micro-batch holds only whole numbers.
 Row = list[Example]
 
 # Fitting takes quadratic time, and more examples to choose from gain little.
@@ -50,7 +73,10 @@ _MICRO_BATCH_COST = 1 / 8
 
 
 class MicroBatch(NamedTuple):
-    """Each side is int32 [3, rows, width]: the ids, segments and positions of `Rows`."""
+    """Each side is int32 [3, rows, width]: the ids, segments and positions of `Rows`.
+
+    With `SeveralTargets`, the targets have the two planes of `Marks` too.
+    """
 
     inputs: np.ndarray
     targets: np.ndarray
@@ -259,8 +285,10 @@ def sample_steps(examples: Iterator[Example], size: int) -> list[list[Example]]:
 
 def to_arrays(rows: Sequence[Row], count: int, input_width: int, target_width: int) -> MicroBatch:
     """Writes rows into arrays of the given shape, numbering the examples from 1."""
-    batch = MicroBatch(*(np.zeros((3, count, w), np.int32) for w in (input_width, target_width)))
-    for side, (ids, segments, positions) in enumerate(batch):
+    planes = target_planes(any(isinstance(row[0], SeveralTargets) for row in rows))
+    shapes = (3, count, input_width), (planes, count, target_width)
+    batch = MicroBatch(*(np.zeros(shape, np.int32) for shape in shapes))
+    for side, (ids, segments, positions, *_) in enumerate(batch):
         segment = 0
         for number, row in enumerate(rows):
             end = 0
@@ -269,7 +297,13 @@ def to_arrays(rows: Sequence[Row], count: int, input_width: int, target_width: i
                 ids[number, start:end] = example[side]
                 segments[number, start:end] = segment
                 positions[number, start:end] = np.arange(end - start)
+                if side and isinstance(example, SeveralTargets):
+                    batch.targets[2:, number, start:end] = example.planes
     return batch
+
+
+def target_planes(several_targets: bool) -> int:
+    return 5 if several_targets else 3
 
 
 def _first_fit(

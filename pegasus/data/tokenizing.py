@@ -11,8 +11,8 @@ import numpy as np
 
 from pegasus import terminal
 from pegasus.data import shuffling
-from pegasus.data.formats import Document, TextPair
-from pegasus.data.packing import Example
+from pegasus.data.formats import Document, Record, TextPair
+from pegasus.data.packing import Example, SeveralTargets
 from pegasus.data.shuffling import sample_blocks
 from pegasus.data.sources.blocks import Block, RawBlock, Source
 from pegasus.data.workers import WorkerPool
@@ -71,6 +71,15 @@ class ExampleEncoder:
         )
 
     def __call__(self, inputs: Side, targets: Side) -> Example:
+        target_ids = self.encode_target(targets)
+        return Example(self.encode_input(inputs, len(target_ids))[0], target_ids)
+
+    def with_candidates(self, row: Record) -> SeveralTargets:
+        inputs, reference = self(*row)
+        targets = [reference, *map(self.encode_target, row.candidates)]
+        return SeveralTargets.of(inputs, targets, row.ranks, row.start_log_probs)
+
+    def encode_target(self, targets: Side) -> np.ndarray:
         if self.prompt and isinstance(targets, str):
             targets = [
                 *self.prompt.encode_answer(targets, self.max_target_len),
@@ -80,8 +89,7 @@ class ExampleEncoder:
         # An EOS after a cut would teach the model to stop in the middle of a sentence.
         most = self.max_target_len
         target_ids = self.vocabulary.cut(ids, most) if self.end_cut_targets else ids[:most]
-        input_ids, _ = self.encode_input(inputs, len(target_ids))
-        return Example(input_ids, np.array(target_ids, np.int32))
+        return np.array(target_ids, np.int32)
 
     @property
     def room(self) -> int:
@@ -264,6 +272,8 @@ def _encode_block(encoder: ExampleEncoder, work: _Work) -> list[Example | None]:
     def encoded(number: int, row: TextPair, own: bool) -> Example | None:
         if not own:
             return None if encoder.is_filtered(row, number, epoch) else _ELSEWHERE
+        if isinstance(row, Record) and row.ranks:
+            return encoder.with_candidates(row)
         item = encoder.item(row, number, epoch)
         return None if item.is_filtered else encoder(*item.sides)
 

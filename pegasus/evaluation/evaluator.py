@@ -21,6 +21,7 @@ from pegasus.data.sources.blocks import Source
 from pegasus.data.tokenizing import ExampleEncoder
 from pegasus.errors import UserError
 from pegasus.evaluation import metrics, scoring
+from pegasus.evaluation.pairs import TargetScorer
 from pegasus.evaluation.scoring import Evaluation, ScoredExample
 from pegasus.evaluation.sets import EvalSet
 from pegasus.inference import faithfulness
@@ -52,6 +53,9 @@ class Evaluator:
         self.likelihood = (
             Likelihood(first, device, hosts) if isinstance(first, TrainedModel) else None
         )
+        self._pairs = (
+            TargetScorer(first, device, hosts) if isinstance(first, TrainedModel) else None
+        )
 
     def evaluate(
         self,
@@ -76,9 +80,10 @@ class Evaluator:
 
     def measure(self, trained: OpenModel, source: Source) -> dict[str, float]:
         """Returns only the figures that need no decoding."""
-        if not (self.likelihood and isinstance(trained, TrainedModel)):
+        if not (self.likelihood and self._pairs and isinstance(trained, TrainedModel)):
             return {}
-        return self.likelihood.measure(trained.weights, source)
+        figures = self.likelihood.measure(trained.weights, source)
+        return figures | self._pairs.measure(trained.weights, source)
 
 
 _EXAMPLES_AT_ONCE = 512

@@ -232,9 +232,8 @@ class ContinuousEvaluator:
             self._files.plot("eval_train", step, job.measure(trained, some))
         for dataset in unscored:
             evaluation = job.evaluate(trained, dataset, f"eval_decode_{dataset.name}")
-            self._files.plot(
-                f"eval_{dataset.name}", step, {n: evaluation.scores[n] for n in metrics.LIKELIHOOD}
-            )
+            figures = {n: x for n, x in evaluation.scores.items() if n in metrics.LIKELIHOOD}
+            self._files.plot(f"eval_{dataset.name}", step, figures)
             yield evaluation
         final = {
             f"eval_decode_final_{name}": dataset

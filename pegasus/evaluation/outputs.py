@@ -26,6 +26,7 @@ from pegasus.checkpoints.trained import OpenModel
 from pegasus.data.sources.spool import spooling
 from pegasus.errors import UserError
 from pegasus.evaluation.evaluator import are_comparable, score_settings
+from pegasus.evaluation.metrics import OF_PAIRS
 from pegasus.evaluation.metrics import text as text_metric
 from pegasus.evaluation.scoring import Evaluation, ScoredExample, clipped
 from pegasus.evaluation.sets import EvalSet
@@ -175,7 +176,8 @@ def format_headline(evaluation: Evaluation) -> str:
         for who in ("", "lead-")
     )
     line = f"{_title(evaluation)}: loss {scores['loss']:.4f}  ROUGE-1/2/L {rouge}  (lead {lead})"
-    return line + "".join(f"  {name} {scores[name]:.3f}" for name in evaluation.added)
+    names = [*evaluation.added, *filter(scores.__contains__, OF_PAIRS)]
+    return line + "".join(f"  {name} {scores[name]:.3f}" for name in names)
 
 
 def format_samples(evaluation: Evaluation) -> str:
@@ -216,6 +218,11 @@ def _text_lines(evaluation: Evaluation) -> list[str]:
         lines[-1] += (
             f", loss {scores['loss']:.4f}, perplexity {scores['perplexity']:.4g}, token accuracy "
             f"{scores['token_accuracy']:.1%}"
+        )
+    if "pair_accuracy" in scores:
+        lines.append(
+            f"  {scores['pair_accuracy']:.1%} of the pairs are ranked right, with a margin of "
+            f"{scores['pair_margin']:.3f} a token"
         )
     copied = f", {scores['coverage-P']:.0%} of them from the input" if has_inputs else ""
     lines.append(

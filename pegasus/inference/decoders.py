@@ -16,6 +16,7 @@ from pegasus.backend.ops import Spec, Tensor
 from pegasus.backend.pool import DevicePool
 from pegasus.checkpoints.trained import TrainedModel
 from pegasus.data.packing import bucket_size
+from pegasus.inference.diverse_search import DiverseSearch
 from pegasus.inference.search import Search, State
 from pegasus.models.architectures import decoding_signature, for_device, for_rows, with_padded_table
 from pegasus.models.interface import Cache, Model, Weights
@@ -56,8 +57,12 @@ class Decoder(Protocol):
 class SearchDecoder:
     """Implements `Decoder`. It is traced once, and serves any weights of the model."""
 
-    def __init__(self, model: Model, params: Params, device: Device, results: int) -> None:
+    def __init__(
+        self, model: Model, params: Params, device: Device, results: int, diversity: float = 0.0
+    ) -> None:
         search = Search.from_params(for_rows(for_device(model, params, device), 1), params, results)
+        if diversity:
+            search = DiverseSearch(**vars(search), penalty=diversity)
         self._decode, self.precision = make_decoder(search, device, params), params.matmul_precision
         self._specs, self._engine = (
             decoding_signature(search.model, params.compute_type),

@@ -35,11 +35,8 @@ class PackedModel:
         model = for_device(model, params.replace(attention="plain"), device)
         with ops.using(device.engine):
             weights = {name: ops.cast(w, specs[name].dtype) for name, w in weights.items()}
-        self._pool, slots = DevicePool(device, weights), device.slots(params)
-        self._layout: packing.Layout = packing.FittedLayout(slots, params.hidden_size)
-        if device.xla:
-            rows = max(slots // params.input_width, 1) * device.replicas_in_a_call
-            self._layout = packing.FixedLayout(rows, params.input_width, _TARGET_SLOTS)
+        self._pool = DevicePool(device, weights)
+        self._layout = device.padded_layout(params, _TARGET_SLOTS)
 
         def of_arrays(weights: Weights, *sides: Tensor) -> Tensor:
             inputs, targets = (Rows(side[0], side[1], side[2]) for side in sides)

@@ -57,8 +57,14 @@ class Predictor:
     """Compiles the search once, and can then summarize with any weights of the model."""
 
     def __init__(
-        self, trained: OpenModel, device: Device, candidates: int = 0, hosts: Hosts | None = None
+        self,
+        trained: OpenModel,
+        device: Device,
+        candidates: int = 0,
+        hosts: Hosts | None = None,
+        diversity: float = 0.0,
     ) -> None:
+        """With a `diversity`, the beams are those of `DiverseSearch`."""
         params = device.resolved(trained.params)
         _warn_of_idle_params(params, scored=candidates > 0 or bool(params.rerank))
         check_candidates(candidates, params)
@@ -79,7 +85,7 @@ class Predictor:
             self._decoder: Decoder = CTranslate2Decoder(trained.place, params, device, results)
         else:
             self._decoder = SearchDecoder(
-                cast(TrainedModel, trained).model, params, device, results
+                cast(TrainedModel, trained).model, params, device, results, diversity
             )
         self.precision = self._decoder.precision
         replicas = (

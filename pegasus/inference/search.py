@@ -186,7 +186,8 @@ class Search:
             ops.where(finished_BxK, state.best_scores_BxK, scores_BxK),
         )
 
-    def _step(self, weights: Weights, state: State, position: Tensor) -> State:
+    def _logits(self, weights: Weights, state: State, position: Tensor) -> tuple[Tensor, State]:
+        """Returns those of each beam's next id, and the state with this position in its cache."""
         beams = self.settings.beam_size
         here_L = ops.arange(self.settings.max_decode_len) == position
         ancestors_BxMxL = ops.where(here_L, ops.arange(beams)[:, None], state.ancestors_BxMxL)
@@ -198,9 +199,14 @@ class Search:
         states, written = self.model.decode_next(
             weights, state.memory, past, previous_BxM, position
         )
-        sums_BxC, parents_BxC, next_BxC = self._candidates(
-            self.model.logits(weights, states), state, position
-        )
+        state = state._replace(past=written, ancestors_BxMxL=ancestors_BxMxL)
+        return self.model.logits(weights, states), state
+
+    def _step(self, weights: Weights, state: State, position: Tensor) -> State:
+        beams = self.settings.beam_size
+        here_L = ops.arange(self.settings.max_decode_len) == position
+        logits_NxV, state = self._logits(weights, state, position)
+        sums_BxC, parents_BxC, next_BxC = self._candidates(logits_NxV, state, position)
         for other in self.special.ends[1:]:
             next_BxC = ops.where(next_BxC == other, self.special.eos, next_BxC)
         ids_BxCxL = ops.where(
@@ -229,9 +235,8 @@ class Search:
         live_BxM, kept_BxM = ops.top_k(ops.where(ends_BxC, IMPOSSIBLE, sums_BxC), beams)
         stops_B = self._stops(best_scores_BxK[:, -1], finished_BxM[:, -1], live_BxM[:, 0], position)
         return state._replace(
-            past=written,
             ancestors_BxMxL=ops.take_in_rows(
-                ancestors_BxMxL, ops.take_in_rows(parents_BxC, kept_BxM)
+                state.ancestors_BxMxL, ops.take_in_rows(parents_BxC, kept_BxM)
             ),
             ids_BxMxL=ops.take_in_rows(ids_BxCxL, kept_BxM),
             log_probs_BxM=live_BxM,

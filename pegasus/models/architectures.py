@@ -94,6 +94,11 @@ def for_rows(model: Model, examples_a_row: int) -> Model:
     return model
 
 
+def for_several_targets(model: Model) -> Model:
+    assert isinstance(model, EncoderDecoder)
+    return dataclasses.replace(model, several_targets=True)
+
+
 def for_decoding(model: Model, params: Params, kind: str, engine: str) -> Model:
     if params.compute_type == "float32":
         return model
@@ -132,14 +137,17 @@ def _attention_kernel(
         return "the model has an attention of its own"
     if obstacle := model.fusing_obstacle():
         return obstacle
+    if training and params.ranks and params.is_decoder_only:
+        return "several targets continue each prompt"
     if params.attention == "auto" and precision == "float32":
         return "auto does not fuse it in float32"
+    width = params.target_width if training else params.max_target_len
     needs = AttentionNeeds(
         model.num_heads,
         model.head_width,
         precision,
         params.attention_dropout_rate if training else 0.0,
-        max(params.input_width, params.max_target_len) if model.has_attention_bias else 0,
+        max(params.input_width, width) if model.has_attention_bias else 0,
     )
     return fusing.choose_kernel(device, needs, by_all_hosts=training or device.options.is_sharded)
 

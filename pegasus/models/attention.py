@@ -59,9 +59,24 @@ class Blocks(NamedTuple):
 Mask = Tensor | Fused | list[Blocks]
 
 
-def attention_bias(queries: Rows, keys: Rows, causal: bool = False, window: int = 0) -> Tensor:
+class Branching(NamedTuple):
+    """`Rows` in which several targets continue each prompt, and must not see each other."""
+
+    ids: Tensor
+    segments: Tensor
+    positions: Tensor
+    branches: Tensor  # 0 in a prompt.
+
+
+Slots = Rows | Branching
+
+
+def attention_bias(queries: Slots, keys: Slots, causal: bool = False, window: int = 0) -> Tensor:
     """Returns [R, 1, Q, K], which keeps each query within its own example."""
     allowed = queries.segments[:, :, None] == keys.segments[:, None, :]
+    if isinstance(queries, Branching) and isinstance(keys, Branching):
+        of_keys = keys.branches[:, None, :]
+        allowed &= (of_keys == 0) | (queries.branches[:, :, None] == of_keys)
     if causal:
         allowed &= queries.positions[:, :, None] >= keys.positions[:, None, :]
     if window:
@@ -85,7 +100,7 @@ def diagonals(by_offset_HxQK: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
 
 
 def blocks_of(
-    size: int, queries: Rows, keys: Rows, causal: bool, *by_offset: Tensor, window: int = 0
+    size: int, queries: Slots, keys: Slots, causal: bool, *by_offset: Tensor, window: int = 0
 ) -> list[Blocks]:
     """Masks as `attention_bias` does, `size` queries at a time. `by_offset` is for `diagonals`."""
     (rows, width), key_width = ops.shape(queries.ids), ops.shape(keys.ids)[1]
@@ -95,7 +110,7 @@ def blocks_of(
     def block(number: Tensor, *by_offset: Tensor) -> Block:
         slots_Q = number * even + ops.arange(even)
         real_Q, slots_Q = slots_Q < width, ops.minimum(slots_Q, width - 1)
-        own = Rows(*(ops.take(x, slots_Q, 1) for x in queries))
+        own = type(queries)(*(ops.take(x, slots_Q, 1) for x in queries))
         bias = attention_bias(own, keys, causal, window)
         for table in by_offset:
             entries = ops.arange(even + key_width) + width - (number + 1) * even
@@ -106,7 +121,7 @@ def blocks_of(
     return [Blocks(count, block, by_offset)]
 
 
-def local_and_global(rows: Rows, spec: AttentionSpec) -> list[Blocks]:
+def local_and_global(rows: Slots, spec: AttentionSpec) -> list[Blocks]:
     """An example's blocks count from its own start, which may be anywhere in its row."""
     positions, is_real = rows.positions - spec.global_tokens, rows.segments > 0
     opens = (positions == 0) | ((positions + spec.block_shift) % spec.block_size == 0)

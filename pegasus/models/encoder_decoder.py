@@ -14,9 +14,9 @@ from pegasus.backend.attention import AttentionCall, AttentionKernel
 from pegasus.backend.ops import DType, Tensor
 from pegasus.errors import UserError
 from pegasus.models import attention
-from pegasus.models.attention import AttentionSpec, Mask
+from pegasus.models.attention import AttentionSpec, Mask, Slots
 from pegasus.models.dropout import Dropout
-from pegasus.models.interface import Cache, Rows, Weights, WeightSpec
+from pegasus.models.interface import Cache, Rows, Weights, WeightSpec, target_numbers
 from pegasus.models.rotary import Rotation
 from pegasus.models.sublayers import Memory, Sublayers
 from pegasus.params.extensions import MODELS
@@ -64,6 +64,7 @@ class EncoderDecoder(abc.ABC):
     queries_at_once: int = 0  # Above 0, plain attention works in blocks of this many.
     dtype: DType = "float32"
     remat: bool = False
+    several_targets: bool = False  # An example may have them.
     # `architectures.for_device` sets these four.
     attention_kernel: AttentionKernel | None = None
     without_xla: bool = False
@@ -74,7 +75,7 @@ class EncoderDecoder(abc.ABC):
     def from_params(cls, params: Params, num_ids: int) -> Self:
         known = declared(Architecture, "architecture") | declared(cls, "architecture")
         values = {f.name: params[f.name] for f in dataclasses.fields(cls) if f.name in known}
-        if max(params.max_input_len, params.max_target_len) > _LONGEST_WHOLE:
+        if max(params.max_input_len, params.target_width) > _LONGEST_WHOLE:
             values["queries_at_once"] = _QUERIES_AT_ONCE
         return cls(num_ids, **values)
 
@@ -130,7 +131,8 @@ class EncoderDecoder(abc.ABC):
         # Each example begins with the start id, not with its neighbour's last one.
         shifted = ops.pad(targets.ids[:, :-1], [[0, 0], [1, 0]])
         previous = targets._replace(ids=ops.where(targets.positions > 0, shifted, self.start_id))
-        return self._stack(weights, "decoder", previous, dropout, inputs, memory)
+        own = targets._replace(segments=target_numbers(targets)) if self.several_targets else None
+        return self._stack(weights, "decoder", previous, dropout, inputs, memory, masked_as=own)
 
     def _stack(
         self,
@@ -140,15 +142,19 @@ class EncoderDecoder(abc.ABC):
         dropout: Dropout,
         inputs: Rows | None = None,
         *memory: Tensor,
+        masked_as: Slots | None = None,
     ) -> Tensor:
-        """Runs whole rows through the layers. The decoder also gets the inputs and their memory."""
+        """Runs whole rows through the layers. The decoder also gets the inputs and their memory.
+
+        `masked_as` takes the place of the rows in the mask of their self-attention.
+        """
         sublayers = self._make_sublayers(weights, stack, rows, dropout)
         by_offset = self._relative_bias(weights, stack, rows)
         across, across_bias = self._mask(sublayers.spec, rows, inputs) if inputs else (None, ())
 
         @functools.cache  # Layers that attend alike share their mask and their trace.
         def layer_for(spec: AttentionSpec) -> Callable[[str, Tensor], Tensor]:
-            mask, bias = self._mask(spec, rows, by_offset=by_offset)
+            mask, bias = self._mask(spec, masked_as or rows, by_offset=by_offset)
 
             def one_layer(own: Sublayers, x_NxD: Tensor, *tensors: Tensor) -> Tensor:
                 seen, rest = None, tensors[len(bias) :]
@@ -259,8 +265,8 @@ class EncoderDecoder(abc.ABC):
     def _mask(
         self,
         spec: AttentionSpec,
-        queries: Rows,
-        keys: Rows | None = None,
+        queries: Slots,
+        keys: Slots | None = None,
         by_offset: tuple[Tensor, ...] = (),
     ) -> tuple[Callable[..., Mask], tuple[Tensor, ...]]:
         """Returns a function that gives the mask, and its arguments. No `keys` is self-attention.

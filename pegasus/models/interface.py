@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
+from pegasus.backend import ops
 from pegasus.backend.ops import DType, Spec, Tensor
 from pegasus.errors import UserError
 from pegasus.models.dropout import Dropout
@@ -18,12 +19,20 @@ Initializer = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
 class Rows(NamedTuple):
     """One side of a micro-batch: int32 tensors [rows, width] that hold several examples a row.
 
-    An example's input and target lie in the same row and share a segment number.
+    An example's input and target lie in the same row and share a segment number. If it has
+    several targets, they all do, and the positions start again with each.
     """
 
     ids: Tensor
     segments: Tensor  # From 1, unique in the micro-batch; 0 is padding.
     positions: Tensor  # From 0 in each example.
+
+
+def target_numbers(targets: Rows) -> Tensor:
+    """Numbers the targets of each row from 1. Padding has 0."""
+    is_real = ops.cast(targets.segments > 0, "int32")
+    is_first = ops.where(targets.positions > 0, 0, is_real)
+    return (ops.exclusive_cumsum(is_first) + is_first) * is_real
 
 
 class Cache(NamedTuple):

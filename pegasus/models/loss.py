@@ -22,6 +22,13 @@ class Tokens(NamedTuple):
     teacher_logits_NxV: Tensor  # None without a teacher.
 
 
+class Marks(NamedTuple):
+    """What each slot has of its target, where an example has several. Each is [rows, width]."""
+
+    ranks: Tensor  # From 1 for the best. Equals share one, and 0 is not ranked.
+    start_log_probs: Tensor  # Of the whole target, by the model that the run started from.
+
+
 def pieces_for(target_slots: int, num_ids: int, memory_bytes: int = 0) -> int:
     """Returns how many pieces keep a micro-batch's logits small on a device with that memory.
 
@@ -44,6 +51,7 @@ class Forward:
     loss_scale: Tensor | float = 1.0
     frozen: Container[str] = ()
     teacher: "Forward | None" = None
+    marks: Marks | None = None
 
     @classmethod
     def of(
@@ -56,15 +64,18 @@ class Forward:
     def token_count(self) -> Tensor:
         return ops.sum(ops.cast(self.targets.segments > 0, "float32"))
 
-    def log_probs(self) -> Tensor:
+    def log_probs(self, smoothing: float = 0.0) -> Tensor:
         """Returns the log-probability of each target slot's id as [rows, width], 0 on padding.
 
-        The gradient makes the logits again, so a loss that is a sum over tokens uses `token_sums`.
+        The gradient makes the pieces again, so a loss that is a sum over tokens uses `token_sums`.
         """
 
         def of_piece(ids: Tensor, real: Tensor, own: Weights, states: Tensor) -> Tensor:
-            return -cross_entropy(self._logits(own, states), ids, 0.0) * real
+            return -cross_entropy(self._logits(own, states), ids, smoothing) * real
 
+        if self.pieces == 1:
+            states, ids, real = next(split(self.states, self.targets, 1))
+            return ops.reshape(of_piece(ids, real, {}, states), ops.shape(self.targets.ids))
         parts: list[Tensor] = []
         for states, *rest in split(self.states, self.targets, self.pieces):
             states = ops.after(parts[-1], states) if parts else states

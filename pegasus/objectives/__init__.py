@@ -20,6 +20,9 @@ class Sums(NamedTuple):
 
 class Objective(abc.ABC):
     figures: ClassVar[tuple[str, ...]] = ()  # Under these names the log shows them.
+    ranks: ClassVar[bool] = False  # Its examples have several targets.
+    rate_factor: ClassVar[float] = 1.0  # Multiplies the rate that the fine_tune preset has.
+    suits_dropout: ClassVar[bool] = True
 
     @abc.abstractmethod
     def sums(self, forward: Forward, params: Params) -> Sums: ...

@@ -51,6 +51,13 @@ _FINE_TUNING = {
     "unfinished_beams_compete": True,
 }
 _register("fine_tune", _SIZES["large"] | _FINE_TUNING)
+PRESETS.add("calibrate")(
+    lambda: (
+        PRESETS.find("fine_tune")
+        .function()
+        .replace(f"{PRESET} calibrate", rank_by="rouge-combined", num_epochs=1)
+    )
+)
 _DEMO = {f"{split}_pattern": f"synthetic:{split}" for split in ("train", "test")} | {
     "dev_pattern": "synthetic:validation",
     "max_input_len": 128,

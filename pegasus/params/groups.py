@@ -51,6 +51,10 @@ class Data:
     input_field: str = param("", "The column of the inputs. Empty means a well-known name.")
     input_template: str = param("", "Makes an input of several columns, as in {query} {text}.")
     target_field: str = param("", "The column of the targets.")
+    rejected_field: str = param("", "A column of summaries that are worse than the targets.")
+    candidate_fields: str = param(
+        "", "Columns of summaries to rank, with commas between them. Each may hold a list."
+    )
     field_fallback: bool = param(
         False,
         "A dev set or a set of a mixture that lacks the named columns is read by well-known ones.",
@@ -130,7 +134,20 @@ class Training:
         "A new run chooses the lengths, added tokens and search that you leave unset.",
         mutable_on_resume=True,
     )
-    objective: str = param("", "The loss. Empty means likelihood, or distillation with a teacher.")
+    objective: str = param(
+        "",
+        "The loss: likelihood, distillation, brio, slic or dpo. Empty means distillation with a "
+        "teacher, dpo with rejected_field, brio with candidates, and else likelihood.",
+    )
+    rank_by: str = param(
+        "", "The score that orders the candidates. Without candidate_fields, the model writes them."
+    )
+    num_candidates: int = param(
+        8, "How many it writes, or the most that a row may have.", at_least=2, limit=256
+    )
+    candidate_diversity: float = param(
+        1.0, "What a beam pays for an id that another beam has just chosen.", above=0
+    )
     teacher: str = param("", "A run, a checkpoint or hf:NAME to distil from.")
     optimizer_name: str = param("adafactor", "adafactor or adamw.")
     learning_rate: float = param(1e-4, "The peak rate.", at_least=0)

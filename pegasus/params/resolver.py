@@ -2,7 +2,7 @@
 
 1. `requested`: the preset or a run's own params, then the config, then the overrides.
 2. `with_checkpoint`: the starting checkpoint brings its architecture. On a resume, `with_run` comes
-   first, and keeps what the run chose when it began.
+   first, and keeps what the run chose when it began. `with_objective` follows, for training.
 3. `training/fitting.py`: a new run takes what is still unset from its data.
 4. `on_device`: the device decides what `precision=auto` means.
 
@@ -27,6 +27,7 @@ SPELLINGS = {
     "max_output_len": Param(1, "", limit=2**20, name="max_output_len", use="shared"),
     "use_bfloat16": Param(False, "", name="use_bfloat16"),
 }
+_FINE_TUNE = f"{schema.PRESET} fine_tune"
 _EXCLUSIVE = [("train_steps", "num_epochs"), ("precision", "use_bfloat16")]
 _PUBLIC_SOURCE = re.compile(r"synthetic:|tfds(_transformed)?:[^-]+-")
 
@@ -216,13 +217,27 @@ def with_published(params: Params, saved: Mapping[str, Any], owner: str) -> Para
                 f"{owner} has {name}={overrides.spell(theirs)}, not {overrides.spell(given)}. "
                 f"Remove {name} from the overrides or the config.{more}"
             )
-    preset = f"{schema.PRESET} fine_tune"
-    if (entry := MODELS.built_in().get(params.model_name)) and preset in params.origins.values():
+    entry = MODELS.built_in().get(params.model_name)
+    if entry and _FINE_TUNE in params.origins.values():
         suited = entry.function.fine_tuning(params)
-        own = [name for name in suited if params.origins.get(name, preset) == preset]
+        own = [name for name in suited if params.origins.get(name, _FINE_TUNE) == _FINE_TUNE]
         params = params.replace(CHECKPOINT, **{name: suited[name] for name in own})
     params.validate()
     params.for_evaluation().validate()
+    return params
+
+
+def with_objective(params: Params) -> Params:
+    """Takes the rate and the dropout that suit the objective, where the user has set none."""
+    objective = params.build(extensions.OBJECTIVES)
+    if objective.rate_factor != 1 and params.origins.get("learning_rate") in (
+        _FINE_TUNE,
+        CHECKPOINT,
+    ):
+        rate = float(f"{params.learning_rate * objective.rate_factor:.3g}")
+        params = params.replace("objective", learning_rate=rate)
+    if not objective.suits_dropout and "dropout" not in params.assigned:
+        params = params.replace("objective", dropout=0.0)
     return params
 
 

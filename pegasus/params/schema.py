@@ -152,7 +152,9 @@ class Params(
 
     def choice(self, registry: extensions.Registry) -> str:
         """Names the entry of a registry that these params choose."""
-        usual = "distillation" if self.teacher else "likelihood"
+        has_candidates = self.rank_by or self.candidate_fields
+        usual = "dpo" if self.rejected_field else "brio" if has_candidates else "likelihood"
+        usual = "distillation" if self.teacher else usual
         return self[registry.chosen_by] or usual * (registry is extensions.OBJECTIVES)
 
     def build(self, registry: extensions.Registry) -> Any:
@@ -198,7 +200,31 @@ class Params(
 
     @property
     def reference_names(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(filter(None, map(str.strip, self.reference_fields.split(",")))))
+        return _names(self.reference_fields)
+
+    @property
+    def candidate_names(self) -> tuple[str, ...]:
+        return _names(self.candidate_fields)
+
+    @property
+    def ranks(self) -> bool:
+        """Tells whether the objective ranks several targets of each input."""
+        entry = extensions.OBJECTIVES.all().get(self.choice(extensions.OBJECTIVES))
+        return bool(entry and entry.function.ranks)
+
+    @property
+    def writes_candidates(self) -> bool:
+        return bool(self.rank_by) and not (self.rejected_field or self.candidate_fields)
+
+    @property
+    def most_targets(self) -> int:
+        """How many an example has in training. The reference is one of them."""
+        return 1 + self.ranks * (1 if self.rejected_field else self.num_candidates)
+
+    @property
+    def target_width(self) -> int:
+        """The slots that the longest example's targets take in a row, in training."""
+        return self.most_targets * self.max_target_len
 
     @property
     def global_slots(self) -> int:
@@ -336,6 +362,10 @@ class Params(
             total = sum(getattr(self, name) for name in PRETRAINING if name.startswith(prefix))
             if not math.isclose(total, 1, abs_tol=1e-6):
                 raise UserError(f"The {prefix}* params add up to {total:g}. Make them add up to 1.")
+
+
+def _names(listed: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(filter(None, map(str.strip, listed.split(",")))))
 
 
 def _frozen(values: Mapping[str, Any], origins: Mapping[str, Any]) -> Params:

@@ -161,7 +161,7 @@ def padded_layout(params: Params, global_batch_size: int, replicas: int) -> Fixe
     """Returns the largest shape that a run with these params can have."""
     rows = params.examples_at_once
     widths, overflows = (
-        (params.input_width, params.max_target_len),
+        (params.input_width, params.target_width),
         global_batch_size > rows * replicas,
     )
     return FixedLayout(rows, *widths, _USUAL_EXAMPLES_A_ROW, float(overflows))

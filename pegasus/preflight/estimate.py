@@ -86,7 +86,7 @@ class Estimate:
         """Counts those of a step on all devices, or of a batch decoded to the full length."""
         model, inputs = build_model(params, self.num_ids), np.array([float(params.input_width)])
         if self.step == "training":
-            flops = model.forward_flops(inputs, np.array([float(params.max_target_len)]))
+            flops = model.forward_flops(inputs, np.array([float(params.target_width)]))
             return flops * (3 + params.remat) * self.options.global_batch_size(params)
         alone, one_beam = (
             model.forward_flops(inputs, np.array([n])) for n in (0.0, float(params.max_decode_len))
@@ -179,7 +179,7 @@ class Estimate:
         return [attention.Splash() if self.kind == "TPU" else attention.Cudnn(by_offsets=False)]
 
     def _training_bytes(self, params: Params, model: Model) -> int:
-        inputs, targets, hidden = params.input_width, params.max_target_len, params.hidden_size
+        inputs, targets, hidden = params.input_width, params.target_width, params.hidden_size
         narrow = 4 if params.compute_type == "float32" else 2
         split = narrow / self.options.model_shards
         joined = params["head_size"] * params.num_heads or hidden

@@ -57,7 +57,7 @@ class LoopInput(NamedTuple):
 
 def most_steps_in_a_call(params: Params, examples: int) -> int:
     """Keeps a call's ids small. It goes by full lengths, so that all hosts come to one number."""
-    return max(_MOST_BYTES // (12 * examples * (params.input_width + params.max_target_len)), 1)
+    return max(_MOST_BYTES // (12 * examples * (params.input_width + params.target_width)), 1)
 
 
 def training_flops(model: Model, examples: Sequence[Example]) -> float:

@@ -6,20 +6,20 @@ from collections.abc import Iterator
 
 from pegasus import terminal
 from pegasus.backend.loop import Loop
-from pegasus.data.sources.blocks import Source
 from pegasus.data.tokenizing import ExampleEncoder, ExampleReader, HostShare
 from pegasus.models.architectures import failures_blamed
 from pegasus.training.batches import Prefetcher, most_steps_in_a_call, packed_steps
 from pegasus.training.callbacks import RunContext
 from pegasus.training.callbacks.saving import StopSignal
+from pegasus.training.candidates import Examples
 
 _log = logging.getLogger(__name__)
 
 
-def take_steps(context: RunContext, source: Source, workers: int, signal: StopSignal) -> None:
+def take_steps(context: RunContext, data: Examples, workers: int, signal: StopSignal) -> None:
     assert context.state
     state, hosts = context.state, context.device.hosts
-    with _input(context, source, workers) as (prefetcher, loop):
+    with _input(context, data, workers) as (prefetcher, loop):
         # The signal is held until the callbacks are left, so that it cuts no save short.
         with signal, context.around_loop():
             # One of several hosts cannot leave while it waits, since the others would not.
@@ -42,7 +42,7 @@ def take_steps(context: RunContext, source: Source, workers: int, signal: StopSi
 
 
 @contextlib.contextmanager
-def _input(context: RunContext, source: Source, workers: int) -> Iterator[tuple[Prefetcher, Loop]]:
+def _input(context: RunContext, data: Examples, workers: int) -> Iterator[tuple[Prefetcher, Loop]]:
     """Starts the input pipeline, compiles the loop for its layout, and waits for a batch."""
     assert context.state
     state, plan, device, params = context.state, context.plan, context.device, context.params
@@ -58,11 +58,11 @@ def _input(context: RunContext, source: Source, workers: int) -> Iterator[tuple[
         return int(min(segment_end, step + most, *(c.next_pause(step) for c in callbacks)))
 
     encoder = ExampleEncoder.from_params(params, context.get_vocabulary())
-    with ExampleReader(source, encoder, workers) as reader:
+    with ExampleReader(data.source, encoder, workers) as reader:
         # Every host, and every resume, must find the same shape, so all take the same sample.
         with device.hosts.together():
             sample = reader.shuffled(params.seed, 0, HostShare(0, hosts))
-            layout = device.layout(params, sample, replicas, hosts)
+            layout = device.layout(params, sample, replicas, hosts, data.target_width)
         examples = reader.with_positions(params.seed, state.examples_seen, own)
         steps = packed_steps(examples, size, layout, replicas, state.model)
         with Prefetcher(

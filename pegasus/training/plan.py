@@ -47,6 +47,7 @@ class RunPlan:
     earlier: dict[str, Any]  # The run.json of the run that is resumed, or {}.
     published: dict[str, Any] | None  # The hub model that the run descends from.
     base_is_published: bool  # LoRA is added to that model, just as it is on the hub.
+    ranked_rows: int  # How many rows an objective that ranks draws on, or else 0.
 
     @classmethod
     def make(cls, start: Start, options: RunOptions, data: TrainingData, ends: list[int]) -> Self:
@@ -63,6 +64,10 @@ class RunPlan:
         if not planned_steps:
             raise UserError("The run has no length. Set train_steps or num_epochs.")
         is_published = earlier.get("base_is_published", initial and initial.is_published(params))
+        ranked_rows = len(data.source) * params.ranks
+        if params.writes_candidates:  # That takes long, so a short run writes only what it needs.
+            needed = max([planned_steps, *ends]) * size
+            ranked_rows = earlier.get("ranked_rows") or min(ranked_rows, needed)
         return cls(
             params,
             first_step=resume.step if resume else 0,
@@ -76,6 +81,7 @@ class RunPlan:
             earlier=earlier,
             published=facts.get("published"),
             base_is_published=bool(params.lora_rank and is_published),
+            ranked_rows=ranked_rows,
         )
 
     @property
@@ -114,6 +120,7 @@ class RunPlan:
             "left_out": dataclasses.asdict(self.left_out),
             **({} if self.published is None else {"published": self.published}),
             **({"base_is_published": True} if self.base_is_published else {}),
+            **({"ranked_rows": self.ranked_rows} if self.params.writes_candidates else {}),
         }
 
     def warn_of_rates(self) -> None:
@@ -219,6 +226,12 @@ def _describe_data(params: Params, source: Source) -> dict[str, Any]:
     if params.pretrains:  # Stop words decide the gaps, and their file can change.
         ignored = sorted(gaps.load_stop_words(params.parser_rouge_stopwords_filename))
         data["stop_words"] = zlib.crc32(" ".join(ignored).encode())
+    if params.ranks and not params.writes_candidates:
+        checksum = 0
+        for row in source.texts():
+            others = getattr(row, "rejected", ""), *getattr(row, "candidates", ())
+            checksum = zlib.crc32("\0".join([*others, ""]).encode(), checksum)
+        data["candidates"] = checksum
     return data
 
 

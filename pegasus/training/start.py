@@ -1,26 +1,35 @@
 """Finds what a run starts from: a checkpoint, its params, a vocabulary and its data."""
 
 import dataclasses
+import logging
 import os
 import pathlib
 from typing import Any, Self
 
 from pegasus import files, locks
-from pegasus.checkpoints.hub import PREFIX
+from pegasus.checkpoints.hub import PREFIX, is_hub_model
 from pegasus.checkpoints.initial import InitialCheckpoint, find_vocabulary
 from pegasus.checkpoints.resume import ResumeState
-from pegasus.checkpoints.run_directory import RunDirectory
+from pegasus.checkpoints.run_directory import RunDirectory, run_of
+from pegasus.checkpoints.store import find_checkpoint
+from pegasus.checkpoints.trained import saved_params
 from pegasus.data import sources
+from pegasus.data.formats.fields import REJECTED
 from pegasus.data.overlap import TrainingData
-from pegasus.data.sources.blocks import Source, read_index_cache
+from pegasus.data.sources.blocks import BLOCK_EXAMPLES, Source, read_index_cache
 from pegasus.data.tokenizing import new_vocabulary
 from pegasus.errors import UserError
-from pegasus.evaluation import sets
+from pegasus.evaluation import run_data, sets
 from pegasus.params import resolver
-from pegasus.params.schema import Params
+from pegasus.params.extensions import DATASETS, EVALUATION_PREFIX
+from pegasus.params.schema import CHECKPOINT, DATA, PRETRAINING, Params, declarations
 from pegasus.text.vocabulary import Vocabulary
 from pegasus.training.fitting import fit
 from pegasus.training.options import RunOptions
+
+_log = logging.getLogger(__name__)
+
+_NOT_INHERITED = ("rejected_field", "candidate_fields", "vocab_filename", "eval_every_ratio")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +52,7 @@ class Start:
             params = resolver.with_run(params, initial.saved_params)
         params = initial.adopt_architecture(params) if initial else params
         params.validate()
+        params = resolver.with_objective(params)
         return cls(params, find_vocabulary(params, initial, run), initial, resume)
 
     @property
@@ -51,11 +61,51 @@ class Start:
 
     def fitted(self, source: Source) -> Self:
         """Takes the params through the third stage."""
-        if self.resume or not self.params.fit_to_data:
-            return self
-        vocabulary = self.vocabulary or new_vocabulary(source, self.params)
-        params, vocabulary = fit(self.params, source, vocabulary, self.facts)
+        params = _with_rejected_field(self.params, source)
+        if self.resume or not params.fit_to_data:
+            return dataclasses.replace(self, params=params)
+        vocabulary = self.vocabulary or new_vocabulary(source, params)
+        params, vocabulary = fit(params, source, vocabulary, self.facts)
         return dataclasses.replace(self, params=params, vocabulary=vocabulary)
+
+
+def _with_rejected_field(params: Params, source: Source) -> Params:
+    """Names the well-known column of preference data, if it was read."""
+    if params.rejected_field or params.candidate_fields or params.rank_by:
+        return params
+    # To read a row of TFDS, a whole shard would have to be indexed first.
+    first_rows = () if source.files_at_once else source.between(0, BLOCK_EXAMPLES).texts()
+    if not any(getattr(row, "rejected", "") for row in first_rows):
+        return params
+    if not (params.ranks or params.objective):
+        _log.warning("The rejected summaries are not trained on. For that, set objective=dpo.")
+    return params.replace(DATA, rejected_field=REJECTED) if params.ranks else params
+
+
+def with_data_of_run(params: Params, location: str, own: RunDirectory | None = None) -> Params:
+    """Gives a calibration that names no data that of the run it starts from, and its decoding.
+
+    A run that is resumed has them in its `own` directory.
+    """
+    if params.train_pattern or not params.rank_by:
+        return params
+    run = own if own and own.facts() else None
+    if location and not (run or is_hub_model(location)):
+        run = run_of(find_checkpoint(location, "--train_init_checkpoint"))
+    if not (run and run.facts()):
+        raise UserError(
+            "Calibration takes its data from a run. Pass one as --train_init_checkpoint, or set "
+            "train_pattern."
+        )
+    its, known = run_data.located(saved_params(run), run), declarations()
+    run_data.require_files(its, "train")
+    of_data_sets = {name for entry in DATASETS.all().values() for name in entry.params}
+    names = {name for name, param in known.items() if param.use in ("shared", "evaluation")}
+    names |= {"train_pattern", "max_input_len", "max_target_len", *of_data_sets}
+    names -= {*_NOT_INHERITED, *PRETRAINING, *params.assigned}
+    names -= {EVALUATION_PREFIX + name for name in params.assigned}
+    values = {name: value for name, value in its.values().items() if name in names}
+    return params.replace(CHECKPOINT, **values, fit_to_data=False)
 
 
 def find_checkpoints(
@@ -91,6 +141,11 @@ def open_data(pattern: str, start: Start, options: RunOptions, run: RunDirectory
     """A resumed run keeps its rows, whichever evaluation sets are named now."""
     params, earlier = start.params, start.facts if start.resume else None
     indexes = {} if earlier is None else read_index_cache(run.data_index_file)
+    doomed = run.candidate_files() if options.overwrite_output else []
+    if doomed and any(files.is_among(file, doomed) for file in sources.files_of(pattern)):
+        raise UserError(
+            "--overwrite_output would delete train_pattern. Choose another --model_dir."
+        )
     whole = sources.open_source(pattern, params, indexes)
     if earlier is not None and (same := TrainingData.as_recorded(whole, earlier)):
         return same

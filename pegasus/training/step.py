@@ -17,10 +17,10 @@ from pegasus.backend import ops
 from pegasus.backend.checkpoints import AVERAGE
 from pegasus.backend.loop import ReplicaBatches, State, StepScalars, Totals
 from pegasus.backend.ops import Spec, Tensor
-from pegasus.data.packing import FixedLayout, Layout
+from pegasus.data.packing import LOG_PROB_UNIT, FixedLayout, Layout, target_planes
 from pegasus.data.tokenizing import HostShare
 from pegasus.models import dropout, loss
-from pegasus.models.architectures import for_rows, is_built_in, is_on_gpu
+from pegasus.models.architectures import for_rows, for_several_targets, is_built_in, is_on_gpu
 from pegasus.models.dropout import Dropout
 from pegasus.models.interface import Model, Rows, Weights
 from pegasus.models.trainable import (
@@ -111,12 +111,22 @@ class Step:
         return axes
 
     def gradients(
-        self, state: State, inputs: Rows, targets: Rows, key: Tensor, loss_pieces: int = 1
+        self,
+        state: State,
+        inputs: Rows,
+        targets: Rows,
+        key: Tensor,
+        loss_pieces: int = 1,
+        marks: loss.Marks | None = None,
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Returns one micro-batch's `Sums` as a vector, and its gradients times the loss scale."""
         params, scale = self.params, state.get(optim.LOSS_SCALE, 1.0)
         dtype = ops.as_dtype(params.compute_type)
         model = self.model.for_training(dtype, params.remat)
+        if marks:
+            model = for_several_targets(model)
+            in_nats = ops.cast(marks.start_log_probs, "float32") * LOG_PROB_UNIT
+            marks = marks._replace(start_log_probs=in_nats)
         frozen = {name: state[name] for name in self.trainable.frozen}
         constant = frozen.keys() - self.trainable.with_new_rows
         # A bound on the examples here that comes from shapes alone, as XLA needs.
@@ -136,6 +146,7 @@ class Step:
                 loss_scale=scale,
                 frozen=constant,
                 teacher=teacher,
+                marks=marks,
             )
             sums = self.objective.sums(forward, params)
             return sums.loss * scale, ops.stack([sums.loss, sums.divisor, *sums.figures])
@@ -245,11 +256,12 @@ class Replica:
         """`at_once` micro-batches may be worked on together. `replicas` counts all `hosts`'."""
         self._fixed = layout if isinstance(layout, FixedLayout) else None
         teacher = step.teacher and for_rows(step.teacher, layout.examples_a_row)
-        model = for_rows(step.model, layout.examples_a_row)
+        model = for_rows(step.model, layout.examples_a_row * step.params.most_targets)
         self._step = step = dataclasses.replace(step, model=model, teacher=teacher)
         self._replicas, self._at_once = replicas, at_once
         self.overflow_share = self._fixed.overflow_share if self._fixed else 1.0
-        slots = layout.most_target_slots(step.params.max_target_len)
+        self._planes = 3, target_planes(step.params.ranks)
+        slots = layout.most_target_slots(step.params.target_width)
         self._loss_pieces = loss.pieces_for(
             slots, model.num_ids * (1 + bool(teacher)), memory_bytes
         )
@@ -266,7 +278,8 @@ class Replica:
     @property
     def share_spec(self) -> ReplicaBatches:
         count, fixed = self._most, self._fixed
-        size = 3 * fixed.rows * (fixed.input_width + fixed.target_width) if fixed else None
+        inputs, targets = self._planes
+        size = fixed and fixed.rows * (inputs * fixed.input_width + targets * fixed.target_width)
         shapes = (count, size) if size else (None,), (count,), (count, 3), (), ()
         return ReplicaBatches(*(Spec(shape, "int32") for shape in shapes))
 
@@ -295,7 +308,7 @@ class Replica:
     def _summed(
         self,
         state: State,
-        micro_batch: Callable[[Tensor], list[Rows]],
+        micro_batch: Callable[[Tensor], list[list[Tensor]]],
         count: Tensor,
         replica: Tensor,
         scalars: StepScalars,
@@ -308,8 +321,11 @@ class Replica:
             number = index * self._replicas + replica
             key = dropout.key_for(self._step.params.seed, scalars.step, number)
             inputs, targets = micro_batch(index)
-            loss, new = self._step.gradients(read, inputs, targets, key, self._loss_pieces)
-            return loss, shard_like_weights(
+            sides, marks = (Rows(*inputs), Rows(*targets[:3])), targets[3:]
+            sums, new = self._step.gradients(
+                read, *sides, key, self._loss_pieces, loss.Marks(*marks) if marks else None
+            )
+            return sums, shard_like_weights(
                 {name: ops.cast(x, "float32") for name, x in new.items()}
             )
 
@@ -331,7 +347,8 @@ class Replica:
         )
         return new, ops.concatenate([ops.stack([norm]), sums], 0)
 
-    def _micro_batch(self, share: ReplicaBatches, index: Tensor) -> list[Rows]:
+    def _micro_batch(self, share: ReplicaBatches, index: Tensor) -> list[list[Tensor]]:
+        """Returns the planes of each side."""
         if fixed := self._fixed:
             data, start = ops.take(share.data, index, 0), 0
             rows, widths = fixed.rows, [fixed.input_width, fixed.target_width]
@@ -339,23 +356,20 @@ class Replica:
             data, start, shape = share.data, share.starts[index], share.shapes[index]
             rows, widths = shape[0], [shape[1], shape[2]]
         sides = []
-        for width in widths:
-            end = start + 3 * rows * width
-            side = ops.reshape(data[start:end], [3, rows, width])
-            sides.append(Rows(side[0], side[1], side[2]))
+        for planes, width in zip(self._planes, widths, strict=True):
+            end = start + planes * rows * width
+            side = ops.reshape(data[start:end], [planes, rows, width])
+            sides.append([side[plane] for plane in range(planes)])
             start = end
         return sides
 
-    def _joined(self, shares: ReplicaBatches, index: Tensor) -> list[Rows]:
+    def _joined(self, shares: ReplicaBatches, index: Tensor) -> list[list[Tensor]]:
         """Returns one micro-batch with the rows of every replica's."""
         sides = ops.map_rows(lambda share: self._micro_batch(share, index), shares)
         # Dropout draws a mask for each segment number, so those of each replica follow the last's.
-        before_Rx1x1 = ops.exclusive_cumsum(ops.max(sides[0].segments, (1, 2)))[:, None, None]
+        before_Rx1x1 = ops.exclusive_cumsum(ops.max(sides[0][1], (1, 2)))[:, None, None]
         numbered = [
-            side._replace(segments=ops.where(side.segments > 0, side.segments + before_Rx1x1, 0))
-            for side in sides
+            (ids, ops.where(segments > 0, segments + before_Rx1x1, 0), *rest)
+            for ids, segments, *rest in sides
         ]
-        return [
-            Rows(*(ops.by_rows(ops.reshape(x, [-1, x.shape[2]])) for x in side))
-            for side in numbered
-        ]
+        return [[ops.by_rows(ops.reshape(x, [-1, x.shape[2]])) for x in side] for side in numbered]

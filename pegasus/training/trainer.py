@@ -8,9 +8,11 @@ from collections.abc import Sequence
 
 from pegasus import files, terminal
 from pegasus.backend.engines import open_device
+from pegasus.checkpoints.hub.model import HubModel
 from pegasus.checkpoints.initial import InitialCheckpoint
 from pegasus.checkpoints.resume import ResumeState
 from pegasus.checkpoints.run_directory import RunDirectory
+from pegasus.checkpoints.trained import TrainedModel
 from pegasus.data.infeed import InputFn
 from pegasus.data.inspection import check_data
 from pegasus.data.overlap import TrainingData
@@ -22,12 +24,20 @@ from pegasus.models.architectures import build_model, for_device
 from pegasus.models.trainable import count
 from pegasus.params import extensions
 from pegasus.params.schema import Params
+from pegasus.training import candidates
 from pegasus.training.callbacks import Callback, CallbackError, RunContext, mlflow  # noqa: F401
-from pegasus.training.callbacks.evaluation import EarlyStopping, Validation, ValidationSets
+from pegasus.training.callbacks.evaluation import (
+    CollapseGuard,
+    EarlyStopping,
+    Validation,
+    ValidationSets,
+    model_at,
+)
 from pegasus.training.callbacks.export import Exporting
 from pegasus.training.callbacks.logs import Logging, Profiling, Timing
 from pegasus.training.callbacks.provenance import LogFile, Recording
 from pegasus.training.callbacks.saving import DivergenceGuard, Saving, StopSignal
+from pegasus.training.candidates import Candidates, Examples
 from pegasus.training.loop import take_steps
 from pegasus.training.options import RunOptions
 from pegasus.training.plan import MOST_SUMMARY_STEPS, RunPlan, check_resume
@@ -89,7 +99,8 @@ class Trainer:
                             context.get_vocabulary()
                             self._check_new_data(context, source)
                         context.state = self._build_state(context, initial)
-                        take_steps(context, source, input_fn.parallelism, signal)
+                        data = _examples(context, source)
+                        take_steps(context, data, input_fn.parallelism, signal)
                     self._state = context.state
                 context.notify_on_all_hosts("on_train_end")
                 hosts.part()
@@ -117,14 +128,21 @@ class Trainer:
         ]
         with self.device.failures_explained(_MEMORY_FIX):
             context.state = self._build_state(context, initial)
-            take_steps(context, source, input_fn.parallelism, StopSignal())
+            data = Examples(source)
+            if initial and context.params.ranks:
+                place = initial.prefix or HubModel(location)
+                start = functools.partial(
+                    TrainedModel.open, place, context.params, False, self.device
+                )
+                data = Candidates(context, source, start, keeps=False).ranked()
+            take_steps(context, data, input_fn.parallelism, StopSignal())
         self.device.hosts.part()
         return timing.results
 
     def _add_callbacks(
         self, context: RunContext, source: Source, log: LogFile, signal: StopSignal
     ) -> None:
-        options = self._options
+        options = context.options
         self._validation_sets = self._validation_sets or ValidationSets(context)
         guard = DivergenceGuard(context)
         saving = Saving(options.save_checkpoints_steps, guard)
@@ -137,6 +155,7 @@ class Trainer:
             Logging(options.save_summary_steps or context.plan.summary_steps),
             saving,
             validation,
+            *([CollapseGuard(validation)] if context.params.ranks else []),
             EarlyStopping(options.validation.early_stopping_patience, validation),
             Exporting(context),
         ]
@@ -168,6 +187,12 @@ class Trainer:
             self._data = {pattern: open_data(pattern, start, options, self.run)}
         source = self._data[pattern].source
         start = start.fitted(source)
+        if start.params.ranks:
+            candidates.check(start.params, source, has_start=bool(initial))
+            is_scored = options.validation.eval_every_steps != 0
+            if start.params.rank_by and is_scored and not options.validation.best_metric:
+                validation = dataclasses.replace(options.validation, best_metric=params.rank_by)
+                options = dataclasses.replace(options, validation=validation)
         plan = RunPlan.make(start, options, self._data[pattern], ends)
         vocabulary = functools.cache(lambda: start.vocabulary or new_vocabulary(source, params))
         context = RunContext(options, plan, self.run, self.device, resume, vocabulary)
@@ -242,6 +267,24 @@ class Trainer:
         if not context.step and context.is_chief and self._validation_sets:
             datasets = {s.name: s.source for s in self._validation_sets.datasets}
             check_data(source, datasets, context.params, context.get_vocabulary())
+
+
+def _examples(context: RunContext, source: Source) -> Examples:
+    if not context.params.ranks:
+        return Examples(source)
+    # Ranking takes long, so the run is recorded, and its first weights saved and scored, before it.
+    with context.around_loop((Recording, Saving, Validation)):
+        pass
+
+    def start() -> TrainedModel:
+        if not context.run.checkpoints.has(0) and context.step:
+            raise UserError(
+                f"{context.run.candidates} is not whole, and model.ckpt-0 is needed to mend it. "
+                "Restore either, or start a new run from this one."
+            )
+        return model_at(context, 0, on_devices=True)
+
+    return Candidates(context, source, start, keeps=True).ranked()
 
 
 def _announce(plan: RunPlan, pattern: str) -> None:

@@ -153,6 +153,22 @@ def test_a_model_has_the_same_loss_and_gradients(name, values, tolerance):
     assert error(support.flat(fused), support.flat(plain)) < tolerance
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("name", KERNELS)
+def test_several_targets_of_an_input_are_kept_apart(name):
+    from tests.models.test_several_targets import EXAMPLES
+
+    params = reference_params(**FUSABLE, objective="slic", activation="gelu")
+    model, rng = architectures.build_model(params, 454), np.random.default_rng(0)
+    weights = {name: s.initializer(rng, s.shape) for name, s in model.weight_specs().items()}
+    batches = [packing.to_arrays([EXAMPLES[:1], EXAMPLES[1:]], 3, 48, 44)]
+    fused, plain = (
+        support.gradients(Step(each, params, 8), weights, batches, engine="jax")[1]
+        for each in (dataclasses.replace(model, attention_kernel=KERNELS[name].for_rows(12)), model)
+    )
+    assert error(support.flat(fused), support.flat(plain)) < 3e-3
+
+
 @pytest.mark.parametrize("size", [1e-9, 1e6])
 def test_float16_keeps_gradients_of_any_size(size):
     x = np.float32([0.3, -1.7])

@@ -9,7 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pegasus.backend import ops, tf
-from pegasus.inference.search import IMPOSSIBLE, largest
+from pegasus.backend.pool import DevicePool
+from pegasus.inference.decoders import decode_all, make_decoder
+from pegasus.inference.diverse_search import DiverseSearch
+from pegasus.inference.search import IMPOSSIBLE, Search, largest
 from pegasus.models.interface import Axis, WeightSpec
 from pegasus.models.pegasus import Transformer
 from tests import support
@@ -238,3 +241,26 @@ def test_so_they_are_on_jax(size, count):
     values[1, 3:] = IMPOSSIBLE
     _, ids = support.computed("jax", lambda x: largest(x, count), values)
     np.testing.assert_array_equal(ids, np.argsort(-values, kind="stable")[:, :count])
+
+
+def plain_diverse_search(table, p, penalty):
+    beams = [[] for _ in range(p.beam_size)]
+    for _ in range(p.max_decode_len):
+        taken = np.zeros(IDS)
+        for ids in (ids for ids in beams if ids[-1:] != [1]):
+            ids.append(int(np.argmax(plain_log_probs(table, ids, p) - penalty * taken)))
+            taken[ids[-1]] += 1
+    return beams
+
+
+@pytest.mark.parametrize("way", support.WAYS)
+def test_diverse_beams_choose_in_turn(way):
+    rng, rules = np.random.default_rng(0), {"min_decode_len": 2, "no_repeat_ngram_size": 2}
+    table = rng.standard_normal((INPUTS, LONGEST, IDS, IDS), np.float32)
+    params = reference_params(beam_size=4, max_decode_len=LONGEST, batch_size=8, **rules)
+    search = DiverseSearch(**vars(Search.from_params(Table(), params, 4)), penalty=0.7)
+    device, inputs = support.cpu(**way), [np.int32([number]) for number in range(INPUTS)]
+    pool = DevicePool(device, {"table": table})
+    outputs = decode_all(make_decoder(search, device, params), pool, inputs, 8)
+    for own, output in zip(table, outputs, strict=True):
+        assert list(map(up_to_eos, output.ids)) == plain_diverse_search(own, params, 0.7)

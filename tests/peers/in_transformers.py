@@ -196,6 +196,49 @@ def beam_scores(path, text, of):
     return [-model(**inputs, labels=ids).loss.item() * ids.numel() ** power for ids in labels]
 
 
+def ranking_loss(path, objective, examples, smoothing, output):
+    """Returns the summed loss with the default params, and saves its gradient.
+
+    Each target is run alone. An example is its input, targets, ranks and start log-probabilities.
+    """
+    model, functional = _model(path), torch.nn.functional
+
+    def log_prob(inputs, target, smoothing=0.0):
+        if model.config.is_encoder_decoder:
+            logits = model(torch.tensor([inputs]), labels=torch.tensor([target])).logits[0]
+        else:
+            logits = model(torch.tensor([inputs + target])).logits[0, len(inputs) - 1 : -1]
+        return -functional.cross_entropy(
+            logits, torch.tensor(target), reduction="sum", label_smoothing=smoothing
+        )
+
+    def loss_of(inputs, targets, ranks, start):
+        sums = [log_prob(inputs, target) for target in targets]
+        reference = -log_prob(inputs, targets[0], smoothing)
+        order = sorted((at for at, rank in enumerate(ranks) if rank), key=ranks.__getitem__)
+        pairs = [(a, b) for a in order for b in order if ranks[a] < ranks[b]]
+        if objective == "dpo":
+            margins = [(sums[a] - start[a]) - (sums[b] - start[b]) for a, b in pairs]
+            return -functional.logsigmoid(0.1 * torch.stack(margins)).mean()
+        if objective == "slic":
+            hinges = torch.stack([functional.relu(1 - sums[a] + sums[b]) for a, b in pairs])
+            return 10 * hinges.mean() + reference
+        scores = torch.stack([0.02 * sums[at] / len(targets[at]) for at in order])
+        hinge = sum(
+            functional.margin_ranking_loss(
+                scores[:-gap], scores[gap:], torch.ones(len(order) - gap), margin=0.001 * gap
+            )
+            for gap in range(1, len(order))
+        )
+        return 100 * hinge + reference / len(targets[0])
+
+    with torch.enable_grad():
+        total = sum(loss_of(*each) for each in examples)
+        total.backward()
+    np.savez(output, **{name: w.grad.numpy() for name, w in model.named_parameters()})
+    return total.item()
+
+
 def example(code, path, texts):
     scope = {"path": path, "texts": texts}
     exec(code, scope)

@@ -22,6 +22,11 @@ class Record(TextPair):
     group = ""  # The value of dev_group_field.
     has_several_targets = False
     references: Sequence[str] = ()  # If it has several. The first is usually the target.
+    rejected = ""  # A summary that is worse than the target.
+    candidates: Sequence[str] = ()
+    # Once those are ranked, these have an entry for the target and then for each candidate.
+    ranks: Sequence[int] = ()  # From 1 for the best. Equals share one, and 0 is not ranked.
+    start_log_probs: Sequence[float] = ()  # By the model that the run started from.
     kept: Sequence[Any] = ()  # The values of --keep_fields.
     labels: Mapping[str, str] = MappingProxyType({})  # The columns that `Fields.labels` matches.
 

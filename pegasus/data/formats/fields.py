@@ -29,6 +29,9 @@ _PREFERRED = (
 )
 # The others count only if none of the preferred pairs fits, so they make no file ambiguous.
 WELL_KNOWN = (*_PREFERRED, ("dialogue", "summary"), ("article", "abstract"))
+# Preference data, which likewise counts only if none of those fits.
+_CHOSEN, REJECTED = "chosen", "rejected"
+_PREFERENCES = tuple((name, _CHOSEN) for name in ("prompt", *dict(WELL_KNOWN)))
 
 REPEATED = object()  # Stands for the value of a name that occurs twice in a row.
 _PARAMS = ("input_field", "target_field")
@@ -62,6 +65,8 @@ class Selection(NamedTuple):
     references: Sequence[str] = ()  # Without a `target`, the first that has a text is that.
     kept: Sequence[str] = ()
     labels: Sequence[str] = ()
+    rejected: str = ""
+    candidates: Sequence[str] = ()
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -70,7 +75,7 @@ class Selection(NamedTuple):
     def among(self, keys: Iterable[str]) -> list[str]:
         """Returns the keys of a row that the chosen fields lie in."""
         paths = (*self.names, *filter(None, [self.group]), *self.references, *self.kept)
-        paths += tuple(self.labels)
+        paths += (*self.labels, *filter(None, [self.rejected]), *self.candidates)
         return [k for k in keys if k in paths or any(p.startswith(f"{k}.") for p in paths)]
 
     def record(self, row: Mapping[str, Any]) -> Record:
@@ -101,6 +106,10 @@ class Selection(NamedTuple):
             record.kept = [_unchanged(name, _value(row, name)) for name in self.kept]
         if self.labels:
             record.labels = {name: _label(row, name) for name in self.labels}
+        if self.rejected:
+            record.rejected = _text(self.rejected, _value(row, self.rejected))
+        if self.candidates:
+            record.candidates = [t for n in self.candidates for t in _texts(n, _value(row, n))]
         return record
 
     def _summaries(self, row: Mapping[str, Any], name: str) -> list[str]:
@@ -132,6 +141,8 @@ class Fields:
     kept: Sequence[str] = ()
     fix: str = ""  # How to name another field, if not by the params.
     labels: str = ""  # A regex for further columns to read as text, if there are any.
+    rejected: str = ""  # Only training data must have it.
+    candidates: Sequence[str] = ()
 
     def choose(self, columns: Sequence[str]) -> Selection:
         columns = chats.with_roles(columns)
@@ -155,7 +166,15 @@ class Fields:
             references,
             tuple(_kept(name, columns) for name in self.kept),
             tuple(name for name in columns if self.labels and re.fullmatch(self.labels, name)),
+            self._of_the_rejected(columns, chosen[1:]),
+            tuple(_required(n, columns, "Correct candidate_fields.") for n in self.candidates),
         )
+
+    def _of_the_rejected(self, columns: Sequence[str], target: Sequence[str]) -> str:
+        if self.rejected and self.trains:
+            return _required(self.rejected, columns, "Correct rejected_field.")
+        name = self.rejected or REJECTED * bool(_matches(_CHOSEN, target))
+        return (name and _column(name, columns)) or ""
 
     def _by_preference(self, columns: Sequence[str]) -> tuple[str, ...]:
         """The input's name is empty if it may be, and the file has none."""
@@ -164,6 +183,9 @@ class Fields:
         try:
             return self._input_and_target(columns, WELL_KNOWN)
         except NoSuchFields:
+            with contextlib.suppress(NoSuchFields):
+                if _matches(_CHOSEN, columns):
+                    return self._input_and_target(columns, _PREFERENCES)
             if not self.may_lack_inputs or self.names[0]:
                 raise
             if not self.labelled:
@@ -202,6 +224,8 @@ class Fields:
                 f"{file_name} has no {' or '.join(lacking)}, so its {' and '.join(names)} "
                 "will be read."
             )
+        if self.rejected and not chosen.rejected:
+            _log.warning(f"{file_name} has no {self.rejected}, so it has no pairs to score.")
 
     @property
     def guesses_inputs(self) -> bool:
@@ -454,7 +478,8 @@ def _label(row: Mapping[str, Any], name: str) -> str:
         return ""
 
 
-def _texts(name: str, values: list[Any]) -> list[str]:
+def _texts(name: str, values: Any) -> list[str]:
+    values = values if isinstance(values, list) else [values]
     return [text for value in values if (text := _text(name, value).strip())]
 
 

@@ -305,6 +305,8 @@ class _Request:
             may_lack_inputs=self.scores,
             kept=tuple(self.kept),
             labels=self.labels,
+            rejected=params.rejected_field if self.labelled and not self.scores else "",
+            candidates=params.candidate_names if trains and self.labelled else (),
         )
 
     def _report(self, data_files: list[DataFile]) -> None:

@@ -21,6 +21,8 @@ ALWAYS = "text"  # The metric that every evaluation with references has.
 COMBINED_ROUGE = "rouge-combined"
 # These come from a model's probabilities, and not from its summaries.
 LIKELIHOOD = {"loss": "min", "perplexity": "min", "token_accuracy": "max"}
+OF_PAIRS = {"pair_accuracy": "max", "pair_margin": "max"}  # Only a set with pairs has these.
+LIKELIHOOD |= OF_PAIRS
 _EXAMPLES_IN_A_CALL = 256
 # What results and their settings hold beside the scores of metrics.
 _TAKEN = {*LIKELIHOOD, ALWAYS, "data", "rouge", "bootstrap", "references", "params", "weights"}
@@ -177,13 +179,13 @@ def directions() -> dict[str, str]:
     return LIKELIHOOD | {score: _directions_of(name)[score] for score, name in owners().items()}
 
 
-def score_named(name: str) -> str:
-    """Takes the value of --best_metric. A metric's name stands for its first score."""
+def score_named(name: str, setting: str = "--best_metric") -> str:
+    """Takes the value of that setting. A metric's name stands for its first score."""
     known = directions()
     if name not in known and name in METRICS.all() and name != ALWAYS:
         return next(iter(_directions_of(name)))
     if name not in known:
-        raise UserError(f'--best_metric: there is no "{name}". {suggest(name, known)}')
+        raise UserError(f'{setting}: there is no "{name}". {suggest(name, known)}')
     return name
 
 

@@ -13,10 +13,18 @@ from pegasus.backend.ops import Tensor
 from pegasus.errors import UserError
 from pegasus.models import attention as attention
 from pegasus.models import layers
-from pegasus.models.attention import AttentionSpec
+from pegasus.models.attention import AttentionSpec, Branching
 from pegasus.models.dropout import Dropout
 from pegasus.models.encoder_decoder import EMBEDDING, EncoderDecoder
-from pegasus.models.interface import Axis, Cache, ModelAxis, Rows, Weights, WeightSpec
+from pegasus.models.interface import (
+    Axis,
+    Cache,
+    ModelAxis,
+    Rows,
+    Weights,
+    WeightSpec,
+    target_numbers,
+)
 from pegasus.models.rotary import Frequencies, Rotation
 from pegasus.models.t5 import T5
 from pegasus.params.extensions import MODELS
@@ -142,7 +150,8 @@ class Llama(LlamaLayers):
     ) -> Tensor:
         """Runs each prompt and its target as one text, which any causal kernel can attend to."""
         texts, previous_RxT = _joined(inputs, targets)
-        x_NxD = self._stack(weights, "decoder", texts, dropout)
+        own = texts if self.several_targets else None
+        x_NxD = self._stack(weights, "decoder", Rows(*texts[:3]), dropout, masked_as=own)
         x_RxWxD = ops.reshape(x_NxD, [*ops.shape(texts.ids), self.hidden_size])
         return ops.reshape(ops.take_in_rows(x_RxWxD, previous_RxT), [-1, self.hidden_size])
 
@@ -172,17 +181,25 @@ class Llama(LlamaLayers):
         return self._embedded(weights, ids)
 
 
-def _joined(inputs: Rows, targets: Rows) -> tuple[Rows, Tensor]:
-    """Returns rows in which each target follows its input, and the slot before each target id."""
+def _joined(inputs: Rows, targets: Rows) -> tuple[Branching, Tensor]:
+    """Returns rows in which the targets follow their input, and the slot before each target id."""
     own_RxTx1, of_inputs_Rx1xI = targets.segments[:, :, None], inputs.segments[:, None]
 
     def count(are_RxTxI: Tensor) -> Tensor:
         return ops.sum(ops.cast(are_RxTxI & (of_inputs_Rx1xI > 0), "int32"), 2)
 
     later = targets._replace(positions=targets.positions + count(of_inputs_Rx1xI == own_RxTx1))
-    both = Rows(*(ops.concatenate(sides, 1) for sides in zip(inputs, later, strict=True)))
+    each = zip(
+        (*inputs, ops.zeros_like(inputs.ids)), (*later, target_numbers(targets)), strict=True
+    )
+    both = Branching(*(ops.concatenate(sides, 1) for sides in each))
     # This sorts by segment with padding last, since `top_k` keeps equal values in their order.
     ranks_RxW = ops.where(both.segments > 0, -ops.cast(both.segments, "float32"), -np.inf)
     order_RxW = ops.top_k(ranks_RxW, ops.shape(ranks_RxW)[1])[1]
-    slots_RxT = ops.arange(ops.shape(targets.ids)[1]) + count(of_inputs_Rx1xI <= own_RxTx1)
-    return Rows(*(ops.take_in_rows(x, order_RxW) for x in both)), ops.maximum(slots_RxT - 1, 0)
+    inputs_before_RxT = count(of_inputs_Rx1xI <= own_RxTx1)
+    slots_RxT = inputs_before_RxT + ops.arange(ops.shape(targets.ids)[1])
+    # Every target's first id follows the prompt's last, which lies before all of them.
+    earlier_RxTxT = (targets.segments[:, None] < own_RxTx1) & (targets.segments[:, None] > 0)
+    firsts_RxT = inputs_before_RxT + ops.sum(ops.cast(earlier_RxTxT, "int32"), 2)
+    previous_RxT = ops.maximum(ops.where(targets.positions > 0, slots_RxT, firsts_RxT) - 1, 0)
+    return Branching(*(ops.take_in_rows(x, order_RxW) for x in both)), previous_RxT

@@ -126,9 +126,9 @@ class RunContext:
         return self._stop_requested
 
     @contextlib.contextmanager
-    def around_loop(self) -> Iterator[None]:
+    def around_loop(self, kinds: tuple[type[Callback], ...] = (Callback,)) -> Iterator[None]:
         with contextlib.ExitStack() as entered:
-            for callback in self.built_in:
+            for callback in (each for each in self.built_in if isinstance(each, kinds)):
                 with self.device.hosts.together():
                     entered.enter_context(callback.around_loop(self))
             yield

@@ -1,8 +1,9 @@
 """The callbacks that evaluate during training, keep the best checkpoint, and stop early."""
 
+import contextlib
 import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from pegasus import files, redaction
@@ -18,6 +19,7 @@ from pegasus.evaluation.outputs import (
     format_samples,
     tensorboard_values,
 )
+from pegasus.evaluation.pairs import pairs_of
 from pegasus.evaluation.scoring import Evaluation
 from pegasus.models.architectures import build_model
 from pegasus.params.schema import Params
@@ -29,7 +31,9 @@ _log = logging.getLogger(__name__)
 
 # Without a floor, a very short run would spend most of its time evaluating.
 _LEAST_DEFAULT_INTERVAL = 50
+_RATIO_WHILE_RANKING = 0.1
 _EXAMPLES_TO_A_PAUSE = 256
+_RUINED_BY = 2
 
 
 class ValidationSets:
@@ -45,6 +49,13 @@ class ValidationSets:
         wanted = options.entries if self.is_periodic or options.results else []
         cap = params.eval_max_predictions or sets.SAMPLE_WHILE_TRAINING * self.is_periodic
         self.datasets = [dataset.capped(cap) for dataset in sets.open_all(wanted, params)]
+        set_name, metric, _ = options.criterion
+        for dataset in self.datasets if metric in metrics.OF_PAIRS else ():
+            if dataset.name == set_name and not any(pairs_of(dataset.source)):
+                raise UserError(
+                    f"The {set_name} set has no pairs for {metric}. Set rejected_field, or choose "
+                    "another --best_metric."
+                )
         self.results_file = None
         if results:
             named = [
@@ -90,10 +101,11 @@ class Validation(Callback):
         self._tensorboard = TensorBoardWriter(context.run.path)
         step, options = context.step, self._options
         if datasets.is_periodic:
-            share = round(context.params.eval_every_ratio * context.plan.planned_steps)
+            ratio = context.params.eval_every_ratio or _RATIO_WHILE_RANKING * context.params.ranks
+            share = round(ratio * context.plan.planned_steps)
             self.every_steps = options.eval_every_steps or max(share, _LEAST_DEFAULT_INTERVAL)
         self._history: dict[int, dict[str, Any]] = {}
-        for line in self._run.evaluations.read() if step else ():
+        for line in self._run.evaluations.read() if context.resume else ():
             for name, results in line.get("results", {}).items() if line["step"] <= step else ():
                 if are_comparable(results, datasets.settings.get(name, {}), options.criterion[1]):
                     self._history.setdefault(line["step"], {})[name] = results
@@ -108,6 +120,13 @@ class Validation(Callback):
         if self._is_due(context):
             self._evaluate(context)
         self._mark_best(context.step)
+
+    @contextlib.contextmanager
+    def around_loop(self, context: RunContext) -> Iterator[None]:
+        if not context.step and context.params.ranks and self._is_due(context):
+            self._saving.wait()
+            self._evaluate(context)
+        yield
 
     def on_step_end(self, context: RunContext) -> None:
         if self._is_due(context):
@@ -125,19 +144,29 @@ class Validation(Callback):
         if self._sets.results_file and context.step:
             self._sets.results_file.write(files.json_text(self._history[context.step]))
 
-    def evaluations_since_best(self) -> int:
+    def results(self) -> dict[int, dict[str, Any]]:
+        """Returns each step's results on the set that decides which is best."""
+        set_name = self._options.criterion[0]
+        return {step: self._history[step][set_name] for step in self._scores()}
+
+    def best_step(self) -> int | None:
         scores = self._scores()
-        best = max(scores, key=scores.__getitem__, default=0)
-        return sum(step > best for step in scores)
+        return max(scores, key=scores.__getitem__, default=None)
+
+    def evaluations_since_best(self) -> int:
+        best = self.best_step() or 0
+        return sum(step > best for step in self._scores())
 
     def _is_due(self, context: RunContext) -> bool:
         step = context.step
         is_periodic = self.every_steps and step % self.every_steps == 0
         is_end = step >= context.plan.end or context.should_stop
         is_done = self._history.get(step, {}).keys() >= self._sets.settings.keys()
+        # A run that ranks can make its model worse, so the first weights compete for the best.
+        counts = step or (context.params.ranks and context.saved_step == 0)
         context.device.hosts.check()
         # A registered callback asks for a stop on the chief alone.
-        return context.device.hosts.any(bool(step and (is_periodic or is_end) and not is_done))
+        return context.device.hosts.any(bool(counts and (is_periodic or is_end) and not is_done))
 
     def _evaluate(self, context: RunContext, pause: Callable[[], None] = lambda: None) -> None:
         step = context.step
@@ -196,7 +225,7 @@ class Validation(Callback):
         return {
             step: results[set_name][metric] * (1 if direction == "max" else -1)
             for step, results in sorted(self._history.items())
-            if self._sets.is_periodic and set_name in results
+            if self._sets.is_periodic and metric in results.get(set_name, ())
         }
 
 
@@ -220,6 +249,59 @@ class EarlyStopping(Callback):
                 "evaluations. To go on, raise --early_stopping_patience."
             )
         _log.info("Stopped early at step %d: %s", context.step, reason)
+
+
+class CollapseGuard(Callback):
+    """Ranking can be learned by writing nothing, or by never ending. This stops such a run."""
+
+    def __init__(self, validation: Validation) -> None:
+        self._validation = validation
+
+    def on_train_begin(self, context: RunContext) -> None:
+        if not context.options.overwrite_params:
+            self.on_step_end(context)
+
+    def on_step_end(self, context: RunContext) -> None:
+        results = self._validation.results()
+        if {0, context.step} <= results.keys() and (
+            fault := collapse(results[0], results[context.step])
+        ):
+            raise UserError(
+                f"Stopped at step {context.step}, since {fault}. --best still gives step "
+                f"{self._validation.best_step()}. Start a new run with a learning_rate below "
+                f"{context.params.learning_rate:g}."
+            )
+
+    def on_train_end(self, context: RunContext) -> None:
+        results, (set_name, metric, direction) = (
+            self._validation.results(),
+            context.options.validation.criterion,
+        )
+        if not (context.step and {0, context.step} <= results.keys()):
+            return
+        first, last = results[0][metric], results[context.step][metric]
+        is_worse = last < first if direction == "max" else last > first
+        _log.log(
+            logging.WARNING if is_worse else logging.INFO,
+            f"The run has taken {metric} on {set_name} from {first:.4f} to {last:.4f}"
+            + ", which is worse" * is_worse
+            + f". --best gives step {self._validation.best_step()}.",
+        )
+
+
+def collapse(first: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    """Says how the summaries have been ruined since the `first` scores, or returns ""."""
+    words, usual = now["word-P"], (first["word-P"], now["word-T"])
+    lengths = (
+        f"{words:.1f} words, against {usual[0]:.1f} at first and {usual[1]:.1f} in the references"
+    )
+    if words < min(usual) / _RUINED_BY:
+        return f"the summaries have collapsed to {lengths}"
+    if words > max(usual) * _RUINED_BY:
+        return f"the summaries have grown to {lengths}"
+    if now["rouge1-F"] < first["rouge1-F"] / _RUINED_BY:
+        return f"ROUGE-1 has fallen from {first['rouge1-F']:.1%} to {now['rouge1-F']:.1%}"
+    return ""
 
 
 def model_at(context: RunContext, step: int, on_devices: bool = False) -> TrainedModel:
@@ -251,6 +333,13 @@ def _is_periodic(params: Params, options: RunOptions) -> bool:
     dependents += ["--export_when=best"] * (options.exports.export_when == "best")
     if own.eval_every_steps is not None:
         periodic = own.eval_every_steps > 0
+    elif params.ranks:
+        if not (own.eval_sets or params.dev_pattern or sources.open_held_out(params)):
+            raise UserError(
+                "Ranking can make a model worse, and there is no dev set to show that. Set "
+                "dev_pattern, or pass --eval_every_steps=0 to do without."
+            )
+        periodic = True
     elif params.eval_every_ratio and not (
         own.eval_sets or dependents or params.dev_pattern or sources.open_held_out(params)
     ):

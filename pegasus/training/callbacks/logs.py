@@ -17,6 +17,8 @@ _SUMS = (
 )
 _SHOWN: dict[str, Callable[[float], str]] = {
     "loss": "loss {:.4f}".format,
+    "pair_accuracy": "pairs right {:.1%}".format,
+    "pair_margin": "margin {:.3f}".format,
     "gradient_norm": "gradient norm {:.3g}".format,
     "learning_rate": "learning rate {:.3g}".format,
     "examples_per_sec": "{:.1f} examples/s".format,

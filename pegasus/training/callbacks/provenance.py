@@ -39,11 +39,11 @@ class Recording(Callback):
     """Readies the run's directory for the first step, and records this start in starts/NUMBER."""
 
     def __init__(self, source: Source, log: "LogFile") -> None:
-        self._source, self._log = source, log
+        self._source, self._log, self._is_done = source, log, False
 
     @contextlib.contextmanager
     def around_loop(self, context: RunContext) -> Iterator[None]:
-        if context.is_chief:
+        if context.is_chief and not self._is_done:
             run, exports, vocabulary = (
                 context.run,
                 RunExports(context.run),
@@ -61,6 +61,7 @@ class Recording(Callback):
             with run.writing():
                 write_index_cache(run.data_index_file, self._source)
             _record_start(context, self._log)
+            self._is_done = True
         yield
 
 
