@@ -285,7 +285,7 @@ def sample_steps(examples: Iterator[Example], size: int) -> list[list[Example]]:
 
 def to_arrays(rows: Sequence[Row], count: int, input_width: int, target_width: int) -> MicroBatch:
     """Writes rows into arrays of the given shape, numbering the examples from 1."""
-    planes = target_planes(any(isinstance(row[0], SeveralTargets) for row in rows))
+    planes = target_planes(any(isinstance(each, SeveralTargets) for row in rows for each in row))
     shapes = (3, count, input_width), (planes, count, target_width)
     batch = MicroBatch(*(np.zeros(shape, np.int32) for shape in shapes))
     for side, (ids, segments, positions, *_) in enumerate(batch):

@@ -17,6 +17,7 @@ from pegasus.backend.options import DeviceOptions
 from pegasus.data import packing
 from pegasus.errors import UserError
 from pegasus.models.architectures import build_model
+from pegasus.models.interface import Rows
 from pegasus.training.state import TrainState
 from pegasus.training.step import Replica, Step
 from tests import support
@@ -97,7 +98,8 @@ def test_examples_of_different_replicas_get_different_dropout_masks():
     each = [packing.to_arrays([[example] * count], 1, 48, 16) for count in (2, 0, 3)]
     data = np.array([[np.concatenate([side.ravel() for side in batch])] for batch in each])
     shares = ReplicaBatches(data, *np.zeros((4, 3), np.int32))
-    inputs, targets = support.computed("jax", lambda shares: replica._joined(shares, 0), shares)
+    sides = support.computed("jax", lambda shares: replica._joined(shares, 0), shares)
+    inputs, targets = (Rows(*planes) for planes in sides)
     assert targets.segments[:, :4].tolist() == [[1, 2, 0, 0], [0, 0, 0, 0], [3, 4, 5, 0]]
     assert inputs.segments[2, :7].tolist() == [3, 3, 4, 4, 5, 5, 0]
 

@@ -62,7 +62,7 @@ def test_the_originals_flag_defaults():
 
 def test_params_lists_and_shows(no_tensorflow):
     listing = support.pegasus("params", PYTHONPATH=no_tensorflow).stdout
-    assert len(listing.splitlines()) == 1 + 13 + 7
+    assert len(listing.splitlines()) == 1 + 13 + 8
     shown = support.pegasus("params", "base", "--param_overrides=seed=5", PYTHONPATH=no_tensorflow)
     assert re.search(r"(?m)^hidden_size=768 +# preset base +Width", shown.stdout)
     assert re.search(r"(?m)^seed=5 +# overrides ", shown.stdout)

@@ -84,7 +84,8 @@ def test_every_output_has_the_same_scores(evaluated):
     assert results == json.loads((directory / "results-1500-.dev.json").read_text())
     dev = results["dev"]
     assert (list(results), dev["examples"], dev["step"]) == (["dev"], 32, 1500)
-    assert dev.keys() > {*metrics.LIKELIHOOD, *metrics.build([], Params())["text"].directions}
+    assert dev.keys() > metrics.build([], Params())["text"].directions.keys()
+    assert metrics.LIKELIHOOD.keys() - dev.keys() == metrics.OF_PAIRS.keys()
     assert dev["settings"]["params"]["beam_size"] == 4
     assert dev["libraries"]["rouge-score"]
     middles = read_text_metrics(directory / "text_metrics-1500-.dev.txt")
