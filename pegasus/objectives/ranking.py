@@ -108,10 +108,8 @@ class Ranking(Objective):
                     f"{name} would do nothing. Remove it, or set objective=brio, slic or dpo "
                     "without a rejected_field."
                 )
-        if (
-            params.candidate_diversity != Params.candidate_diversity
-            and not params.writes_candidates
-        ):
+        is_changed = params.candidate_diversity != Params.candidate_diversity
+        if is_changed and "candidate_diversity" in params.assigned and not params.writes_candidates:
             raise UserError(
                 "candidate_diversity is for candidates that the model writes. Remove it."
             )

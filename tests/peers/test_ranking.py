@@ -37,7 +37,8 @@ def test_the_loss_and_its_gradient(peer, path, tmp_path, objective, smoothing):
     asked = {"objective": objective, "smoothing": smoothing, "output": tmp_path / "gradient.npz"}
     expected = peer("ranking_loss", path=path, examples=lists, **asked)
     params = trained.params.replace(objective=objective, dropout=0.0, label_smoothing=smoothing)
-    names, saved = converters()[params.model_name].names(params), np.load(asked["output"])
+    names = converters()[params.model_name].names(params)
+    saved = {name.removeprefix("model."): v for name, v in np.load(asked["output"]).items()}
     theirs = {n: saved[t].T if n.endswith("kernel") else saved[t] for n, t in names.items()}
     batches = packing.FixedLayout(2, 40, 32).pack([packing.SeveralTargets.of(*e) for e in plain])
     for engine in ("tensorflow", "jax"):
