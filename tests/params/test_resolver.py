@@ -207,7 +207,7 @@ for verb, *flags in {commands!r}:
     assert json.loads((run / "run.json").read_text())["origins"]["momentum"] == "overrides"
     for row in support.json_lines(tmp_path / "e.jsonl"):
         assert row["vowels"] == row["summary"].count("e")
-    assert "Vowels" in (tmp_path / "r.html").read_text()
+    assert ">vowels<" in (tmp_path / "r.html").read_text()
     assert (
         "interval" in json.loads((tmp_path / "c.json").read_text())["differences"]["lead"]["vowels"]
     )

@@ -263,7 +263,7 @@ def test_a_run_keeps_its_tokenizer_json(tmp_path):
     assert (tmp_path / "run/vocab.tokenizer.json").read_bytes() == file_of("bpe")
     trained = support.opened(tmp_path / "run")
     again = support.opened(f"hf:{support.exported(trained, 'huggingface', tmp_path / 'out')}")
-    assert again.vocabulary.special == trained.vocabulary.special == (1, 2, 2, 0)
+    assert again.vocabulary.special == trained.vocabulary.special == (1, 2, 2, 0, (2,))
     examples = support.encoded(trained, [("Bo: the end", "Bo:\nend")])
     np.testing.assert_equal(support.encoded(again, [("Bo: the end", "Bo:\nend")]), examples)
     np.testing.assert_allclose(*(support.logits(m, examples) for m in (again, trained)), atol=1e-4)
