@@ -59,6 +59,12 @@ $(VENV)/installed-%: tools/requirements-%.txt $(INSTALLED)
 	  $(call extra,mlflow)
 	@touch $@
 
+# Apart from the pins, since the package must work without these, and pandas slows every start.
+.venv-notebook/installed: requirements.txt | $(INSTALLED)
+	$(call install,$(VENV)) --upgrade --target=.venv-notebook --constraint=$< \
+	  datasets ipykernel jupyter-client pandas
+	@touch $@
+
 # The oldest `tokenizers` that is supported, to put before the pinned one on the path.
 .venv-tokenizers/installed: pyproject.toml | $(INSTALLED)
 	$(call install,$(VENV)) --upgrade --no-deps --target=.venv-tokenizers 'tokenizers==0.22.*'
@@ -82,7 +88,7 @@ test-slow: $(VENV)/installed-test
 	$(PYTEST) --dist=worksteal -m slow
 
 # Downloads t5-small, three sizes of flan-t5, bart-large-cnn, roberta-base and SmolLM2, 7 GB in all.
-test-peers: $(VENV)/installed-test $(foreach peer,peer ctranslate2 mlflow tokenizers,.venv-$(peer)/installed)
+test-peers: $(VENV)/installed-test $(foreach peer,peer ctranslate2 mlflow notebook tokenizers,.venv-$(peer)/installed)
 	PYTHONPATH=.venv-tokenizers $(BIN)/pytest -m "not long" tests/text/test_tokenizers.py
 	$(PYTEST) -m peers
 

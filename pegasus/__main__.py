@@ -12,6 +12,7 @@ VERBS = {
     "score": "Score the summaries that any system has written.",
     "compare": "Tell whether one model or system is better than another.",
     "summarize": "Summarize a text or a file of them.",
+    "serve": "Answer requests for summaries over HTTP.",
     "export": "Write a model for transformers, PEFT, TensorFlow Serving or CTranslate2.",
     "data": "Report on the training data, or print its first examples.",
     "vocab": "Train a vocabulary.",

@@ -4,9 +4,10 @@ import contextlib
 import json
 import logging
 import re
+import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Self
+from typing import Self, TextIO
 
 from tqdm import tqdm
 
@@ -30,7 +31,46 @@ def json_line(value: object) -> str:
     return re.sub("[\x7f-\x9f\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
+def _is_a_notebook() -> bool:
+    return type(sys.stdout).__module__.startswith("ipykernel")
+
+
+def _stream() -> TextIO:
+    return sys.stdout if _is_a_notebook() else sys.stderr  # A notebook paints errors red.
+
+
+def complain(text: str) -> None:
+    tqdm.write(printable(text), file=_stream())
+
+
 ON_THE_BAR = "on_the_bar"  # Marks a line that a terminal can do without.
+
+
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if not getattr(record, ON_THE_BAR, False):
+            complain("Warning: " * (record.levelno >= logging.WARNING) + record.getMessage())
+
+
+@contextlib.contextmanager
+def log_shown(level: int | None = None) -> Iterator[None]:
+    """Without a `level`, it leaves the log to a calling program that has set it up."""
+    ours = logging.getLogger("pegasus")
+    if level is None and (ours.level or ours.handlers or ours.isEnabledFor(logging.INFO)):
+        yield
+        return
+    handler = _AboveTheBar(logging.INFO if level is None else level)
+    before = ours.level, ours.propagate
+    ours.addHandler(handler)
+    ours.setLevel(min(handler.level, logging.INFO))
+    ours.propagate = False
+    try:
+        yield
+    finally:
+        ours.removeHandler(handler)
+        ours.setLevel(before[0])
+        ours.propagate = before[1]
+
 
 # Each describes some work that is under way. The last one began last.
 _activities: list[Callable[[], str]] = []
@@ -63,7 +103,7 @@ def idle() -> contextlib.AbstractContextManager[None]:
 
 
 class Progress:
-    """A bar on a terminal. Elsewhere, it is the status."""
+    """A bar on a terminal or in a notebook. Elsewhere, it is the status."""
 
     def __init__(self, unit: str, last: int, first: int = 0, *, fleeting: bool = False) -> None:
         """A `fleeting` bar appears only if the work takes a while, and is then wiped."""
@@ -78,7 +118,8 @@ class Progress:
             smoothing=0.05,
             leave=not fleeting,
             delay=2 if fleeting else 0,
-            disable=None,  # None shows the bar only on a terminal.
+            file=_stream(),
+            disable=False if _is_a_notebook() else None,  # None shows the bar only on a terminal.
         )
 
     def __enter__(self) -> Self:

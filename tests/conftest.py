@@ -1,8 +1,6 @@
-import gc
 import logging
 import os
 import re
-import sys
 import tempfile
 
 import hypothesis
@@ -48,18 +46,6 @@ _SLOWEST = ("test_distribution", "test_faults", "test_docs", "test_engines", "te
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.stem not in _SLOWEST)
-
-
-@pytest.fixture(autouse=True, scope="module")
-def free_traced_graphs():
-    """TensorFlow keeps every graph that has a custom gradient, which fills a worker's memory."""
-    yield
-    if ops := sys.modules.get("tensorflow.python.framework.ops"):
-        registry = ops.gradient_registry._registry
-        if names := [name for name in registry if name.startswith("CustomGradient")]:
-            for name in names:
-                del registry[name]
-            gc.collect()
 
 
 @pytest.fixture

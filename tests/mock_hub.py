@@ -29,6 +29,7 @@ def serving(directory, name, home, errors=()):
             elif info:
                 siblings = [{"rfilename": path.name} for path in directory.iterdir()]
                 record = {"id": name, "sha": COMMIT, "siblings": siblings}
+                record["cardData"] = {"license": "mit"}
                 self.answer(200, json.dumps(record).encode())
             elif self.path.startswith(f"/api/models/{name}/tree/"):
                 entry = {"type": "file", "size": 1, "oid": COMMIT}

@@ -161,8 +161,12 @@ def pegasus(*arguments, cwd=None, stdin="", timeout=600, keeps_status=False, **v
     return subprocess.CompletedProcess(arguments, status, output[0], _STATUS.sub("", output[1]))
 
 
+def examples(page, language):
+    return re.findall(f"(?s)```{language}\n(.*?)```", (ROOT / "docs" / page).read_text())
+
+
 def first_example(page, language):
-    return re.search(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
+    return examples(page, language)[0]
 
 
 def run_example(page, cwd):
@@ -487,44 +491,33 @@ def arrays(trained):
     return {name: np.asarray(weight) for name, weight in trained.weights.items()}
 
 
-def export_example(format_):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.DOTALL)
-    return examples[
-        ["huggingface", "saved_model", "ctranslate2", "peft"].index(format_.removesuffix("_int8"))
-    ]
-
-
-def prompted_example(number):
-    """Returns the docs' code for a chat model's export: to transformers, PEFT or CTranslate2."""
-    blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/chat-models.md").read_text())
-    if number != 1:
-        return blocks[number]
-    lines = blocks[0].splitlines()
-    first = next(at for at, line in enumerate(lines) if line.startswith("chats ="))
-    return blocks[1] + "\n".join(lines[first:])
+def card_code(path):
+    """Returns the code of an export's card, which takes `path` and `texts` from its scope."""
+    (code,) = re.findall(r"(?s)```python\n(.*?)```", (path / "README.md").read_text())
+    return re.sub(r"(?m)^path, texts = .*", "", code)
 
 
 def served(path, batches):
-    """Runs the docs' code for a SavedModel on each batch, where this package cannot be imported."""
+    """Runs a SavedModel's card on each batch, where this package cannot be imported."""
     script = f"""import json, sys
 sys.modules["pegasus"] = None
 path, batches = json.load(sys.stdin)
 for texts in batches:
-    exec({export_example("saved_model")!r})
+    exec({card_code(path)!r})
     print(json.dumps(summaries))"""
     result = run(sys.executable, "-I", "-c", script, stdin=json.dumps([str(path), batches]))
     assert result.returncode == 0, result.stderr
     return list(map(json.loads, result.stdout.splitlines()))
 
 
-def in_ctranslate2(path, texts, code=None):
-    """Runs the docs' code where only its two libraries are. Returns summaries and input tokens."""
+def in_ctranslate2(path, texts):
+    """Runs the card's code where only its two libraries are. Returns summaries and input tokens."""
     python = ROOT / ".venv-ctranslate2/bin/python"
     if not python.exists():
         pytest.skip("there is no environment with CTranslate2 alone; `make test-peers` makes one")
     script = f"""import json, sys
 path, texts = json.load(sys.stdin)
-{code or export_example("ctranslate2")}
+{card_code(path)}
 print(json.dumps([summaries, batch]))"""
     result = run(python, "-I", "-c", script, stdin=json.dumps([str(path), texts]))
     assert result.returncode == 0, result.stderr
@@ -532,10 +525,10 @@ print(json.dumps([summaries, batch]))"""
 
 
 def consumed(peer, format_, path, texts):
-    """Returns the summaries that the docs' code gives for an export."""
+    """Returns the summaries that the card's code gives for an export."""
     if format_.startswith("ctranslate2"):
         return in_ctranslate2(path, texts)[0]
-    return peer("example", code=export_example(format_), path=path, texts=texts)
+    return peer("example", code=card_code(path), path=path, texts=texts)
 
 
 def encoded(trained, pairs):

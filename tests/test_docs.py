@@ -15,7 +15,6 @@ from tests import support
 from tests.support import (
     ROOT,
     evaluations,
-    first_example,
     json_lines,
     run,
     run_example,
@@ -37,7 +36,7 @@ def checkout(tmp_path):
 @pytest.mark.long
 def test_the_api_example(checkout):
     # As a file with no main guard, which workers must not run again.
-    (checkout / "example.py").write_text(first_example("api.md", "python"))
+    (checkout / "example.py").write_text(support.examples("api.md", "python")[-1])
     result = run(sys.executable, "example.py", cwd=checkout)
     assert (result.returncode, result.stderr) == (0, "")
     assert saved_steps(checkout / "runs/notices") == [0, 5, 10]

@@ -54,7 +54,7 @@ def main() -> None:
     wanted = project["dependencies"] + extras["tpu"] + extras["hub"] + extras["ctranslate2"]
     # tensorflow-text requires stock TensorFlow, which would overwrite the TPU build.
     # JAX needs a newer libtpu than that build can use.
-    everything = wanted + extras["saved-model"] + extras["jax"]
+    everything = wanted + extras["saved-model"] + extras["jax"] + extras["serve"]
     pin("requirements.txt", "Every package for a CPU, pinned.", everything, "--universal")
     others = [requirement for requirement in wanted if not requirement.startswith("tensorflow>")]
     purpose = "For a TPU, on Python 3.11 or 3.12. Add pegasus-trainer with --no-deps."

@@ -65,7 +65,7 @@ def _flags_page() -> Iterator[str]:
         "Params": [row for row in takers if len(takers[row]) == len(VERBS)],
     }
     yield "## Devices\n"
-    yield "`train`, `evaluate`, `continuous_eval`, `summarize` and `compare` take them.\n"
+    yield "`train`, `evaluate`, `continuous_eval`, `summarize`, `serve` and `compare` take them.\n"
     yield from _table("Flag", shared["Devices"])
     yield "## Every verb\n"
     yield from _table("Flag", shared["Params"])

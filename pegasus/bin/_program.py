@@ -14,7 +14,7 @@ from typing import Any, NoReturn, Self
 
 from absl import app, flags
 
-from pegasus import environment, files, text_files
+from pegasus import environment, files, terminal, text_files
 from pegasus.backend.hosts import leaving_promptly
 from pegasus.bin import _flags, _streams
 from pegasus.errors import Failure, LostContact, UserError, suggest
@@ -77,13 +77,13 @@ class Program:
         except (UserError, Failure) as error:
             if FLAGS.verbosity > 0:
                 traceback.print_exc()
-            _streams.complain(f"Error: {error}")
+            terminal.complain(f"Error: {error}")
             if isinstance(error, LostContact):
                 # The engine's own shutdown would wait for the host that has gone.
                 os._exit(FAILURE)
             return FAILURE if isinstance(error, Failure) else BAD_INPUT
         except KeyboardInterrupt:
-            _streams.complain("Interrupted.")
+            terminal.complain("Interrupted.")
             return 128 + (signals.received or signal.SIGINT)
         except BrokenPipeError:  # As after `| head`.
             return 128 + signal.SIGPIPE
@@ -102,7 +102,7 @@ class Program:
             unknown = isinstance(error, flags.UnrecognizedFlagError) and _meant_by(
                 error.flagname, own
             )
-            _streams.complain(f"Error: {unknown or error}\nPass --help to see the flags.")
+            terminal.complain(f"Error: {unknown or error}\nPass --help to see the flags.")
             sys.exit(BAD_INPUT)
 
 

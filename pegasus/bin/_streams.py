@@ -80,42 +80,26 @@ def _output_error() -> OSError | None:
     return _streams["stdout"].error if _streams else None
 
 
-def complain(text: str) -> None:
-    tqdm.write(terminal.printable(text), file=sys.stderr)
-
-
-class _AboveTheBar(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        if not getattr(record, terminal.ON_THE_BAR, False):
-            complain("Warning: " * (record.levelno >= logging.WARNING) + record.getMessage())
-
-
 @contextlib.contextmanager
 def logged() -> Iterator[None]:
     """Shows the log, and the status whenever nothing else has been shown for a while."""
-    ours, level = logging.getLogger("pegasus"), logging.INFO
+    level = logging.INFO
     if flags.FLAGS["verbosity"].present:
         environment.set_verbosity(flags.FLAGS.verbosity)
         level = logging.getLogger().level
         logging.getLogger("tensorflow").setLevel(level)
     else:
         absl_logging.set_verbosity(absl_logging.ERROR)  # TFDS narrates every file that it opens.
-    handler, before = _AboveTheBar(level), (ours.level, ours.propagate)
-    ours.addHandler(handler)
-    ours.setLevel(min(level, logging.INFO))
-    ours.propagate = False
     is_over = threading.Event()
     if level <= logging.INFO and _streams:
         # With a descriptor of its own, since standard error is held back while TensorFlow starts.
         stream = _Stream(os.dup(2), "w")
         threading.Thread(target=_show_status, args=(stream, is_over), daemon=True).start()
     try:
-        yield
+        with terminal.log_shown(level):
+            yield
     finally:
         is_over.set()
-        ours.removeHandler(handler)
-        ours.setLevel(before[0])
-        ours.propagate = before[1]
 
 
 def _show_status(stream: _Stream, is_over: threading.Event) -> None:

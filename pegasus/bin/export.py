@@ -12,11 +12,10 @@ if not __package__:  # Run as a file: the checkout need not be installed.
 
 from absl import flags
 
-from pegasus import files
+from pegasus.api.model import export
+from pegasus.api.request import Selection
 from pegasus.bin import _flags, _program
-from pegasus.errors import UserError
-from pegasus.export import FORMATS, load_writer
-from pegasus.export.destination import Destination, export
+from pegasus.export import FORMATS
 
 FLAGS = flags.FLAGS
 
@@ -28,18 +27,9 @@ def define_flags() -> None:
 
 
 def run(_: list[str]) -> None:
-    if not FLAGS.output:
-        raise UserError("--output is empty. Name a directory.")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # A trainer may be using them, and none is needed.
     selector = _flags.checkpoint_selector(best=FLAGS.best)
-    path = files.user_path(FLAGS.output)
-    Destination(path, "--output").check()
-    load_writer(FLAGS.format)
-    trained = selector.open(selector.find())
-    selector.say_if_another_is_best(trained.place)
-    export(
-        trained, FLAGS.format, Destination(path, "--output", _flags.files_in_use(trained.params))
-    )
+    export(Selection(_flags.request(), selector, None), FLAGS.format, FLAGS.output)
 
 
 main = _program.Program(define_flags, run)

@@ -9,6 +9,8 @@ import sys
 if not __package__:  # Run as a file: the checkout need not be installed.
     sys.path.insert(0, os.path.abspath(f"{__file__}/../../.."))
 
+import dataclasses
+
 from absl import flags
 
 from pegasus import terminal
@@ -33,7 +35,8 @@ def run(names: list[str]) -> None:
     if names and FLAGS.params:
         raise UserError(f"Two presets are named. Remove {names[0]} or --params.")
     if names or FLAGS.params or FLAGS.config:
-        params = _flags.chosen_params(names[0] if names else FLAGS.params)
+        request = dataclasses.replace(_flags.request(), params=names[0] if names else FLAGS.params)
+        params = request.chosen_params()
         if FLAGS.train_init_checkpoint:
             params = InitialCheckpoint.open(FLAGS.train_init_checkpoint).adopt_architecture(params)
         params.validate()

@@ -19,7 +19,7 @@ from typing import cast
 from absl import flags
 
 from pegasus import files, terminal, text_files
-from pegasus.backend.engines import open_device
+from pegasus.api.request import Selection, check_fields
 from pegasus.backend.options import DeviceOptions
 from pegasus.bin import _flags, _program, _streams
 from pegasus.data import sources, writing
@@ -68,19 +68,17 @@ def run(_: list[str]) -> None:
     _check_flags()
     shard = _shard()
     selector = _flags.checkpoint_selector(best=FLAGS.best)
-    params = selector.params_at(place := selector.find())
+    model = Selection(_flags.request(), selector, options)
+    params = model.params
     output, kept = _flags.output("output", params), FLAGS.keep_fields
     columns = Columns(params, kept, FLAGS.keep_inputs, FLAGS.candidates, FLAGS.faithfulness)
     check_candidates(FLAGS.candidates, params)
     if output:
         writing.check_columns(output, columns.names)
     reading = with_named_encoding(params)
-    _flags.check_fields([FLAGS.input], reading, labelled=False, kept=kept)
-    device = open_device(options, params=params)
-    if selector.is_of_a_run:  # A trainer may have saved while the engine started.
-        place = selector.find()
+    check_fields([FLAGS.input], reading, labelled=False, kept=kept)
     # The weights are read first, since a trainer may delete them while we wait for input.
-    trained = selector.open(place, device)
+    trained, device = model.trained, model.device
     selector.say_if_another_is_best(trained.place)
     warn_if_only_pretrained(trained)
     source = _source(with_named_encoding(trained.params), *shard) if FLAGS.input else None

@@ -14,26 +14,12 @@ import json
 
 from absl import flags
 
-from pegasus import files
-from pegasus.backend.hosts import Hosts
-from pegasus.backend.options import HostOptions, slurm_tasks
+from pegasus.api import training
 from pegasus.bin import _flags, _program, _streams
-from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.data import infeed
-from pegasus.data.sources import patterns
 from pegasus.errors import UserError
-from pegasus.params import resolver
-from pegasus.params.fields import Options
-from pegasus.params.schema import FLAG
-from pegasus.training.estimator import create_estimator
-from pegasus.training.options import GROUPS, RunOptions
-from pegasus.training.start import with_data_of_run
 
 FLAGS = flags.FLAGS
-
-
-_OPTIONS: list[type[Options]] = [RunOptions, *GROUPS.values()]
-
 
 _NOT_FOR_A_BENCHMARK = (
     *("save_profiling_steps", "results", "export_format", "eval_every_steps", "eval_sets"),
@@ -46,7 +32,7 @@ _NOT_FOR_A_BENCHMARK = (
 
 def define_flags() -> None:
     _flags.define_param_flags()
-    for group in _OPTIONS:
+    for group in training.OPTIONS:
         _flags.define_options(group)
     flags.DEFINE_integer(
         "train_infeed_parallelism",
@@ -68,35 +54,14 @@ def define_flags() -> None:
 
 def run(_: list[str]) -> None:
     _check_benchmark_flags()
-    hosts = HostOptions(**_flags.option_values(HostOptions))
-    _flags.device_options(hosts)
-    is_new = FLAGS.overwrite_output or FLAGS.benchmark or not FLAGS.model_dir
-    own = None if is_new else RunDirectory(files.user_path(FLAGS.model_dir))
-    params = with_data_of_run(_flags.chosen_params(FLAGS.params), FLAGS.train_init_checkpoint, own)
-    if FLAGS.tfds_train_examples > 0:
-        pattern = _first_examples(params.train_pattern, FLAGS.tfds_train_examples)
-        params = params.replace(FLAG, train_pattern=pattern)
-    segment_ends = _segment_ends(FLAGS.train_steps_overrides)
-    if segment_ends:
-        params = resolver.assign(params, {"train_steps": max(segment_ends)}, FLAG)
-    input_fn = infeed.get_input_fn(
-        params.parser, params.train_pattern, "train", parallelism=FLAGS.train_infeed_parallelism
-    )
-    options = _flags.option_values(*_OPTIONS)
-    if FLAGS.results:
-        _flags.output("results", params)  # The trainer checks it too, but knows of no config.
-    if FLAGS.benchmark:
-        options["model_dir"] = os.devnull
-    listed = 1 if FLAGS.use_tpu else len(Hosts.from_environment())
-    if max(listed, hosts.num_processes or slurm_tasks()) == 1:  # Several hosts fail together.
-        _flags.check_fields([params.train_pattern], params)
-    estimator = create_estimator(params=params, **options)
-    if FLAGS.benchmark:
-        _streams.say(
-            json.dumps(estimator.benchmark(input_fn, FLAGS.bench_start, FLAGS.bench_steps))
-        )
-    else:
-        estimator.train_segments(input_fn, segment_ends)
+    request, options = _flags.request(), _flags.option_values(*training.OPTIONS)
+    options |= _flags.values(*training.OF_THE_INPUT)
+    training.check_options(request, options)
+    if not FLAGS.benchmark:
+        return training.prepare(request, **options).run()
+    options["model_dir"] = os.devnull
+    estimator, input_fn, _ends = training.prepare(request, **options)
+    _streams.say(json.dumps(estimator.benchmark(input_fn, FLAGS.bench_start, FLAGS.bench_steps)))
 
 
 def _check_benchmark_flags() -> None:
@@ -108,27 +73,6 @@ def _check_benchmark_flags() -> None:
             raise UserError(
                 f"--benchmark writes nothing, and only times steps. Remove it, or --{name}."
             )
-
-
-def _first_examples(pattern: str, count: int) -> str:
-    if not isinstance(patterns.parse(pattern), patterns.TfdsPattern):
-        raise UserError(
-            f'--tfds_train_examples needs a TFDS train_pattern, not "{pattern}". Remove the flag.'
-        )
-    return f"{pattern}-take_{count}"
-
-
-def _segment_ends(entries: list[str]) -> list[int]:
-    try:
-        ends = [end for end in map(int, filter(None, entries)) if end > 0]
-    except ValueError:
-        ends = []
-    if entries and not ends:
-        raise UserError(
-            f"--train_steps_overrides={','.join(entries)} must list whole numbers, at least one "
-            "above 0, as in 1000,5000."
-        )
-    return ends
 
 
 main = _program.Program(define_flags, run)

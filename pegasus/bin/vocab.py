@@ -36,7 +36,7 @@ def define_flags() -> None:
 
 
 def run(_: list[str]) -> None:
-    params = _flags.chosen_params(FLAGS.params, default="pegasus_small")
+    params = _flags.request().chosen_params(default="pegasus_small")
     if FLAGS.input is not None:
         params = resolver.assign(params, {"train_pattern": FLAGS.input, "dev_share": 0}, FLAG)
     if FLAGS.vocab_size is not None:

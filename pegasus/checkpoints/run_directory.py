@@ -5,7 +5,7 @@ import dataclasses
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pegasus import files, locks
@@ -33,6 +33,7 @@ _RECORD_TYPES = {
     "base_is_published": bool,
     "ranked_rows": int,
 }
+_DATA, _DATA_FILE = "data", r"(?:train|dev|test)-[0-9a-f]{16}\.jsonl"
 _EVENTS = "events.out.tfevents.*"
 _ORBAX = r"model\.ckpt-\d+\.orbax(\.orbax-checkpoint-tmp.*|\.damaged|\.abandoned)?"
 # What training and evaluation make, in an order that never leaves a checkpoint half there.
@@ -108,6 +109,28 @@ class RunDirectory:
     def candidate_files(self) -> list[files.Path]:
         found = files.named(self.candidates, "*.jsonl")
         return [path for path in found if re.fullmatch(r"\d{6}-[0-9a-f]{16}\.jsonl", path.name)]
+
+    def data_file(self, set_name: str, digest: str) -> files.Path:
+        """Returns where the run keeps a set that was given in memory."""
+        return self.path / _DATA / f"{set_name}-{digest[:16]}.jsonl"
+
+    def data_files(self) -> list[files.Path]:
+        found = files.named(self.path / _DATA, "*.jsonl")
+        return [path for path in found if re.fullmatch(_DATA_FILE, path.name)]
+
+    def own_pattern(self, pattern: str) -> str:
+        """If a pattern names a set that the run keeps, returns one that is right after a move."""
+        found = re.fullmatch(rf"(?s)jsonl:(?:.*/)?{_DATA}/({_DATA_FILE})", pattern)
+        path = found and self.path / _DATA / found[1]
+        return f"jsonl:{path}" if path and path.exists() else ""
+
+    def is_unused(self) -> bool:
+        """Tells whether it holds nothing but what a start writes before run.json."""
+        others = [p for p in files.named(self.path, "*") if p.suffix != ".partial"]
+        others = [p for p in others if not locks.is_lock(p)]
+        if [p.name.rstrip("/") for p in others] == [_DATA] and others[0].is_dir():
+            return len(files.named(others[0], "*")) == len(self.data_files())
+        return not others
 
     @property
     def metrics(self) -> StepLog:
@@ -193,8 +216,8 @@ class RunDirectory:
             if (best := self.best()) and best["step"] > step:
                 (self.path / "best.json").unlink()
 
-    def clear(self, vocabulary: Vocabulary) -> None:
-        """Readies the directory for a new run. Files that the trainer did not make stay."""
+    def clear(self, vocabulary: Vocabulary, in_use: Sequence[files.Path] = ()) -> None:
+        """Readies the directory for a new run. Files that we did not make or still need stay."""
         with self.writing():
             for path in files.named(self.path, "*"):
                 if re.fullmatch(_ORBAX, path.name):
@@ -209,6 +232,7 @@ class RunDirectory:
                 *files.named(self.path / "starts", "[0-9]*"),
                 *traces,
                 *self.candidate_files(),
+                *(file for file in self.data_files() if not files.is_among(file, in_use)),
             ]:
                 files.remove(path)
             for board in filter(files.is_own_directory, files.named(self.path, "*")):
@@ -239,7 +263,7 @@ class RunDirectory:
         """Returns the files of the run that no output flag may replace."""
         checkpoints = [*files.named(self.path, "model.ckpt*"), *files.named(self.path, f"{BASE}*")]
         parts = (file for part in checkpoints for file in files.under(part))
-        return [*self._records(), *parts, *self.candidate_files()]
+        return [*self._records(), *parts, *self.candidate_files(), *self.data_files()]
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

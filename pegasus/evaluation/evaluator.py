@@ -170,12 +170,16 @@ def score_settings(
     averaged: bool,
     chosen: Mapping[str, metrics.Metric] | None = None,
 ) -> dict[str, Any]:
+    return scoring.settings_of(params, dataset, chosen) | model_settings(params, averaged)
+
+
+def model_settings(params: Params, averaged: bool) -> dict[str, Any]:
     decoding = dataclasses.asdict(SearchSettings.from_params(params))
     if params.rerank == faithfulness.NAME:
         decoding["faithfulness_model"] = params["faithfulness_model"]
     if params.pretrains:
         decoding["masking"] = _masking(params)
-    return scoring.settings_of(params, dataset, chosen) | {
+    return {
         "weights": "averaged" if averaged else "live",
         "params": decoding | {name: getattr(params, name) for name in _OTHER_SETTINGS},
     }

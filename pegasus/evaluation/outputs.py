@@ -25,7 +25,7 @@ from pegasus.checkpoints.store import commit_file
 from pegasus.checkpoints.trained import OpenModel
 from pegasus.data.sources.spool import spooling
 from pegasus.errors import UserError
-from pegasus.evaluation.evaluator import are_comparable, score_settings
+from pegasus.evaluation.evaluator import are_comparable, model_settings, score_settings
 from pegasus.evaluation.metrics import OF_PAIRS
 from pegasus.evaluation.metrics import text as text_metric
 from pegasus.evaluation.scoring import Evaluation, ScoredExample, clipped
@@ -155,11 +155,35 @@ class ScoreFiles:
                         return True
         return False
 
-    def earlier_results(self) -> Iterable[dict[str, Any]]:
-        """Yields the results filed here. They only feed curves, so a bad file is passed over."""
+    def earlier_results(self, of: files.Path | None = None) -> Iterable[dict[str, Any]]:
+        """Yields the results filed here, or only those written since the checkpoint `of`.
+
+        They are only for showing, so a bad file is passed over.
+        """
         for path in files.named(self.directory, "results-*.json"):
             with contextlib.suppress(UserError), self._reading():
-                yield _parsed(path.read_bytes())
+                if not of or path.stat().mtime >= commit_file(of).stat().mtime:
+                    yield _parsed(path.read_bytes())
+
+
+def stored_scores(trained: OpenModel) -> list[tuple[str, dict[str, Any]]]:
+    """Returns each set's name and fullest results, for these weights as an export decodes them."""
+    if not isinstance(trained.place, files.Path):
+        return []
+    params = trained.params.replace(long_inputs="truncate", rerank="", rerank_candidates=0)
+    ours, run = model_settings(params, trained.averaged), trained.run
+    records = [line.get("results", {}) for line in run.evaluations.read()]
+    records += ScoreFiles(run.path).earlier_results(trained.place)
+    found: dict[str, tuple[str, dict[str, Any]]] = {}
+    for name, results in (entry for record in records for entry in record.items()):
+        with contextlib.suppress(LookupError, TypeError):
+            is_fair = name != "train" and not results.get("trained_on")
+            is_own = are_comparable(results, results["settings"] | ours)
+            if is_fair and is_own and results["step"] == trained.step and "rouge1-F" in results:
+                key = results["settings"]["data"]["fingerprint"]
+                if key not in found or results["examples"] >= found[key][1]["examples"]:
+                    found[key] = name, results
+    return list(found.values())
 
 
 def _parsed(content: bytes) -> dict[str, Any]:

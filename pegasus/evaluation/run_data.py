@@ -32,6 +32,8 @@ def located(params: Params, run: RunDirectory) -> Params:
         for name in _PATTERNS
         if (pattern := stored.get(name)) and _is_inherited(params, name, pattern)
     }
+    kept = {name: found for name, pattern in own.items() if (found := run.own_pattern(pattern))}
+    params, own = params.replace(**kept), {n: p for n, p in own.items() if n not in kept}
     folders = _folders(run) if own else []
     for name, pattern in own.items() if folders else ():
         # The command may not need this data, so no bucket is asked for it.

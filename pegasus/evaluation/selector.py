@@ -8,8 +8,8 @@ from typing import TypeAlias
 from pegasus import files, terminal
 from pegasus.backend.device import Device
 from pegasus.checkpoints import ctranslate2
-from pegasus.checkpoints.hub import is_hub_model
-from pegasus.checkpoints.hub.model import HubModel
+from pegasus.checkpoints.hub import PREFIX, is_hub_model
+from pegasus.checkpoints.hub.model import EXPORT_RECORD, HubModel
 from pegasus.checkpoints.run_directory import RunDirectory, run_of
 from pegasus.checkpoints.store import find_checkpoint, step_in_name
 from pegasus.checkpoints.trained import OpenModel, TrainedModel, saved_params
@@ -37,6 +37,11 @@ class CheckpointSelector:
     text_metrics_pattern: str | None = None
     eval_dir: str | None = None
     config: Config = dataclasses.field(default_factory=Config)
+
+    def __post_init__(self) -> None:
+        """An export of ours needs no hf: in front."""
+        if self.is_of_a_run and (files.user_path(self.model_dir) / EXPORT_RECORD).exists():
+            object.__setattr__(self, "model_dir", PREFIX + self.model_dir)
 
     @property
     def is_of_a_run(self) -> bool:

@@ -16,7 +16,7 @@ from pegasus.params.schema import Params
 
 _log = logging.getLogger(__name__)
 
-_OWN = ("train", "dev", "test")
+OWN = ("train", "dev", "test")
 # Not the param `seed`, so that all runs and all systems are scored on the same sample.
 _SAMPLE_SEED = 0
 SAMPLE_WHILE_TRAINING = 1000
@@ -120,7 +120,7 @@ def parse(entries: Iterable[str]) -> dict[str, str | None]:
     for entry in entries:
         name, equals, pattern = entry.partition("=")
         # Names go into file names.
-        if not re.fullmatch(r"[\w-]{1,60}", name) or not (pattern if equals else name in _OWN):
+        if not re.fullmatch(r"[\w-]{1,60}", name) or not (pattern if equals else name in OWN):
             raise UserError(
                 f'Cannot read "{entry}" in --eval_sets. List train, dev, test or NAME=PATTERN, '
                 "with a name of letters, digits, _ and -, as in dev,news=jsonl:news.jsonl."

@@ -1,6 +1,7 @@
 """Writes an export into a directory that holds either all of it or none."""
 
 import contextlib
+import hashlib
 import json
 import logging
 import os
@@ -11,17 +12,18 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pegasus import files, terminal
-from pegasus.checkpoints.hub import generation
+from pegasus.checkpoints.hub import CARD, CONFIG, generation
 from pegasus.checkpoints.hub.model import EXPORT_RECORD, EXPORT_VERSION, RECORDED
 from pegasus.checkpoints.trained import OpenModel, TrainedModel
 from pegasus.errors import UserError
-from pegasus.export import load_writer
+from pegasus.export import card, load_writer
 from pegasus.params.schema import INPUT_FORM, Params, architecture
 
 _log = logging.getLogger(__name__)
 
 # What loaders look for first.
 _ENTRY_FILES = ("adapter_config.json", "config.json", "saved_model.pb")
+_CARD = "card_sha256"
 _UPLOAD_BYTES = 2**26  # gcsfs makes a request of each write.
 
 
@@ -39,8 +41,8 @@ class Destination:
                 raise UserError(f"{self.path} is a file. Set {self._flag} to a new directory.")
             if others := self.foreign_files():
                 raise UserError(
-                    f"{self.path} holds {others[0]}, which is not of an export. Move that away, "
-                    f"or choose another {self._flag}."
+                    f"{self.path} holds {others[0]}, which is not of an export or has been edited. "
+                    f"Move that away, or choose another {self._flag}."
                 )
             if any(files.is_among(file, self._in_use) for file in files.under(self.path)):
                 raise UserError(
@@ -55,7 +57,11 @@ class Destination:
 
     def foreign_files(self) -> list[str]:
         own = {EXPORT_RECORD, *listed} if (listed := self._listed()) else set()
-        return sorted(set(_files_in(self.path)) - own)
+        present = set(_files_in(self.path))
+        written = _digest((self.path / CARD).read_bytes()) if CARD in own & present else None
+        if written != self._record().get(_CARD):  # People write into the card.
+            own.discard(CARD)
+        return sorted(present - own)
 
     def is_whole(self) -> bool:
         return bool(listed := self._listed()) and set(listed) <= set(_files_in(self.path))
@@ -107,17 +113,25 @@ class Destination:
                 shutil.copyfileobj(source, copy, _UPLOAD_BYTES)
 
     def _listed(self) -> list[str]:
+        return list(map(str, self._record().get("files", [])))
+
+    def _record(self) -> dict[str, Any]:
         if (file := self.path / EXPORT_RECORD).exists():
             content = file.read_bytes()
             with contextlib.suppress(ValueError, KeyError, TypeError):
-                record = json.loads(content)
-                return list(map(str, record["files"])) if record["export_version"] else []
-        return []
+                record: dict[str, Any] = json.loads(content)
+                if record["export_version"] and isinstance(record["files"], list):
+                    return record
+        return {}
 
     def _reported(self) -> contextlib.AbstractContextManager[None]:
         return files.reported(
             f"write {self.path}", f"Set {self._flag} to a writable place with room."
         )
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 def _turn(name: str) -> int:
@@ -133,7 +147,9 @@ def _files_in(directory: os.PathLike[str]) -> list[str]:
     return found
 
 
-def export(trained: OpenModel, name: str, destination: Destination) -> None:
+def export(
+    trained: OpenModel, name: str, destination: Destination, scores: card.Scores = ()
+) -> None:
     if not isinstance(trained, TrainedModel):
         raise UserError(f"{trained.place} cannot be exported again. Set --model_dir to its run.")
     writer = load_writer(name)
@@ -150,6 +166,9 @@ def export(trained: OpenModel, name: str, destination: Destination) -> None:
     }
     with terminal.busy(f"writing {destination.path}"), destination.replacing(record) as directory:
         writer.write(trained, directory, name)
+        text = card.render(trained, name, scores, holds_its_base=(directory / CONFIG).exists())
+        (directory / CARD).write_text(text, encoding="utf-8")
+        record[_CARD] = _digest(text.encode())
     _log.info("Exported %s to %s, as %s.", trained, destination.path, name)
 
 

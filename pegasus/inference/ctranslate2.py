@@ -66,6 +66,8 @@ def check_sampling(params: Params) -> None:
 class CTranslate2Decoder:
     """Implements `decoders.Decoder`."""
 
+    compiled_widths: Sequence[int] = ()
+
     def __init__(
         self, export: CTranslate2Export, params: Params, device: Device, results: int
     ) -> None:

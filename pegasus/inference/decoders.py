@@ -47,6 +47,7 @@ class Decoder(Protocol):
     """What writes summaries: our search, or CTranslate2's."""
 
     precision: str
+    compiled_widths: Sequence[int]  # An input's length for each program that it may compile.
 
     def weights_of(self, opened: Any) -> Weights:
         """Returns the weights of a model like the first one, as `__call__` takes them."""
@@ -64,6 +65,10 @@ class SearchDecoder:
         if diversity:
             search = DiverseSearch(**vars(search), penalty=diversity)
         self._decode, self.precision = make_decoder(search, device, params), params.matmul_precision
+        lengths = range(params.global_slots + 1, params.input_width + 1) if device.xla else ()
+        self.compiled_widths: Sequence[int] = list(
+            {bucket_size(length, _LEAST_WIDTH): length for length in lengths}.values()
+        )
         self._specs, self._engine = (
             decoding_signature(search.model, params.compute_type),
             device.engine,

@@ -7,6 +7,8 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, cast
 
+import numpy as np
+
 from pegasus.backend.device import Device
 from pegasus.backend.hosts import Hosts
 from pegasus.backend.pool import DevicePool
@@ -36,6 +38,7 @@ _log = logging.getLogger(__name__)
 # Sorting this many by length leaves little padding, and still lets the results flow.
 _BATCHES_AT_ONCE = 32
 _MEMORY_FIX = "Lower micro_batch_size, beam_size, max_input_len or max_decode_len."
+_WORD = "Hello."
 _MOST_COUNTED = 10**6  # Of the ids that an input loses.
 
 
@@ -74,7 +77,7 @@ class Predictor:
         if params.length_bucket_size and not params.bucket_decode_len:
             _log.info("Asking for %d ids. bucket_decode_len changes that.", self._asked_length)
         self._device, self._hosts = device, hosts
-        self._batch_size = params.examples_at_once * device.replicas_in_a_call
+        self.batch_size = params.examples_at_once * device.replicas_in_a_call
         # A lone beam gives its candidates by sampling several times.
         self._candidates, self._reranked = candidates, params.reranked
         wanted = max(candidates, params.reranked, 1)
@@ -117,6 +120,15 @@ class Predictor:
                 counts.add(prediction)
                 yield prediction
 
+    def warm_up(self, weights: Weights) -> None:
+        """Loads and compiles all that an input of any length needs."""
+        pool = DevicePool(self._device, weights, self._hosts)
+        with self._device.failures_explained(_MEMORY_FIX):
+            self._predict(self._decoder, pool, [_WORD], lambda count: None, self._draws, [_WORD])
+            one = self._encoder.encode_input(_WORD, self._asked_length)[0]
+            inputs = [np.resize(one, width) for width in self._decoder.compiled_widths]
+            decode_all(self._decoder, pool, inputs, 1)
+
     def weights_of(self, trained: OpenModel) -> Weights:
         """Returns what `predict` takes, for the first model or another checkpoint of it."""
         with self._device.failures_explained(_MEMORY_FIX):
@@ -144,7 +156,7 @@ class Predictor:
                 functools.partial(decoder, draw=draw),
                 pool,
                 inputs,
-                self._batch_size,
+                self.batch_size,
                 on_progress if draw == draws - 1 else lambda count: None,
             )
             for draw in range(draws)

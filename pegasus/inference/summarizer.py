@@ -1,8 +1,8 @@
-"""The model that `pegasus.load` returns."""
+"""Summarizes texts in Python, with decoding params that may differ from call to call."""
 
 import functools
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, overload
 
 from pegasus.backend.device import Device
@@ -27,11 +27,7 @@ class Summarizer:
     """Keywords of its methods are decoding params, which hold for that call."""
 
     def __init__(self, trained: OpenModel, device: Device) -> None:
-        warn_if_only_pretrained(trained)
-        self._predictor = functools.lru_cache(_MOST_COMPILED)(
-            functools.partial(_predictor, trained, device, {})
-        )
-        self._predictor((), 0)
+        self._predictors = Predictors(trained, device, _MOST_COMPILED)
 
     @overload
     def summarize(self, texts: str, **options: Any) -> str: ...
@@ -65,8 +61,7 @@ class Summarizer:
         for name in options.keys() - set(_OPTIONS):
             advice = transformers_names.advice(name) or suggest(name, _OPTIONS)
             raise UserError(f"{name} is no decoding param. {advice}")
-        changes = tuple(sorted(overrides.parse(options).items()))
-        predictor, weights, params = self._predictor(changes, candidates)
+        predictor, weights, params = self._predictors.get(options, candidates)
         checked = (_checked(number, text) for number, text in enumerate(texts))
         counts = LengthCounts()
         predictions = list(predictor.predict(weights, checked, counts))
@@ -74,6 +69,20 @@ class Summarizer:
         level = logging.WARNING if counts.truncated else logging.INFO
         _log.log(level, counts.describe(params))
         return predictions
+
+
+class Predictors:
+    """Keeps a compiled search for each of the last `most` sets of decoding params, or for all."""
+
+    def __init__(self, trained: OpenModel, device: Device, most: int | None) -> None:
+        warn_if_only_pretrained(trained)
+        self._get = functools.lru_cache(most)(functools.partial(_predictor, trained, device, {}))
+        self.get({})
+
+    def get(
+        self, changes: Mapping[str, Any], candidates: int = 0
+    ) -> tuple[Predictor, Weights, Params]:
+        return self._get(tuple(sorted(overrides.parse(changes).items())), candidates)
 
 
 def _predictor(

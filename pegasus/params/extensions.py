@@ -81,17 +81,14 @@ class Registry:
         return decorate
 
     def register(self, name: str, **about: Any) -> Callable[[Function], Function]:
-        """Decorates a user's function."""
+        """Decorates a user's function. It replaces one of that name, so a cell can run again."""
         if not isinstance(name, str):
             raise UserError(f'A {self.kind} needs a name. Pass one to the decorator, as ("mine").')
 
         def decorate(function: Function) -> Function:
-            if name in self._registered:
-                raise UserError(
-                    f'A {self.kind} "{name}" is registered already. Choose another name.'
-                )
             params = self._own(name, function)
-            for taken in params.keys() & own_params().keys():
+            replaced = self._registered[name].params if name in self._registered else {}
+            for taken in params.keys() & own_params().keys() - replaced.keys():
                 raise UserError(f"The param {taken} is registered already. Choose another name.")
             self._registered[name] = Extension(function, params, **about)
             return function

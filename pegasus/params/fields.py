@@ -9,8 +9,8 @@ import math
 import numbers
 import operator
 import os
-from collections.abc import Sequence
-from typing import Any, Literal, cast
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Self, cast
 
 from pegasus.errors import UserError, require_at_least
 
@@ -120,6 +120,14 @@ class Options:
     @classmethod
     def declared(cls) -> list[dataclasses.Field[Any]]:
         return [field for field in dataclasses.fields(cls) if field.metadata]
+
+    @classmethod
+    def among(cls, keywords: Mapping[str, Any]) -> Self:
+        """Takes the keywords that are this group's."""
+        return cls(**{f.name: keywords[f.name] for f in cls.declared() if f.name in keywords})
+
+    def changed(self) -> list[str]:
+        return [f.name for f in self.declared() if getattr(self, f.name) != f.default]
 
     def __post_init__(self) -> None:
         for field in self.declared():

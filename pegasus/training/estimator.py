@@ -61,7 +61,7 @@ class Estimator:
     """Made by `create_estimator`."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
+        self._trainer, self.device = trainer, trainer.device
 
     def train(self, input_fn: InputFn, *, max_steps: int | None = None) -> Self:
         """Trains until the global step is `max_steps`, or to the params' own length, and saves."""
@@ -88,7 +88,7 @@ class Estimator:
         trained = self._open(checkpoint_path, input_fn)
         (dataset,) = sets.open_all([f"eval={input_fn.pattern}"], trained.params)
         dataset = dataset.capped(trained.params.eval_max_predictions)
-        return Evaluator(trained, self._trainer.device).evaluate(trained, dataset).results()
+        return Evaluator(trained, self.device).evaluate(trained, dataset).results()
 
     def predict(
         self, input_fn: InputFn, *, checkpoint_path: str | os.PathLike[str] | None = None
@@ -97,7 +97,7 @@ class Estimator:
         _require_mode(input_fn, "infer")
         trained = self._open(checkpoint_path, input_fn)
         pairs = sources.open_inputs(input_fn.pattern, trained.params).texts()
-        predictor, texts = Predictor(trained, self._trainer.device), (pair.inputs for pair in pairs)
+        predictor, texts = Predictor(trained, self.device), (pair.inputs for pair in pairs)
         predictions = predictor.predict(predictor.weights_of(trained), texts, LengthCounts())
         return ({"summary": prediction.text} for prediction in predictions)
 

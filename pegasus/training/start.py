@@ -6,7 +6,7 @@ import os
 import pathlib
 from typing import Any, Self
 
-from pegasus import files, locks
+from pegasus import files
 from pegasus.checkpoints.hub import PREFIX, is_hub_model
 from pegasus.checkpoints.initial import InitialCheckpoint, find_vocabulary
 from pegasus.checkpoints.resume import ResumeState
@@ -116,8 +116,7 @@ def find_checkpoints(
     Changes nothing: --overwrite_output clears a run only when the new one is ready to train.
     """
     if options.overwrite_output:
-        others = [path for path in files.named(run.path, "*") if path.suffix != ".partial"]
-        if not run.facts() and not all(map(locks.is_lock, others)):
+        if not (run.facts() or run.is_unused()):
             raise UserError(
                 f"--overwrite_output clears only a run, and {run.path} has no run.json. Empty it "
                 "yourself, or choose another --model_dir."

@@ -1,4 +1,4 @@
-"""Exports give our summaries when their consumers run the code in docs/export.md."""
+"""Exports give our summaries when their consumers run the code in their cards."""
 
 import numpy as np
 import pytest

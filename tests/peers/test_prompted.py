@@ -120,13 +120,12 @@ def test_each_form_in_and_out(peer, name, tmp_path):
     again = opened(f"hf:{export}")
     assert again.params.chat_template == trained.params.chat_template
     assert pegasus.load(f"hf:{export}").summarize(TEXTS) == ours
-    if trained.params.is_decoder_only:
-        assert peer("example", code=support.prompted_example(0), path=export, texts=TEXTS) == ours
+    assert support.consumed(peer, "huggingface", export, TEXTS) == ours
     if trained.params.is_decoder_only and name != "qwen2":
         export = support.exported(trained, "ctranslate2", tmp_path / "ctranslate2")
         assert pegasus.load(export).summarize(TEXTS) == ours
         # The template of llama_2 strips a text, which this code leaves to its user.
-        assert support.in_ctranslate2(export, TEXTS[:6], support.prompted_example(2))[0] == ours[:6]
+        assert support.in_ctranslate2(export, TEXTS[:6])[0] == ours[:6]
 
 
 @pytest.mark.parametrize("name", ["qwen2", "qwen3", "t5gemma"])
@@ -157,9 +156,7 @@ def test_adapters_in_and_out(peer, name, tmp_path):
         )
     if name == "qwen3":
         ours = pegasus.load(home).summarize(TEXTS[:2])
-        assert (
-            peer("example", code=support.prompted_example(1), path=alone, texts=TEXTS[:2]) == ours
-        )
+        assert support.consumed(peer, "peft", alone, TEXTS[:2]) == ours
 
 
 def test_real_smollm2(peer, tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -19,10 +20,27 @@ ones_like, zeros_like = tf.ones_like, tf.zeros_like
 relu, sigmoid, softmax, log_softmax = tf.nn.relu, tf.sigmoid, tf.nn.softmax, tf.nn.log_softmax
 as_dtype, bitwise_xor, cast, einsum = tf.as_dtype, tf.bitwise.bitwise_xor, tf.cast, tf.einsum
 top_k, tanh = tf.math.top_k, tf.tanh
-# Decorates a function that returns its result, and a function from that's gradient to its inputs'.
-custom_gradient = tf.custom_gradient
 bias_add = tf.nn.bias_add
 matmul = tf.matmul  # With the keywords transpose_a and transpose_b.
+
+
+def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorates a function that returns its result, and one from that's gradient to its inputs'."""
+    from tensorflow.python.framework.ops import gradient_registry  # noqa: TID251
+
+    decorated = tf.custom_gradient(function)
+
+    def call(*arguments: Any) -> Any:
+        results = decorated(*arguments)
+        if tf.is_symbolic_tensor(first := tf.nest.flatten(results)[0]):
+            # TensorFlow's registry of gradients would keep the whole graph for ever, and each run
+            # in a notebook would leave its graphs behind. So the graph holds the gradient instead.
+            entry = gradient_registry._registry[first.op.get_attr("_gradient_op_type").decode()]
+            vars(first.graph).setdefault("custom_gradients", []).append(entry["type"])
+            entry["type"] = weakref.proxy(entry["type"])
+        return results
+
+    return call
 
 
 def gelu(x: tf.Tensor, approximate: bool = False) -> tf.Tensor:
@@ -80,7 +98,7 @@ def dense(x_NxI: tf.Tensor, kernel_IxO: tf.Tensor) -> tf.Tensor:
     """The matrix product of a dense layer."""
 
     # Not tf.matmul: on several threads, its oneDNN kernel halves in speed on short inputs.
-    @tf.custom_gradient
+    @custom_gradient
     def product(x: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, Callable[..., object]]:
         # The automatic one computes the kernel's gradient transposed, and has to copy it.
         def gradient(dy: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -94,7 +112,7 @@ def dense(x_NxI: tf.Tensor, kernel_IxO: tf.Tensor) -> tf.Tensor:
 def embed(table_VxD: tf.Tensor, ids_N: tf.Tensor) -> tf.Tensor:
     """Looks ids up. The gradient is dense, since the table often makes the logits too."""
 
-    @tf.custom_gradient
+    @custom_gradient
     def lookup(table: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
         def gradient(upstream: tf.Tensor) -> tf.Tensor:
             return tf.math.unsorted_segment_sum(upstream, ids_N, table.shape[0])

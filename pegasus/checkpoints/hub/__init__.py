@@ -15,6 +15,8 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
+import yaml
+
 from pegasus import environment, files, redaction, terminal
 from pegasus.errors import Failure, Outage, UserError
 
@@ -27,9 +29,15 @@ def is_hub_model(location: str) -> bool:
     return location.startswith(PREFIX)
 
 
-CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+CONFIG, ADAPTER_CONFIG, CARD = "config.json", "adapter_config.json", "README.md"
 # At most one slash, and no part that begins with a dot, as a relative path's does.
 _NAME = re.compile(r"(?P<name>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>.+))?", re.ASCII)
+_INHERITED = {
+    "base_model": r"\w[\w.-]*/\w[\w.-]*",
+    "license": r"[\w.-]+",
+    "license_name": r"[\w.-]+",
+    "license_link": r"https://[\w./-]+",
+}
 _REFUSALS = (401, 403, 404)
 _SECONDS, _SECONDS_IF_CACHED = 60, 3  # How long the hub may take to answer.
 
@@ -45,6 +53,15 @@ class Repository:
     @functools.cached_property
     def names(self) -> frozenset[str]:
         return frozenset(path.name for path in files.named(self._path, "*"))
+
+    @property
+    def card(self) -> dict[str, str]:
+        """Returns what the card of a model that is made from this one must say of it."""
+        text = self.read(CARD).decode("utf-8-sig", "replace") if CARD in self.names else ""
+        with contextlib.suppress(yaml.YAMLError, ValueError, RecursionError):
+            if front := re.match(r"(?s)\s*---\s*\n(.*?)\n---", text):
+                return _inherited(yaml.safe_load(front[1]))
+        return {}
 
     def fetch(self, name: str) -> pathlib.Path:
         if name not in self.names:
@@ -91,6 +108,14 @@ class Repository:
         return tempfile.TemporaryDirectory(prefix="pegasus-")
 
 
+def _inherited(metadata: object) -> dict[str, str]:
+    """Keeps only names in the hub's forms, since a local model's card may hold a path."""
+    given = metadata if isinstance(metadata, dict) else {}
+    found = {key: str(given.get(key) or "") for key in _INHERITED}
+    found["base_model"] *= not os.path.exists(found["base_model"])
+    return {key: text for key, text in found.items() if re.fullmatch(_INHERITED[key], text)}
+
+
 class _OnTheHub(Repository):
     """A model on the hub. All its files are fetched from one commit, each when it is needed.
 
@@ -115,6 +140,11 @@ class _OnTheHub(Repository):
         self.revision = info.sha if info else pathlib.Path(snapshot).name
         listed = [file.rfilename for file in info.siblings] if info else self._cached_list(revision)
         self.names = frozenset(listed)
+        self._card = info.card_data.to_dict() if info and info.card_data else {}
+
+    @property
+    def card(self) -> dict[str, str]:
+        return _inherited(self._card) | {"base_model": self._name}
 
     def _model_info(self, revision: str | None) -> Any:
         """Returns None if the hub fails, and the cache can take its place."""

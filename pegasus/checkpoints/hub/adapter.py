@@ -51,7 +51,11 @@ class _WithItsBase(Repository):
             own, of_base = own | adapter.names & tokenizer.FILES, of_base - tokenizer.FILES
         own |= adapter.names & _DECODING_FILES
         self._owners = dict.fromkeys(of_base, base) | dict.fromkeys(own, adapter)
-        self.names = frozenset(self._owners)
+        self.names, self._base = frozenset(self._owners), base
+
+    @property
+    def card(self) -> dict[str, str]:
+        return self._base.card | self._adapter.card
 
     def json(self, name: str) -> dict[str, Any]:
         """PEFT resizes the base for an adapter that has added tokens."""

@@ -84,7 +84,8 @@ class HubModel:
     @property
     def facts(self) -> dict[str, Any]:
         """Describes the model as a run's run.json would."""
-        source = {"location": str(self), "revision": self._repository.revision}
+        repository = self._repository
+        source = {"location": str(self), "revision": repository.revision, "card": repository.card}
         return {"params": self.params.values(), "published": source}
 
     @property

@@ -8,6 +8,7 @@ from typing import Any
 
 from pegasus import files
 from pegasus.checkpoints.run_directory import RunDirectory
+from pegasus.evaluation.outputs import stored_scores
 from pegasus.export import FORMATS, load_writer
 from pegasus.export.destination import Destination, export
 from pegasus.training.callbacks import Callback, RunContext
@@ -48,7 +49,7 @@ class Exporting(Callback):
         if missing := [name for name in self._formats if not exports.at(name, step).is_whole()]:
             trained = model_at(context, step)
             for name in dict.fromkeys(missing):
-                export(trained, name, exports.at(name, step))
+                export(trained, name, exports.at(name, step), stored_scores(trained))
         for name in self._formats if self._options.keep_export_max else ():
             exports.rotate(name, step, self._options.keep_export_max)
 

@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from pegasus import files, redaction
+from pegasus.checkpoints import in_use
 from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.data.sources.blocks import Source, write_index_cache
 from pegasus.errors import Failure, UserError
@@ -51,7 +52,10 @@ class Recording(Callback):
             )
             if context.options.overwrite_output and run.facts():
                 exports.clear()
-                run.clear(vocabulary)
+                used = in_use.of_params(context.params.values())
+                run.clear(
+                    vocabulary, used + in_use.of_eval_sets(context.options.validation.eval_sets)
+                )
                 _log.info("Cleared the earlier run from %s.", run.path)
             if context.resume:
                 context.resume.set_newer_aside(run)
