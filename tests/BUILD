@@ -8,6 +8,7 @@ py_library(
         "faults.py",
         "mock_gcs.py",
         "mock_hub.py",
+        "serving/client.py",
         "support.py",
     ] + glob(["**/__init__.py", "*/conftest.py"]),
     data = glob(["reference/*", "cases/**", "formats/**", "published/**", "without_*/*.py"]) + ["//:test_inputs"],

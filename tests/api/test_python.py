@@ -47,14 +47,14 @@ def run(trained, tmp_path):
 
 
 @pytest.mark.long
-def test_a_run_on_rows_is_the_run_on_their_file(trained, tmp_path):
+def test_a_run_on_rows_is_the_run_on_their_file(run, tmp_path):
     data = support.write_jsonl(tmp_path / "data.jsonl", support.dev_pairs()[:24])
     train(tmp_path / "run", data)
-    ours, theirs = (support.tensors(r / "model.ckpt-2") for r in (trained[0], tmp_path / "run"))
+    ours, theirs = (support.tensors(r / "model.ckpt-2") for r in (run, tmp_path / "run"))
     for name in (name for name in ours if not name.startswith("progress/")):
         np.testing.assert_array_equal(ours[name], theirs[name])
     assert not any(path.name.startswith("train") for path in (tmp_path / "run/data").iterdir())
-    assert {stat.S_IMODE(p.stat().st_mode) for p in (trained[0] / "data").iterdir()} == {0o600}
+    assert {stat.S_IMODE(p.stat().st_mode) for p in (run / "data").iterdir()} == {0o600}
 
 
 @pytest.mark.long
@@ -134,7 +134,7 @@ def test_evaluate_score_and_compare_agree_with_the_command(tmp_path):
     assert scores["loss"] == expected["loss"]
     assert "ROUGE-1" in repr(scores)
     for references in TARGETS, ROWS, REFERENCE / "dev.jsonl":
-        found = pegasus.score(summaries, references)
+        found = pegasus.score(summaries, references, params="aeslc_transformer")
         assert found["rouge1-F"] == scores["rouge1-F"] == expected["rouge1-F"]
     outcome = pegasus.compare({"model": model, "run": run, "<list>": summaries, "true": TARGETS})
     verdicts = {name: own["verdict"] for name, own in outcome["differences"].items()}

@@ -102,6 +102,10 @@ def test_a_run_opens_without_the_module_of_its_schedule(registries):
 
 
 def test_two_params_of_one_name(registries):
+    registry.register_model("mine")(lambda params, num_ids, *, size=3, gone=1: None)
     registry.register_model("mine")(lambda params, num_ids, *, size=1: None)
+    assert {n: p.default for n, p in extensions.own_params().items() if "mine" in n} == {
+        "mine.size": 1
+    }
     with pytest.raises(UserError, match=r"mine\.size is registered already"):
         registry.register_dataset("mine")(lambda rest, *, size=2: [])

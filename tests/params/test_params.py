@@ -170,8 +170,8 @@ def test_a_users_own_set(monkeypatch):
 
     params = registry.get_params("small")("beam_size=4")
     assert_values(params, max_target_len=7, max_decode_len=7, eval_max_predictions=9, beam_size=4)
-    with pytest.raises(UserError, match="registered already"):
-        registry.register("small")(mine)
+    registry.register("small")(lambda changes: mine("beam_size=2"))
+    assert registry.get_params("small")().beam_size == 2
 
 
 @pytest.mark.parametrize(

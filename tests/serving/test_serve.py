@@ -1,9 +1,7 @@
 """A real server on loopback, with the reference checkpoint."""
 
 import contextlib
-import http.client
 import json
-import re
 import signal
 import socket
 import time
@@ -17,6 +15,7 @@ from hypothesis import strategies
 import pegasus
 from pegasus.serving import batching, protocol
 from tests import support
+from tests.serving.client import answer, ask, metric, sent, serving, summaries
 from tests.support import assert_error, opened, reference_run
 
 pytest.importorskip("uvicorn", reason="the extra `serve` is not installed")
@@ -35,47 +34,10 @@ def model(run):
     return pegasus.load(run)
 
 
-@contextlib.contextmanager
-def serving(model_dir, *flags, **variables):
-    arguments = "serve", f"--model_dir={model_dir}", "--port=0", *flags
-    with support.started(*arguments, **variables) as process:
-        lines = (re.search(r"Serving at http://127.0.0.1:(\d+)", line) for line in process.stderr)
-        process.port = int(next(filter(None, lines))[1])
-        yield process
-
-
 @pytest.fixture(scope="module")
 def port(run):
     with serving(run) as process:
         yield process.port
-
-
-def sent(port, body=None, path="/", **headers):
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=120)
-    content = json.dumps(body) if isinstance(body, dict) else body
-    connection.request("GET" if body is None else "POST", path, content, headers)
-    return connection
-
-
-def answer(connection):
-    with contextlib.closing(connection):
-        response = connection.getresponse()
-        text = response.read().decode()
-        is_json = response.headers["content-type"] == "application/json"
-        return response.status, json.loads(text) if is_json else text
-
-
-def ask(port, body=None, path="/", **headers):
-    return answer(sent(port, body, path, **headers))
-
-
-def summaries(reply):
-    assert reply[0] == 200, reply
-    return [each["summary_text"] for each in reply[1]]
-
-
-def metric(port, name):
-    return float(re.search(f"(?m)^pegasus_{name} (.*)", ask(port, path="/metrics")[1])[1])
 
 
 @pytest.mark.long

@@ -1,5 +1,8 @@
 """Name-based TensorFlow checkpoints, PREFIX.index and PREFIX.data-*, as TF1 wrote them."""
 
+import os
+import re
+import tempfile
 from collections.abc import Mapping
 
 import numpy as np
@@ -24,6 +27,11 @@ def is_the_engines_fault(error: Exception) -> bool:
 
 class Reader:
     def __init__(self, prefix: files.Path) -> None:
+        # TensorFlow first takes the path for a glob, and then for a name, so no escape suits both.
+        if re.search(r"[][\\]", str(prefix.parent)) and not files.is_remote(prefix):
+            self._links = tempfile.TemporaryDirectory(prefix="pegasus-")
+            os.symlink(os.path.abspath(prefix.parent), link := f"{self._links.name}/run")
+            prefix = files.Path(link, prefix.name)
         self._reader = tf.train.load_checkpoint(str(prefix))
         shapes = self._reader.get_variable_to_shape_map()
         self.shapes: dict[str, tuple[int, ...]] = {k: tuple(v) for k, v in shapes.items()}

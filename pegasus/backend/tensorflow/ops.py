@@ -36,7 +36,7 @@ def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
             # TensorFlow's registry of gradients would keep the whole graph for ever, and each run
             # in a notebook would leave its graphs behind. So the graph holds the gradient instead.
             entry = gradient_registry._registry[first.op.get_attr("_gradient_op_type").decode()]
-            vars(first.graph).setdefault("custom_gradients", []).append(entry["type"])
+            first.graph.add_to_collection("custom_gradients", entry["type"])
             entry["type"] = weakref.proxy(entry["type"])
         return results
 
