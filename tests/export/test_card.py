@@ -37,10 +37,8 @@ def test_it_has_the_scores_of_these_weights_and_this_decoding(tmp_path):
 
 def test_a_prefix_stays_text_and_a_key_is_left_out(tmp_path):
     prefix = "```\n<script>hf_" + "a1" * 17
-    card = card_of(
-        opened(reference_run(tmp_path / "run"), {"input_prefix": prefix, "max_input_len": 99}),
-        tmp_path / "o",
-    )
+    trained = opened(reference_run(tmp_path / "run"), {"input_prefix": prefix, "max_input_len": 99})
+    card = card_of(trained, tmp_path / "out")
     assert "````text\n```\n<script>[redacted]\n````" in card.text
 
 
