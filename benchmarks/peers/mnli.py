@@ -1,4 +1,4 @@
-"""The judge of `benchmarks/reranking.py`. Prints whether each article entails its summary."""
+"""The judge of `benchmarks/unsupported.py`. Prints whether each article entails its summary."""
 
 import json
 import pathlib

@@ -15,6 +15,7 @@ from pegasus.backend.engines import open_device
 from pegasus.backend.options import DeviceOptions
 from pegasus.checkpoints import store
 from pegasus.checkpoints.hub import is_hub_model
+from pegasus.checkpoints.hub.model import HubModel
 from pegasus.checkpoints.run_directory import run_of
 from pegasus.checkpoints.trained import OpenModel
 from pegasus.data import sources
@@ -79,7 +80,7 @@ def compare(
     # The params that say how each model's examples are read and scored.
     scoring_params = dict(of_models)
     for name, selector in selectors.items() if runs else ():
-        if is_hub_model(selector.model_dir) and not (selector.params or selector.config.base):
+        if isinstance(places[name], HubModel) and not (selector.params or selector.config.base):
             values = comparison.as_the_run_does(of_models[runs[0]], of_models[name])
             changes = overrides.parse(values) | overrides.parse(selector.param_overrides)
             selectors[name] = dataclasses.replace(selector, param_overrides=changes)

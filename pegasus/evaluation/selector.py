@@ -38,23 +38,21 @@ class CheckpointSelector:
     eval_dir: str | None = None
     config: Config = dataclasses.field(default_factory=Config)
 
-    def __post_init__(self) -> None:
-        """An export of ours needs no hf: in front."""
-        if self.is_of_a_run and (files.user_path(self.model_dir) / EXPORT_RECORD).exists():
-            object.__setattr__(self, "model_dir", PREFIX + self.model_dir)
-
     @property
     def is_of_a_run(self) -> bool:
         """If not, the model never changes, and scores have no place beside it."""
-        return not (is_hub_model(self.model_dir) or ctranslate2.is_export(self.model_dir))
+        if is_hub_model(self.model_dir):
+            return False
+        path = files.user_path(self.model_dir)
+        return not (path / EXPORT_RECORD).exists() or bool(RunDirectory(path).facts())
 
     def find(self) -> Place:
         if not self.is_of_a_run:
             if self.best:
                 raise UserError(f"{self.model_dir} has only one set of weights. Remove --best.")
-            if not is_hub_model(self.model_dir):
+            if not is_hub_model(self.model_dir) and ctranslate2.is_export(self.model_dir):
                 return ctranslate2.CTranslate2Export(self.model_dir)
-            model = HubModel(self.model_dir)
+            model = HubModel(PREFIX + self.model_dir.removeprefix(PREFIX))
             if not (self.params or self.config.base):
                 model.log_unused_decoding()
             return model

@@ -223,14 +223,14 @@ def ranking_loss(path, objective, examples, smoothing, output):
         if objective == "slic":
             hinges = torch.stack([functional.relu(1 - sums[a] + sums[b]) for a, b in pairs])
             return 10 * hinges.mean() + reference
-        scores = torch.stack([0.02 * sums[at] / len(targets[at]) for at in order])
+        scores = torch.stack([0.002 * sums[at] / len(targets[at]) ** 0.5 for at in order])
         hinge = sum(
             functional.margin_ranking_loss(
                 scores[:-gap], scores[gap:], torch.ones(len(order) - gap), margin=0.001 * gap
             )
             for gap in range(1, len(order))
         )
-        return 100 * hinge + reference / len(targets[0])
+        return 500 * hinge + reference / len(targets[0])
 
     with torch.enable_grad():
         total = sum(loss_of(*each) for each in examples)

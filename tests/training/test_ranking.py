@@ -79,7 +79,7 @@ def test_candidates_may_be_columns_or_lists(tmp_path):
         ("fine_tune", "rejected_field=a", "dpo", 1e-4, 0.0),
         ("fine_tune", "rejected_field=a,learning_rate=0.5,dropout=0.2", "dpo", 0.5, 0.2),
         ("fine_tune", "rejected_field=a,objective=likelihood", "likelihood", 1e-3, 0.1),
-        ("calibrate", "", "brio", 1e-4, 0.1),
+        ("calibrate", "", "brio", 3e-4, 0.0),
     ],
 )
 def test_the_objective_brings_its_settings(preset, changes, objective, rate, dropout):
