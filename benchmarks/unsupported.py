@@ -40,7 +40,9 @@ def main() -> None:
     is_supported = dict(zip(distinct, json.loads(output), strict=True))
     first = each[args.summaries[0]]
     for name, pairs in each.items():
-        gains = [is_supported[new] - is_supported[old] for old, new in zip(first, pairs, strict=True)]
+        gains = [
+            is_supported[new] - is_supported[old] for old, new in zip(first, pairs, strict=True)
+        ]
         wins, losses = gains.count(1), gains.count(-1)
         print(
             f"{name}: {sum(not is_supported[pair] for pair in pairs)} of {len(pairs)} unsupported. "

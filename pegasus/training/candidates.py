@@ -104,7 +104,7 @@ class Candidates:
         """Leaves out the rows whose summaries are all equal."""
         params, plan, source = self._params, self._context.plan, self._source
         rows = source.sample(plan.ranked_rows, params.seed)
-        if len(rows) < min(len(source), plan.last_step * plan.global_batch_size):
+        if len(rows) < min(len(source), plan.end * plan.global_batch_size):
             _log.warning(
                 f"The run goes through the {len(rows):,} rows that it ranked at first, of "
                 f"{len(source):,}. For more of them, start a longer run in a new --model_dir."

@@ -134,6 +134,9 @@ class Trainer:
                 start = functools.partial(
                     TrainedModel.open, place, context.params, False, self.device
                 )
+                # Ranking takes long, so it covers only the steps that are timed.
+                rows = min(context.plan.ranked_rows, ends[-1] * context.plan.global_batch_size)
+                context.plan = dataclasses.replace(context.plan, ranked_rows=rows)
                 data = Candidates(context, source, start, keeps=False).ranked()
             take_steps(context, data, input_fn.parallelism, StopSignal())
         self.device.hosts.part()

@@ -217,9 +217,10 @@ def test_sharding_and_several_hosts_change_no_loss(base):
 @pytest.mark.long
 def test_a_chat_model_is_calibrated_and_a_benchmark_writes_nothing(tmp_path):
     model = support.write_chat_model(tmp_path / "model")
-    changes = f"train_pattern={DEV},train_steps=2,batch_size=4,max_decode_len=8,rank_by=chrf"
+    changes = f"train_pattern={DEV},train_steps=3,batch_size=4,max_decode_len=8,rank_by=chrf"
     own = ["--params=calibrate", f"--train_init_checkpoint={model}", f"--param_overrides={changes}"]
     before = support.snapshot(tmp_path)
     result = support.pegasus("train", *own, "--benchmark", "--bench_start=1", "--bench_steps=1")
     assert 0 <= json.loads(result.stdout)["pair_accuracy"] <= 1, result.stderr
     assert support.snapshot(tmp_path) == before
+    assert "the summaries of 8 rows" in result.stderr
