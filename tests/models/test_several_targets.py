@@ -73,9 +73,10 @@ def plain_sums(objective, targets, ranks):
     sums, means = [-t.sum() for t in targets], [-t.mean() for t in targets]
     pairs = [(a, b) for a, b in np.ndindex(len(ranks), len(ranks)) if 0 < ranks[a] < ranks[b]]
     if isinstance(objective, Brio):
-        gaps = [(ranks[b] - ranks[a], means[a] - means[b]) for a, b in pairs]
+        scores = [0.002 * -t.sum() / len(t) ** 0.5 for t in targets]
+        gaps = [(ranks[b] - ranks[a], scores[a] - scores[b]) for a, b in pairs]
         count = np.count_nonzero(ranks)
-        loss = 100 * sum(max(0.001 * g - 0.02 * d, 0) / (count - g) for g, d in gaps) - means[0]
+        loss = 500 * sum(max(0.001 * g - d, 0) / (count - g) for g, d in gaps) - means[0]
     elif isinstance(objective, Slic):
         loss = 10 * np.mean([max(1 - sums[a] + sums[b], 0) for a, b in pairs]) - sums[0]
     else:

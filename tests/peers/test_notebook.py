@@ -44,14 +44,14 @@ LONG_RUN = """
 import datasets
 from pegasus.params import registry
 
-@registry.register_metric("brevity", direction="min")
-def brevity(inputs, predictions, references):
-    return list(map(len, predictions))
+@registry.register_schedule("half")
+def half(step, warmup_steps, last_step):
+    return 0.5
 
 pegasus.train(
     params="demo", model_dir="runs/long", train=datasets.Dataset.from_pandas(frame).shuffle(0),
-    param_overrides="train_steps=100000", save_checkpoints_steps=100000, metrics="brevity",
-    iterations_per_loop=1,
+    param_overrides="train_steps=100000,learning_rate_schedule=half",
+    save_checkpoints_steps=100000, iterations_per_loop=1,
 )
 """
 TYPES = """
