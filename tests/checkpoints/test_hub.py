@@ -177,7 +177,11 @@ def test_a_run_starts_from_the_hub_and_resumes_without_it(tmp_path):
         result = fine_tune(model_dir, "owner/tiny", 4, **variables)
         assert (result.returncode, fetched) == (0, []), result.stderr
     facts = json.loads((model_dir / "run.json").read_text())
-    assert facts["published"] == {"location": "hf:owner/tiny", "revision": mock_hub.COMMIT}
+    assert facts["published"] == {
+        "location": "hf:owner/tiny",
+        "revision": mock_hub.COMMIT,
+        "card": {"base_model": "owner/tiny", "license": "mit"},
+    }
     assert (facts["params"]["model_name"], facts["params"]["hidden_size"]) == ("t5", 8)
     assert support.saved_steps(model_dir) == [0, 2, 4]
 
