@@ -32,11 +32,14 @@ def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def call(*arguments: Any) -> Any:
         results = decorated(*arguments)
-        if tf.is_symbolic_tensor(first := tf.nest.flatten(results)[0]):
+        if tf.inside_function() and tf.is_symbolic_tensor(first := tf.nest.flatten(results)[0]):
             # TensorFlow's registry of gradients would keep the whole graph for ever, and each run
             # in a notebook would leave its graphs behind. So the graph holds the gradient instead.
             entry = gradient_registry._registry[first.op.get_attr("_gradient_op_type").decode()]
-            first.graph.add_to_collection("custom_gradients", entry["type"])
+            graph = first.graph
+            while graph.building_function:  # An inner graph may go before it is differentiated.
+                graph.add_to_collection("custom_gradients", entry["type"])
+                graph = graph.outer_graph
             entry["type"] = weakref.proxy(entry["type"])
         return results
 

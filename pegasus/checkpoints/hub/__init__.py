@@ -15,8 +15,6 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-import yaml
-
 from pegasus import environment, files, redaction, terminal
 from pegasus.errors import Failure, Outage, UserError
 
@@ -57,6 +55,8 @@ class Repository:
     @property
     def card(self) -> dict[str, str]:
         """Returns what the card of a model that is made from this one must say of it."""
+        import yaml  # Late, because the toolchain of `preflight` imports this module and lacks it.
+
         text = self.read(CARD).decode("utf-8-sig", "replace") if CARD in self.names else ""
         with contextlib.suppress(yaml.YAMLError, ValueError, RecursionError):
             if front := re.match(r"(?s)\s*---\s*\n(.*?)\n---", text):
