@@ -23,7 +23,7 @@ from pegasus.errors import UserError
 from pegasus.evaluation import comparison, metrics, run_data, sets
 from pegasus.evaluation import report as reports
 from pegasus.evaluation.comparison import Comparison
-from pegasus.evaluation.evaluator import score_settings
+from pegasus.evaluation.evaluator import model_settings, score_settings
 from pegasus.evaluation.metrics import text as text_metric
 from pegasus.evaluation.predictions import References
 from pegasus.evaluation.selector import CheckpointSelector
@@ -170,7 +170,7 @@ def _best_metric(given: str) -> str:
 
 
 def _settings(decoding: Params, scoring: Params, dataset: sets.EvalSet) -> dict[str, Any]:
-    own = score_settings(decoding, dataset, False)["params"]
+    own = model_settings(decoding, False)["params"]
     return score_settings(scoring, dataset, False) | {"params": own}
 
 

@@ -67,7 +67,8 @@ def train(
             if data is not None and (param := f"{name}_pattern") in changes:
                 raise UserError(f"Both {name} and {param} are given. Keep one.")
             if data is not None:
-                changes[param] = stack.enter_context(memory.kept_in(run, name, data))
+                changes = changes | {param: stack.enter_context(memory.kept_in(run, name, data))}
+        request = dataclasses.replace(request, param_overrides=changes)
         start = training.prepare(request, **options)
         start.run()
     selector = CheckpointSelector(os.fspath(model_dir))

@@ -5,7 +5,6 @@ import datetime
 import decimal
 import hashlib
 import json
-import math
 import os
 import shutil
 import tempfile
@@ -16,16 +15,13 @@ from typing import Any
 from pegasus import files
 from pegasus.checkpoints.run_directory import RunDirectory
 from pegasus.data.sources.spool import spooling
+from pegasus.data.writing.values import plain
 from pegasus.errors import UserError
 
 # A pattern, a list of dicts, a pandas DataFrame or a datasets.Dataset.
 Data = str | os.PathLike[str] | Iterable[Any]
 
 _KINDS = "Pass a pattern, a list of dicts, a DataFrame or one split of a Dataset."
-
-
-def is_pattern(data: object) -> bool:
-    return isinstance(data, str | os.PathLike)
 
 
 @contextlib.contextmanager
@@ -63,7 +59,7 @@ def kept_in(run: RunDirectory, name: str, data: Data) -> Iterator[str]:
 
 def with_texts(name: str, values: Data, column: str) -> Data:
     """Makes rows of a list of texts, or of lists of them. Other data stays as it is."""
-    if is_pattern(values) or hasattr(values, "columns"):
+    if isinstance(values, str | os.PathLike) or hasattr(values, "columns"):
         return values
     return [v if isinstance(v, Mapping) else {column: v} for v in _entries(name, values)]
 
@@ -76,7 +72,7 @@ def _written(name: str, data: Iterable[Any]) -> Iterator[str]:
             for number, row in enumerate(_entries(name, data)):
                 if not isinstance(row, Mapping):
                     raise UserError(f"{name}[{number}] is a {type(row).__name__}. {_KINDS}")
-                print(json.dumps(_plain(row)), file=file)
+                print(json.dumps(plain(row, _converted)), file=file)
             if not file.tell():
                 raise UserError(f"{name} has no rows. Pass data that has some.")
         yield path
@@ -99,20 +95,12 @@ def _is_iterable(data: object) -> bool:
     return isinstance(data, Iterable) or hasattr(data, "__getitem__")
 
 
-def _plain(value: Any) -> Any:
-    """Returns what JSON can hold, and never makes a text of something that is none."""
-    if value is None or isinstance(value, str | int):
-        return value
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    if isinstance(value, Mapping):
-        return {str(name): _plain(inner) for name, inner in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_plain, value))
+def _converted(value: Any) -> Any:
+    """Stands in for a value that JSON lacks, and never makes a text of something that is none."""
     if isinstance(value, bytes):  # If they are not UTF-8, the reader reports the row.
         return value.decode(errors="surrogateescape")
     if hasattr(value, "tolist"):  # NumPy's and PyTorch's values.
-        return _plain(value.tolist())
+        return plain(value.tolist(), _converted)
     if type(value).__name__ in ("NAType", "NaTType"):  # pandas' missing values.
         return None
     if isinstance(value, datetime.date | decimal.Decimal | uuid.UUID | os.PathLike):

@@ -334,7 +334,9 @@ def find_checkpoint(location: str, flag: str) -> files.Path:
     nearby = None
     with contextlib.suppress(UserError):  # It is only an example, and the parent may be closed.
         nearby = CheckpointList(path.parent).newest()
+    may_be_published = re.fullmatch(r"\w[\w.-]*/[\w.-]+", location) and not path.parent.exists()
     raise (UserError if path.is_file() else NotThereYet)(
         f"There is no checkpoint at {location}. Set {flag} to a run's directory or to a prefix "
         f"such as {nearby or 'DIR/model.ckpt-1000'}."
+        + (f" For a model on the hub, write hf:{location}." if may_be_published else "")
     )

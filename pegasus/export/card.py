@@ -9,7 +9,7 @@ import jinja2
 import yaml
 
 from pegasus import redaction
-from pegasus.checkpoints.hub import PREFIX
+from pegasus.checkpoints.hub import name_in
 from pegasus.checkpoints.hub.model import HubModel
 from pegasus.checkpoints.trained import TrainedModel
 from pegasus.inference.search import SearchSettings
@@ -30,7 +30,7 @@ def render(trained: TrainedModel, name: str, scores: Scores, holds_its_base: boo
     published = facts.get("published", {})
     base = published.get("card", {})
     if published.get("revision"):  # It is on the hub. An older run has recorded only that.
-        base = {"base_model": published["location"].removeprefix(PREFIX).partition("@")[0]} | base
+        base = {"base_model": name_in(published["location"])} | base
     library = _LIBRARIES.get(name, name.removesuffix("_int8"))
     metadata = {"pipeline_tag": "summarization", "library_name": library, **base}
     metadata["tags"] = ["pegasus-trainer"]

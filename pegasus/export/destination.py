@@ -56,15 +56,16 @@ class Destination:
             files.check_writable(self.path.parent)
 
     def foreign_files(self) -> list[str]:
-        own = {EXPORT_RECORD, *listed} if (listed := self._listed()) else set()
+        record = self._record()
+        own = {EXPORT_RECORD, *listed} if (listed := _listed(record)) else set()
         present = set(_files_in(self.path))
         written = _digest((self.path / CARD).read_bytes()) if CARD in own & present else None
-        if written != self._record().get(_CARD):  # People write into the card.
+        if written != record.get(_CARD):  # People write into the card.
             own.discard(CARD)
         return sorted(present - own)
 
     def is_whole(self) -> bool:
-        return bool(listed := self._listed()) and set(listed) <= set(_files_in(self.path))
+        return bool(listed := _listed(self._record())) and listed <= set(_files_in(self.path))
 
     @contextlib.contextmanager
     def replacing(self, record: dict[str, Any]) -> Iterator[pathlib.Path]:
@@ -112,9 +113,6 @@ class Destination:
             with (new / name).open("rb") as source, (self.path / name).open("wb") as copy:
                 shutil.copyfileobj(source, copy, _UPLOAD_BYTES)
 
-    def _listed(self) -> list[str]:
-        return list(map(str, self._record().get("files", [])))
-
     def _record(self) -> dict[str, Any]:
         if (file := self.path / EXPORT_RECORD).exists():
             content = file.read_bytes()
@@ -128,6 +126,10 @@ class Destination:
         return files.reported(
             f"write {self.path}", f"Set {self._flag} to a writable place with room."
         )
+
+
+def _listed(record: dict[str, Any]) -> set[str]:
+    return set(map(str, record.get("files", [])))
 
 
 def _digest(content: bytes) -> str:

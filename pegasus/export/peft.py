@@ -9,7 +9,7 @@ import numpy as np
 from pegasus import files
 from pegasus.backend.checkpoints import AVERAGE
 from pegasus.checkpoints import store
-from pegasus.checkpoints.hub import ADAPTER_CONFIG, PREFIX, adapter
+from pegasus.checkpoints.hub import ADAPTER_CONFIG, adapter, name_in
 from pegasus.checkpoints.hub.weights import ADAPTER_SAFETENSORS
 from pegasus.checkpoints.trained import TrainedModel
 from pegasus.errors import UserError
@@ -49,7 +49,7 @@ def write(trained: TrainedModel, directory: pathlib.Path, name: str) -> None:
     base: dict[str, str | None] = {"base_model_name_or_path": None}
     if facts.get("base_is_published"):
         location, revision = (facts["published"][key] for key in ("location", "revision"))
-        base = {"base_model_name_or_path": location.removeprefix(PREFIX).partition("@")[0]}
+        base = {"base_model_name_or_path": name_in(location)}
         base["revision"] = revision
         huggingface.write_text_settings(trained, directory)
         # PEFT resizes the base to fit the tokenizer, and transformers then ties even an untied

@@ -143,11 +143,9 @@ class RunOptions(Options):
             keywords["xla"] = False
         if keywords.get("keep_checkpoint_max", 0) is None:  # TPUEstimator's way to keep all.
             keywords["keep_checkpoint_max"] = 0
-        groups: dict[str, Any] = {}
-        for name, group in GROUPS.items():
-            given = [field.name for field in group.declared() if field.name in keywords]
-            groups[name] = group(**{key: keywords.pop(key) for key in given})
-        return cls(**groups, **keywords)
+        groups: dict[str, Any] = {name: group.among(keywords) for name, group in GROUPS.items()}
+        taken = {field.name for group in GROUPS.values() for field in group.declared()}
+        return cls(**groups, **{key: keywords[key] for key in keywords.keys() - taken})
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -227,8 +227,8 @@ def test_scores_hold_with_the_cpus_own_bfloat16(tmp_path, monkeypatch):
 def test_calls_with_other_options_share_the_rounded_weights(tmp_path):
     model = pegasus.load(support.reference_run(tmp_path), param_overrides="precision=bfloat16")
     first, other, wide = (
-        model._predictor(changes, 0)[1]
-        for changes in ((), (("top_k", "2"),), (("precision", "float32"),))
+        model._predictors.get(changes)[1]
+        for changes in ({}, {"top_k": 2}, {"precision": "float32"})
     )
     assert first is other
     assert {weight.dtype.name for weight in wide.values()} == {"float32"}
@@ -252,4 +252,4 @@ def test_a_presets_auto_is_for_new_runs(has_bfloat16, tmp_path, caplog):
     assert np.isfinite(losses).all()
     assert support.opened(old).params.precision == ""
     assert support.opened(tmp_path / "new").params.precision == "auto"
-    assert pegasus.load(tmp_path / "new")._predictor("", 0)[0].precision == "bfloat16"
+    assert pegasus.load(tmp_path / "new")._predictors.get({})[0].precision == "bfloat16"

@@ -114,6 +114,11 @@ def test_ways_to_name_a_checkpoint(suffix):
         find_checkpoint(f"{CHECKPOINT}0{suffix}", "--flag")
 
 
+def test_a_hub_models_name_without_its_prefix_gets_the_prefix():
+    with pytest.raises(UserError, match=r"write hf:google/flan-t5-small\.$"):
+        find_checkpoint("google/flan-t5-small", "--flag")
+
+
 def assert_refused(message, model_dir, params, **options):
     before = support.snapshot(model_dir) if model_dir.exists() else None
     with pytest.raises(UserError, match=message):

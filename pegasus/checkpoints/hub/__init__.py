@@ -27,6 +27,11 @@ def is_hub_model(location: str) -> bool:
     return location.startswith(PREFIX)
 
 
+def name_in(location: str) -> str:
+    """Returns the name that transformers takes, with no prefix and no revision."""
+    return location.removeprefix(PREFIX).partition("@")[0]
+
+
 CONFIG, ADAPTER_CONFIG, CARD = "config.json", "adapter_config.json", "README.md"
 # At most one slash, and no part that begins with a dot, as a relative path's does.
 _NAME = re.compile(r"(?P<name>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>.+))?", re.ASCII)

@@ -9,15 +9,15 @@ Row = Mapping[str, Any]
 Write = Callable[[Row], object]
 
 
-def plain(value: Any) -> Any:
-    """Returns what JSON can hold. It has no NaN, which stands for a missing value, and no dates."""
+def plain(value: Any, default: Callable[[Any], Any] = str) -> Any:
+    """Returns what JSON can hold. NaN becomes a missing value, and `default` converts the rest."""
     if isinstance(value, Mapping):
-        return {name: plain(inner) for name, inner in value.items()}
+        return {str(name): plain(inner, default) for name, inner in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(plain, value))
+        return [plain(inner, default) for inner in value]
     if isinstance(value, float):
         return value if math.isfinite(value) else None
-    return value if value is None or isinstance(value, str | int) else str(value)
+    return value if value is None or isinstance(value, str | int) else default(value)
 
 
 def json_line(row: Row) -> str:

@@ -48,8 +48,9 @@ class Exporting(Callback):
         exports = self._exports
         if missing := [name for name in self._formats if not exports.at(name, step).is_whole()]:
             trained = model_at(context, step)
+            scores = stored_scores(trained)
             for name in dict.fromkeys(missing):
-                export(trained, name, exports.at(name, step), stored_scores(trained))
+                export(trained, name, exports.at(name, step), scores)
         for name in self._formats if self._options.keep_export_max else ():
             exports.rotate(name, step, self._options.keep_export_max)
 
