@@ -124,7 +124,9 @@ class Candidates:
             )
         whole = Source.mixture(members) if rows.members else members[0].source
         if left_out := len(rows) - len(whole):
-            _log.warning(f"Leaving out {left_out:,} rows, in which no summary beats another.")
+            _log.warning(
+                f"Leaving out {left_out:,} of {len(rows):,} rows, where no summary beats another."
+            )
         return Examples(whole, 8 * -(-self._longest // 8))
 
     def _records(self, source: Source, progress: Progress) -> Iterator[Record]:

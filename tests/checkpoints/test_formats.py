@@ -16,7 +16,7 @@ from tests.support import ROOT
 VERSIONS = range(1, FORMAT_VERSION + 1)
 
 
-@pytest.fixture(params=[*VERSIONS, "2-lora", "3-lora"])
+@pytest.fixture(params=[*VERSIONS, "2-lora", "3-lora", "3-calibrated"])
 def home(request, tmp_path):
     return shutil.copytree(ROOT / f"tests/formats/{request.param}", tmp_path, dirs_exist_ok=True)
 
@@ -49,6 +49,7 @@ def test_it_opens(home, engine):
 @pytest.mark.long
 @support.on_both_engines
 def test_it_resumes_as_it_would_have_gone_on(home, engine):
+    candidates = {file: file.stat().st_mtime_ns for file in home.glob("run/candidates/*")}
     result = support.pegasus(
         "train",
         "--flagfile=train.flags",
@@ -57,7 +58,8 @@ def test_it_resumes_as_it_would_have_gone_on(home, engine):
         cwd=home,
     )
     assert result.returncode == 0, result.stderr
-    assert "Warning" not in result.stderr
+    assert not re.search("Warning(?!.*no summary beats another)", result.stderr)
+    assert {file: file.stat().st_mtime_ns for file in home.glob("run/candidates/*")} == candidates
     losses = {str(line["step"]): line["loss"] for line in support.metrics(home / "run")}
     assert losses == pytest.approx(expected(home)["losses"], rel=1e-3)
     assert support.saved_steps(home / "run") == expected(home)["checkpoints"]
