@@ -85,8 +85,8 @@ class _Worker:
             reply = pickle.load(self._replies)
         except (EOFError, pickle.UnpicklingError):
             raise Failure(
-                f"An input worker ended with status {self._process.wait()}. If memory ran out, "
-                "lower --train_infeed_parallelism."
+                f"A worker process ended with status {self._process.wait()}. If memory ran out, "
+                "free some, or in training lower --train_infeed_parallelism."
             ) from None
         if isinstance(reply, UserError):
             raise reply

@@ -22,7 +22,7 @@ _LAST_STOP = regex.compile(r"(?r)\p{Sentence_Terminal}[\p{Sentence_Break=Close}\
 
 def spaced(text: str) -> str:
     """Puts spaces around each character of a script that has none."""
-    return _CHARACTER.sub(r" \g<0> ", text)
+    return text if text.isascii() else _CHARACTER.sub(r" \g<0> ", text)
 
 
 def is_unspaced(character: str) -> bool:

@@ -1,5 +1,6 @@
 """The scores of texts. Those that are compared with the original's are never to be loosened."""
 
+import itertools
 import re
 import unicodedata
 
@@ -14,7 +15,7 @@ from pegasus.evaluation.evaluator import (
     are_comparable,
     score_settings,
 )
-from pegasus.evaluation.metrics import Criterion
+from pegasus.evaluation.metrics import Criterion, Example, rouge
 from pegasus.evaluation.metrics import text as text_metric
 from pegasus.evaluation.metrics.text import TextScorer, lead
 from pegasus.evaluation.scoring import ExampleSample, ScoredExample
@@ -244,7 +245,23 @@ def test_on_ascii_every_tokenizer_is_the_librarys(target, prediction):
     )
     for scorer in SCORERS.values():
         ours = scorer.score("", target, prediction)
-        assert [ours[f"{kind}-F"] for kind in library] == [s.fmeasure for s in library.values()]
+        assert {kind: tuple(ours[f"{kind}-{p}"] for p in "PRF") for kind in library} == library
+
+
+@given(*[st.text(st.sampled_from("ab İKßé.\n") | st.characters(), max_size=300)] * 2)
+def test_on_any_text_the_ascii_tokenizer_gives_the_librarys_rouge(target, prediction):
+    library = rouge_scorer.RougeScorer(rouge.TYPES, use_stemmer=True).score(target, prediction)
+    ours = rouge.Rouge("ascii", "line_feed")
+    assert ours.score(ours.counted(target), ours.counted(prediction)) == list(library.values())
+
+
+def test_workers_give_the_same_scores_in_the_same_order(monkeypatch):
+    texts = [f"The price rose {'a b ' * (n % 7)}by {n}." for n in range(600)]
+    examples = [Example(a + b, [b], a) for a, b in itertools.pairwise(texts)]
+    settings = text_metric.scorer_settings("ascii", "line_feed")
+    alone = list(text_metric.TextMetric().score(examples, settings))
+    monkeypatch.setattr(text_metric, "_EXAMPLES_WITHOUT_WORKERS", 3)
+    assert list(text_metric.TextMetric().score(examples, settings)) == alone
 
 
 @given(st.text(), st.text(), st.text())

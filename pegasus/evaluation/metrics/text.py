@@ -1,21 +1,24 @@
 """The scores that every evaluation has. docs/reference/scores.md says what each means."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import importlib.metadata
+import itertools
 import operator
 import statistics
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from pegasus.evaluation.metrics import COMBINED_ROUGE, Example, Metric, Scores
+from pegasus.data.workers import WorkerPool
+from pegasus.evaluation.metrics import COMBINED_ROUGE, Example, Metric, Scores, rouge
 from pegasus.params.extensions import METRICS
 from pegasus.params.fields import param
 from pegasus.text import words
 
-ROUGE_TYPES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
+ROUGE_TYPES = rouge.TYPES
 
 # T is the target, P the prediction and R their ratio; for ROUGE, R and P are recall and precision.
 ROUGE = [f"{kind}-{part}" for kind in ROUGE_TYPES for part in "RPF"]
@@ -31,6 +34,9 @@ ADDED = [*EXTRACTION, "empty-P", *LEAD]
 _BLEU = {"tokenize": "intl", "smooth_method": "exp", "lowercase": False, "effective_order": True}
 # A letter and its accent may be saved as one character or as two, which must score alike.
 _composed = functools.partial(unicodedata.normalize, "NFC")
+_EXAMPLES_WITHOUT_WORKERS = 4096  # They take about as long as a worker takes to start.
+_EXAMPLES_A_TASK = 256
+_MOST_WORKERS = 8  # The process that reads the rows cannot feed more.
 
 
 @METRICS.add("text")
@@ -53,42 +59,30 @@ class TextMetric(Metric):
     multi_reference: str = param("mean", "How several references count.", choices=("mean", "max"))
 
     def score(self, examples: Iterable[Example], settings: Mapping[str, Any]) -> Iterator[Scores]:
-        scorer = _scorer(settings["rouge"]["tokenizer"], settings["rouge"]["sentence_end"])
-        for example in examples:
-            yield Scores(scorer.score_against(*example, self.multi_reference))
+        of_rouge, rest = settings["rouge"], iter(examples)
+        work = functools.partial(
+            _scored, of_rouge["tokenizer"], of_rouge["sentence_end"], self.multi_reference
+        )
+        for example in itertools.islice(rest, _EXAMPLES_WITHOUT_WORKERS):
+            yield from work([example])
+        tasks = iter(lambda: list(itertools.islice(rest, _EXAMPLES_A_TASK)), [])
+        if first := next(tasks, None):
+            with contextlib.closing(WorkerPool(work, _MOST_WORKERS)) as pool:
+                loaders = (task.copy for task in itertools.chain([first], tasks))
+                yield from itertools.chain.from_iterable(pool.map(loaders, 2 * _MOST_WORKERS))
 
 
-class _Tokenizer:
-    """ROUGE's tokenizer: rouge-score's own for a-z and 0-9, or its extension to any script."""
-
-    def __init__(self, kind: str) -> None:
-        # Late, because NLTK takes seconds to import, and many runs score nothing.
-        from nltk.stem import porter
-        from rouge_score import tokenize
-
-        self._kind, self._ascii_words = kind, tokenize.tokenize
-        # Stemming is most of the cost of ROUGE.
-        self.stem = functools.lru_cache(maxsize=2**16)(porter.PorterStemmer().stem)
-
-    def tokenize(self, text: str) -> list[str]:
-        if self._kind == "unicode":
-            return [self.stem(w) if w.isascii() and len(w) > 3 else w for w in words.words(text)]
-        pieces = words.split_at_non_latin_words(text) if self._kind == "mixed" else [text]
-        return [
-            word
-            for at, piece in enumerate(pieces)
-            for word in (words.words(piece) if at % 2 else self._ascii_words(piece, self))
-        ]
+def _scored(tokenizer: str, sentence_end: str, by: str, examples: list[Example]) -> list[Scores]:
+    scorer = _scorer(tokenizer, sentence_end)
+    return [Scores(scorer.score_against(*example, by)) for example in examples]
 
 
 class TextScorer:
     def __init__(self, tokenizer: str, sentence_end: str) -> None:
-        """Takes a result of `tokenizer_for`, and the param rouge_sentence_end."""
+        """Takes what `Rouge` takes."""
         import sacrebleu
-        from rouge_score import rouge_scorer
 
-        self._any_script, self._splits = tokenizer != "ascii", sentence_end == "punctuation"
-        self._rouge = rouge_scorer.RougeScorer(ROUGE_TYPES, tokenizer=_Tokenizer(tokenizer))
+        self._any_script, self._rouge = tokenizer != "ascii", rouge.Rouge(tokenizer, sentence_end)
         self._bleu = sacrebleu.BLEU(**_BLEU)  # type: ignore[arg-type]
 
     def score_against(
@@ -97,6 +91,8 @@ class TextScorer:
         """Joins the scores against each reference, `by` the param multi_reference."""
         baseline = lead(document or "", references[0])
         each = [self.score(document, target, prediction, baseline) for target in references]
+        if len(each) == 1:
+            return each[0]
         scores = {name: statistics.fmean(own[name] for own in each) for name in each[0]}
         for name in scores.keys() & {*ROUGE, *LEAD, "bleu"} if by == "max" else ():
             # Precision and recall are those against the reference with the best F1.
@@ -110,12 +106,14 @@ class TextScorer:
         """Returns the scores in `ORIGINAL` and `ADDED`, or those that need no `document`."""
         target, prediction = _composed(target), _composed(prediction)
         scores: dict[str, float] = {"empty-P": float(not prediction.strip())}
-        for kind, rouge in self._rouge_of(target, prediction).items():
-            scores |= {f"{kind}-{part}": value for part, value in zip("PRF", rouge, strict=True)}
+        reference = self._rouge.counted(target)
+        found = self._rouge.score(reference, self._rouge.counted(prediction))
+        parts = (part for own in found for part in (own.recall, own.precision, own.fmeasure))
+        scores.update(zip(ROUGE, parts, strict=True))
         if document is not None:
-            baseline = _composed(baseline or lead(document, target))
-            for kind, rouge in self._rouge_of(target, baseline).items():
-                scores[f"lead-{kind}-F"] = rouge.fmeasure
+            counted = self._rouge.counted(_composed(baseline or lead(document, target)))
+            found = self._rouge.score(reference, counted)
+            scores.update(zip(LEAD, (own.fmeasure for own in found), strict=True))
 
         texts = {"T": target, "P": prediction}
         spaced = {s: words.spaced(text) if self._any_script else text for s, text in texts.items()}
@@ -133,11 +131,6 @@ class TextScorer:
             length = scores[f"{unit}-T"]
             scores[f"{unit}-R"] = scores[f"{unit}-P"] / length if length else 0.0
         return {name: scores[name] for name in (*ORIGINAL, *ADDED) if name in scores}
-
-    def _rouge_of(self, *texts: str) -> Any:
-        if self._splits:  # rouge-score ends sentences at line feeds.
-            texts = tuple("\n".join(words.sentences(text)) for text in texts)
-        return self._rouge.score(*texts)
 
 
 _scorer = functools.cache(TextScorer)
@@ -214,12 +207,16 @@ def coverage_and_density(document: Sequence[str], summary: Sequence[str]) -> tup
 
 def ngram_share(split: Sequence[str], size: int) -> float:
     """Returns the share of n-grams that occur more than once."""
+    if len(set(split)) == len(split):
+        return 0.0
     counts = collections.Counter(words.ngrams(split, size))
     return sum(count for count in counts.values() if count > 1) / max(counts.total(), 1)
 
 
 def consecutive_share(words: Sequence[str]) -> float:
     """Returns the share of words in back-to-back repeats, counted as the original counts them."""
+    if len(set(words)) == len(words):
+        return 0.0
     words = tuple(words)
     marked: set[int] = set()
     known: set[Sequence[str]] = set()
