@@ -28,5 +28,4 @@ class Brio(Ranking):
         hinges = ops.relu(self.brio_margin * pairs.rank_gaps - differences(scores))
         # As its authors do, this sums a mean for each distance between two ranks.
         equally_far = ops.maximum(pairs.ranked[:, :, None] - pairs.rank_gaps, 1.0)
-        cross_entropy = ops.sum(pairs.reference_losses / pairs.lengths)
-        return self.brio_weight * pairs.total(hinges / equally_far) + cross_entropy
+        return self.brio_weight * pairs.total(hinges / equally_far) + pairs.cross_entropy

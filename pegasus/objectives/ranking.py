@@ -46,6 +46,11 @@ class Pairs:
         return -self._of_targets(self.forward.log_probs(self.smoothing)) * self.references
 
     @functools.cached_property
+    def cross_entropy(self) -> Tensor:
+        """Sums each reference's mean for a token."""
+        return ops.sum(self.reference_losses / self.lengths)
+
+    @functools.cached_property
     def references(self) -> Tensor:
         """Is 1 in each example's first slot."""
         segments = self.forward.targets.segments
@@ -118,7 +123,7 @@ class Ranking(Objective):
         pairs = Pairs(forward, params.label_smoothing)
         margins = differences(pairs.log_probs / pairs.lengths)
         figures = [
-            ops.sum(pairs.reference_losses / pairs.lengths),
+            pairs.cross_entropy,
             pairs.sum_of_means(_as_number(margins > 0)),
             pairs.sum_of_means(margins),
         ]

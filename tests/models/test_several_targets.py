@@ -81,6 +81,7 @@ def plain_sums(objective, targets, ranks):
         loss = 10 * np.mean([max(1 - sums[a] + sums[b], 0) for a, b in pairs]) - sums[0]
     else:
         loss = np.mean([np.logaddexp(0, -0.1 * (sums[a] + a - sums[b] - b)) for a, b in pairs])
+        loss -= 0.2 * means[0]
     margins = np.array([means[a] - means[b] for a, b in pairs])
     return np.array([loss, 1, -means[0], np.mean(margins > 0), margins.mean()])
 

@@ -219,7 +219,8 @@ def ranking_loss(path, objective, examples, smoothing, output):
         pairs = [(a, b) for a in order for b in order if ranks[a] < ranks[b]]
         if objective == "dpo":
             margins = [(sums[a] - start[a]) - (sums[b] - start[b]) for a, b in pairs]
-            return -functional.logsigmoid(0.1 * torch.stack(margins)).mean()
+            original = -functional.logsigmoid(0.1 * torch.stack(margins)).mean()
+            return original + 0.2 * reference / len(targets[0])
         if objective == "slic":
             hinges = torch.stack([functional.relu(1 - sums[a] + sums[b]) for a, b in pairs])
             return 10 * hinges.mean() + reference

@@ -165,8 +165,9 @@ def test_dpo_learns_the_pairs_of_a_file(base, engine):
     engine = [f"--engine={engine}"]
     assert "pairs right" in train(*own, *engine, "--best_metric=pair_margin")
     new = base.parent / "new"
-    assert metrics(new)[0]["loss"] == pytest.approx(np.log(2), abs=1e-4)
-    assert metrics(new)[-1]["loss"] < 0.6
+    of_pairs = [line["loss"] - 0.2 * line["cross_entropy"] for line in metrics(new)]
+    assert of_pairs[0] == pytest.approx(np.log(2), abs=1e-4)
+    assert of_pairs[-1] < 0.6
     first, last = (line["results"]["dev"] for line in evaluations(new))
     assert last["pair_margin"] > first["pair_margin"]
     assert "prompt" not in next((new / "candidates").iterdir()).read_text()
