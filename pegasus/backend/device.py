@@ -116,7 +116,7 @@ class Device(abc.ABC):
         """Returns how many input tokens a device works on at a time."""
         if self.kind == "CPU" and not params.micro_batch_size:
             depth = params.num_encoder_layers or params.num_decoder_layers  # That an input meets.
-            return packing.cpu_slots(params.hidden_size, depth)
+            return packing.cpu_slots(params.hidden_size, depth, params.lora_rank > 0)
         return params.examples_at_once * params.input_width
 
     def layout(

@@ -272,9 +272,12 @@ class FittedLayout:
         return _work(rows, input_width, target_width, input_width / self.hidden_size)
 
 
-def cpu_slots(hidden_size: int, depth: int = 0) -> int:
-    """Larger micro-batches make a CPU no faster, and a wide or deep model's take much memory."""
-    return 512 if depth > 24 else 1536 if hidden_size <= 512 else 1024
+def cpu_slots(hidden_size: int, depth: int = 0, has_lora: bool = False) -> int:
+    """Larger micro-batches make a CPU no faster, and a wide or deep model's take much memory.
+
+    Small ones cost LoRA little, since it has few gradients to add up after each.
+    """
+    return 512 if depth > 24 or has_lora else 1536 if hidden_size <= 512 else 1024
 
 
 def sample_steps(examples: Iterator[Example], size: int) -> list[list[Example]]:

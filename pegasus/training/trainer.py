@@ -128,6 +128,7 @@ class Trainer:
         ]
         with self.device.failures_explained(_MEMORY_FIX):
             context.state = self._build_state(context, initial)
+            context.state.unsaved_base.clear()  # As a run does once it has saved them.
             data = Examples(source)
             if initial and context.params.ranks:
                 place = initial.prefix or HubModel(location)
