@@ -5,7 +5,7 @@ import functools
 import itertools
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pegasus.text import words
 
@@ -24,7 +24,7 @@ class Counted(NamedTuple):
 
     lines: str
     tokens: list[str]
-    ngrams: tuple[collections.Counter[str], collections.Counter[tuple[str, str]]]
+    ngrams: tuple[collections.Counter[Any], ...]  # Of one token, and of two.
 
 
 class Rouge:
