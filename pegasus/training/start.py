@@ -16,7 +16,8 @@ from pegasus.checkpoints.trained import saved_params
 from pegasus.data import sources
 from pegasus.data.formats.fields import REJECTED
 from pegasus.data.overlap import TrainingData
-from pegasus.data.sources.blocks import BLOCK_EXAMPLES, Source, read_index_cache
+from pegasus.data.sources.blocks import Source, read_index_cache
+from pegasus.data.sources.index import BLOCK_EXAMPLES
 from pegasus.data.tokenizing import new_vocabulary
 from pegasus.errors import UserError
 from pegasus.evaluation import run_data, sets

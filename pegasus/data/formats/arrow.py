@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from pegasus.data.formats import MOST_RECORD_BYTES, BadFile, Record, Row, too_large
-from pegasus.data.formats.fields import Choose, Selection, without_indexes
+from pegasus.data.formats.fields import Choose
+from pegasus.data.formats.selection import Selection, without_indexes
 
 PARQUET_MAGIC, ARROW_MAGIC = b"PAR1", b"ARROW1\0"
 _ROWS_AT_ONCE = 16

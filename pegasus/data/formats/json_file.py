@@ -21,7 +21,8 @@ from pegasus.data.formats import (
     several_tables,
     too_large,
 )
-from pegasus.data.formats.fields import Choose, NoSuchFields, Selection, columns_of
+from pegasus.data.formats.fields import Choose, NoSuchFields
+from pegasus.data.formats.selection import Selection, columns_of
 
 _SPACE = re.compile(r"[\s\ufeff]*")
 _ENDS_EARLY = "the file ends in the middle of the JSON. Copy or write it again."

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator
 from typing import IO, Any, Self
 
 from pegasus.data.formats import OTHER_SHAPES, BadFile, BadRecord, Record, TextPair
-from pegasus.data.formats.fields import REPEATED, Choose, Selection, WholeNumber, columns_of
+from pegasus.data.formats.fields import Choose
 from pegasus.data.formats.lines import TextLines
+from pegasus.data.formats.selection import REPEATED, Selection, WholeNumber, columns_of
 
 MOST_DEPTH = 200
 # Enough to get past a few bad records, which max_bad_records may allow.

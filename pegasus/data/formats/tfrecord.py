@@ -11,7 +11,8 @@ from typing import IO, Any, ClassVar, Self
 from google.protobuf import message
 
 from pegasus.data.formats import MOST_RECORD_BYTES, BadFile, BadRecord, TextPair, too_large
-from pegasus.data.formats.fields import Choose, Selection
+from pegasus.data.formats.fields import Choose
+from pegasus.data.formats.selection import Selection
 from pegasus.protos import Field, message_class
 
 _HEADER = struct.Struct("<QI")  # The payload's length, and a checksum of that length.

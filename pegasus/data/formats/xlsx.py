@@ -10,7 +10,8 @@ from typing import IO, Any
 
 from pegasus.data.formats import BadFile, BadRecord, Record, Row, delimited, several_tables
 from pegasus.data.formats.delimited import Header
-from pegasus.data.formats.fields import Choose, Selection
+from pegasus.data.formats.fields import Choose
+from pegasus.data.formats.selection import Selection
 
 _log = logging.getLogger(__name__)
 

@@ -13,15 +13,8 @@ from pegasus import files, redaction
 from pegasus.data.formats import Document, TextPair
 from pegasus.data.formats.fields import Fields
 from pegasus.data.sources import patterns, synthetic, tfds, unpacking, user_files
-from pegasus.data.sources.blocks import (
-    DataFile,
-    Index,
-    Member,
-    RowFilter,
-    Skipped,
-    Source,
-    over_the_limit,
-)
+from pegasus.data.sources.blocks import DataFile, Member, Source
+from pegasus.data.sources.index import Index, RowFilter, Skipped, over_the_limit
 from pegasus.data.sources.spool import Spool
 from pegasus.errors import UserError
 from pegasus.params import extensions

@@ -23,7 +23,8 @@ from typing import IO
 from pegasus import environment, text_files
 from pegasus.data import formats
 from pegasus.data.sources import spool
-from pegasus.data.sources.blocks import DataFile, Index, RowFilter
+from pegasus.data.sources.blocks import DataFile
+from pegasus.data.sources.index import Index, RowFilter
 
 _log = logging.getLogger(__name__)
 

@@ -13,7 +13,8 @@ from typing import IO, ClassVar
 
 from pegasus import files
 from pegasus.data.formats import BadRecord, Document, Record, TextPair
-from pegasus.data.sources.blocks import DataFile, RowFilter, Skipped, build_index
+from pegasus.data.sources.blocks import DataFile
+from pegasus.data.sources.index import RowFilter, Skipped, build_index
 
 _BUFFER_BYTES = 2**20
 

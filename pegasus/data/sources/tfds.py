@@ -15,19 +15,12 @@ from typing import Any
 
 from pegasus import environment, files, quiet_tensorflow
 from pegasus.data.formats import BadRecord, rows_of
-from pegasus.data.formats.fields import Fields, Selection
+from pegasus.data.formats.fields import Fields
+from pegasus.data.formats.selection import Selection
 from pegasus.data.formats.tfrecord import TfRecords
 from pegasus.data.sources import user_files
-from pegasus.data.sources.blocks import (
-    DataFile,
-    Index,
-    Part,
-    RowFilter,
-    Skipped,
-    Source,
-    build_index,
-    well_formed,
-)
+from pegasus.data.sources.blocks import DataFile, Part, Source
+from pegasus.data.sources.index import Index, RowFilter, Skipped, build_index, well_formed
 from pegasus.data.sources.patterns import TfdsPattern
 from pegasus.errors import Failure, UserError, suggest
 

@@ -30,18 +30,13 @@ from pegasus.data.formats import (
     rows_of,
     xlsx,
 )
-from pegasus.data.formats.fields import Fields, NoSuchFields, Selection, refuse_answers_in_inputs
+from pegasus.data.formats.fields import Fields, NoSuchFields, refuse_answers_in_inputs
 from pegasus.data.formats.jsonl import JsonLines
+from pegasus.data.formats.selection import Selection
 from pegasus.data.formats.tfrecord import TfRecords
 from pegasus.data.sources import cache, unpacking
-from pegasus.data.sources.blocks import (
-    DataFile,
-    Index,
-    RowFilter,
-    Skipped,
-    build_index,
-    well_formed,
-)
+from pegasus.data.sources.blocks import DataFile
+from pegasus.data.sources.index import Index, RowFilter, Skipped, build_index, well_formed
 from pegasus.data.sources.spool import Spool
 from pegasus.errors import UserError
 
