@@ -6,7 +6,7 @@ from typing import Any
 
 from pegasus import redaction
 from pegasus.params import resolver, schema
-from pegasus.params.extensions import DATASETS
+from pegasus.params.extensions import DATASETS, OBJECTIVES, OPTIMIZERS
 from pegasus.params.schema import Params
 
 # What use_float16=true meant, which stored runs and configs may hold.
@@ -66,10 +66,15 @@ def restored(values: Mapping[str, Any], origin: str = schema.RUN) -> Params:
 
 def differences(params: Params, saved: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
     """Returns the present and the saved value of each param that changes what a run means."""
-    found = {}
+    found, unused = {}, set[str]()
+    # A run records these too, but their defaults must be free to change.
+    for registry in OPTIMIZERS, OBJECTIVES:
+        unused.update(*(entry.params for entry in registry.all().values()))
+        unused -= registry.find(params.choice(registry)).params.keys()
     for name, value in recorded(params).items():
         param = schema.declaration(name)
         before = saved.get(name, param.default)  # A param that is newer than the run.
-        if value != before and not (param.mutable_on_resume or param.use == "evaluation"):
+        is_free = param.mutable_on_resume or param.use == "evaluation" or name in unused
+        if value != before and not is_free:
             found[name] = value, before
     return found

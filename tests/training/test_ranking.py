@@ -9,7 +9,7 @@ import pytest
 
 from pegasus.data import sources
 from pegasus.errors import UserError
-from pegasus.params import overrides, registry, resolver
+from pegasus.params import overrides, registry, resolver, saved
 from pegasus.training.callbacks.evaluation import collapse
 from pegasus.training.candidates import Candidates
 from tests import distributed, support
@@ -225,3 +225,9 @@ def test_a_chat_model_is_calibrated_and_a_benchmark_writes_nothing(tmp_path):
     assert 0 <= json.loads(result.stdout)["pair_accuracy"] <= 1, result.stderr
     assert support.snapshot(tmp_path) == before
     assert "the summaries of 8 rows" in result.stderr
+
+
+def test_a_resume_compares_only_the_params_of_its_objective_and_optimizer():
+    params = reference_params(objective="brio", optimizer_name="adafactor")
+    stored = saved.recorded(params) | {"dpo_beta": 9.0, "adam_beta1": 0.5, "brio_alpha": 9.0}
+    assert saved.differences(params, stored) == {"brio_alpha": (0.5, 9.0)}
