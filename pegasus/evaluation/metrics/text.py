@@ -36,7 +36,7 @@ _BLEU = {"tokenize": "intl", "smooth_method": "exp", "lowercase": False, "effect
 _composed = functools.partial(unicodedata.normalize, "NFC")
 _EXAMPLES_WITHOUT_WORKERS = 4096  # They take about as long as a worker takes to start.
 _EXAMPLES_A_TASK = 256
-_MOST_WORKERS = 8  # The process that reads the rows cannot feed more.
+_MOST_WORKERS = 8  # One process reads all the rows, and each worker loads its own NLTK.
 
 
 @METRICS.add("text")
