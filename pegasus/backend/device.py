@@ -29,6 +29,8 @@ from pegasus.params.schema import Params
 # A CPU is fastest on two micro-batches at a time: each fills the other's serial stretches.
 CPU_TASKS_AT_ONCE = 2
 _CORES_A_BATCH, _MOST_BATCHES = 4, 4  # Each batch takes memory.
+# A further shape saves about 5% of the time, and takes minutes to compile for a large model.
+MOST_SHAPES, _LONG_RUN_STEPS = 3, 10_000
 AMPERE = 8  # The compute capability of the first GPUs with bfloat16.
 HOPPER = 9
 
@@ -116,7 +118,7 @@ class Device(abc.ABC):
         """Returns how many input tokens a device works on at a time."""
         if self.kind == "CPU" and not params.micro_batch_size:
             depth = params.num_encoder_layers or params.num_decoder_layers  # That an input meets.
-            return packing.cpu_slots(params.hidden_size, depth, params.lora_rank > 0)
+            return packing.cpu_slots(params.hidden_size, depth)
         return params.examples_at_once * params.input_width
 
     def layout(
@@ -126,22 +128,28 @@ class Device(abc.ABC):
         replicas: int = 1,
         hosts: int = 1,
         target_width: int = 0,
+        train_steps: int = 0,
     ) -> packing.Layout:
-        """Reads from `sample` only if one shape must be chosen for the whole run.
+        """Reads from `sample` only if shapes must be chosen for the whole run.
 
         Each of the `hosts` packs its part of a step for its own `replicas`. Examples that have
         several targets come with the `target_width` that the longest needs.
         """
+        slots = self.slots(params)
+        if self.kind == "CPU" and not params.micro_batch_size and (self.xla or params.lora_rank):
+            # XLA is faster on small micro-batches, and LoRA has few gradients to add up after each.
+            slots = packing.LEAST_CPU_SLOTS
         if not self.xla:
-            in_pairs = self.tasks_at_once == 2
-            return packing.FittedLayout(self.slots(params), params.hidden_size, in_pairs)
+            return packing.FittedLayout(slots, params.hidden_size, self.tasks_at_once == 2)
         steps = packing.sample_steps(sample, -(-self.options.global_batch_size(params) // hosts))
         lengths = params.input_width, target_width or params.max_target_len
         must_be_plain = self.kind == "TPU" and params.attention_dropout_rate > 0
         may_fuse = bool(self.attention_kernels) and not must_be_plain
-        most_rows = max(self.slots(params) // params.input_width, 1)
+        most_rows = max(slots // params.input_width, 1)
+        repays = self.engine == "jax" and self.kind != "CPU" and train_steps >= _LONG_RUN_STEPS
+        shapes = MOST_SHAPES if repays else 1
         return packing.FixedLayout.for_steps(
-            steps, lengths, most_rows, replicas, params.hidden_size, may_fuse
+            steps, lengths, most_rows, replicas, params.hidden_size, may_fuse, shapes
         )
 
     def padded_layout(self, params: Params, target_width: int) -> packing.Layout:

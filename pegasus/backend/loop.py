@@ -15,13 +15,14 @@ Totals = tuple[Tensor, Mapping[str, Tensor]]
 class StepBatches(NamedTuple):
     """The micro-batches of S steps on this process's R replicas, M micro-batches in all."""
 
-    data: np.ndarray  # int32: each micro-batch's inputs and then its targets, flattened.
+    # int32, flat: each row's inputs and then its targets. So zeros at the end are empty rows.
+    data: np.ndarray
     starts: np.ndarray  # int32 [M + 1]: where each micro-batch begins in `data`.
     shapes: np.ndarray  # int32 [M, 3]: rows, input width and target width.
     first_micro_batch: np.ndarray  # int32 [S * R + 1]
     real_tokens: np.ndarray  # int32 [S, 2]: of the inputs and of the targets, on all hosts.
     learning_rates: np.ndarray  # float32 [S]
-    most_micro_batches: np.ndarray  # int32 [S]: of any replica, on any host.
+    most_rows: np.ndarray  # int32 [S]: in all the micro-batches of any replica, on any host.
 
     def share(self, at: Tensor, number: Tensor) -> "ReplicaBatches":
         """Returns one replica's micro-batches for one step. `at` counts up to S * R."""
@@ -80,8 +81,8 @@ class ReplicaStep(Hashable, Protocol):
     @property
     def share_spec(self) -> ReplicaBatches: ...
 
-    def for_one_micro_batch(self) -> "ReplicaStep":
-        """Returns a step that takes no more, and so needs no loop and no sums of gradients."""
+    def for_one_micro_batch(self) -> Mapping[int, "ReplicaStep"]:
+        """Returns steps that need no loop and no sums of gradients, by their rows, fewest first."""
 
     def accumulate(self, state: State, share: ReplicaBatches, scalars: StepScalars) -> Totals: ...
 

@@ -45,6 +45,7 @@ class SeveralTargets(Example):
 
 LOG_PROB_UNIT = 2**-16  # A micro-batch holds only whole numbers.
 Row = list[Example]
+LEAST_CPU_SLOTS = 512
 
 # Fitting takes quadratic time, and more examples to choose from gain little.
 _EXAMPLES_AT_ONCE = 64
@@ -70,6 +71,7 @@ _TARGET_COST = 2  # A target slot also has its logits.
 _TARGET_SLACK = 1.75
 # What adding up one more micro-batch's gradients costs, as a share of the largest micro-batch.
 _MICRO_BATCH_COST = 1 / 8
+_LEAST_SAVING = 0.03  # Of a run's rows, for which another program is worth compiling.
 
 
 class MicroBatch(NamedTuple):
@@ -98,13 +100,15 @@ class Layout(Hashable, Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class FixedLayout:
-    """One shape for every micro-batch, for compilers that build a program for each shape."""
+    """One shape or a few, for compilers that build a program for each shape."""
 
     rows: int
     input_width: int
     target_width: int
     examples_a_row: int = 0  # Above 0, the most that a row holds, which a fused kernel must know.
     overflow_share: float = 0.0  # Of the steps, those that give a replica several micro-batches.
+    # Ascending. A step that fits in one micro-batch a replica has the first that is enough.
+    fewer_rows: tuple[int, ...] = ()
 
     @classmethod
     def for_steps(
@@ -115,6 +119,7 @@ class FixedLayout:
         replicas: int = 1,
         hidden_size: int = _SMALL_HIDDEN_SIZE,
         fused: bool = False,
+        most_shapes: int = 1,
     ) -> "FixedLayout":
         """Chooses the shape that is likely to be fastest, given a sample of steps.
 
@@ -138,12 +143,14 @@ class FixedLayout:
             wasted = [len(one_row._rows(step, 1)) - _least_rows(step, widths) for step in some]
             return np.resize(wasted, len(sums))
 
-        def rounds(layout: FixedLayout) -> np.ndarray:
-            """Counts the micro-batches of the busiest replica, for whom each step waits."""
+        def rows_a_replica(layout: FixedLayout) -> np.ndarray:
             widths = layout.input_width, layout.target_width
             needed = (sums / widths).max(1) + wasted_rows(rough(widths[0]), widths[1])
-            needed = np.minimum(needed, len(steps[0]))
-            return np.asarray(np.ceil(needed / (layout.rows * replicas) - 1e-9))
+            return np.asarray(np.ceil(np.minimum(needed, len(steps[0])) / replicas - 1e-9))
+
+        def rounds(layout: FixedLayout) -> np.ndarray:
+            """Counts the micro-batches of the busiest replica, for whom each step waits."""
+            return np.asarray(np.ceil(rows_a_replica(layout) / layout.rows))
 
         def cost(layout: FixedLayout) -> float:
             rows, input_width, target_width, *_ = dataclasses.astuple(layout)
@@ -161,7 +168,9 @@ class FixedLayout:
             yield cls(max_rows, narrowest, least)
 
         best = min((each for each in layouts() if all(each._sizes() <= room)), key=cost)
-        rows = (row for step in steps for row in best._rows(step, best.rows * replicas))
+        fewer = _fewer_rows(rows_a_replica(best), best.rows, most_shapes - 1)
+        best = dataclasses.replace(best, fewer_rows=fewer)
+        rows = (row for step in steps for row in best._fewest_rows(step, replicas)[0])
         return dataclasses.replace(
             best,
             examples_a_row=max(map(len, rows)) if fused else 0,
@@ -169,10 +178,10 @@ class FixedLayout:
         )
 
     def deal(self, examples: Sequence[Example], replicas: int) -> list[list[MicroBatch]]:
-        rows = self._rows(examples, self.rows * replicas)
+        rows, count = self._fewest_rows(examples, replicas)
         micro_batches = [
-            to_arrays(rows[at : at + self.rows], self.rows, self.input_width, self.target_width)
-            for at in range(0, len(rows), self.rows)
+            to_arrays(rows[at : at + count], count, self.input_width, self.target_width)
+            for at in range(0, len(rows), count)
         ]
         return [micro_batches[replica::replicas] for replica in range(replicas)]
 
@@ -186,6 +195,13 @@ class FixedLayout:
         """What takes memory: the slots of each side, and the encoder's attention scores."""
         inputs = self.rows * self.input_width
         return np.array([inputs, self.rows * self.target_width, inputs * _tiled(self.input_width)])
+
+    def _fewest_rows(self, examples: Sequence[Example], replicas: int) -> tuple[list[Row], int]:
+        """Returns a step's rows, and how many of them go into a micro-batch."""
+        for count in self.fewer_rows:
+            if len(rows := self._rows(examples, count * replicas)) <= count * replicas:
+                return rows, count
+        return self._rows(examples, self.rows * replicas), self.rows
 
     def _rows(self, examples: Sequence[Example], at_once: int) -> list[Row]:
         """Packs by first fit, or evenly if that saves every replica one micro-batch.
@@ -272,12 +288,9 @@ class FittedLayout:
         return _work(rows, input_width, target_width, input_width / self.hidden_size)
 
 
-def cpu_slots(hidden_size: int, depth: int = 0, has_lora: bool = False) -> int:
-    """Larger micro-batches make a CPU no faster, and a wide or deep model's take much memory.
-
-    Small ones cost LoRA little, since it has few gradients to add up after each.
-    """
-    return 512 if depth > 24 or has_lora else 1536 if hidden_size <= 512 else 1024
+def cpu_slots(hidden_size: int, depth: int = 0) -> int:
+    """Larger micro-batches make a CPU no faster, and a wide or deep model's take much memory."""
+    return LEAST_CPU_SLOTS if depth > 24 else 1536 if hidden_size <= 512 else 1024
 
 
 def sample_steps(examples: Iterator[Example], size: int) -> list[list[Example]]:
@@ -307,6 +320,20 @@ def to_arrays(rows: Sequence[Row], count: int, input_width: int, target_width: i
 
 def target_planes(several_targets: bool) -> int:
     return 5 if several_targets else 3
+
+
+def _fewer_rows(needed: np.ndarray, rows: int, most: int) -> tuple[int, ...]:
+    """Chooses up to `most` counts below `rows`, given the rows that sampled steps have needed."""
+
+    def cost(counts: tuple[int, ...]) -> float:
+        run = usual = rows * np.ceil(needed / rows)
+        for count in reversed(counts):
+            run = np.where(needed <= count, count, run)
+        return float(run.sum() / usual.sum() + _LEAST_SAVING * len(counts))
+
+    usable = sorted({int(count) for count in needed if count < rows})
+    choices = (each for size in range(most + 1) for each in itertools.combinations(usable, size))
+    return min(choices, key=cost)
 
 
 def _first_fit(

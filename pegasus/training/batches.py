@@ -46,11 +46,11 @@ class LoopInput(NamedTuple):
         """Each host has counted only its own examples, and the loss is divided by all tokens."""
         if len(hosts) == 1:
             return self
-        own = self.batches.most_micro_batches.tolist(), self.batches.real_tokens.tolist()
+        own = self.batches.most_rows.tolist(), self.batches.real_tokens.tolist()
         most, *counts = zip(*hosts.exchange([*own, self.slots, self.flops]), strict=True)
         tokens, slots, flops = (np.sum(each, axis=0) for each in counts)
         batches = self.batches._replace(
-            real_tokens=tokens.astype(np.int32), most_micro_batches=np.max(most, 0).astype(np.int32)
+            real_tokens=tokens.astype(np.int32), most_rows=np.max(most, 0).astype(np.int32)
         )
         return self._replace(batches=batches, slots=slots.tolist(), flops=flops.tolist())
 
@@ -84,16 +84,16 @@ def make_batches(steps: Sequence[Shares], learning_rates: Iterable[float]) -> St
         for step in steps
     ]
     shapes = [(*batch.inputs.shape[1:], batch.targets.shape[2]) for batch in batches]
+    rows = [max(sum(b.inputs.shape[1] for b in share) for share in step) for step in steps]
+    by_row = (np.hstack([*batch.inputs, *batch.targets]).ravel() for batch in batches)
     return StepBatches(
-        data=np.concatenate(
-            [np.zeros(0, np.int32), *(side.ravel() for b in batches for side in b)]
-        ),
+        data=np.concatenate([np.zeros(0, np.int32), *by_row]),
         starts=np.cumsum([0, *(b.inputs.size + b.targets.size for b in batches)], dtype=np.int32),
         shapes=np.array(shapes, np.int32).reshape(-1, 3),
         first_micro_batch=np.cumsum([0, *map(len, shares)], dtype=np.int32),
         real_tokens=np.array(tokens, np.int32),
         learning_rates=np.fromiter(learning_rates, np.float32),
-        most_micro_batches=np.array([max(map(len, step)) for step in steps], np.int32),
+        most_rows=np.array(rows, np.int32),
     )
 
 

@@ -62,7 +62,7 @@ def _input(context: RunContext, data: Examples, workers: int) -> Iterator[tuple[
         # Every host, and every resume, must find the same shape, so all take the same sample.
         with device.hosts.together():
             sample = reader.shuffled(params.seed, 0, HostShare(0, hosts))
-            layout = device.layout(params, sample, replicas, hosts, data.target_width)
+            layout = device.layout(params, sample, replicas, hosts, data.target_width, plan.end)
         examples = reader.with_positions(params.seed, state.examples_seen, own)
         steps = packed_steps(examples, size, layout, replicas, state.model)
         with Prefetcher(

@@ -283,10 +283,14 @@ class Replica:
         shapes = (count, size) if size else (None,), (count,), (count, 3), (), ()
         return ReplicaBatches(*(Spec(shape, "int32") for shape in shapes))
 
-    def for_one_micro_batch(self) -> Self:
-        single = copy.copy(self)
-        single._most = 1
-        return single
+    def for_one_micro_batch(self) -> dict[int, Self]:
+        fixed = self._fixed
+        assert fixed
+        steps = {}
+        for rows in (*fixed.fewer_rows, fixed.rows):
+            steps[rows] = single = copy.copy(self)
+            single._most, single._fixed = 1, dataclasses.replace(fixed, rows=rows)
+        return steps
 
     def accumulate(self, state: State, share: ReplicaBatches, scalars: StepScalars) -> Totals:
         micro_batch = functools.partial(self._micro_batch, share)
@@ -355,12 +359,12 @@ class Replica:
         else:
             data, start, shape = share.data, share.starts[index], share.shapes[index]
             rows, widths = shape[0], [shape[1], shape[2]]
-        sides = []
+        size = self._planes[0] * widths[0] + self._planes[1] * widths[1]
+        by_row = ops.reshape(data[start : start + rows * size], [rows, size])
+        sides, at = [], 0
         for planes, width in zip(self._planes, widths, strict=True):
-            end = start + planes * rows * width
-            side = ops.reshape(data[start:end], [planes, rows, width])
-            sides.append([side[plane] for plane in range(planes)])
-            start = end
+            sides.append([by_row[:, at + n * width : at + (n + 1) * width] for n in range(planes)])
+            at += planes * width
         return sides
 
     def _joined(self, shares: ReplicaBatches, index: Tensor) -> list[list[Tensor]]:

@@ -23,9 +23,9 @@ def examples(count):
     return [support.encoder()(*pair) for pair in support.dev_pairs()[:count]]
 
 
-def trained(step, layout, batches, engine="jax"):
+def trained(step, layout, batches, engine="jax", compiled=None):
     state = TrainState(step, support.cpu(True, engine=engine))
-    loop = state.loop(layout)
+    loop = state.loop(compiled or layout)
     results = loop.run(make_batches([layout.deal(b, 1) for b in batches], [0.01] * 3), 0, id)
     return (
         np.array([results.summed_losses, results.gradient_norms]),
@@ -60,14 +60,16 @@ def test_weights_that_are_updated_together_change_as_they_do_alone(engine, value
 
 
 @pytest.mark.long
-def test_only_a_step_that_overflows_takes_the_loop():
+def test_each_step_takes_the_smallest_program_that_it_fits_in():
     params = reference_params(**TINY)
     step = Step(build_model(params, 454), params, 6)
-    layout, batches = FixedLayout(2, 48, 16), [examples(2), examples(6), examples(1)]
+    layout = FixedLayout(2, 48, 16, examples_a_row=1, fewer_rows=(1,))
+    batches = [examples(2), examples(6), examples(1)]
     both = trained(step, layout, batches)
-    looping = trained(step, dataclasses.replace(layout, overflow_share=1.0), batches)
+    # Like a host that must take the loop for another's sake, this one gets too few rows for it.
+    looping = trained(step, layout, batches, compiled=FixedLayout(2, 48, 16, overflow_share=1.0))
     assert_same(both, looping)
-    assert [run[2]._program.cache_info().currsize for run in (both, looping)] == [2, 1]
+    assert [run[2]._program.cache_info().currsize for run in (both, looping)] == [3, 1]
 
 
 @support.on_both_engines

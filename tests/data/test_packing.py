@@ -122,3 +122,18 @@ def test_a_tpu_step_of_mails_takes_one_round():
     assert sum(len(example.inputs) for example in examples) / slots > 0.85
     slots = len(shares) * layout.rows * layout.target_width
     assert sum(len(example.targets) for example in examples) / slots > 0.65
+
+
+@pytest.mark.parametrize(("size", "replicas"), [(256, 8), (32, 1)])
+def test_a_few_shapes_save_rows_and_lose_no_example(size, replicas):
+    examples = [example for step in mail_like_steps(64) for example in step]
+    steps = [examples[at : at + size] for at in range(0, len(examples), size)]
+
+    def rows_run(most_shapes):
+        layout = FixedLayout.for_steps(steps[:32], (512, 32), 32, replicas, 1024, True, most_shapes)
+        dealt = [[batch for share in layout.deal(s, replicas) for batch in share] for s in steps]
+        assert len({batch.inputs.shape for step in dealt for batch in step}) <= most_shapes
+        assert all(sum(len(list(unpack(batch))) for batch in step) == size for step in dealt)
+        return sum(batch.inputs.shape[1] for step in dealt for batch in step)
+
+    assert rows_run(3) < 0.97 * rows_run(1)

@@ -142,7 +142,7 @@ def _step_program(variables: JaxVariables, step: ReplicaStep) -> Any:
 
 
 class JaxLoop:
-    """Has a program for steps of one micro-batch, and one with a loop for all other steps.
+    """Has a program for each shape of a lone micro-batch, and one with a loop for other steps.
 
     A GPU waits for the host at a loop's condition, and no all-reduce can start within the loop.
     """
@@ -155,14 +155,17 @@ class JaxLoop:
         self._own = range(count * jax.process_index(), count * (jax.process_index() + 1))
         if eager and (partitioner.is_sharded or not self._is_alone):
             raise UserError("On JAX, --eager is for one host without sharding. Remove it.")
-        # A CPU gains too little from the first program to compile both.
+        # A CPU gains too little from a program without the loop to compile both.
         is_cpu = partitioner.mesh.devices.flat[0].platform == "cpu"
-        single, share = step.for_one_micro_batch(), step.overflow_share
-        has_both = share <= (0 if is_cpu else 0.5) and single.share_spec != step.share_spec
-        self._single = single if has_both else step
+        singles, share = step.for_one_micro_batch(), step.overflow_share
+        self._singles = {
+            rows: step if single.share_spec == step.share_spec else single
+            for rows, single in singles.items()
+            if share <= (0 if is_cpu else 0.5) or len(singles) > 1
+        }
         self._program = functools.cache(functools.partial(_step_program, variables))
         # A step that is expected is compiled now, so that it fails before any work if it must.
-        for expected in () if eager else (self._single, step) if share else (self._single,):
+        for expected in () if eager else (*self._singles.values(), *[step] * (share > 0)):
             self._program(expected)
 
     def run(
@@ -174,7 +177,10 @@ class JaxLoop:
     ) -> StepResults:
         variables, figures = self._variables, []
         for at in range(len(batches.learning_rates)):
-            step = self._step if batches.most_micro_batches[at] > 1 else self._single
+            fitting = (
+                step for rows, step in self._singles.items() if rows >= batches.most_rows[at]
+            )
+            step = next(fitting, self._step)
             take = self._eagerly if self._eager else self._program(step)
             # Both calls return at once, so a step's input is sent while earlier steps run.
             inputs = self._sent(step.share_spec, batches, at, first_step + at, wants_to_stop())

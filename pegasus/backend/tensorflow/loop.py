@@ -25,7 +25,7 @@ _BATCHES_SPEC = StepBatches(
     first_micro_batch=tf.TensorSpec([None], tf.int32),
     real_tokens=tf.TensorSpec([None, 2], tf.int32),
     learning_rates=tf.TensorSpec([None], tf.float32),
-    most_micro_batches=tf.TensorSpec([None], tf.int32),
+    most_rows=tf.TensorSpec([None], tf.int32),
 )
 # Our shapes are static already, and TPUStrategy would otherwise make them dynamic.
 _RUN_OPTIONS = tf.distribute.RunOptions(experimental_enable_dynamic_batch_size=False)
