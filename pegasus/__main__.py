@@ -1,5 +1,6 @@
 """The `pegasus` command: runs the program in pegasus/bin that its first argument names."""
 
+import importlib.metadata
 import runpy
 import sys
 
@@ -16,7 +17,7 @@ VERBS = {
     "export": "Write a model for transformers, PEFT, TensorFlow Serving or CTranslate2.",
     "data": "Report on the training data, or print its first examples.",
     "vocab": "Train a vocabulary.",
-    "preflight": "Find out whether a run fits on a TPU, without one.",
+    "preflight": "Find out whether a run fits on a TPU or a GPU, without one.",
     "params": "List the presets, or show one.",
 }
 
@@ -29,6 +30,8 @@ def main() -> int:
         print("Usage: pegasus VERB [--help] [FLAGS]\n")
         for name, purpose in VERBS.items():
             print(f"  {name:16} {purpose}")
+    elif verb == "--version":
+        print(importlib.metadata.version("pegasus-trainer"))
     else:
         print(f'Error: There is no verb "{verb}". {suggest(verb, VERBS)}', file=sys.stderr)
         return 2

@@ -69,18 +69,7 @@ class Forward:
 
         The gradient makes the pieces again, so a loss that is a sum over tokens uses `token_sums`.
         """
-
-        def of_piece(ids: Tensor, real: Tensor, own: Weights, states: Tensor) -> Tensor:
-            return -cross_entropy(self._logits(own, states), ids, smoothing) * real
-
-        if self.pieces == 1:
-            states, ids, real = next(split(self.states, self.targets, 1))
-            return ops.reshape(of_piece(ids, real, {}, states), ops.shape(self.targets.ids))
-        parts: list[Tensor] = []
-        for states, *rest in split(self.states, self.targets, self.pieces):
-            states = ops.after(parts[-1], states) if parts else states
-            parts.append(ops.recomputed(functools.partial(of_piece, *rest), self._trained, states))
-        return ops.reshape(_joined(parts), ops.shape(self.targets.ids))
+        return ops.reshape(_smoothed(self._log_probs_Nx2, smoothing), ops.shape(self.targets.ids))
 
     def token_sums(self, of_tokens: Callable[[Tokens], list[Tensor]]) -> Tensor:
         """Sums each of several values over the real target tokens. Only the first has a gradient.
@@ -127,6 +116,22 @@ class Forward:
 
         return in_pieces(self.states, *self._trained.values())
 
+    @functools.cached_property
+    def _log_probs_Nx2(self) -> Tensor:
+        """One pass over the logits serves every smoothing."""
+
+        def of_piece(ids: Tensor, real: Tensor, own: Weights, states: Tensor) -> Tensor:
+            return _right_and_mean(self._logits(own, states), ids) * real[:, None]
+
+        if self.pieces == 1:
+            states, ids, real = next(split(self.states, self.targets, 1))
+            return of_piece(ids, real, {}, states)
+        parts: list[Tensor] = []
+        for states, *rest in split(self.states, self.targets, self.pieces):
+            states = ops.after(parts[-1], states) if parts else states
+            parts.append(ops.recomputed(functools.partial(of_piece, *rest), self._trained, states))
+        return _joined(parts)
+
     @property
     def _trained(self) -> Weights:
         """The weights of the logits that need a gradient."""
@@ -168,18 +173,27 @@ def cross_entropy(logits_NxV: Tensor, ids_N: Tensor, smoothing: float) -> Tensor
 
     Neither the loss nor its gradient builds that label, which would be as large as the logits.
     """
+    return -_smoothed(_right_and_mean(logits_NxV, ids_N), smoothing)
+
+
+def _smoothed(log_probs_Nx2: Tensor, smoothing: float) -> Tensor:
+    return (1 - smoothing) * log_probs_Nx2[:, 0] + smoothing * log_probs_Nx2[:, 1]
+
+
+def _right_and_mean(logits_NxV: Tensor, ids_N: Tensor) -> Tensor:
+    """Returns [N, 2]: the log-probability of each token's id, and the mean of all ids'."""
 
     @ops.custom_gradient
-    def losses(logits_NxV: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    def both(logits_NxV: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         log_probs_NxV = ops.log_softmax(logits_NxV)
 
-        def gradient(upstream_N: Tensor) -> Tensor:
-            floor = smoothing / logits_NxV.shape[1]
-            spread_NxV = (ops.exp(log_probs_NxV) - floor) * upstream_N[:, None]
-            return ops.subtract_at(spread_NxV, ids_N, (1 - smoothing) * upstream_N)
+        def gradient(dy_Nx2: Tensor) -> Tensor:
+            of_right_Nx1, of_mean_Nx1 = dy_Nx2[:, :1], dy_Nx2[:, 1:]
+            floor_Nx1, sum_Nx1 = of_mean_Nx1 / logits_NxV.shape[1], of_right_Nx1 + of_mean_Nx1
+            spread_NxV = floor_Nx1 - ops.exp(log_probs_NxV) * sum_Nx1
+            return ops.subtract_at(spread_NxV, ids_N, -of_right_Nx1[:, 0])
 
-        right_N = ops.take_in_rows(log_probs_NxV, ids_N[:, None])[:, 0]
-        mean_N = ops.mean(log_probs_NxV, 1)
-        return -(1 - smoothing) * right_N - smoothing * mean_N, gradient
+        right_Nx1 = ops.take_in_rows(log_probs_NxV, ids_N[:, None])
+        return ops.concatenate([right_Nx1, ops.mean(log_probs_NxV, 1, keepdims=True)], 1), gradient
 
-    return losses(logits_NxV)
+    return both(logits_NxV)

@@ -41,8 +41,6 @@ class Pairs:
     @functools.cached_property
     def reference_losses(self) -> Tensor:
         """The label-smoothed cross-entropy of each example's whole reference, and 0 elsewhere."""
-        if not self.smoothing:
-            return -self.log_probs * self.references
         return -self._of_targets(self.forward.log_probs(self.smoothing)) * self.references
 
     @functools.cached_property
