@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import re
@@ -20,6 +21,7 @@ _PROGRAMS = tempfile.TemporaryDirectory()
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _PROGRAMS.name)
 os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"] = str(2**32)
 os.environ["PEGASUS_DATA_CACHE"] = "off"
+gc.set_threshold(50_000)  # As the programs do, since each collection would walk all the traces.
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -76,6 +76,18 @@ def test_only_matrix_products_lose_precision(name):
     assert "OneHot" not in types
 
 
+def test_both_of_tensorflows_dense_products_give_one_gradient(monkeypatch):
+    model, weights = reference_model()
+    step, rows = Step(model, reference_params(), 8), padded_rows(np.arange(2, 10).reshape(2, 4))
+    weights, rows = tf.nest.map_structure(tf.constant, (weights, rows))
+    results = []
+    for is_faster in (False, True):
+        monkeypatch.setattr("pegasus.backend.tensorflow.ops._matmul_is_faster", is_faster.__bool__)
+        results.append(tf.nest.flatten(step.gradients(weights, rows, rows, KEY)))
+    for einsum, matmul in zip(*results, strict=True):
+        np.testing.assert_allclose(matmul, einsum, rtol=1e-4, atol=1e-4)
+
+
 def test_the_loss_scale_backs_off_and_recovers():
     def after(scale, calm, finite):
         state = dict(zip(optim.INITIAL_LOSS_SCALE, map(tf.constant, (scale, calm)), strict=True))
