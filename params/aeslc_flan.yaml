@@ -1,6 +1,7 @@
 # With --train_init_checkpoint=hf:google/flan-t5-base: the best summarizer that we get from 2 cores.
-# FLAN's own training included AESLC's training split. T5's, for aeslc_t5.yaml, did not.
-base: fine_tune
+# FLAN's own training included AESLC's training split, so it gains more from ranking its own
+# summaries than from seeing the references again. T5's, for aeslc_t5.yaml, did not include it.
+base: calibrate
 values:
   train_pattern: tfds:aeslc-train
   dev_pattern: tfds:aeslc-validation
@@ -8,11 +9,10 @@ values:
   input_prefix: "Write a subject line for this email:"
   max_input_len: 128
   max_target_len: 32
+  max_decode_len: 16
   eval_every_ratio: 0
 train:
   lora_rank: 8
-  dropout: 0
-  train_steps: 80
-eval:
-  min_decode_len: 4
-  max_decode_len: 16
+  batch_size: 8
+  num_candidates: 6
+  train_steps: 250
