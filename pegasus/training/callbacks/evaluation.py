@@ -333,6 +333,8 @@ def _is_periodic(params: Params, options: RunOptions) -> bool:
     dependents += ["--export_when=best"] * (options.exports.export_when == "best")
     if own.eval_every_steps is not None:
         periodic = own.eval_every_steps > 0
+    elif not params.eval_every_ratio and "eval_every_ratio" in params.assigned:
+        periodic = False
     elif params.ranks:
         if not (own.eval_sets or params.dev_pattern or sources.open_held_out(params)):
             raise UserError(
