@@ -10,6 +10,7 @@ from pegasus.evaluation import metrics, sets
 from pegasus.export import FORMATS, check_format
 from pegasus.params.extensions import METRICS
 from pegasus.params.fields import Options, option
+from pegasus.params.schema import Params
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +64,12 @@ class ValidationOptions(Options):
     def metric_names(self) -> list[str]:
         owner = metrics.owners().get(self.criterion[1])
         return [*self.metrics, *filter(None, [owner])]
+
+    def is_turned_off(self, params: Params) -> bool:
+        """Tells whether the user has asked for no evaluations, by the flag or else by the param."""
+        if self.eval_every_steps is not None:
+            return self.eval_every_steps == 0
+        return not params.eval_every_ratio and "eval_every_ratio" in params.assigned
 
     @property
     def criterion(self) -> tuple[str, str, str]:

@@ -193,7 +193,7 @@ class Trainer:
         start = start.fitted(source)
         if start.params.ranks:
             candidates.check(start.params, source, has_start=bool(initial))
-            is_scored = options.validation.eval_every_steps != 0
+            is_scored = not options.validation.is_turned_off(start.params)
             if start.params.rank_by and is_scored and not options.validation.best_metric:
                 validation = dataclasses.replace(options.validation, best_metric=params.rank_by)
                 options = dataclasses.replace(options, validation=validation)

@@ -108,6 +108,11 @@ def test_mistakes_are_answered_before_tensorflow_loads(flag, message, tmp_path, 
     assert not (tmp_path / "run").exists()
 
 
+def test_the_version_is_the_changelogs():
+    version = support.pegasus("--version").stdout.strip()
+    assert re.search(r"(?m)^## (.*)", (ROOT / "CHANGELOG.md").read_text())[1] == version
+
+
 def test_a_wrong_verb():
     result = support.pegasus("trian")
     assert result.returncode == 2

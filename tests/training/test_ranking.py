@@ -117,6 +117,12 @@ def test_ranking_needs_a_model_and_calibration_needs_data(tmp_path):
 
 
 @pytest.mark.long
+def test_evaluation_can_be_turned_off_by_its_param(base):
+    assert "Scored" not in train(*flags(base, "new", eval_every_ratio=0, train_steps=1))
+    assert support.saved_steps(base.parent / "new")[-1] == 1
+
+
+@pytest.mark.long
 def test_calibration_takes_the_runs_data_and_resumes_exactly(base, monkeypatch):
     whole, halves = base.parent / "whole", base.parent / "halves"
     assert "The run has taken rouge-combined on dev from" in train(*flags(base, "whole"))

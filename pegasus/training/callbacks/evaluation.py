@@ -331,10 +331,10 @@ def _is_periodic(params: Params, options: RunOptions) -> bool:
     names += [] if own.results else ["eval_sets", "metrics"]
     dependents = [f"--{name}" for name in names if getattr(own, name)]
     dependents += ["--export_when=best"] * (options.exports.export_when == "best")
-    if own.eval_every_steps is not None:
-        periodic = own.eval_every_steps > 0
-    elif not params.eval_every_ratio and "eval_every_ratio" in params.assigned:
+    if own.is_turned_off(params):
         periodic = False
+    elif own.eval_every_steps:
+        periodic = True
     elif params.ranks:
         if not (own.eval_sets or params.dev_pattern or sources.open_held_out(params)):
             raise UserError(
