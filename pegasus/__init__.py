@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pegasus.api.functions import compare, load, score, train
 
+__version__ = "0.2.0"
 __all__ = ["compare", "load", "score", "train"]
 
 

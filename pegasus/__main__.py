@@ -1,9 +1,9 @@
 """The `pegasus` command: runs the program in pegasus/bin that its first argument names."""
 
-import importlib.metadata
 import runpy
 import sys
 
+from pegasus import __version__
 from pegasus.errors import suggest
 
 VERBS = {
@@ -31,7 +31,7 @@ def main() -> int:
         for name, purpose in VERBS.items():
             print(f"  {name:16} {purpose}")
     elif verb == "--version":
-        print(importlib.metadata.version("pegasus-trainer"))
+        print(__version__)
     else:
         print(f'Error: There is no verb "{verb}". {suggest(verb, VERBS)}', file=sys.stderr)
         return 2

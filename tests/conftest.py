@@ -13,6 +13,8 @@ from pegasus.environment import usable_cores
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 if usable_cores() <= 2:  # As those choose for themselves.
     os.environ["TF_NUM_INTRAOP_THREADS"] = "1"
+# The workers fill the cores, and PyTorch's threads would spin while they wait for each other.
+os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["JAX_PLATFORMS"] = "cpu"
 # So that precision=auto is float32 on every machine.
 os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX512_CORE_VNNI"
