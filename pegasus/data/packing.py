@@ -138,14 +138,14 @@ class FixedLayout:
             return max(width - width % max(narrowest // 4, 1), narrowest)
 
         @functools.cache
-        def wasted_rows(*widths: int) -> np.ndarray:
+        def wasted_rows(widths: tuple[int, int]) -> np.ndarray:
             one_row, some = cls(1, *widths), steps[:_PACKED_STEPS]
             wasted = [len(one_row._rows(step, 1)) - _least_rows(step, widths) for step in some]
             return np.resize(wasted, len(sums))
 
         def rows_a_replica(layout: FixedLayout) -> np.ndarray:
             widths = layout.input_width, layout.target_width
-            needed = (sums / widths).max(1) + wasted_rows(rough(widths[0]), widths[1])
+            needed = (sums / widths).max(1) + wasted_rows((rough(widths[0]), widths[1]))
             return np.asarray(np.ceil(np.minimum(needed, len(steps[0])) / replicas - 1e-9))
 
         def rounds(layout: FixedLayout) -> np.ndarray:

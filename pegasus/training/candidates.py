@@ -124,9 +124,9 @@ class Candidates:
             )
         whole = Source.mixture(members) if rows.members else members[0].source
         if left_out := len(rows) - len(whole):
-            _log.warning(
-                f"Leaving out {left_out:,} of {len(rows):,} rows, where no summary beats another."
-            )
+            # Short candidates often tie, so only a majority suggests a mistake.
+            say = _log.warning if left_out > len(whole) else _log.info
+            say(f"Leaving out {left_out:,} of {len(rows):,} rows, where no summary beats another.")
         return Examples(whole, 8 * -(-self._longest // 8))
 
     def _records(self, source: Source, progress: Progress) -> Iterator[Record]:

@@ -58,8 +58,8 @@ def test_it_resumes_as_it_would_have_gone_on(home, engine):
         cwd=home,
     )
     assert result.returncode == 0, result.stderr
-    left_out = "Warning: Leaving out 1 of 8 rows, where no summary beats another."
-    assert re.findall("Warning.*", result.stderr) == [left_out] * bool(candidates)
+    assert "Warning" not in result.stderr
+    assert ("Leaving out 1 of 8 rows" in result.stderr) == bool(candidates)
     assert {file: file.stat().st_mtime_ns for file in home.glob("run/candidates/*")} == candidates
     losses = {str(line["step"]): line["loss"] for line in support.metrics(home / "run")}
     assert losses == pytest.approx(expected(home)["losses"], rel=1e-3)

@@ -120,7 +120,10 @@ def test_each_example_trains_and_is_evaluated_by_its_eval_section(example, tmp_p
     small = f"train_pattern={DEV},dev_pattern={DEV},train_steps=2,eval_max_predictions=2"
     small += ",num_encoder_layers=1,num_decoder_layers=1,max_decode_len=4"
     small += ",input_field=inputs,target_field=targets,lora_rank=0"
-    flags = [f"--config={example}", f"--param_overrides={small}", f"--model_dir={tmp_path}"]
+    flags = [f"--config={example}", f"--param_overrides={small}", f"--model_dir={tmp_path}/run"]
+    if example.stem == "aeslc_flan":  # It calibrates, which needs a model to start from.
+        flags[1] += ",num_heads=4"
+        flags.insert(0, f"--train_init_checkpoint={support.reference_run(tmp_path / 'start')}")
     result = support.pegasus("train", *flags, f"--results={tmp_path}/during")
     assert result.returncode == 0, result.stderr
     # The run is complete without the config.
