@@ -6,8 +6,8 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from pegasus import environment
 from pegasus.backend.tensorflow import tf
-from pegasus.environment import onednn_has_bfloat16
 
 all, max, mean = tf.reduce_all, tf.reduce_max, tf.reduce_mean
 min, sum, logsumexp = tf.reduce_min, tf.reduce_sum, tf.reduce_logsumexp
@@ -116,7 +116,8 @@ def dense(x_NxI: tf.Tensor, kernel_IxO: tf.Tensor) -> tf.Tensor:
 
 def _matmul_is_faster() -> bool:
     """It is, by 7%, on a recent CPU. With AVX2 or several threads, short inputs make it slower."""
-    return tf.config.threading.get_intra_op_parallelism_threads() == 1 and onednn_has_bfloat16()
+    has_one_thread = tf.config.threading.get_intra_op_parallelism_threads() == 1
+    return bool(has_one_thread) and environment.onednn_has_bfloat16()
 
 
 def embed(table_VxD: tf.Tensor, ids_N: tf.Tensor) -> tf.Tensor:
